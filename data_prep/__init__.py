@@ -1,0 +1,1 @@
+"""Sources into shard sets; opening, checking and staging a shard set."""

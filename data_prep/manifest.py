@@ -1,0 +1,111 @@
+"""The stored format of a shard set: `manifest.json` and each split's index."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, StringConstraints, ValidationError
+
+from longtail.data_prep.errors import UserError
+from longtail.data_prep.files import digest, read_json
+
+FORMAT = "longtail-shard-set"
+VERSION = 1
+MANIFEST = "manifest.json"
+WORK_FOLDER = ".sharding"
+PLAIN_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
+
+JPEG, PNG, RAW = range(3)
+INDEX_ROW = np.dtype(
+    [
+        ("offset", "<u8"),
+        ("checksum", "<u8"),  # of the stored bytes, to notice damage
+        ("content", "<u8"),  # of the pixels, to notice identical images
+        ("shard", "<u4"),
+        ("length", "<u4"),
+        ("label", "<i4"),
+        ("height", "<u2"),
+        ("width", "<u2"),
+        ("encoding", "u1"),
+    ]
+)
+
+Storage = Literal["wds", "ffcv"]
+
+
+class StoredFile(BaseModel):
+    # Plain names only, so that a manifest from elsewhere cannot lead a copy out of its folder.
+    name: Annotated[str, StringConstraints(pattern=PLAIN_NAME)]
+    bytes: int
+    sha256: str
+
+
+class SplitRecord(BaseModel):
+    images: int
+    counts: list[int]
+    fingerprint: str
+    longest_side: int
+    short_side: int
+    job: str  # the source and options that made it, by which the same command knows it is done
+    index: StoredFile
+    sources: StoredFile
+    shards: list[StoredFile]
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.index, self.sources, *self.shards]
+
+
+class Reject(BaseModel):
+    source: str
+    reason: str
+
+
+class Duplicate(BaseModel):
+    reason: str
+    copies: int
+    sources: list[str]
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    storage: Storage = "wds"
+    dataset: str | None = None
+    differences: list[str] = []
+    classes: list[str] = []
+    splits: dict[str, SplitRecord] = {}
+    rejected: list[Reject] = []
+    duplicates: list[Duplicate] = []
+    passed_over: int = 0
+
+    @property
+    def fingerprint(self) -> str:
+        return digest({name: split.fingerprint for name, split in self.splits.items()})
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [file for split in self.splits.values() for file in split.files]
+
+
+def parse_manifest(stored: object, where: str) -> Manifest:
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise UserError(f"{where} is not a shard set: its {MANIFEST} was not written by longtail.")
+    if stored.get("version") != VERSION:
+        raise UserError(f"{where} has shard format {stored.get('version')}; this longtail reads {VERSION}. Upgrade it.")
+    try:
+        return Manifest.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise UserError(f"The {MANIFEST} of {where} is damaged at {key}: {first['msg']}") from None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if (folder / MANIFEST).is_file():
+        return parse_manifest(read_json(folder / MANIFEST), str(folder))
+    if (folder / WORK_FOLDER).is_dir():
+        raise UserError(f"{folder} is an unfinished shard set. Run its `longtail shard` command again to finish it.")
+    if not folder.exists():
+        raise UserError(f"{folder} does not exist. Give the folder that `longtail shard` wrote.")
+    raise UserError(f"{folder} is not a shard set. Make one from it with: longtail shard {folder} --out SET")

@@ -1,0 +1,117 @@
+"""Opening a shard set and reading any one image from it."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from longtail.data_prep import images
+from longtail.data_prep.errors import UserError, suggest
+from longtail.data_prep.files import file_sha256
+from longtail.data_prep.manifest import RAW, SplitRecord, StoredFile, read_manifest
+
+MAX_OPEN_SHARDS = 256
+
+
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged or missing. Copy it again, or shard the source again.")
+
+
+class ImageStore:
+    """Images that lie in shards, each one `pread` away by its row of the index. For one thread at a time."""
+
+    def __init__(self, shards: Sequence[Path], index: np.ndarray) -> None:
+        self.shards = list(shards)
+        self.index = index
+        self._descriptors: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_descriptors": {}}
+
+    def __del__(self) -> None:
+        for descriptor in self._descriptors.values():
+            os.close(descriptor)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.index["label"].astype(np.int64)
+
+    def read(self, row: int) -> bytes:
+        offset, checksum, _, shard, length, *_ = self.index[row].item()
+        if shard not in self._descriptors:
+            if len(self._descriptors) == MAX_OPEN_SHARDS:
+                os.close(self._descriptors.pop(next(iter(self._descriptors))))
+            self._descriptors[shard] = os.open(self.shards[shard], os.O_RDONLY)
+        data = os.pread(self._descriptors[shard], length, offset)
+        if xxhash.xxh3_64_intdigest(data) != checksum:
+            raise damaged(self.shards[shard])
+        return data
+
+    def pixels(self, row: int, rows_needed: int | None = None) -> np.ndarray:
+        """The image as height × width × 3 bytes. Below `rows_needed` it may be cut off."""
+        *_, height, width, encoding = self.index[row].item()
+        data = self.read(row)
+        if encoding == RAW:
+            return np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3)
+        return images.decode(data, rows_needed)
+
+    def joined(self, other: "ImageStore") -> "ImageStore":
+        index = np.concatenate([self.index, other.index])
+        index["shard"][len(self) :] += len(self.shards)
+        return ImageStore(self.shards + other.shards, index)
+
+
+class Split(ImageStore):
+    def __init__(self, folder: Path, name: str, record: SplitRecord) -> None:
+        self.folder, self.name, self.record = folder, name, record
+        self._descriptors = {}
+        for file in record.files:
+            if not _is_intact(folder, file, read=file is record.index):
+                raise damaged(folder / file.name)
+        index = np.asarray(np.load(folder / record.index.name, mmap_mode="r"))
+        super().__init__([folder / shard.name for shard in record.shards], index)
+
+    def sources(self) -> list[str]:
+        """Where each image came from, by row."""
+        with (self.folder / self.record.sources.name).open() as lines:
+            return [json.loads(line) for line in lines]
+
+
+class ShardSet:
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self.manifest = read_manifest(self.folder)
+        self._splits: dict[str, Split] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.manifest.splits
+
+    @property
+    def classes(self) -> list[str]:
+        return self.manifest.classes
+
+    @property
+    def scored_split(self) -> str:
+        """The split that results are given on."""
+        return next((name for name in ("test", "val") if name in self), "train")
+
+    def split(self, name: str) -> Split:
+        if name not in self:
+            raise UserError(f"{self.folder} has no '{name}' split. {suggest(name, self.manifest.splits)}")
+        if name not in self._splits:
+            self._splits[name] = Split(self.folder, name, self.manifest.splits[name])
+        return self._splits[name]
+
+    def damaged_files(self) -> list[Path]:
+        return [self.folder / file.name for file in self.manifest.files if not _is_intact(self.folder, file, read=True)]
+
+
+def _is_intact(folder: Path, file: StoredFile, read: bool) -> bool:
+    path = folder / file.name
+    return path.is_file() and path.stat().st_size == file.bytes and (not read or file_sha256(path) == file.sha256)

@@ -1,0 +1,1 @@
+"""Turning a catalog of images into a shard set."""

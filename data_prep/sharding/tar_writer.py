@@ -1,0 +1,49 @@
+"""One WebDataset tar, and the index rows of what is written into it."""
+
+import json
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import xxhash
+
+from longtail.data_prep.files import atomic_writer
+from longtail.data_prep.images import RegularImage
+from longtail.data_prep.manifest import INDEX_ROW, JPEG
+
+BLOCK = tarfile.BLOCKSIZE
+
+
+class TarWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._offset = 0
+        self._rows: list[tuple[int, ...]] = []
+
+    @property
+    def index(self) -> np.ndarray:
+        return np.array(self._rows, INDEX_ROW)
+
+    def add(self, key: int, image: RegularImage, label: int, source: str) -> None:
+        checksum = xxhash.xxh3_64_intdigest(image.data)
+        place = (self._offset + BLOCK, checksum, image.content, 0, len(image.data))
+        self._rows.append((*place, label, image.height, image.width, image.encoding))
+        self._member(f"{key:09d}.{'jpg' if image.encoding == JPEG else 'png'}", image.data)
+        self._member(f"{key:09d}.cls", b"%d" % label)
+        self._member(f"{key:09d}.json", json.dumps({"source": source}).encode())
+
+    def _member(self, name: str, data: bytes) -> None:
+        header = tarfile.TarInfo(name)
+        header.size = len(data)
+        for block in (header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % BLOCK)):
+            self._offset += self._file.write(block)
+
+
+@contextmanager
+def tar_writer(path: Path) -> Iterator[TarWriter]:
+    with atomic_writer(path) as file:
+        yield TarWriter(file)
+        file.write(bytes(2 * BLOCK))

@@ -1,0 +1,117 @@
+"""A source as a list of labelled images, and the places their bytes come from."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from longtail.data_prep.errors import UserError
+from longtail.data_prep.images import read_image_file
+from longtail.data_prep.manifest import Reject
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+class Entry(NamedTuple):
+    source: str
+    label: int | str  # a class id, or a class name
+    split: str | None
+    origin: "Origin"
+    group: str | None = None
+
+
+class Item(NamedTuple):
+    """An entry on its way to a shard."""
+
+    position: int
+    load: Callable[[], bytes]
+    bytes_held: int = 0
+
+
+class Origin(ABC):
+    @abstractmethod
+    def stamp(self, source: str) -> str:
+        """Something that changes when the image does, found without reading it."""
+
+    @abstractmethod
+    def items(self, sources: dict[int, str]) -> Iterator[Item]:
+        """Each of `sources` (keyed by position) once, in the order given unless only another can be read quickly."""
+
+
+class Files(Origin):
+    def __init__(self, locate: Callable[[str], Path]) -> None:
+        self.locate = locate
+
+    def stamp(self, source: str) -> str:
+        return file_stamp(self.locate(source))
+
+    def items(self, sources: dict[int, str]) -> Iterator[Item]:
+        for position, source in sources.items():
+            yield Item(position, partial(read_image_file, self.locate(source)))
+
+
+class Held(Origin):
+    """Images that another library or set hands over one at a time."""
+
+    def __init__(self, read: Callable[[str], bytes], version: str) -> None:
+        self.read, self.version = read, version
+
+    def stamp(self, source: str) -> str:
+        return self.version
+
+    def items(self, sources: dict[int, str]) -> Iterator[Item]:
+        for position, source in sources.items():
+            yield item_of_bytes(position, self.read(source))
+
+
+@dataclass
+class Catalog:
+    entries: list[Entry]
+    names: dict[int, str] = field(default_factory=dict)  # of class ids
+    empty_classes: Sequence[str] = ()
+    dataset: str | None = None
+    short_side: int = 512  # the default for this source
+    passed_over: int = 0
+    rejected: list[Reject] = field(default_factory=list)
+    rejected_earlier: list[Reject] = field(default_factory=list)
+
+
+def item_of_bytes(position: int, data: bytes) -> Item:
+    return Item(position, lambda: data, len(data))
+
+
+def file_stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return "missing"
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_mode}"
+
+
+def split_name(written: str) -> str:
+    name = written.strip().lower()
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,49}", name):
+        raise UserError(f"'{written}' cannot name a split. Use train, val, test, or up to 50 letters, digits, - and _.")
+    return SPLIT_NAMES.get(name, name)
+
+
+def without_repeats(file: Path, rows: Iterable[tuple[str, Entry]]) -> list[Entry]:
+    """The entries of (place in the file, entry) rows, each image once per split. Two labels for one are refused."""
+    first_seen: dict[str, tuple[str, Entry]] = {}
+    entries: dict[tuple[str, str | None], Entry] = {}
+    for place, entry in rows:
+        earlier_place, earlier = first_seen.setdefault(entry.source, (place, entry))
+        if earlier.label != entry.label:
+            raise UserError(
+                f"{file}: {entry.source} is labelled '{earlier.label}' at {earlier_place} "
+                f"and '{entry.label}' at {place}. An image has one label."
+            )
+        entries.setdefault((entry.source, entry.split), entry)
+    return list(entries.values())

@@ -1,0 +1,68 @@
+"""What `inspect` says of a shard set."""
+
+from typing import Any
+
+import numpy as np
+
+from longtail.data_prep.groups import HEAD_FROM, TAIL_UP_TO, class_groups
+from longtail.data_prep.manifest import Manifest
+from longtail.data_prep.terminal import show, show_table
+
+CLASS_ROWS = 20
+BAR_WIDTH = 30
+
+
+def summarise(manifest: Manifest) -> dict[str, Any]:
+    summary = manifest.model_dump(exclude={"splits"}) | {"fingerprint": manifest.fingerprint}
+    summary["splits"] = {
+        name: split.model_dump(include={"images", "counts", "fingerprint"}) for name, split in manifest.splits.items()
+    }
+    if "train" in manifest.splits:
+        counts = np.array(manifest.splits["train"].counts)
+        summary["imbalance"] = float(counts.max() / counts[counts > 0].min())
+        summary["groups"] = {
+            name: {"classes": int(members.sum()), "images": int(counts[members].sum())}
+            for name, members in class_groups(counts).items()
+        }
+    return summary
+
+
+def show_summary(manifest: Manifest) -> None:
+    summary = summarise(manifest)
+    sizes = ", ".join(f"{name} {split.images:,}" for name, split in manifest.splits.items())
+    show(f"{len(manifest.classes):,} classes; images: {sizes}; {manifest.storage}; fingerprint {manifest.fingerprint}\n")
+    _show_distribution(manifest)
+    if "groups" in summary:
+        show(f"\nImbalance {summary['imbalance']:,.1f} (largest class over smallest)")
+        bounds = (f"{HEAD_FROM} or more", f"{TAIL_UP_TO + 1} to {HEAD_FROM - 1}", f"1 to {TAIL_UP_TO}")
+        for (name, group), bound in zip(summary["groups"].items(), bounds, strict=True):
+            show(f"  {name} ({bound} images): {group['classes']:,} classes, {group['images']:,} images")
+        if untrained := manifest.splits["train"].counts.count(0):
+            show(f"  no training image, so never predicted: {untrained:,} classes")
+    if manifest.passed_over:
+        show(f"Passed over {manifest.passed_over:,} hidden, system or non-image files.")
+    for difference in manifest.differences:
+        show(f"Differs from the published {manifest.dataset}: {difference}")
+    for reject in manifest.rejected:
+        show(f"Rejected {reject.source}: {reject.reason}")
+    for duplicate in manifest.duplicates[:CLASS_ROWS]:
+        show(f"{duplicate.copies} identical images {duplicate.reason}: {', '.join(duplicate.sources)}")
+    if len(manifest.duplicates) > CLASS_ROWS:
+        show(f"`longtail inspect --json` lists all {len(manifest.duplicates):,} sets of identical images.")
+
+
+def _show_distribution(manifest: Manifest) -> None:
+    """The classes from largest to smallest; of many classes, an even sample."""
+    counts = np.array((manifest.splits.get("train") or next(iter(manifest.splits.values()))).counts)
+    order = np.argsort(-counts, kind="stable")
+    ranks = np.unique(np.linspace(0, len(order) - 1, CLASS_ROWS).round().astype(int))
+    rows = [
+        [
+            manifest.classes[label],
+            "█" * int(np.ceil(BAR_WIDTH * counts[label] / counts.max())),
+            f"{rank + 1:,}",
+            *(f"{split.counts[label]:,}" for split in manifest.splits.values()),
+        ]
+        for rank, label in zip(ranks, order[ranks], strict=True)
+    ]
+    show_table(["class", "", "rank", *manifest.splits], rows, text_columns=2)
