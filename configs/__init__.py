@@ -1,0 +1,1 @@
+"""Recipes, presets and the lists that rebuild published tables. YAML only."""

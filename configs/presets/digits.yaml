@@ -1,0 +1,9 @@
+# The demo's: a few hundred 8×8 digits. A mirrored digit is another sign, and every stage needs a rate that still learns.
+model: cifar_resnet8
+image_size: 8
+batch_size: 32
+epochs: 15
+lr: 0.05
+schedule: {decay: cosine, warmup: 1}
+augment: {crop: pad, padding: 1, mirror: false}
+preprocessing: {crop_fraction: 1.0, mean: [0.3, 0.3, 0.3], std: [0.38, 0.38, 0.38]}

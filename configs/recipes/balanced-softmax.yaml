@@ -1,0 +1,3 @@
+description: The log prior added to the logits in training
+stages:
+  - {name: train, loss: balanced-softmax}

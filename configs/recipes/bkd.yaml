@@ -1,0 +1,3 @@
+description: Distillation with the teacher's probabilities re-weighted towards rare classes
+extends: kd
+stages.student.distill: bkd

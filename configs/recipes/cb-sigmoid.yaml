@@ -1,0 +1,3 @@
+description: Sigmoid loss weighted by the effective number of images
+stages:
+  - {name: train, loss: cb-sigmoid}

@@ -1,0 +1,3 @@
+description: Class-dependent temperatures
+stages:
+  - {name: train, loss: cdt}

@@ -1,0 +1,3 @@
+description: Plain cross-entropy, the baseline
+stages:
+  - {name: train}

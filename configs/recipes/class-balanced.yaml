@@ -1,0 +1,3 @@
+description: Every class drawn equally often
+stages:
+  - {name: train, sampler: class-balanced}

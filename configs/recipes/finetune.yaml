@@ -1,0 +1,14 @@
+description: For one's own photos, a pretrained backbone lightly tuned under logit adjustment
+model: timm/vit_small_patch14_dinov2.lvd142m
+pretrained: true
+batch_size: 32
+epochs: 10
+lr: 1.0e-3
+schedule: {decay: cosine, milestones: [], warmup: 1}
+optimizer: {kind: adamw, weight_decay: 0}
+augment: {crop: resized, min_area: 0.25, jitter: 0}
+stages:
+  - {name: means, action: class-means, head: cosine}
+  - {name: tune, freeze: all-but-norms, update_bn: false, loss: logit-adjustment}
+presets:
+  imagenet-lt, inat2018: {batch_size: 512}

@@ -1,0 +1,3 @@
+description: Sigmoid focal loss
+stages:
+  - {name: train, loss: focal}

@@ -1,0 +1,3 @@
+description: Cross-entropy with smoothed labels
+stages:
+  - {name: train, loss: label-smoothing}

@@ -1,0 +1,3 @@
+description: Mixup of the pooled features
+extends: mixup
+stages.train.mixing: manifold-mixup

@@ -1,0 +1,3 @@
+description: Sampling that moves from instance to class-balanced
+stages:
+  - {name: train, sampler: progressive}

@@ -1,0 +1,3 @@
+description: Mixup whose label favours the rarer class
+extends: mixup
+stages.train.mixing: remix

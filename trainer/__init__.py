@@ -1,0 +1,1 @@
+"""Recipes, sampling, loading, models, objectives, the engine and results."""

@@ -1,0 +1,1 @@
+"""From YAML and KEY=VALUE to a checked list of stages."""

@@ -1,0 +1,1 @@
+"""From rows of the plan to uint8 batches on the device."""

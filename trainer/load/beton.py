@@ -1,0 +1,93 @@
+"""Training crops from a `.beton` file through FFCV's loader, in the plan's order and with the plan's boxes."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from ffcv.fields.rgb_image import IMAGE_MODES, ResizedCropRGBImageDecoder
+from ffcv.libffcv import imdecode, resize_crop
+from ffcv.loader import Loader
+from ffcv.pipeline.compiler import Compiler
+from torch import Tensor
+
+from longtail.data_prep.files import usable_cores
+from longtail.data_prep.shard_set import ImageStore
+from longtail.trainer.load.decoding import Request
+
+BATCHES_PER_PASS = 256
+
+
+class PlannedCrop(ResizedCropRGBImageDecoder):
+    """FFCV's decoder, given rows of (sample, top, left, height, width) where it expects sample numbers."""
+
+    get_crop_generator = None
+
+    def generate_code(self) -> Callable[..., Any]:
+        jpeg, read, each = IMAGE_MODES["jpg"], self.memory_read, Compiler.get_iterator()
+        decode_jpeg, resize = Compiler.compile(imdecode), Compiler.compile(resize_crop)
+
+        def decode(draws: Any, memory: Any, metadata: Any, state: Any) -> Any:
+            batch, scratch = memory
+            for at in each(len(draws)):
+                sample = metadata[draws[at, 0]]
+                height, width = np.uint32(sample["height"]), np.uint32(sample["width"])
+                data = read(sample["data_ptr"], state)
+                if sample["mode"] == jpeg:
+                    decode_jpeg(data, scratch[at], height, width, height, width, 0, 0, 1, 1, False, False)
+                    pixels = scratch[at].reshape(-1)[: 3 * height * width].reshape(height, width, 3)
+                else:
+                    pixels = data.reshape(height, width, 3)
+                top, left = draws[at, 1], draws[at, 2]
+                resize(pixels, top, top + draws[at, 3], left, left + draws[at, 4], batch[at])
+            return batch[: len(draws)]
+
+        decode.is_parallel = True  # type: ignore[attr-defined]
+        return decode
+
+
+class BetonReader:
+    """Keep one for a whole run: FFCV compiles its pipeline for each loader."""
+
+    def __init__(self, store: ImageStore, size: int, batch_size: int, threads: int) -> None:
+        self.store = store
+        torch_threads = torch.get_num_threads()
+        self.loader = Loader(
+            str(store.shards[0]),
+            batch_size,
+            num_workers=min(max(1, threads), usable_cores()),
+            pipelines={"image": [PlannedCrop((size, size))], "label": None},
+            drop_last=False,
+        )
+        torch.set_num_threads(torch_threads)  # FFCV sets it to its own number
+        sys.unraisablehook = _ignoring_numba(sys.unraisablehook)
+
+    def decoded(self, requests: Iterable[Request]) -> Iterator[Tensor]:
+        requests = iter(requests)
+        while some := list(islice(requests, BATCHES_PER_PASS)):
+            # FFCV's batches are of one size, so a short request is filled up with repeats.
+            draws = np.concatenate([np.resize(np.column_stack([rows, boxes]), (self.loader.batch_size, 5)) for rows, boxes in some if boxes is not None])
+            self.loader.indices = self.loader.traversal_order.indices = self.loader.first_traversal_order = draws
+            torch_threads = torch.get_num_threads()
+            batches = iter(self.loader)
+            try:
+                for request, (batch,) in zip(some, batches, strict=True):
+                    torch.set_num_threads(torch_threads)
+                    for row in request.rows.tolist():
+                        self.store.read(row)  # FFCV decodes damaged bytes without a word
+                    yield torch.from_numpy(batch[: len(request.rows)].copy())  # it will write over its buffer
+            finally:
+                batches.close()
+                batches.join()
+
+
+def _ignoring_numba(hook: Callable[[Any], Any]) -> Callable[[Any], None]:
+    """Numba raises harmless KeyErrors while a compiled pipeline is collected."""
+
+    def filtered(event: Any) -> None:
+        if not (event.exc_type is KeyError and "numba" in getattr(event.object, "__module__", "")):
+            hook(event)
+
+    return filtered

@@ -1,0 +1,48 @@
+"""The ResNets of depth 6n+2 that He et al. (2016) made for CIFAR."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+WIDTHS = (16, 32, 64)
+NormLayer = Callable[[int], nn.Module]
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    nn.init.kaiming_normal_(layer.weight)
+    return layer
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, norm: NormLayer) -> None:
+        super().__init__()
+        self.new_channels = outputs - inputs
+        self.conv1, self.bn1 = _convolution(inputs, outputs, 2 if self.new_channels else 1), norm(outputs)
+        self.conv2, self.bn2 = _convolution(outputs, outputs), norm(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        if self.new_channels:  # the shortcut has no parameters
+            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.new_channels // 2, self.new_channels // 2))
+        return residual.add_(x).relu_()
+
+
+class CifarResNet(nn.Module):
+    """Answers to the same calls as a timm model."""
+
+    def __init__(self, depth: int, norm: NormLayer) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _convolution(3, WIDTHS[0]), norm(WIDTHS[0])
+        self.layers = nn.Sequential()
+        for inputs, width in zip((WIDTHS[0], *WIDTHS), WIDTHS, strict=False):
+            blocks = [Block(width if i else inputs, width, norm) for i in range((depth - 2) // 6)]
+            self.layers.append(nn.Sequential(*blocks))
+        self.feature_info = [{"module": f"layers.{i}"} for i in range(len(WIDTHS))]
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.layers(self.bn1(self.conv1(x)).relu_())
+
+    def forward_head(self, feature_map: Tensor, pre_logits: bool = True) -> Tensor:
+        return feature_map.mean((2, 3))

@@ -1,0 +1,95 @@
+"""A backbone and a head, from pixels to logits."""
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from longtail.trainer.config.parts import build_part
+from longtail.trainer.config.schema import Preprocessing, Settings, Strict
+from longtail.trainer.model.backbones import Backbone, build_backbone
+from longtail.trainer.model.heads import HEADS, Classifier, Head, Output
+
+
+class Architecture(Strict):
+    model: str
+    norm: str
+    image_size: int
+    preprocessing: Preprocessing
+    head: Settings
+    outputs: int
+
+
+class Blend(NamedTuple):
+    """Mix each image's values at `place` with its neighbour's, keeping `shares` of its own."""
+
+    place: str
+    shares: Tensor
+
+    def __call__(self, values: Tensor) -> Tensor:
+        partners = values.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
+        return torch.lerp(partners, values, self.shares.to(values.dtype).view(-1, *[1] * (values.ndim - 1)))
+
+
+class Network(nn.Module):
+    gain: Tensor
+    shift: Tensor
+
+    def __init__(self, architecture: Architecture, backbone: Backbone, head: Classifier) -> None:
+        super().__init__()
+        self.architecture, self.backbone, self.head = architecture, backbone, head
+        self.autocast: torch.dtype | None = None
+        mean, std = torch.tensor([architecture.preprocessing.mean, architecture.preprocessing.std])[:, :, None, None]
+        self.register_buffer("gain", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+
+    @classmethod
+    def untrained(cls, architecture: Architecture) -> "Network":
+        backbone = build_backbone(architecture.model, architecture.norm, architecture.image_size)
+        head = build_part(Head, HEADS, architecture.head, "head").build(backbone, architecture.outputs, None)
+        return cls(architecture, backbone, head)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        """From values of 0 to 255. It happens here so that a teacher with other statistics can share a batch."""
+        images = pixels.to(self.gain.dtype, memory_format=torch.channels_last, copy=True)
+        size = self.architecture.image_size
+        if images.shape[-1] != size:
+            images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
+        return images.mul_(self.gain).add_(self.shift)
+
+    def forward(self, inputs: Tensor, blend: Blend | None = None) -> Output:
+        """`inputs` are pixels, or features that this backbone gave earlier."""
+        if inputs.ndim == 2:
+            return self.head(inputs, inputs[:, :, None, None])
+
+        def at(place: str, values: Tensor) -> Tensor:
+            return blend(values) if blend and blend.place == place else values
+
+        with ExitStack() as stack:
+            if self.autocast:  # the head and the loss stay in float32; a CUDA graph cannot hold cached casts
+                stack.enter_context(torch.autocast(inputs.device.type, self.autocast, cache_enabled=False))
+            if blend and blend.place.startswith("stage"):
+                stage = self.backbone.net.get_submodule(self.backbone.stage_names[int(blend.place[5:]) - 1])
+                stack.enter_context(stage.register_forward_hook(lambda module, given, result: blend(result)))
+            feature_map = self.backbone(at("input", self.normalised(inputs)))
+            features = at("features", self.backbone.pool(feature_map)).to(self.gain.dtype)
+        if self.head.reads_map and self.backbone.pools_by_mean:
+            output = self.head(features, at("features", feature_map).to(features.dtype))
+        else:
+            output = self.head(features, features[:, :, None, None])
+        if blend and blend.place == "logits":
+            return output._replace(logits=blend(output.logits), heads=torch.stack([blend(head) for head in output.heads]))
+        return output
+
+    def freeze(self, what: str) -> None:
+        for parameter in self.backbone.parameters():
+            # Norms' scales and all biases are the parameters of one dimension.
+            parameter.requires_grad_(what == "nothing" or (what == "all-but-norms" and parameter.ndim == 1))
+
+    def start_training(self, update_bn: bool) -> None:
+        self.train()
+        for module in self.backbone.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.train(update_bn)

@@ -1,0 +1,1 @@
+"""Losses, mixing and distillation, as numerators and denominators."""

@@ -1,0 +1,38 @@
+"""The focal loss and its class-balanced forms: one sigmoid for each class."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from longtail.trainer.objective.losses import Batch, WeightedLoss, Weighting
+from longtail.trainer.objective.softmax_losses import is_label
+
+
+class Focal(WeightedLoss):
+    gamma: NonNegativeFloat = 2.0
+    # With many classes the first steps diverge unless every sigmoid starts near 1/C. Unset: on above 100 classes.
+    prior_bias: bool | None = None
+
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        signed = torch.where(is_label(logits, labels), logits, -logits)
+        # In log space, since a saturated sigmoid to a power below 1 has no finite gradient.
+        return -(torch.exp(self.gamma * F.logsigmoid(-signed)) * F.logsigmoid(signed)).sum(1)
+
+    def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:
+        return torch.ones_like(counts)[labels][None]
+
+    def initial_bias(self, classes: int) -> float | None:
+        wanted = classes > 100 if self.prior_bias is None else self.prior_bias
+        return -math.log(classes - 1) if wanted else None
+
+
+class ClassBalancedFocal(Focal):
+    weights: Weighting = "cb"
+    gamma: NonNegativeFloat = 1.0
+
+
+class ClassBalancedSigmoid(ClassBalancedFocal):
+    gamma: NonNegativeFloat = 0.0

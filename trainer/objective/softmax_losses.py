@@ -1,0 +1,111 @@
+"""Cross-entropy, re-weighted or with its logits or targets changed."""
+
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from longtail.trainer.config.schema import Share
+from longtail.trainer.objective.losses import Batch, Loss, WeightedLoss, Weighting
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits, labels, reduction="none")
+
+
+def is_label(logits: Tensor, labels: Tensor) -> Tensor:
+    return labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+
+
+class CrossEntropy(Loss):
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        return cross_entropy(logits, labels)
+
+
+class CostSensitive(WeightedLoss, CrossEntropy):
+    weights: Weighting = "cs"
+
+
+class SquareRootCostSensitive(CostSensitive):
+    power: float = 0.5
+
+
+class ClassBalanced(CostSensitive):
+    weights: Weighting = "cb"
+
+
+class Ldam(WeightedLoss):
+    needs_head = "cosine"
+    max_margin: NonNegativeFloat = 0.5
+
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        margins = self.max_margin * (batch.counts.min() / batch.counts) ** 0.25
+        return cross_entropy(logits - batch.output.scale * margins * is_label(logits, labels), labels)
+
+
+class ClassDependentTemperatures(Loss):
+    balances = True
+    gamma: NonNegativeFloat = 0.2
+
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        return cross_entropy(logits / (batch.counts.max() / batch.counts) ** self.gamma, labels)
+
+
+class LogitAdjustment(Loss):
+    tau: float = 1.0
+
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        return cross_entropy(logits + self.tau * (batch.counts / batch.counts.sum()).log(), labels)
+
+    def prior_shift(self, counts: np.ndarray) -> np.ndarray:
+        return counts.astype(float) ** -self.tau
+
+
+class LabelSmoothing(Loss):
+    epsilon: Share = 0.1
+
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.epsilon)
+
+
+class LabelAwareSmoothing(Loss):
+    eps_head: Share = 0.4
+    eps_tail: Share = 0.1
+    shape: Literal["concave", "linear", "convex"] = "concave"
+
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        counts = batch.counts
+        rank = ((counts - counts.min()) / (counts.max() - counts.min())).nan_to_num(1.0)[labels]
+        if self.shape != "linear":
+            rank = torch.sin(rank * math.pi / 2) if self.shape == "concave" else 1 - torch.cos(rank * math.pi / 2)
+        epsilon = self.eps_tail + (self.eps_head - self.eps_tail) * rank
+        return (1 - epsilon) * cross_entropy(logits, labels) - epsilon * logits.log_softmax(1).mean(1)
+
+
+class SoftmaxEqualisation(Loss):
+    needs_noise = True
+    balances = True
+    drop_prob: Share = 0.9
+    threshold: Share | None = None  # of the training images; by default half of an even share
+
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        assert batch.noise is not None
+        threshold = 0.5 / len(batch.counts) if self.threshold is None else self.threshold
+        is_rare = batch.counts / batch.counts.sum() < threshold
+        dropped = is_rare & (batch.noise < self.drop_prob) & ~is_label(logits, labels)
+        return cross_entropy(logits.masked_fill(dropped, -math.inf), labels)
+
+
+class InfluenceBalanced(Loss):
+    balances = True
+    alpha: PositiveFloat = 1000.0
+
+    def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        weights = 1 / batch.counts / (1 / batch.counts).mean()
+        loss = cross_entropy(logits, labels)
+        influence = -2 * torch.expm1(-loss) * batch.output.features.abs().sum(1)
+        return self.alpha * weights[labels] * loss / (influence + 0.001)

@@ -1,0 +1,118 @@
+"""Which images an epoch draws. Counts are always those of the original training set."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from longtail.trainer.config.parts import Part
+
+
+class Pool:
+    """The rows to draw from, by class. Generated images follow the originals and are left out of `counts`."""
+
+    def __init__(self, labels: np.ndarray, counts: np.ndarray) -> None:
+        self.labels, self.counts = labels, counts
+        self._rows = np.argsort(labels, kind="stable")
+        self._sizes = np.bincount(labels, minlength=len(counts))
+        self._starts = self._sizes.cumsum() - self._sizes
+
+    def by_class(self) -> list[np.ndarray]:
+        return np.split(self._rows, self._starts[1:])
+
+    def draw(self, probabilities: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
+        """Independent draws of a class, then of one of its rows."""
+        classes = np.repeat(np.arange(len(self.counts)), random.multinomial(size, probabilities / probabilities.sum()))
+        return random.permutation(self._rows[self._starts[classes] + random.integers(self._sizes[classes])])
+
+
+class Sampler(Part):
+    """Give `weights` for independent draws by class, or also `length` and `draw` for anything else."""
+
+    draws_by_class: ClassVar[bool] = True
+
+    def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        """Each class's chance, up to a factor. `progress` is the epoch (from 1) over the schedule's epochs."""
+        raise NotImplementedError
+
+    def probabilities(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        weights = np.asarray(self.weights(counts, progress), np.float64)
+        return weights / weights.sum()
+
+    def length(self, counts: np.ndarray) -> int:
+        return int(counts.sum())
+
+    def draw(self, pool: Pool, progress: float, random: np.random.Generator) -> np.ndarray:
+        return pool.draw(self.probabilities(pool.counts, progress), self.length(pool.counts), random)
+
+
+class Instance(Sampler):
+    draws_by_class = False
+
+    def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        return counts
+
+    def draw(self, pool: Pool, progress: float, random: np.random.Generator) -> np.ndarray:
+        return random.permutation(self.length(pool.counts))
+
+
+class ClassBalanced(Sampler):
+    def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        return np.ones(len(counts))
+
+
+class SquareRoot(Sampler):
+    def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        return np.sqrt(counts)
+
+
+class Reversed(Sampler):
+    def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        return 1 / counts
+
+
+class Progressive(Sampler):
+    def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        return (1 - progress) * counts / counts.sum() + progress / len(counts)
+
+
+class Bilateral(Sampler):
+    """BBN's two halves, interleaved: every slice holds both, and mixing pairs one of each."""
+
+    def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        return Instance().probabilities(counts, progress) + Reversed().probabilities(counts, progress)
+
+    def length(self, counts: np.ndarray) -> int:
+        return 2 * int(counts.sum())
+
+    def draw(self, pool: Pool, progress: float, random: np.random.Generator) -> np.ndarray:
+        return np.stack([half.draw(pool, progress, random) for half in (Instance(), Reversed())], axis=1).ravel()
+
+
+class OverSampling(ClassBalanced):
+    def per_class(self, counts: np.ndarray) -> int:
+        return int(counts.max())
+
+    def length(self, counts: np.ndarray) -> int:
+        return len(counts) * self.per_class(counts)
+
+    def draw(self, pool: Pool, progress: float, random: np.random.Generator) -> np.ndarray:
+        # Cycling through a shuffled class uses each image equally often, and the remainder without replacement.
+        size = self.per_class(pool.counts)
+        return random.permutation(np.concatenate([np.resize(random.permutation(rows), size) for rows in pool.by_class()]))
+
+
+class UnderSampling(OverSampling):
+    def per_class(self, counts: np.ndarray) -> int:
+        return int(counts.min())
+
+
+SAMPLERS: dict[str, type[Sampler]] = {
+    "instance": Instance,
+    "class-balanced": ClassBalanced,
+    "square-root": SquareRoot,
+    "progressive": Progressive,
+    "reversed": Reversed,
+    "bbn-sampling": Bilateral,
+    "over-sampling": OverSampling,
+    "under-sampling": UnderSampling,
+}

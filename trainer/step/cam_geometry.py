@@ -1,0 +1,74 @@
+"""Finding an image's foreground from a class activation map, and moving it over its own background."""
+
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from longtail.trainer.model.network import Network
+
+Geometry = Literal["corrected", "published"]
+ROUNDING = 1e-3
+
+
+def activation_maps(network: Network, images: Tensor, labels: Tensor) -> Tensor:
+    """Images × height × width, from 0 to 1.
+
+    Each channel is weighted by the logit's mean gradient. For a linear head on mean pooling that is the class's own
+    weight, as in the paper; it also serves backbones with more layers after their last map.
+    """
+    with torch.no_grad():
+        feature_map = network.backbone(network.normalised(images))
+    with torch.enable_grad():
+        feature_map = feature_map.detach().requires_grad_()
+        logits = network(network.backbone.pool(feature_map.clone())).logits
+        (gradient,) = torch.autograd.grad(logits.gather(1, labels[:, None]).sum(), feature_map)
+    maps = (feature_map.detach() * gradient.mean((2, 3), keepdim=True)).sum(1)
+    maps = maps - maps.amin((1, 2), keepdim=True)
+    peak = maps.amax((1, 2), keepdim=True)
+    return torch.where(peak > 0, maps / peak, 1)  # a constant map makes everything foreground
+
+
+def resized_maps(maps: Tensor, height: int, width: int) -> Tensor:
+    return F.interpolate(maps[:, None], (height, width), mode="bilinear")[:, 0]
+
+
+def foreground(maps: Tensor, threshold: float) -> Tensor:
+    return maps >= (threshold * maps.mean((1, 2), keepdim=True)).minimum(maps.amax((1, 2), keepdim=True))
+
+
+def inverse_move(mask: np.ndarray, choices: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """The 2 × 3 matrix from a pixel (x, y, 1) of the result to its source. `choices` are three uniform numbers."""
+    size = np.array(mask.shape[::-1])
+    spans = [np.flatnonzero(mask.any(axis)) for axis in (0, 1)]
+    first = np.array([span[0] for span in spans])
+    last = np.array([span[-1] if geometry == "corrected" else span[:2][-1] for span in spans])
+    kind = int(3 * choices[0])
+    if kind == 0:
+        angle, scale = math.radians(int(90 * choices[1]) - 45), 0.8 + int(40 * choices[2]) / 100
+        turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]]) / scale
+        centre = (first + last) / 2
+        return np.column_stack([turn, centre - turn @ centre])
+    if kind == 1:
+        least = size // 8 if geometry == "corrected" else 0  # or a box that fills the image could not move
+        low, high = -np.maximum(first, least), np.maximum(size - 1 - last, least)
+        return np.column_stack([np.eye(2), -(low + np.floor((high - low + 1) * choices[1:]))])
+    return np.array([[-1, 0, size[0] - 1], [0, 1, 0]], float)
+
+
+def composite(images: Tensor, masks: Tensor, inverse_moves: Tensor) -> Tensor:
+    """The moved image where the foreground was or now is, as far as it has a source; the original elsewhere."""
+    _, _, height, width = images.shape
+    rows, columns = torch.meshgrid(*(torch.arange(side).to(inverse_moves) for side in (height, width)), indexing="ij")
+    # By hand, since a matrix product may run in TF32, which cannot hold a pixel's position.
+    across, down, offset = inverse_moves[:, None, None].unbind(-1)
+    sources = columns[..., None] * across + rows[..., None] * down + offset
+    size = sources.new_tensor([width, height])
+    has_source = ((sources > -ROUNDING) & (sources < size - 1 + ROUNDING)).all(-1)
+    grid = (2 * sources + 1) / size - 1
+    moved = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False).round_().to(torch.uint8)
+    moved_masks = F.grid_sample(masks[:, None].float(), grid, mode="nearest", align_corners=False)[:, 0] > 0
+    return torch.where(((masks | moved_masks) & has_source)[:, None], moved, images)
