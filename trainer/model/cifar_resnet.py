@@ -24,8 +24,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        if self.new_channels:  # the shortcut has no parameters
-            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.new_channels // 2, self.new_channels // 2))
+        if self.new_channels:  # every second row and column; slicing would lose channels-last in the backward pass
+            x = F.pad(F.avg_pool2d(x, 1, 2), (0, 0, 0, 0, self.new_channels // 2, self.new_channels // 2))
         return residual.add_(x).relu_()
 
 
@@ -45,4 +45,4 @@ class CifarResNet(nn.Module):
         return self.layers(self.bn1(self.conv1(x)).relu_())
 
     def forward_head(self, feature_map: Tensor, pre_logits: bool = True) -> Tensor:
-        return feature_map.mean((2, 3))
+        return F.adaptive_avg_pool2d(feature_map, 1).flatten(1)
