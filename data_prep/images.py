@@ -19,7 +19,10 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM
 # Formats that we cannot read are here too: such a photo is reported as bad, not passed over as a non-image.
 SUFFIXES = frozenset(
     f".{suffix}"
-    for group in ("jpg jpeg jpe jfif mpo png webp tif tiff bmp gif avif jp2 ppm pgm pbm", "heic heif jxl dng cr2 cr3 nef arw orf raf rw2 dcm")
+    for group in (
+        "jpg jpeg jpe jfif mpo png webp tif tiff bmp gif avif jp2 ppm pgm pbm",
+        "heic heif jxl dng cr2 cr3 nef arw orf raf rw2 dcm",
+    )
     for suffix in group.split()
 )
 _JPEG_START = b"\xff\xd8"
@@ -151,7 +154,11 @@ def _encode(image: Image.Image, short_side: int) -> bytes:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
         values = np.asarray(image)
-        white = 65535 if image.mode.startswith("I;16") else next((w for w in (1, 255, 65535) if values.max() <= w), values.max())
+        white = (
+            65535
+            if image.mode.startswith("I;16")
+            else next((w for w in (1, 255, 65535) if values.max() <= w), values.max())
+        )
         grey = np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255

@@ -27,7 +27,7 @@ def is_url(location: str) -> bool:
 
 
 def open_set(location: str, cache: Path | None = None, only_if_room: bool = False) -> ShardSet:
-    """The set at a path or an fsspec URL, through a checked copy in `cache` if that is given. A URL is always copied."""
+    """The set at a path or an fsspec URL, through a checked copy in `cache` if given. A URL is always copied."""
     if cache is None:
         if not is_url(location):
             return ShardSet(location)

@@ -30,7 +30,9 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
 def show_summary(manifest: Manifest) -> None:
     summary = summarise(manifest)
     sizes = ", ".join(f"{name} {split.images:,}" for name, split in manifest.splits.items())
-    show(f"{len(manifest.classes):,} classes; images: {sizes}; {manifest.storage}; fingerprint {manifest.fingerprint}\n")
+    show(
+        f"{len(manifest.classes):,} classes; images: {sizes}; {manifest.storage}; fingerprint {manifest.fingerprint}\n"
+    )
     _show_distribution(manifest)
     if "groups" in summary:
         show(f"\nImbalance {summary['imbalance']:,.1f} (largest class over smallest)")

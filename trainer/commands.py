@@ -1,5 +1,6 @@
 """The commands that train a model or use one. None imports torch until it runs."""
 
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -30,7 +31,9 @@ def train(
     jobs.train(jobs.Job(recipe, data, preset, cache, tuple(overrides or ())), out)
 
 
-def recipes(name: Annotated[str | None, Argument(help="Show this recipe's file.")] = None, as_json: AsJson = False) -> None:
+def recipes(
+    name: Annotated[str | None, Argument(help="Show this recipe's file.")] = None, as_json: AsJson = False
+) -> None:
     """List the built-in recipes, or show one."""
     from longtail.trainer.config.documents import built_in, lineage, recipe_descriptions
 
@@ -123,3 +126,31 @@ def report(
         comparison.show()
     if out:
         comparison.write_page(out)
+
+
+def bench(
+    recipe: RecipeName,
+    data: Data,
+    overrides: Overrides = None,
+    preset: Preset = None,
+    cache: Cache = None,
+    only: Annotated[Literal["loader", "model"] | None, Option(help="Measure this alone.")] = None,
+    seconds: Annotated[float, Option(min=0, help="For each measurement.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the loader, the model and both together, and estimate the run's length."""
+    from longtail.trainer.bench import bench_recipe
+
+    checked, _ = jobs.Job(recipe, data, preset, cache, tuple(overrides or ())).checked(processes=1)
+    say(f"Measuring {checked.config.recipe} with preset {checked.config.preset} on one process.")
+    found = bench_recipe(checked, jobs.open_job_set(data, cache), only, seconds)
+    if as_json:
+        show_json(found)
+        return
+    rates = {part: found[f"{part.replace(' ', '_')}_images_per_s"] for part in ("loader", "model", "end to end")}
+    show_table(
+        [f"stage {found['stage']}", "images/s"], [(part, f"{rate:,.0f}") for part, rate in rates.items() if rate]
+    )
+    if found["limit"]:
+        show("\n".join([f"The {found['limit']} is the limit.", *(f"  {advice}" for advice in found["advice"])]))
+        show(f"The whole run would take about {timedelta(seconds=round(found['estimated_seconds']))} (h:mm:ss).")

@@ -5,7 +5,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,13 +38,6 @@ class Job:
         options = {"data": self.data, "preset": self.preset, "cache": self.cache}
         return [self.recipe, *self.overrides, *(f"--{name}={value}" for name, value in options.items() if value)]
 
-    def open_set(self) -> "ShardSet":
-        from longtail.data_prep.staging import open_set
-
-        if self.cache is None and (scratch := os.environ.get(SCRATCH_VARIABLE)):
-            return open_set(self.data, Path(scratch), only_if_room=True)
-        return open_set(self.data, self.cache)
-
     def load_recipe(self, manifest: "Manifest") -> "Recipe":
         from longtail.trainer.config.resolve import load_recipe
 
@@ -52,16 +45,38 @@ class Job:
 
     def checked(self, processes: int) -> tuple["Recipe", "Manifest"]:
         """All that can be refused before any process is launched or any data is copied."""
-        from longtail.data_prep.shard_set import ShardSet
-        from longtail.data_prep.staging import fetch_manifest, is_url
+        manifest = checked_manifest(self.data)
         from longtail.trainer.config.checks import check_division
 
-        manifest = fetch_manifest(self.data)
-        for split in () if is_url(self.data) else manifest.splits:
-            ShardSet(self.data).split(split)
         recipe = self.load_recipe(manifest)
         check_division(recipe.config, recipe.stages, processes)
         return recipe, manifest
+
+
+def checked_manifest(data: str) -> "Manifest":
+    """The set's manifest, once it is seen that no file of a local set is missing or cut short."""
+    from longtail.data_prep.shard_set import ShardSet
+    from longtail.data_prep.staging import fetch_manifest, is_url
+
+    if is_url(data):
+        return fetch_manifest(data)
+    shard_set = ShardSet(data)
+    for split in shard_set.manifest.splits:
+        shard_set.split(split)
+    return shard_set.manifest
+
+
+def open_job_set(data: str, cache: Path | None) -> "ShardSet":
+    from longtail.data_prep.staging import open_set
+
+    if cache is None and (scratch := os.environ.get(SCRATCH_VARIABLE)):
+        return open_set(data, Path(scratch), only_if_room=True)
+    return open_set(data, cache)
+
+
+def lost_peer(error: Exception) -> bool:
+    """Whether this is only the echo of another process's end."""
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("by peer", "Broken pipe"))
 
 
 @contextmanager
@@ -72,17 +87,15 @@ def as_member() -> Iterator[tuple["Cluster", StopRequests]]:
             from longtail.trainer.step.distributed import Cluster
 
             cluster = Cluster()
-            try:
+            with suppress(Stopped):
                 yield cluster, stop
-            except Stopped:
-                pass
             cluster.close()
     except (UserError, OSError):
         if os.environ.get("RANK", "0") != "0":
             time.sleep(SECONDS_FOR_RANK_0)  # if rank 0 has the same to say, the launcher ends this process first
         raise
     except RuntimeError as error:
-        if "by peer" not in str(error) and "Broken pipe" not in str(error):
+        if not lost_peer(error):
             raise
         say("error: Another process of this run has ended. The same command continues from the last checkpoint.")
         sys.exit(1)
@@ -90,12 +103,11 @@ def as_member() -> Iterator[tuple["Cluster", StopRequests]]:
 
 def train(job: Job, out: Path) -> None:
     with as_member() as (cluster, stop):
-        from longtail.data_prep.staging import fetch_manifest
         from longtail.trainer.result.results import show_scores
         from longtail.trainer.step.engine import run_recipe
 
-        recipe = job.load_recipe(fetch_manifest(job.data))
-        results = run_recipe(recipe, job.open_set(), out, cluster, stop)
+        recipe = job.load_recipe(checked_manifest(job.data))
+        results = run_recipe(recipe, open_job_set(job.data, job.cache), out, cluster, stop)
         if cluster.is_main:
             show_scores(results)
             show(f"Report: {out / 'report.html'}\nTry it: longtail predict {shlex.quote(str(out))} PHOTO...")

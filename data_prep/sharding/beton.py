@@ -58,7 +58,11 @@ def write_beton(images: ImageStore, path: Path) -> np.ndarray:
             advance(1)
 
         allocations = np.zeros(len(index), types.ALLOC_TABLE_TYPE)
-        allocations["sample_id"], allocations["ptr"], allocations["size"] = range(len(index)), index["offset"], index["length"]
+        allocations["sample_id"], allocations["ptr"], allocations["size"] = (
+            range(len(index)),
+            index["offset"],
+            index["length"],
+        )
         file.seek(next_page(offset))
         file.write(allocations.tobytes())
 

@@ -37,7 +37,9 @@ def stored_file(path: Path) -> StoredFile:
 
 
 class ChunkWriter:
-    def __init__(self, entries: Sequence[Entry], stamps: Sequence[str], short_side: int, work: Path, workers: int) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], stamps: Sequence[str], short_side: int, work: Path, workers: int
+    ) -> None:
         self.entries, self.stamps, self.short_side, self.work, self.workers = entries, stamps, short_side, work, workers
 
     def write_all(self) -> tuple[list[Part], dict[int, str]]:

@@ -97,7 +97,10 @@ def _existing_manifest(out: Path, storage: Storage | None) -> Manifest:
     if (out / MANIFEST).exists():
         manifest = read_manifest(out)
         if storage not in (None, manifest.storage):
-            raise UserError(f"{out} is stored as {manifest.storage}. To convert it: longtail shard {out} --format {storage} --out NEW")
+            raise UserError(
+                f"{out} is stored as {manifest.storage}. To convert it: "
+                f"longtail shard {out} --format {storage} --out NEW"
+            )
         return manifest
     if out.exists() and (not out.is_dir() or any(child.name != WORK_FOLDER for child in out.iterdir())):
         raise UserError(f"{out} already holds something that is not a shard set. Give a new or empty folder as --out.")
@@ -108,7 +111,9 @@ def _chosen_entries(catalog: Catalog, ids: dict[int | str, int], options: ShardO
     """The entries with their class ids and splits, cut to a long tail if asked, in one order for any kind of source."""
     split = split_name(options.split) if options.split is not None else None
     if split and (others := sorted({entry.split or split for entry in catalog.entries} - {split})):
-        raise UserError(f"--split {split} was given, but the source has its own split '{others[0]}'. Leave --split out.")
+        raise UserError(
+            f"--split {split} was given, but the source has its own split '{others[0]}'. Leave --split out."
+        )
     entries = [entry._replace(label=ids[entry.label], split=split or entry.split) for entry in catalog.entries]
     if options.imbalance is not None:
         training = [entry for entry in entries if entry.split in (None, "train")]
@@ -123,7 +128,10 @@ def _holdout_share(entries: list[Entry], options: ShardOptions) -> float:
     if entries[0].split is None:
         return DEFAULT_HOLDOUT if options.holdout is None else options.holdout
     if options.holdout:
-        raise UserError("--holdout is for a source with no split named. Shard the training images alone, without --split, then add the others with it.")
+        raise UserError(
+            "--holdout is for a source with no split named. Shard the training images alone, "
+            "without --split, then add the others with it."
+        )
     return 0
 
 

@@ -23,7 +23,9 @@ def cut_long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
     return np.concatenate(kept)
 
 
-def choose_holdout(labels: Sequence[int], contents: Sequence[int], groups: Sequence[str | None], share: float) -> np.ndarray:
+def choose_holdout(
+    labels: Sequence[int], contents: Sequence[int], groups: Sequence[str | None], share: float
+) -> np.ndarray:
     """A mask of about `share` of each class: one image at least, never the last, and never part of a unit.
 
     The choice follows the images' content, so it does not depend on their names or order.

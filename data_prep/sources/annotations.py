@@ -11,7 +11,18 @@ from longtail.data_prep.sources.catalog import Catalog, Entry, Origin, without_r
 from longtail.data_prep.sources.label_files import class_id, clean_path, read_text
 
 # Dropping the other fields as they are parsed halves the memory that iNaturalist's file needs.
-USED_FIELDS = ("images", "annotations", "categories", "num_classes", "id", "file_name", "fpath", "image_id", "category_id", "name")
+USED_FIELDS = (
+    "images",
+    "annotations",
+    "categories",
+    "num_classes",
+    "id",
+    "file_name",
+    "fpath",
+    "image_id",
+    "category_id",
+    "name",
+)
 
 
 def load_json(file: Path) -> Any:

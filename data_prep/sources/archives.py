@@ -34,7 +34,9 @@ class Archive(Origin):
         for member, read in members(self.path, self.nested):
             if positions := wanted.pop(self.key(member.name), None):
                 if member.size > MAX_FILE_BYTES:
-                    yield from (Item(position, partial(_refuse, "larger than the limit of 1 GiB")) for position in positions)
+                    yield from (
+                        Item(position, partial(_refuse, "larger than the limit of 1 GiB")) for position in positions
+                    )
                 else:
                     data = read()
                     yield from (item_of_bytes(position, data) for position in positions)

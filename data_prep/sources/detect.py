@@ -52,7 +52,9 @@ def _read_folder(folder: Path, out: Path) -> Catalog:
 
 def _tars_matching(pattern: str) -> list[Path]:
     if not pattern.endswith(TAR_SUFFIXES):
-        raise UserError(f"{pattern} does not exist. Give a folder, a label file, tars or one of {', '.join(NAMED_SETS)}.")
+        raise UserError(
+            f"{pattern} does not exist. Give a folder, a label file, tars or one of {', '.join(NAMED_SETS)}."
+        )
     tars = []
     for name in braceexpand(pattern):
         matches = sorted(glob.glob(name))  # noqa: PTH207 (Path.glob takes no absolute pattern)

@@ -65,7 +65,9 @@ def read_imagenet_lt(root: Path) -> Catalog:
             catalog.names.setdefault(entry.label, _last_parts(1, entry.source).partition("_")[0])
 
     # The val list is drawn from ILSVRC's training images, and the test list is ILSVRC's val.
-    parts = ["val" if "ILSVRC2012_val" in entry.source or entry.split == "test" else "train" for entry in catalog.entries]
+    parts = [
+        "val" if "ILSVRC2012_val" in entry.source or entry.split == "test" else "train" for entry in catalog.entries
+    ]
     wnids = {_last_parts(1, entry.source): catalog.names.get(int(entry.label), "") for entry in catalog.entries}
     origins = {part: _ilsvrc_origin(root, part, wnids) for part in sorted(set(parts))}
     catalog.entries = [entry._replace(origin=origins[part]) for entry, part in zip(catalog.entries, parts, strict=True)]

@@ -38,7 +38,9 @@ def read_tars(tars: Sequence[Path]) -> Catalog:
             elif Path(name).suffix.lower() in SUFFIXES:
                 images[key].append(prefix + member.name)
         if not labels:
-            raise UserError(f"{tar} has no .cls members, so it is not WebDataset. If it holds class folders, unpack it.")
+            raise UserError(
+                f"{tar} has no .cls members, so it is not WebDataset. If it holds class folders, unpack it."
+            )
         for key in sorted(images.keys() | labels.keys()):
             if key in labels and len(images[key]) == 1:
                 catalog.entries.append(Entry(images[key][0], labels[key], split, origin))

@@ -108,11 +108,15 @@ def _table_entries(
     file: Path, text: str, origin: Origin, separator: str, start: int, header: list[str], columns: dict[str, int]
 ) -> Iterator[tuple[str, Entry]]:
     rows = [(number, cells) for number, cells in _rows(file, text, separator) if number > start and cells != header]
-    names_splits = "split" in columns and any(len(cells) > columns["split"] and cells[columns["split"]] for _, cells in rows)
+    names_splits = "split" in columns and any(
+        len(cells) > columns["split"] and cells[columns["split"]] for _, cells in rows
+    )
     for number, cells in rows:
         where = f"{file}, line {number}"
         if len(cells) > len(header):
-            raise UserError(f"{where} has more cells than the header. Put a cell with '{separator}' in quotation marks.")
+            raise UserError(
+                f"{where} has more cells than the header. Put a cell with '{separator}' in quotation marks."
+            )
         row = {role: cells[column] if column < len(cells) else "" for role, column in columns.items()}
         for role in ("path", "label", "split")[: 2 + names_splits]:
             if not row[role]:

@@ -77,7 +77,9 @@ def _check_stage(config: Config, stage: Stage, counts: np.ndarray) -> None:
         raise UserError(f"the {stage.sampler.name} sampler would never draw the generated images. Try class-balanced.")
     needs_images = stage.generated or stage.distill or stage.mixing.pairs_images or not stage.task.predicts_classes
     if stage.cache_features and (needs_images or not stage.keeps_backbone):
-        raise UserError("cache_features needs freeze=backbone and update_bn=false, and no mixing, teacher or new images.")
+        raise UserError(
+            "cache_features needs freeze=backbone and update_bn=false, and no mixing, teacher or new images."
+        )
 
 
 def _check_teacher(stage: Stage, classes: list[str]) -> None:

@@ -93,7 +93,9 @@ def _merge_stages(settings: Settings, value: Any, folder: Path) -> None:
         else:
             chosen = [stage for position, stage in enumerate(stages) if which in (stage["name"], str(position))]
         if not chosen:
-            raise UserError(f"stages.{which}: there is no such stage. {suggest(which, (str(s['name']) for s in stages))}")
+            raise UserError(
+                f"stages.{which}: there is no such stage. {suggest(which, (str(s['name']) for s in stages))}"
+            )
         if not isinstance(changes, dict):
             raise UserError(f"stages.{which} must hold keys and values, such as stages.{which}.loss=focal.")
         for stage in chosen:
@@ -101,7 +103,11 @@ def _merge_stages(settings: Settings, value: Any, folder: Path) -> None:
                 key, change = _nested(dotted, change)
                 if key in PART_KEYS:
                     change = _part(change, folder, stages)
-                    if isinstance(change, dict) and stage.get(key) and change.get("name", stage[key].get("name")) != stage[key].get("name"):
+                    if (
+                        isinstance(change, dict)
+                        and stage.get(key)
+                        and change.get("name", stage[key].get("name")) != stage[key].get("name")
+                    ):
                         # Another part has other settings, but a student keeps its teacher.
                         stage[key] = {k: v for k, v in stage[key].items() if k == "teacher"}
                 _merge(stage, key, change)

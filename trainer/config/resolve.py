@@ -89,7 +89,9 @@ def load_recipe(name: str, manifest: Manifest, preset: str | None = None, overri
     stages = [_stage_config(stage) for stage in settings["stages"]]
     config = validated(Config, settings | {"stages": stages})
     recipe = Recipe(config, resolve_stages(config), counts)
-    check_recipe(recipe.config, recipe.stages, counts, [manifest.classes[label] for label in np.flatnonzero(all_counts)])
+    check_recipe(
+        recipe.config, recipe.stages, counts, [manifest.classes[label] for label in np.flatnonzero(all_counts)]
+    )
     return recipe
 
 

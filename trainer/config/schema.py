@@ -133,4 +133,6 @@ def validated(model: type[Model], values: Settings, where: str = "") -> Model:
         raise UserError(f"Unknown key '{key}'. {suggest(str(last), model.model_fields) or 'It takes no settings.'}")
     if fault["type"] == "missing":
         raise UserError(f"The key '{key}' is needed.")
-    raise UserError(f"Bad value for '{key}': {str(fault['input'])[:100]}. {fault['msg'].removeprefix('Value error, ')}.")
+    raise UserError(
+        f"Bad value for '{key}': {str(fault['input'])[:100]}. {fault['msg'].removeprefix('Value error, ')}."
+    )

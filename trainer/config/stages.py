@@ -81,7 +81,9 @@ def resolve_stages(config: Config) -> list[Stage]:
         needed = {ordered[-1].name}
         for stage in reversed(ordered):
             if stage.name in needed:
-                needed |= {other.name for other in (stage.parent, stage.teacher, stage.generated) if isinstance(other, Stage)}
+                needed |= {
+                    other.name for other in (stage.parent, stage.teacher, stage.generated) if isinstance(other, Stage)
+                }
         ordered = [stage for stage in ordered if stage.name in needed]
     next_stream = int(has_outside_teacher)
     for stage in ordered:
@@ -122,7 +124,9 @@ def _resolve(config: Config, written: StageConfig, earlier: dict[str, Stage]) ->
     distill = build_part(Distillation, DISTILLATIONS, written.distill, f"{where}.distill") if written.distill else None
     teacher: Stage | Path | None = None
     if distill:
-        teacher = Path(distill.teacher) if Path(distill.teacher).is_absolute() else named("distill.teacher", distill.teacher)
+        teacher = (
+            Path(distill.teacher) if Path(distill.teacher).is_absolute() else named("distill.teacher", distill.teacher)
+        )
     task = build_part(Task, TASKS, written.task, f"{where}.task")
     epochs = written.epochs or 0
     return Stage(

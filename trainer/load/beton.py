@@ -68,7 +68,13 @@ class BetonReader:
         requests = iter(requests)
         while some := list(islice(requests, BATCHES_PER_PASS)):
             # FFCV's batches are of one size, so a short request is filled up with repeats.
-            draws = np.concatenate([np.resize(np.column_stack([rows, boxes]), (self.loader.batch_size, 5)) for rows, boxes in some if boxes is not None])
+            draws = np.concatenate(
+                [
+                    np.resize(np.column_stack([rows, boxes]), (self.loader.batch_size, 5))
+                    for rows, boxes in some
+                    if boxes is not None
+                ]
+            )
             self.loader.indices = self.loader.traversal_order.indices = self.loader.first_traversal_order = draws
             torch_threads = torch.get_num_threads()
             batches = iter(self.loader)

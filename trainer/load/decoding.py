@@ -71,7 +71,9 @@ def decoded(decoder: Decoder, requests: Iterable[Request], workers: int, pin: bo
         yield batch
 
 
-def decoded_on_device(store: ImageStore, requests: Iterable[Request], size: int, device: torch.device) -> Iterator[Tensor]:
+def decoded_on_device(
+    store: ImageStore, requests: Iterable[Request], size: int, device: torch.device
+) -> Iterator[Tensor]:
     """Each request's JPEGs in one call to nvJPEG, which leaves the CPU only the reading."""
     from torchvision.io import ImageReadMode, decode_jpeg
 

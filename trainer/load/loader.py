@@ -21,6 +21,7 @@ from longtail.trainer.load.views import random_boxes
 from longtail.trainer.plan.plan import Step
 from longtail.trainer.plan.seeds import Purpose
 
+MAX_WORKERS = 16
 RESIDENT_SIDE = 64
 RESIDENT_BYTES = 2 << 30
 IMAGES_PER_REQUEST = 64  # small, so that every worker helps with a large batch and shared memory stays modest

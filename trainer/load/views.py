@@ -42,5 +42,12 @@ def centre_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> 
         return pixels
     new_height, new_width = (short * side // min(height, width) for side in (height, width))
     top, left = round((new_height - size) / 2), round((new_width - size) / 2)
-    box = (left * width / new_width, top * height / new_height, (left + size) * width / new_width, (top + size) * height / new_height)
-    return np.asarray(Image.fromarray(pixels).resize((size, size), Image.Resampling[preprocessing.interpolation.upper()], box))
+    box = (
+        left * width / new_width,
+        top * height / new_height,
+        (left + size) * width / new_width,
+        (top + size) * height / new_height,
+    )
+    return np.asarray(
+        Image.fromarray(pixels).resize((size, size), Image.Resampling[preprocessing.interpolation.upper()], box)
+    )

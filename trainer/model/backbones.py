@@ -12,7 +12,10 @@ from longtail.data_prep.errors import UserError, suggest
 from longtail.trainer.config.schema import Config, Settings
 from longtail.trainer.model.cifar_resnet import CifarResNet
 
-RESNETS: dict[str, tuple[str, Settings]] = {"resnet10": ("resnet18", {"layers": (1, 1, 1, 1)}), "resnet50": ("resnet50", {})}
+RESNETS: dict[str, tuple[str, Settings]] = {
+    "resnet10": ("resnet18", {"layers": (1, 1, 1, 1)}),
+    "resnet50": ("resnet50", {}),
+}
 NORM_GROUPS = 8
 LARGEST_OWN_SIZE = 384  # DINOv2's 518 pixels cost five times as much as 224, for little
 USUAL_SIZE = 224
@@ -82,7 +85,9 @@ def build_backbone(model: str, norm: str, image_size: int, pretrained: bool | st
 
     if model in RESNETS:
         name, options = RESNETS[model]
-        return Backbone(timm.create_model(name, num_classes=0, zero_init_last=False, norm_layer=norm_layer, **options), image_size)
+        return Backbone(
+            timm.create_model(name, num_classes=0, zero_init_last=False, norm_layer=norm_layer, **options), image_size
+        )
     options = {"img_size": image_size} if getattr(_timm_defaults(model), "fixed_input_size", False) else {}
     if isinstance(pretrained, str):
         options["pretrained_cfg_overlay"] = {"file": pretrained, "custom_load": False}
@@ -92,7 +97,9 @@ def build_backbone(model: str, norm: str, image_size: int, pretrained: bool | st
     except Exception as error:  # timm, the hub and the weight readers each raise their own
         way_out = " Without a network, give a file of its weights as pretrained=FILE." if pretrained is True else ""
         cause = str(error).strip().split("\n")[0][:300]
-        raise UserError(f"Cannot build {model} at image_size={image_size} with pretrained={pretrained}: {cause}{way_out}") from None
+        raise UserError(
+            f"Cannot build {model} at image_size={image_size} with pretrained={pretrained}: {cause}{way_out}"
+        ) from None
 
 
 def inspect_backbone(config: Config) -> Backbone:

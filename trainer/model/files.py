@@ -55,7 +55,9 @@ def read_tensors(path: Path) -> tuple[Tensors, Settings]:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["longtail"])
             if header["version"] != VERSION:
-                raise UserError(f"{path} has model format {header['version']}; this longtail reads {VERSION}. Upgrade it.")
+                raise UserError(
+                    f"{path} has model format {header['version']}; this longtail reads {VERSION}. Upgrade it."
+                )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dictionary)
         if _checksum(tensors, header["description"]) == header["checksum"]:
             return tensors, header["description"]

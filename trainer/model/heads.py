@@ -86,7 +86,9 @@ class ThreeHeadClassifier(Classifier):
 
     def __init__(self, backbone: Backbone, outputs: int, shared: bool) -> None:
         super().__init__()
-        self.norms = nn.ModuleList((nn.BatchNorm2d if backbone.has_batch_norm else ChannelAffine)(backbone.width) for _ in range(3))
+        self.norms = nn.ModuleList(
+            (nn.BatchNorm2d if backbone.has_batch_norm else ChannelAffine)(backbone.width) for _ in range(3)
+        )
         self.linears = nn.ModuleList(nn.Linear(backbone.width, outputs) for _ in range(1 if shared else 3))
 
     def forward(self, features: Tensor, feature_map: Tensor) -> Output:
@@ -142,4 +144,9 @@ class ThreeHead(Head):
         return ThreeHeadClassifier(backbone, outputs, self.shared)
 
 
-HEADS: dict[str, type[Head]] = {"linear": Linear, "cosine": Cosine, "lws": LearnableWeightScaling, "three-head": ThreeHead}
+HEADS: dict[str, type[Head]] = {
+    "linear": Linear,
+    "cosine": Cosine,
+    "lws": LearnableWeightScaling,
+    "three-head": ThreeHead,
+}

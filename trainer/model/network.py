@@ -80,7 +80,9 @@ class Network(nn.Module):
         else:
             output = self.head(features, features[:, :, None, None])
         if blend and blend.place == "logits":
-            return output._replace(logits=blend(output.logits), heads=torch.stack([blend(head) for head in output.heads]))
+            return output._replace(
+                logits=blend(output.logits), heads=torch.stack([blend(head) for head in output.heads])
+            )
         return output
 
     def freeze(self, what: str) -> None:

@@ -62,7 +62,9 @@ class Objective:
             own = self.loss.numerators(labels, batch)
             if self.distill is None or teacher is None:
                 return own
-            return torch.cat([self.distill.label_weight * own, self.distill.numerators(labels, batch, teacher, self.loss)])
+            return torch.cat(
+                [self.distill.label_weight * own, self.distill.numerators(labels, batch, teacher, self.loss)]
+            )
 
         return _summed(of, targets)
 

@@ -43,4 +43,6 @@ class ThreeHeadLoss(Loss):
     def check(self, counts: np.ndarray) -> None:
         medium, tail = self.rank_cuts(len(counts))
         if not 0 < medium < tail < len(counts):
-            raise UserError(f"three heads need loss.cuts=[a,b] with 0 < a < b < {len(counts)} classes, not [{medium},{tail}].")
+            raise UserError(
+                f"three heads need loss.cuts=[a,b] with 0 < a < b < {len(counts)} classes, not [{medium},{tail}]."
+            )

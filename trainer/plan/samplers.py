@@ -98,7 +98,9 @@ class OverSampling(ClassBalanced):
     def draw(self, pool: Pool, progress: float, random: np.random.Generator) -> np.ndarray:
         # Cycling through a shuffled class uses each image equally often, and the remainder without replacement.
         size = self.per_class(pool.counts)
-        return random.permutation(np.concatenate([np.resize(random.permutation(rows), size) for rows in pool.by_class()]))
+        return random.permutation(
+            np.concatenate([np.resize(random.permutation(rows), size) for rows in pool.by_class()])
+        )
 
 
 class UnderSampling(OverSampling):

@@ -27,7 +27,9 @@ def accuracy_by_count(results: dict[str, Any]) -> str:
     dots: dict[str, Any] = {"s": 6, "alpha": 0.25} if len(scored) > MANY_CLASSES else {"s": 30}
     for name, members in class_groups(counts, **results["groups"]).items():
         if members.any():
-            axes.scatter(counts[members], accuracy[members], color=GROUP_COLOURS[name], label=name, linewidths=0, **dots)
+            axes.scatter(
+                counts[members], accuracy[members], color=GROUP_COLOURS[name], label=name, linewidths=0, **dots
+            )
     if len(scored) > 2 * COUNT_BINS:
         bins = np.digitize(counts, np.geomspace(counts.min(), counts.max() + 1, COUNT_BINS + 1))
         means = [(counts[bins == at].mean(), accuracy[bins == at].mean()) for at in np.unique(bins)]
@@ -42,11 +44,15 @@ def draws_by_class(results: dict[str, Any]) -> str:
     order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     ranks = np.arange(1, len(order) + 1)
     axes = _axes("class, from commonest to rarest", "images per epoch")
-    axes.fill_between(np.arange(len(order) + 1) + 0.5, 0.5, [*counts[order], 1], step="post", color="#dddddd", label="in the set")
+    axes.fill_between(
+        np.arange(len(order) + 1) + 0.5, 0.5, [*counts[order], 1], step="post", color="#dddddd", label="in the set"
+    )
     for stage in results["stages"]:
         if stage["epochs"]:
             shown = np.array(stage["class_draws"])[order] / stage["epochs"]
-            axes.plot(ranks, shown, marker="o" if len(order) <= 20 else "", linewidth=1, label=f"shown in {stage['name']}")
+            axes.plot(
+                ranks, shown, marker="o" if len(order) <= 20 else "", linewidth=1, label=f"shown in {stage['name']}"
+            )
     axes.set(yscale="log")
     axes.set_ylim(bottom=0.5 * counts[order].min())
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -64,7 +70,17 @@ def curves(epochs: list[dict[str, Any]], series: dict[str, str], title: str) -> 
         own = list(group)
         start = own[0]["epoch"] - 0.5
         axes.axvspan(start, own[-1]["epoch"] + 0.5, color="#f0f0f0" if number % 2 else "white", zorder=0)
-        axes.annotate(stage, (start, 0.98), xycoords=axes.get_xaxis_transform(), xytext=(3, 0), textcoords="offset points", va="top", rotation=90, fontsize=8, color="#666666")
+        axes.annotate(
+            stage,
+            (start, 0.98),
+            xycoords=axes.get_xaxis_transform(),
+            xytext=(3, 0),
+            textcoords="offset points",
+            va="top",
+            rotation=90,
+            fontsize=8,
+            color="#666666",
+        )
         for key, label in present.items():
             points = [(epoch["epoch"], epoch[key]) for epoch in own if epoch.get(key) is not None]
             style: dict[str, Any] = {"color": GROUP_COLOURS.get(label, INK), "marker": "." if len(points) < 30 else ""}
@@ -77,7 +93,9 @@ def calibration(results: dict[str, Any]) -> str:
     bins = results["calibration"]["bins"]
     axes = _axes("confidence (%)", "accuracy (%)")
     axes.plot((0, 100), (0, 100), color="#999999", linestyle="--", label="perfectly calibrated")
-    confidence, accuracy, images = (np.array([row[key] for row in bins]) for key in ("confidence", "accuracy", "images"))
+    confidence, accuracy, images = (
+        np.array([row[key] for row in bins]) for key in ("confidence", "accuracy", "images")
+    )
     axes.plot(confidence, accuracy, color=INK, linewidth=1)
     axes.scatter(confidence, accuracy, s=8 + 120 * images / images.max(), color=INK, label="area: number of images")
     axes.set(xlim=(-3, 103), ylim=(-3, 103))
@@ -102,7 +120,14 @@ def _plain_log_ticks(axis: Any) -> None:
 
 def _png(axes: Axes) -> str:
     if axes.get_legend_handles_labels()[1]:
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4 if axes.get_yscale() == "linear" else 3, frameon=False, fontsize=8, borderaxespad=0.2)
+        axes.legend(
+            loc="lower left",
+            bbox_to_anchor=(0, 1),
+            ncols=4 if axes.get_yscale() == "linear" else 3,
+            frameon=False,
+            fontsize=8,
+            borderaxespad=0.2,
+        )
     file = io.BytesIO()
     figure: Any = axes.figure
     figure.savefig(file, format="png")

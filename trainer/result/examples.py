@@ -31,9 +31,17 @@ def write_examples(folder: Path, predictions: Predictions, results: Settings, im
         key=lambda label: wilson_interval(100 * correct[label] / support[label], support[label])[1],
     )
     examples = {
-        "worst": [{"label": label, "pictures": surest_mistakes(predictions.labels == label)} for label in worst[:WORST_CLASSES]],
+        "worst": [
+            {"label": label, "pictures": surest_mistakes(predictions.labels == label)}
+            for label in worst[:WORST_CLASSES]
+        ],
         "confusions": [
-            pair | {"pictures": surest_mistakes((predictions.labels == pair["label"]) & (predictions.predicted == pair["predicted"]))}
+            pair
+            | {
+                "pictures": surest_mistakes(
+                    (predictions.labels == pair["label"]) & (predictions.predicted == pair["predicted"])
+                )
+            }
             for pair in results["confusions"]
         ],
     }

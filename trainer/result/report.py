@@ -13,7 +13,9 @@ REPORT = "report.html"
 
 
 def render(template: str, **values: Any) -> str:
-    environment = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
+    )
     environment.filters |= {"percent": percent, "count": "{:,}".format}
     return environment.get_template(template).render(titles=SCORE_TITLES, **values)
 

@@ -14,7 +14,9 @@ SCORE_TITLES = {"top1": "top-1", "balanced_top1": "balanced", "head": "head", "m
 
 def read_results(run: Path) -> dict[str, Any]:
     if not (run / RESULTS).is_file():
-        raise UserError(f"{run} is not a finished run: it has no {RESULTS}. If it was started, its command continues it.")
+        raise UserError(
+            f"{run} is not a finished run: it has no {RESULTS}. If it was started, its command continues it."
+        )
     results = read_json(run / RESULTS)
     if results.get("version") != VERSION:
         raise UserError(f"{run / RESULTS} has format {results.get('version')}; this longtail reads {VERSION}.")
@@ -26,6 +28,8 @@ def percent(value: float | None) -> str:
 
 
 def show_scores(results: dict[str, Any]) -> None:
-    show_table(["split", *SCORE_TITLES.values()], [[results["split"], *(percent(results[key]) for key in SCORE_TITLES)]])
+    show_table(
+        ["split", *SCORE_TITLES.values()], [[results["split"], *(percent(results[key]) for key in SCORE_TITLES)]]
+    )
     for difference in results.get("differences", ()):
         show(f"The set differs from the published {results['dataset']}: {difference}")

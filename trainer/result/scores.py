@@ -44,7 +44,9 @@ class Scorer:
 
     def predictions(self, summaries: Tensor, labels: np.ndarray) -> Predictions:
         predicted, *shifted = self.card.output_ids[summaries[:, 1:].long().numpy().T]
-        return Predictions(self.card, labels, predicted, summaries[:, 0].numpy(), dict(zip(PRIORS, shifted, strict=True)))
+        return Predictions(
+            self.card, labels, predicted, summaries[:, 0].numpy(), dict(zip(PRIORS, shifted, strict=True))
+        )
 
 
 def accuracies(predictions: Predictions, groups: Groups) -> Settings:
@@ -68,7 +70,10 @@ def evaluation(predictions: Predictions, groups: Groups) -> Settings:
         "intervals": intervals,
         "groups": groups.model_dump(),
         "prior": prior_name(card),
-        "by_prior": {name: _under_prior(replace(predictions, predicted=best), groups) for name, best in predictions.by_prior.items()},
+        "by_prior": {
+            name: _under_prior(replace(predictions, predicted=best), groups)
+            for name, best in predictions.by_prior.items()
+        },
         "calibration": _calibration(predictions),
         "confusions": _confusions(predictions),
         "per_class": [
@@ -93,7 +98,9 @@ def _under_prior(predictions: Predictions, groups: Groups) -> Settings:
     """Also the accuracy on traffic that is distributed like the training images."""
     support, correct = predictions.support_and_correct()
     weights = distribution(predictions.card, "train") * (support > 0)
-    like_training = float(100 * (weights * correct / np.maximum(support, 1)).sum() / weights.sum()) if weights.any() else None
+    like_training = (
+        float(100 * (weights * correct / np.maximum(support, 1)).sum() / weights.sum()) if weights.any() else None
+    )
     return accuracies(predictions, groups) | {"train_weighted_top1": like_training}
 
 
@@ -115,6 +122,8 @@ def _calibration(predictions: Predictions) -> Settings:
 
 def _confusions(predictions: Predictions) -> list[Settings]:
     wrong = predictions.labels != predictions.predicted
-    pairs, counts = np.unique(np.column_stack([predictions.labels, predictions.predicted])[wrong], axis=0, return_counts=True)
+    pairs, counts = np.unique(
+        np.column_stack([predictions.labels, predictions.predicted])[wrong], axis=0, return_counts=True
+    )
     commonest = np.argsort(-counts, kind="stable")[:CONFUSIONS_KEPT]
     return [{"label": int(pairs[at, 0]), "predicted": int(pairs[at, 1]), "images": int(counts[at])} for at in commonest]

@@ -19,7 +19,14 @@ from longtail.trainer.model.network import Network
 from longtail.trainer.plan.seeds import Purpose
 from longtail.trainer.result.cam_picture import write_cam_picture
 from longtail.trainer.step.action import Action
-from longtail.trainer.step.cam_geometry import Geometry, activation_maps, composite, foreground, inverse_move, resized_maps
+from longtail.trainer.step.cam_geometry import (
+    Geometry,
+    activation_maps,
+    composite,
+    foreground,
+    inverse_move,
+    resized_maps,
+)
 
 if TYPE_CHECKING:
     from longtail.trainer.config.stages import Stage
@@ -75,7 +82,9 @@ class CamGeneration(Action):
         cluster.on_main(lambda: self._draw_picture(session, stage, network, sources))
 
     def _sources(self, session: "Session", stage: "Stage") -> Iterator[Source]:
-        for label, (rows, count) in enumerate(zip(session.pool().by_class(), self.new_counts(session.counts), strict=True)):
+        for label, (rows, count) in enumerate(
+            zip(session.pool().by_class(), self.new_counts(session.counts), strict=True)
+        ):
             numbers = session.random(stage, Purpose.GENERATION, label).random((count, 4))
             picks = (numbers[:, 0] * len(rows)).astype(np.int64)
             order = np.argsort(picks, kind="stable")
@@ -83,7 +92,9 @@ class CamGeneration(Action):
             for pick, choices in zip(picked, np.split(numbers[order, 1:], starts[1:]), strict=False):
                 yield Source(int(rows[pick]), label, choices)
 
-    def _images(self, session: "Session", network: Network, sources: list[Source]) -> Iterator[tuple[np.ndarray, int, str]]:
+    def _images(
+        self, session: "Session", network: Network, sources: list[Source]
+    ) -> Iterator[tuple[np.ndarray, int, str]]:
         for start in range(0, len(sources), session.evaluation_batch):
             batch = sources[start : start + session.evaluation_batch]
             for source, _, _, results in self._generate(session, network, batch):
@@ -96,7 +107,9 @@ class CamGeneration(Action):
         """Each source with its pixels, its map and its new images. Sources of one size are warped together."""
         config, device = session.config, session.cluster.device
         pictures = [_within(session.train.pixels(source.row), config) for source in sources]
-        squares = np.stack([picture.resize((config.image_size,) * 2, Image.Resampling.BILINEAR) for picture in pictures])
+        squares = np.stack(
+            [picture.resize((config.image_size,) * 2, Image.Resampling.BILINEAR) for picture in pictures]
+        )
         labels = torch.tensor([source.label for source in sources], device=device)
         small_maps = activation_maps(network, torch.from_numpy(squares).to(device).permute(0, 3, 1, 2), labels)
         by_size = defaultdict(list)
@@ -116,7 +129,9 @@ class CamGeneration(Action):
             per_batch = max(1, PIXELS_PER_BATCH // (height * width))
             owners = torch.from_numpy(np.repeat(np.arange(len(positions)), copies)).to(device).split(per_batch)
             matrices = torch.from_numpy(np.stack(moves)).float().to(device).split(per_batch)
-            results = torch.cat([composite(images[own], masks[own], move).cpu() for own, move in zip(owners, matrices, strict=True)])
+            results = torch.cat(
+                [composite(images[own], masks[own], move).cpu() for own, move in zip(owners, matrices, strict=True)]
+            )
             for at, own_results in enumerate(results.permute(0, 2, 3, 1).split(copies)):
                 yield sources[positions[at]], pixels[at], maps[at], own_results.numpy()
 

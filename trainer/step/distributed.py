@@ -1,6 +1,7 @@
 """All that passes between processes, and all that Accelerate is asked."""
 
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from longtail.data_prep.errors import UserError
 from longtail.data_prep.files import usable_cores
 from longtail.trainer.config.schema import Config
+from longtail.trainer.load.loader import MAX_WORKERS
 from longtail.trainer.model.files import Tensors
 from longtail.trainer.model.network import Network
 from longtail.trainer.step import zero
@@ -22,7 +24,6 @@ from longtail.trainer.step import zero
 Result = TypeVar("Result")
 PATIENCE = timedelta(hours=6)  # one node may still be staging the set; a dead process is noticed at once
 SYNC_BN_BELOW = 16
-MAX_WORKERS = 16
 
 
 class Cluster:
@@ -31,6 +32,8 @@ class Cluster:
     def __init__(self) -> None:
         on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
         handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
+        # Accelerate offers no other way to keep DDP from sending buffers at every step.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
         for name in ("FSDP", "MEGATRON_LM"):
             if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
                 raise UserError(f"{name} is not supported. Launch with --multi_gpu or --use_deepspeed.")
@@ -44,7 +47,9 @@ class Cluster:
         self.size: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
         self.device = torch.device("cpu") if on_cpu else self.accelerator.device
-        self.zero_stage: int | None = plugin.zero_stage if self.accelerator.distributed_type == "DEEPSPEED" and plugin else None
+        self.zero_stage: int | None = (
+            plugin.zero_stage if self.accelerator.distributed_type == "DEEPSPEED" and plugin else None
+        )
         self._check_joined(plugin is not None)
         # Flags and counts travel by the CPU, so that agreeing on them never waits for a GPU.
         self._control = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
@@ -53,7 +58,11 @@ class Cluster:
     def _check_joined(self, wants_deepspeed: bool) -> None:
         launched = int(os.environ.get("WORLD_SIZE", self.size))
         # Asked for several processes without --multi_gpu, the launcher starts one and leaves only this trace.
-        asked_for_more = self.size == 1 and "WORLD_SIZE" not in os.environ and {"MASTER_PORT", "ACCELERATE_USE_CPU", "ACCELERATE_DYNAMO_BACKEND"} <= os.environ.keys()
+        asked_for_more = (
+            self.size == 1
+            and "WORLD_SIZE" not in os.environ
+            and {"MASTER_PORT", "ACCELERATE_USE_CPU", "ACCELERATE_DYNAMO_BACKEND"} <= os.environ.keys()
+        )
         if launched != self.size or asked_for_more:
             raise UserError(
                 f"Several processes were asked for, but this one is in a group of {self.size}. Use `longtail train "
@@ -192,7 +201,9 @@ class Replica:
         if self._is_sharded:
             return zero.whole_state(self._optimizer, self.model, self._parameters)
         state = self._optimizer.state
-        return {f"{kind}/{name}": value for name, p in self._parameters.items() for kind, value in state.get(p, {}).items()}
+        return {
+            f"{kind}/{name}": value for name, p in self._parameters.items() for kind, value in state.get(p, {}).items()
+        }
 
     def load_optimizer_state(self, tensors: Tensors) -> None:
         by_parameter: dict[nn.Parameter, Tensors] = {}

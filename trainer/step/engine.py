@@ -28,14 +28,17 @@ from longtail.trainer.step.training import Training
 
 
 def run_recipe(
-    recipe: Recipe, shard_set: ShardSet, folder: Path, cluster: Cluster, stop: StopRequests, shared: SharedEpochs | None = None
+    recipe: Recipe,
+    shard_set: ShardSet,
+    folder: Path,
+    cluster: Cluster,
+    stop: StopRequests,
+    shared: SharedEpochs | None = None,
 ) -> Settings:
-    """Start or continue the run in `folder`, and return its results. Raises `Stopped` once it has saved, if asked to."""
+    """Start or continue the run in `folder`, and return its results. Asked to stop, it saves and raises `Stopped`."""
     check_division(recipe.config, recipe.stages, cluster.size)
     check_trackers(recipe.config)
     cluster.check(recipe.config)
-    for split in shard_set.manifest.splits:
-        shard_set.split(split)  # a missing test shard should not wait to be found until training has ended
     with ExitStack() as stack:
         cluster.on_main(lambda: stack.enter_context(claimed(folder, recipe, shard_set.manifest)))
         stop.files.append(folder / STOP)
@@ -125,7 +128,9 @@ class Engine:
 
     def _announce(self) -> None:
         session, cluster, config = self.session, self.cluster, self.session.config
-        stages = ", ".join(f"{stage.name} ({stage.epochs})" if stage.epochs else stage.name for stage in session.recipe.stages)
+        stages = ", ".join(
+            f"{stage.name} ({stage.epochs})" if stage.epochs else stage.name for stage in session.recipe.stages
+        )
         self.say(
             f"{config.recipe} with preset {config.preset}: {config.model} at {config.image_size} px on "
             f"{len(session.train):,} images of {len(session.counts):,} classes. Stages (epochs): {stages}."
@@ -144,5 +149,7 @@ def out_of_memory_advice(recipe: Recipe, processes: int) -> str:
     config = recipe.config
     units = config.batch_size // processes // (2 if any(stage.mixing.pairs_images for stage in recipe.stages) else 1)
     larger = [count for count in range(config.accumulate + 1, units + 1) if units % count == 0]
-    way_out = f"Run the same command with accumulate={larger[0]}" if larger else "Lower image_size or use a smaller model"
+    way_out = (
+        f"Run the same command with accumulate={larger[0]}" if larger else "Lower image_size or use a smaller model"
+    )
     return f"Out of memory with {config.batch_size // processes // config.accumulate} images at a time. {way_out}."

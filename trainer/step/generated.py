@@ -39,7 +39,9 @@ class GeneratedImages:
 
     def store(self) -> ImageStore:
         if not (self.folder / COMPLETE).exists():
-            raise UserError(f"{self.folder} is gone. Delete checkpoints/*-{self.folder.name}.end.safetensors to make it again.")
+            raise UserError(
+                f"{self.folder} is gone. Delete checkpoints/*-{self.folder.name}.end.safetensors to make it again."
+            )
         parts = range(read_json(self.folder / COMPLETE)["parts"])
         index = np.concatenate([np.empty(0, INDEX_ROW), *(np.load(self._path(part, "npy")) for part in parts)])
         return ImageStore([self._path(part, "tar") for part in parts], index)

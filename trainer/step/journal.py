@@ -54,7 +54,11 @@ class Journal:
         self.set_epochs(stage, records)
         record = records[-1]
         left = round((total - len(records)) * record["seconds"])
-        val = f"  val {record['val_top1']:.1f} (balanced {record['val_balanced_top1']:.1f})" if "val_top1" in record else ""
+        val = (
+            f"  val {record['val_top1']:.1f} (balanced {record['val_balanced_top1']:.1f})"
+            if "val_top1" in record
+            else ""
+        )
         self.say(
             f"{stage} {len(records)}/{total}  loss {record['loss']:.4f}  lr {record['lr']:.3g}{val}"
             f"  {record['images_per_s']:,.0f} images/s  {left // 3600}:{left // 60 % 60:02d}:{left % 60:02d} left"

@@ -41,7 +41,9 @@ def check_owner(folder: Path, wanted: Settings) -> None:
         raise UserError(f"{folder / IDENTITY} is not from this longtail. Upgrade, or give another --out.")
     found = stored["identity"]
     keys = sorted(found.keys() | wanted.keys(), key=lambda key: (key.count("."), key))
-    lines = [f"  {key}: {found.get(key)} there, {wanted.get(key)} now" for key in keys if found.get(key) != wanted.get(key)]
+    lines = [
+        f"  {key}: {found.get(key)} there, {wanted.get(key)} now" for key in keys if found.get(key) != wanted.get(key)
+    ]
     if lines:
         listing = "\n".join(lines[:DIFFERENCES_SHOWN])
         raise UserError(f"{folder} holds a different run:\n{listing}\nGive another --out, or that run's own settings.")
@@ -51,7 +53,9 @@ def check_unused(folder: Path, expected: str) -> None:
     if folder.exists() and not (
         folder.is_dir() and all(f.name in (LOCK, STOP) or f.suffix == UNFINISHED_SUFFIX for f in folder.iterdir())
     ):
-        raise UserError(f"{folder} already holds something that is not {expected}. Give a new or empty folder as --out.")
+        raise UserError(
+            f"{folder} already holds something that is not {expected}. Give a new or empty folder as --out."
+        )
 
 
 @contextmanager
@@ -59,7 +63,9 @@ def claimed(folder: Path, recipe: "Recipe", manifest: Manifest) -> Iterator[None
     wanted = identity(recipe, manifest)
     check_owner(folder, wanted)
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder / LOCK, f"A live run is using {folder}. To stop it: touch {folder / STOP}", LOCK_PATIENCE_SECONDS):
+    with locked(
+        folder / LOCK, f"A live run is using {folder}. To stop it: touch {folder / STOP}", LOCK_PATIENCE_SECONDS
+    ):
         check_owner(folder, wanted)
         (folder / STOP).unlink(missing_ok=True)
         if not (folder / IDENTITY).exists():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from longtail.data_prep.shard_set import ImageStore, ShardSet
@@ -11,9 +12,10 @@ from longtail.trainer.config.resolve import Recipe
 from longtail.trainer.config.stages import Stage
 from longtail.trainer.load.loader import Loader
 from longtail.trainer.load.transfer import to_device
+from longtail.trainer.model.backbones import build_backbone
 from longtail.trainer.model.files import Card, load_model
 from longtail.trainer.model.network import Architecture, Network
-from longtail.trainer.model.backbones import build_backbone
+from longtail.trainer.objective.objective import Objective
 from longtail.trainer.plan.samplers import Pool
 from longtail.trainer.plan.seeds import Purpose, generator, seed_torch
 from longtail.trainer.result.scores import Predictions, Scorer
@@ -75,7 +77,11 @@ class Session:
         if previous and not stage.new_head:
             return self.cluster.place(previous, config)
         seed_torch(self.random(stage, Purpose.BACKBONE), device)
-        backbone = previous.backbone if previous else build_backbone(config.model, config.norm, config.image_size, config.pretrained)
+        backbone = (
+            previous.backbone
+            if previous
+            else build_backbone(config.model, config.norm, config.image_size, config.pretrained)
+        )
         seed_torch(self.random(stage, Purpose.HEAD), device)
         outputs = len(stage.task.counts(self.counts))
         head = stage.head.build(backbone, outputs, previous.head if previous else None)
@@ -88,8 +94,14 @@ class Session:
     def teacher(self, stage: Stage) -> Network | None:
         if stage.teacher is None:
             return None
-        network = load_model(stage.teacher)[0] if isinstance(stage.teacher, Path) else self.end_of(stage.teacher).network()
+        network = (
+            load_model(stage.teacher)[0] if isinstance(stage.teacher, Path) else self.end_of(stage.teacher).network()
+        )
         return self.cluster.place(network, self.config).requires_grad_(False)
+
+    def objective(self, stage: Stage, teacher: Network | None) -> Objective:
+        counts = torch.tensor(stage.task.counts(self.counts), dtype=torch.float32, device=self.cluster.device)
+        return Objective(counts, stage.loss, stage.mixing, stage.task, stage.distill, teacher)
 
     def card(self, stage: Stage, architecture: Architecture) -> Card:
         prior = np.zeros(len(self.shard_set.classes))
@@ -104,7 +116,7 @@ class Session:
         )
 
     def stop_if_asked(self, or_tell: bool = False) -> bool:
-        """Raise `Stopped` in all processes if any was asked to. Otherwise say if any had `or_tell`, in the same message."""
+        """Raise `Stopped` in all processes if any was asked to. Otherwise return whether any had `or_tell`."""
         stop, told = self.cluster.total(np.array([self.stop.pending(self.cluster.is_main), or_tell], np.int64))
         if stop:
             raise Stopped
@@ -113,7 +125,9 @@ class Session:
     def features(self, network: Network, split: str) -> Tensor:
         """The backbone's features of a split, computed once for as long as the backbone stays as it is."""
         if split not in self._features:
-            features = self._infer(network, split, self.loader(split).evaluation, lambda images: network(images).features)
+            features = self._infer(
+                network, split, self.loader(split).evaluation, lambda images: network(images).features
+            )
             self._features[split] = features.to(self.cluster.device)
         return self._features[split]
 

@@ -19,7 +19,18 @@ from longtail.trainer.step.checkpoints import Checkpoint, Progress
 from longtail.trainer.step.distributed import Cluster
 
 Keys = dict[str, list[str]]  # by stage: one for each epoch, or one for an action
-RUN_KEYS = {"seed", "model", "pretrained", "norm", "sync_bn", "precision", "image_size", "batch_size", "preprocessing", "groups"}
+RUN_KEYS = {
+    "seed",
+    "model",
+    "pretrained",
+    "norm",
+    "sync_bn",
+    "precision",
+    "image_size",
+    "batch_size",
+    "preprocessing",
+    "groups",
+}
 
 
 def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
@@ -40,7 +51,13 @@ def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
             key = digest([key, "fresh optimiser"])
         distill = stage.distill and stage.distill.model_copy(update={"teacher": end_of(stage.teacher)})
         parts = (stage.task, stage.sampler, stage.mixing, stage.loss, distill, stage.optimizer, stage.augment)
-        same_throughout = [*map(repr, parts), stage.freeze, stage.update_bn, stage.cache_features, end_of(stage.generated)]
+        same_throughout = [
+            *map(repr, parts),
+            stage.freeze,
+            stage.update_bn,
+            stage.cache_features,
+            end_of(stage.generated),
+        ]
         keys[stage.name] = []
         for clock in range(stage.clock_start, stage.clock_start + stage.epochs):
             rates = [stage.lr * rate_factor(stage.schedule, clock, part, stage.clock_length) for part in (0.25, 0.75)]
@@ -65,7 +82,12 @@ class SharedEpochs:
                 self._partings.update(common[-1:])
 
     def offer(
-        self, stage: Stage, records: list[Settings], draws: np.ndarray, checkpoint: Callable[[], Checkpoint], cluster: Cluster
+        self,
+        stage: Stage,
+        records: list[Settings],
+        draws: np.ndarray,
+        checkpoint: Callable[[], Checkpoint],
+        cluster: Cluster,
     ) -> None:
         """Keep what other runs need of the epoch that has just ended."""
         epoch = len(records) - 1

@@ -12,7 +12,6 @@ from longtail.data_prep.errors import UserError
 from longtail.data_prep.terminal import progress
 from longtail.trainer.config.stages import Stage
 from longtail.trainer.load.transfer import to_device
-from longtail.trainer.objective.objective import Objective
 from longtail.trainer.plan.plan import Plan, Step
 from longtail.trainer.result.scores import accuracies
 from longtail.trainer.step.checkpoints import Checkpoint, Progress
@@ -24,13 +23,14 @@ STEPS_BETWEEN_LOSS_CHECKS = 50  # reading a loss makes the host wait for the dev
 
 
 class Training:
-    def __init__(self, session: Session, stage: Stage, resumed: Checkpoint | None, shared: SharedEpochs | None = None) -> None:
+    def __init__(
+        self, session: Session, stage: Stage, resumed: Checkpoint | None, shared: SharedEpochs | None = None
+    ) -> None:
         self.session, self.stage, self.shared = session, stage, shared
         self.config, self.cluster = config, cluster = session.config, session.cluster
         self.plan = Plan(stage, session.pool(stage.generated), config.seed, config.batch_size)
         self.network = cluster.place(resumed.network(), config) if resumed else session.starting_network(stage)
-        counts = torch.tensor(stage.task.counts(session.counts), dtype=torch.float32, device=cluster.device)
-        objective = Objective(counts, stage.loss, stage.mixing, stage.task, stage.distill, session.teacher(stage))
+        objective = session.objective(stage, session.teacher(stage))
         self.updater = Updater(stage, self.network, objective, config, cluster)
 
         carried = resumed or (session.end_of(stage.parent) if stage.continues and stage.parent else None)

@@ -25,7 +25,9 @@ class Updater:
             network.backbone.compile()
         self.optimizer = _optimizer(stage, network, len(objective.counts), config.fused_optimizer)
         self.replica = Replica(cluster, network, self.optimizer, config)
-        self._gradients: Callable[[Tensor, Targets], Tensor] = Graphed(self._backward) if config.cuda_graphs else self._backward
+        self._gradients: Callable[[Tensor, Targets], Tensor] = (
+            Graphed(self._backward) if config.cuda_graphs else self._backward
+        )
 
     def update(self, step: Step, inputs: Tensor) -> Tensor:
         """Returns this process's share of the loss, still on the device."""

@@ -51,7 +51,8 @@ def _launcher_config() -> dict[str, Any]:
     refusals = {
         f"ZeRO stage {settings['stage']}. Use stage 1 or 2": settings["stage"] not in (1, 2),
         "offloading. Leave it out": offload.get("device", option("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE")) != "none",
-        "gradient clipping, which would change the recipe. Set it to 0": clipping not in ("none", "auto") and float(clipping),
+        "gradient clipping, which would change the recipe. Set it to 0": clipping not in ("none", "auto")
+        and float(clipping),
         "its own optimizer or scheduler. The recipe sets them": given.keys() & {"optimizer", "scheduler"},
         "half-precision weights, which break batch norm. Use precision=bf16": any(
             given.get(kind, {}).get("enabled") is True for kind in ("fp16", "bf16")

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+BIN := $(VENV)/bin
+comma := ,
+SOURCE_FOLDERS := $(shell find configs data_prep launch trainer -type d -not -name __pycache__)
+
+.PHONY: demo test lint wheel-check benchmark soak gpu-check
+
+demo: $(VENV)/installed-demo
+	$(BIN)/longtail demo
+
+TOOLS := $(VENV)/installed-$(subst $(comma),+,$(EXTRAS))
+
+test: $(TOOLS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: $(TOOLS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-check: $(TOOLS)
+	bash .ci/check-wheel $(abspath $(BIN))/python
+
+# PHOTOS: class folders of real JPEGs. CIFAR: class folders of 32-pixel images.
+benchmark: $(TOOLS)
+	$(BIN)/python -m tests.benchmarks.speed "$(PHOTOS)" "$(CIFAR)"
+
+soak: $(TOOLS)
+	$(BIN)/python -m tests.soak
+
+# Installs nothing, for a machine without a network: PYTHON must have the core dependencies. DATA: a CIFAR-10-LT set.
+gpu-check:
+	mkdir -p build/linked/longtail
+	for part in configs data_prep launch trainer; do ln -sfn "$(CURDIR)/$$part" build/linked/longtail/$$part; done
+	PYTHONPATH="$(CURDIR)/build/linked:$$PYTHONPATH" $(PYTHON) -m tests.benchmarks.gpu_check "$(DATA)" $(OPTIONS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+# A strict editable install lets mypy follow the imports. It links each file, so a changed folder needs it again.
+$(VENV)/installed-%: pyproject.toml $(SOURCE_FOLDERS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[$(subst +,$(comma),$*)]" --config-settings editable_mode=strict
+	touch $@

@@ -1,0 +1,1 @@
+"""The `longtail` command, and launching on several processes or on SLURM."""

@@ -1,0 +1,68 @@
+"""`longtail demo`: scikit-learn's handwritten digits, cut to a long tail and trained three ways on two processes."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from longtail.data_prep.errors import require_extra
+from longtail.data_prep.files import digest
+from longtail.data_prep.images import encode_png
+from longtail.data_prep.sharding.job import ShardOptions, build_set
+from longtail.data_prep.sources.catalog import Catalog, Entry, Held
+from longtail.data_prep.terminal import say, show, show_table
+from longtail.launch.running import compare_here
+from longtail.trainer.config.study import plan_study
+from longtail.trainer.result.results import percent, read_results
+from longtail.trainer.step.run_folder import check_unused
+
+RECIPES = {"ce": "plain", "crt": "two-stage", "dive": "distilled"}
+TEST_IMAGES_PER_CLASS = 50
+IMBALANCE = 50
+
+
+def digits_catalog() -> Catalog:
+    require_extra("sklearn", "demo")
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pixels = (digits.images * 255 / 16).round().astype(np.uint8)[..., None].repeat(3, axis=3)
+    origin = Held(lambda source: encode_png(pixels[int(source)]), digest(digits.target.tolist()))
+    entries = [
+        Entry(f"{row:04d}", int(label), "test" if rank < TEST_IMAGES_PER_CLASS else "train", origin)
+        for label in np.unique(digits.target)
+        for rank, row in enumerate(np.flatnonzero(digits.target == label))
+    ]
+    return Catalog(entries)
+
+
+def run_demo(out: Path) -> int:
+    import torch
+
+    digits, runs = out / "digits", out / "runs"
+    if not digits.is_dir():
+        check_unused(out, "the demo")
+    manifest = build_set(digits_catalog(), digits, ShardOptions(imbalance=IMBALANCE))
+    say(f"Sharded the digits, with these numbers of training images: {manifest.splits['train'].counts}")
+    processes = 1 if torch.cuda.device_count() == 1 else 2
+    if status := compare_here(
+        plan_study(list(RECIPES), None, (), 1, "digits"), str(digits), None, runs, processes, None
+    ):
+        return status
+
+    results = {recipe: read_results(runs / f"{recipe}-seed0") for recipe in RECIPES}
+    show("")
+    rows = [
+        (recipe, kind, percent(results[recipe]["top1"]), percent(results[recipe]["tail"]))
+        for recipe, kind in RECIPES.items()
+    ]
+    show_table(["recipe", "kind", "overall %", "rare classes %"], rows, text_columns=2)
+    show(
+        "\nThe same on your own photos, with a folder for each class:\n"
+        "  longtail shard my-photos --out my-set\n"
+        f"  longtail compare {' '.join(RECIPES)} --data my-set --out my-runs --processes {processes}\n"
+        "Or, for the best model from few photos:\n"
+        "  longtail train finetune --data my-set --out my-run\n"
+        f"\nOpen a report: {shlex.quote(str(runs / 'dive-seed0' / 'report.html'))}"
+    )
+    return 0
