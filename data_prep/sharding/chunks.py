@@ -44,7 +44,8 @@ class ChunkWriter:
 
     def write_all(self) -> tuple[list[Part], dict[int, str]]:
         """The tars, and the reason for each position that could not be read."""
-        parts, bad = [], {}
+        parts = []
+        bad: dict[int, str] = {}
         # Threads are enough, since decoders release the interpreter, and a kill leaves none behind.
         with ThreadPoolExecutor(self.workers) as pool, progress("Sharding", len(self.entries)) as advance:
             for number, chunk in enumerate(self._chunks()):

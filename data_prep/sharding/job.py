@@ -74,7 +74,8 @@ def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
         if holdout:
             parts = hold_out(parts, entries, holdout, work)
 
-        folders, moves = dict.fromkeys(manifest.splits, out), {}
+        folders = dict.fromkeys(manifest.splits, out)
+        moves: dict[str, str] = {}
         for split in manifest.splits.values():
             split.counts += [0] * (len(manifest.classes) - len(split.counts))
         for name in sorted({part.split for part in parts}, key=lambda name: (name != "train", name != "val", name)):

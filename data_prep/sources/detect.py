@@ -55,7 +55,7 @@ def _tars_matching(pattern: str) -> list[Path]:
         raise UserError(
             f"{pattern} does not exist. Give a folder, a label file, tars or one of {', '.join(NAMED_SETS)}."
         )
-    tars = []
+    tars: list[Path] = []
     for name in braceexpand(pattern):
         matches = sorted(glob.glob(name))  # noqa: PTH207 (Path.glob takes no absolute pattern)
         if not matches:

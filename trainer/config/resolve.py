@@ -36,7 +36,7 @@ class Recipe:
         settings["stages"] = []
         for stage in self.stages:
             own = written[stage.name].model_dump(mode="json", exclude_defaults=True)
-            parts = {"action": stage.action} if stage.action else {key: getattr(stage, key) for key in PART_KEYS}
+            parts = {key: getattr(stage, key) for key in (["action"] if stage.action else PART_KEYS)}
             parts["head"] = stage.head if "head" in own else None
             settings["stages"].append(own | {key: part.model_dump(mode="json") for key, part in parts.items() if part})
         return settings
@@ -85,10 +85,12 @@ def load_recipe(name: str, manifest: Manifest, preset: str | None = None, overri
     settings["preset"] = presets[-1][0].stem if preset.lower() in built_in("preset") else str(presets[-1][0].resolve())
 
     resolve_lengths(settings)
-    _point_to_dotted_keys(settings)
+    unknown = {key: settings.pop(key) for key in list(settings) if key not in Config.model_fields}
     stages = [_stage_config(stage) for stage in settings["stages"]]
     config = validated(Config, settings | {"stages": stages})
     recipe = Recipe(config, resolve_stages(config), counts)
+    if unknown:
+        raise _unknown_key(next(iter(unknown)), recipe)
     check_recipe(
         recipe.config, recipe.stages, counts, [manifest.classes[label] for label in np.flatnonzero(all_counts)]
     )
@@ -129,11 +131,10 @@ def _stage_config(stage: Settings) -> StageConfig:
     return validated(StageConfig, stage, f"stages.{stage['name']}")
 
 
-def _point_to_dotted_keys(settings: Settings) -> None:
+def _unknown_key(key: str, recipe: Recipe) -> UserError:
     """`temperature=5` is no misspelling: the key is right, but lives further down."""
-    for key in settings.keys() - Config.model_fields.keys():
-        places = [dotted for dotted in flattened(settings) if dotted.endswith(f".{key}")]
-        if not places and key in StageConfig.model_fields:
-            places = [f"stages.{stage['name']}.{key}" for stage in settings["stages"] if not stage.get("action")]
-        if places:
-            raise UserError(f"Unknown key '{key}'. Did you mean {' or '.join(map(repr, places))}?")
+    places = [dotted for dotted in flattened(recipe.settings()) if dotted.endswith(f".{key}")]
+    if not places and key in StageConfig.model_fields:
+        places = [f"stages.{stage.name}.{key}" for stage in recipe.stages if not stage.action]
+    hint = f"Did you mean {' or '.join(map(repr, places))}?" if places else suggest(key, Config.model_fields)
+    return UserError(f"Unknown key '{key}'. {hint}")

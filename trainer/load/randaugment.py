@@ -39,4 +39,4 @@ def randaugment(choices: np.ndarray, magnitude: int) -> Iterator[tuple[np.ndarra
     picks = 2 * (choices[:, 0].astype(float) * len(operations)).astype(int) + (choices[:, 1] < 0.5)
     for pick in np.unique(picks):
         level = magnitude / MAX_MAGNITUDE * (-1 if pick % 2 else 1)
-        yield np.flatnonzero(picks == pick), partial(operations[pick // 2], level=level)  # type: ignore[call-arg]
+        yield np.flatnonzero(picks == pick), partial(operations[pick // 2], level=level)

@@ -22,7 +22,9 @@ def write_examples(folder: Path, predictions: Predictions, results: Settings, im
     def surest_mistakes(chosen: np.ndarray) -> list[Settings]:
         rows = np.flatnonzero(chosen & (predictions.labels != predictions.predicted))
         rows = rows[np.argsort(-predictions.confidence[rows], kind="stable")[:PICTURES_PER_ROW]]
-        return [{"predicted": int(predictions.predicted[row]), "jpeg": _thumbnail(images.pixels(row))} for row in rows]
+        return [
+            {"predicted": int(predictions.predicted[row]), "jpeg": _thumbnail(images.pixels(int(row)))} for row in rows
+        ]
 
     support, correct = predictions.support_and_correct()
     # By the interval's upper end, so that 0 of 1 does not rank below 2 of 50.

@@ -106,17 +106,16 @@ class CamGeneration(Action):
     ) -> Iterator[tuple[Source, np.ndarray, Tensor, np.ndarray]]:
         """Each source with its pixels, its map and its new images. Sources of one size are warped together."""
         config, device = session.config, session.cluster.device
+        square = (config.image_size, config.image_size)
         pictures = [_within(session.train.pixels(source.row), config) for source in sources]
-        squares = np.stack(
-            [picture.resize((config.image_size,) * 2, Image.Resampling.BILINEAR) for picture in pictures]
-        )
+        squares = np.stack([np.asarray(picture.resize(square, Image.Resampling.BILINEAR)) for picture in pictures])
         labels = torch.tensor([source.label for source in sources], device=device)
         small_maps = activation_maps(network, torch.from_numpy(squares).to(device).permute(0, 3, 1, 2), labels)
         by_size = defaultdict(list)
         for position, picture in enumerate(pictures):
             by_size[picture.size].append(position)
         for (width, height), positions in by_size.items():
-            pixels = np.stack([pictures[position] for position in positions])
+            pixels = np.stack([np.asarray(pictures[position]) for position in positions])
             images = torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2)
             maps = resized_maps(small_maps[positions], height, width)
             masks = foreground(maps, self.threshold)

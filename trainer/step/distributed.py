@@ -52,7 +52,7 @@ class Cluster:
         )
         self._check_joined(plugin is not None)
         # Flags and counts travel by the CPU, so that agreeing on them never waits for a GPU.
-        self._control = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        self._control: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
         torch.backends.cudnn.benchmark = True
 
     def _check_joined(self, wants_deepspeed: bool) -> None:

@@ -1,0 +1,105 @@
+import json
+import resource
+import signal
+import sys
+
+import pytest
+
+from longtail.data_prep.sharding import chunks
+from tests.helpers import LONGTAIL, contents, run_process
+from tests.samples import COUNTS, encoded, fill, picture, write_tar
+
+CHUNK = 10
+# Runs `longtail`, and is killed at the given call of a function.
+KILLED_AT = f"""
+import os, pathlib, signal, sys
+from longtail.data_prep.sharding import chunks
+from longtail.launch.cli import main
+chunks.CHUNK_IMAGES = {CHUNK}
+owner, name, left = eval(sys.argv.pop(1))
+original = getattr(owner, name)
+def counted(*arguments, **options):
+    global left
+    left -= name != "replace" or ".sharding" not in str(arguments[1])
+    if left == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return original(*arguments, **options)
+setattr(owner, name, counted)
+main()
+"""
+
+
+@pytest.fixture
+def processed(monkeypatch):
+    """Counts the images that are made regular in this process."""
+    calls, original = [], chunks.regularise
+    monkeypatch.setattr(chunks, "CHUNK_IMAGES", CHUNK)
+    monkeypatch.setattr(chunks, "regularise", lambda *arguments: calls.append(1) or original(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["folders", "gzip"])
+@pytest.mark.parametrize(
+    ("moment", "left_to_do"),
+    [("chunks, 'regularise', 35", 35), ("pathlib.Path, 'replace', 3", 0)],
+    ids=["midway", "last step"],
+)
+def test_a_killed_job_continues_to_the_same_bytes(cli, tmp_path, processed, packed, moment, left_to_do):
+    source, out = fill(tmp_path / "in", COUNTS), tmp_path / "set"
+    if packed:
+        files = {
+            f"{n}.{kind}": data
+            for n in range(65)
+            for kind, data in (("jpg", encoded(picture(0, n))), ("cls", b"%d" % (n % 3)))
+        }
+        source = write_tar(tmp_path / "in.tar.gz", files)
+    killed = run_process(sys.executable, "-c", KILLED_AT, moment, "shard", source, "--out", out, "--workers", "1")
+    assert killed.returncode == -signal.SIGKILL
+    cli("train", "ce", "--data", out, "--out", tmp_path / "run", fails="unfinished")
+    cli("shard", source, "--out", out, "--workers", "3")
+    assert len(processed) == left_to_do
+    cli("shard", source, "--out", tmp_path / "unbroken", "--workers", "1")
+    assert contents(out) == contents(tmp_path / "unbroken")
+
+
+def test_bad_images_are_all_listed_and_skipping_them_redoes_nothing(cli, tmp_path, processed):
+    source, out = fill(tmp_path / "in", COUNTS), tmp_path / "set"
+    (source / "ant" / "cut.jpg").write_bytes(encoded(picture(0, 0, (99, 99)))[:-300])
+    (source / "bee" / "empty.png").touch()
+    (source / "cat" / "gone.png").symlink_to("nowhere")
+    (source / "fox" / "0000.png").write_text("<html>")
+    listing = cli("shard", source, "--out", out, fails="--skip-bad").err
+    bad = ["ant/cut.jpg", "bee/empty.png", "cat/gone.png", "fox/0000.png"]
+    assert all(name in listing for name in bad)
+    processed.clear()
+    cli("shard", source, "--out", out, "--skip-bad")
+    summary = json.loads(cli("inspect", out, "--json").out)
+    assert not processed
+    assert [reject["source"] for reject in summary["rejected"]] == bad
+    assert summary["splits"]["train"]["counts"][-1] == 1  # the holdout saw that one fox was left
+
+
+def test_a_mended_image_is_read_again(cli, tmp_path, processed):
+    source = fill(tmp_path / "in", COUNTS)
+    (source / "ant" / "0000.png").write_text("broken")
+    cli("shard", source, "--out", tmp_path / "set", fails="ant/0000.png")
+    picture(0, 0).save(source / "ant" / "0000.png")
+    processed.clear()
+    cli("shard", source, "--out", tmp_path / "set")
+    assert 0 < len(processed) <= CHUNK
+
+
+def test_a_write_that_fails_leaves_the_set_intact(cli, tmp_path):
+    out = tmp_path / "set"
+    cli("shard", fill(tmp_path / "in", {"a": 2, "b": 2}), "--out", out)
+    before = contents(out)
+    command = ["shard", fill(tmp_path / "more", COUNTS), "--out", out, "--split", "test"]
+    full = run_process(
+        *LONGTAIL, *command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    )
+    assert full.returncode == 1
+    assert "File too large" in full.stderr
+    assert "Traceback" not in full.stderr
+    assert before.items() <= contents(out).items()
+    cli(*command)
+    cli("inspect", out, "--verify")

@@ -1,0 +1,114 @@
+"""Real training processes, forked from one that has imported torch so that they start quickly, and their faults."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from longtail.data_prep.errors import UserError
+from longtail.trainer.job import as_member, checked_manifest, open_job_set
+from longtail.trainer.step import engine, generated, session, stopping, update
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload([__name__, "timm", "torch._dynamo", "longtail.trainer.result.charts"])
+PLACES = {
+    "step": (update.Updater, "update"),
+    "evaluation": (session.Session, "predictions"),
+    "generation": (generated.GeneratedImages, "write"),
+    "start": (session.Session, "stop_if_asked"),
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`what` (kill, term or stop-file) happens to `rank` just before the `count`-th `place` of `stage`."""
+
+    what: str
+    stage: str
+    place: str = "step"
+    count: int = 1
+    rank: int = 0
+
+    def install(self, out):
+        seen, current = Counter(), [None]
+        owner, name = PLACES[self.place]
+        original, run_stage = getattr(owner, name), engine.Engine._run_stage
+
+        def noting_stage(this, stage):
+            current[0] = stage.name
+            run_stage(this, stage)
+
+        def faulty(*arguments, **options):
+            seen[current[0]] += 1
+            if current[0] == self.stage and seen[self.stage] == self.count:
+                if self.what == "stop-file":
+                    (out / "STOP").touch()
+                else:
+                    os.kill(os.getpid(), signal.SIGKILL if self.what == "kill" else signal.SIGTERM)
+            return original(*arguments, **options)
+
+        stopping.SECONDS_BETWEEN_LOOKS = 0
+        engine.Engine._run_stage = noting_stage
+        setattr(owner, name, faulty)
+
+
+@dataclass
+class Outcome:
+    statuses: list[int]
+    log: str
+
+
+def _member(rank, size, port, runs, fault, environment, log):
+    with Path(log).open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.update(environment)
+    if size > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    if fault and fault.rank == rank:
+        fault.install(runs[0][1])
+    try:
+        with as_member() as (cluster, stop):
+            assert cluster.size == size
+            for job, out in runs:
+                recipe = job.load_recipe(checked_manifest(job.data))
+                engine.run_recipe(recipe, open_job_set(job.data, job.cache), out, cluster, stop)
+    except (UserError, OSError) as error:
+        sys.exit(str(error))
+
+
+def start_group(runs, size, log, fault=None, environment=None):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    arguments = (size, port, runs, fault, environment or {}, str(log))
+    members = [CONTEXT.Process(target=_member, args=(rank, *arguments)) for rank in range(size)]
+    for member in members:
+        member.start()
+    return members
+
+
+def run_group(runs, size=1, fault=None, environment=None):
+    """Train each (job, folder) on `size` processes."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        members = start_group(runs, size, log.name, fault, environment)
+        deadline = time.monotonic() + 400
+        for member in members:
+            member.join(max(0, deadline - time.monotonic()))
+        statuses = [member.exitcode for member in members]
+        for member in members:
+            member.kill()
+        return Outcome(statuses, log.read())
+
+
+def finish(runs, size=1, environment=None):
+    outcome = run_group(runs, size, environment=environment)
+    assert outcome.statuses == [0] * size, outcome.log
+    return outcome.log

@@ -1,0 +1,69 @@
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from longtail.trainer import job as jobs
+
+ROOT = Path(__file__).parent.parent
+SMALL = ("model=cifar_resnet8", "image_size=16", "batch_size=8", "lr=0.02")
+# With batch norm, weights depend on how a batch is sliced. A low rate keeps rounding from growing.
+NO_BATCH_NORM = ("norm=group", "lr=0.002")
+LONGTAIL = [sys.executable, "-m", "longtail.launch.cli"]
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+
+
+def need(available, what):
+    if not available:
+        (pytest.fail if os.environ.get("LONGTAIL_REQUIRE_EXTRAS") else pytest.skip)(f"needs {what}")
+
+
+def need_extra(name):
+    need(importlib.util.find_spec(name), f"the {name} extra")
+
+
+def job(recipe, data, *overrides, preset=None):
+    return jobs.Job(str(recipe), str(data), preset, None, (*SMALL, "epochs=2", *overrides))
+
+
+def train(recipe, data, out, *overrides, preset=None):
+    jobs.train(job(recipe, data, *overrides, preset=preset), out)
+    return out
+
+
+def results(run):
+    return json.loads((run / "results.json").read_text())
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    """Bit for bit, unless a tolerance is given."""
+    one, other = (load_file(run / "model.safetensors") for run in (first, second))
+    torch.testing.assert_close(one, other, rtol=0, atol=tolerance)
+    draws = [[stage["class_draws"] for stage in results(run)["stages"]] for run in (first, second)]
+    assert draws[0] == draws[1]
+
+
+def run_process(*command, **options):
+    return subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=400, **options)
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}

@@ -1,0 +1,119 @@
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from longtail.launch.processes import configuration
+from tests.helpers import ACCELERATE, LONGTAIL, ROOT, SMALL, need_extra, results, run_process, wait_for
+from tests.samples import COUNTS, fill, photo_size
+
+
+def test_help_does_not_import_torch():
+    answer = run_process(sys.executable, "-X", "importtime", *LONGTAIL[1:], "--help")
+    assert "shard" in answer.stdout
+    assert not re.search(r"\| +torch$", answer.stderr, re.MULTILINE)
+
+
+def test_real_photos_through_accelerate_launch_on_two_processes(cli, real_data, tmp_path):
+    cli("shard", real_data("flowers_lt.tar"), "--out", tmp_path / "set")
+    flags = ["--multi_gpu", "--num_processes", "2", "--main_process_port", "0"]
+    words = ["drs", "--data", tmp_path / "set", "--out", tmp_path / "run", *SMALL, "epochs=1", "batch_size=32"]
+    answer = run_process(*ACCELERATE, *flags, "-m", "longtail.trainer", *words)
+    assert answer.returncode == 0, answer.stderr
+    found = results(tmp_path / "run")
+    assert (found["world_size"], sum(row["support"] for row in found["per_class"])) == (2, 200)
+
+
+def test_processes_that_never_joined_are_refused(tiny_set, tmp_path):
+    words = ["ce", "--data", tiny_set, "--out", tmp_path / "run", *SMALL]
+    answer = run_process(*ACCELERATE, "--cpu", "--num_processes", "2", "-m", "longtail.trainer", *words)
+    assert "in a group of 1" in answer.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_batch_that_cannot_be_shared_is_refused_before_launching(cli, tiny_set, tmp_path):
+    cli(
+        "train",
+        "ce",
+        "--data",
+        tiny_set,
+        "--out",
+        tmp_path / "run",
+        "--processes",
+        "3",
+        *SMALL,
+        fails="cannot be shared",
+    )
+
+
+def test_a_shipped_deepspeed_configuration(tiny_set, tmp_path):
+    need_extra("deepspeed")
+    flags = ["--config_file", configuration("deepspeed-zero2"), "--num_processes", "2", "--main_process_port", "29617"]
+    words = ["dive", "--data", tiny_set, "--out", tmp_path, *SMALL, "epochs=1", "precision=bf16"]
+    answer = run_process(*ACCELERATE, *flags, "-m", "longtail.trainer", *words)
+    assert answer.returncode == 0, answer.stderr
+    assert [results(tmp_path)[key] for key in ("backend", "world_size", "precision")] == ["deepspeed-zero2", 2, "bf16"]
+
+
+@pytest.mark.parametrize(("processes", "how"), [(1, signal.SIGTERM), (2, signal.SIGINT), (2, signal.SIGKILL)])
+def test_a_signal_to_the_whole_group_leaves_a_checkpoint(photo_set, tmp_path, processes, how):
+    words = ["ce", "--data", photo_set, "--out", tmp_path, "--processes", processes, *SMALL, "epochs=9999", "workers=2"]
+    run = subprocess.Popen(
+        [*LONGTAIL, "train", *map(str, words)], stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+    try:
+        wait_for(lambda: (tmp_path / "train.log").exists() and "train 1/" in (tmp_path / "train.log").read_text())
+        os.killpg(run.pid, how)  # SIGKILL reaches the launcher only: its ranks have sessions of their own
+        _, log = run.communicate(timeout=100)
+    finally:
+        (tmp_path / "STOP").touch()
+    assert "Saved train at step" in log
+    assert "Traceback" not in log
+    assert len(list((tmp_path / "checkpoints").iterdir())) == 1
+
+
+def test_a_comparison_goes_on_after_one_process_fails(tiny_set, tmp_path):
+    (tmp_path / "faulty.py").write_text(
+        "import os\n"
+        "from longtail.trainer.objective.softmax_losses import CrossEntropy\n"
+        "class Faulty(CrossEntropy):\n"
+        "    def per_sample(self, *given):\n"
+        "        assert os.environ['RANK'] == '0', 'only here'\n"
+        "        return super().per_sample(*given)\n"
+    )
+    (tmp_path / "faulty.yaml").write_text("extends: ce\nstages.train.loss: faulty.py:Faulty")
+    words = [tmp_path / "faulty.yaml", "ce", "--data", tiny_set, "--out", tmp_path / "all", *SMALL, "epochs=1"]
+    answer = run_process(*LONGTAIL, "compare", *words, "--processes", "2")
+    assert answer.returncode == 1
+    assert "faulty failed: AssertionError: only here" in answer.stdout
+    assert results(tmp_path / "all" / "ce-seed0")["world_size"] == 2
+
+
+def test_the_readmes_commands(cli, tmp_path, monkeypatch):
+    """Each as it is written, but with a small untrained backbone and one epoch where it trains."""
+    monkeypatch.chdir(tmp_path)
+    fill(tmp_path / "photos", COUNTS, suffix="jpg", size=photo_size)
+    fill(tmp_path / "new-photos", {"ant": 2}, first=500, suffix="jpg", size=photo_size)
+    readme = (ROOT / "README.md").read_text().replace("\\\n", "")
+    commands = [shlex.split(line, comments=True)[1:] for line in readme.splitlines() if line.startswith("longtail ")]
+    assert [words[0] for words in commands[:3]] == ["shard", "train", "predict"]
+    for words in commands:
+        small = [*SMALL, "pretrained=false", "epochs=1"] if words[0] in ("train", "compare", "submit") else []
+        answer = cli(*words, *small, *(["--dry-run", "batch_size=32"] if words[0] == "submit" else []))
+        assert words[0] != "predict" or "new-photos/ant/0501.jpg" in answer.out
+    scope = {}
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], scope)
+    assert scope["label"] in COUNTS
+
+
+def test_the_demo(tmp_path):
+    answer = run_process(*LONGTAIL, "demo", cwd=tmp_path)
+    assert answer.returncode == 0, answer.stderr
+    runs = {name: results(tmp_path / "longtail-demo" / "runs" / f"{name}-seed0") for name in ("ce", "crt", "dive")}
+    assert all(found["world_size"] == 2 for found in runs.values())
+    assert runs["ce"]["tail"] < min(runs["crt"]["tail"], runs["dive"]["tail"])
+    assert (tmp_path / answer.stdout.split()[-1]).is_file()

@@ -1,0 +1,59 @@
+"""Small labelled images to test with."""
+
+import csv
+import io
+import tarfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+COUNTS = {"ant": 30, "bee": 16, "cat": 9, "dog": 5, "eel": 3, "fox": 2}
+TEST_IMAGES = 2
+
+
+def picture(label, number, size=(16, 16)):
+    """Its class shows in its colour, and no two are alike."""
+    colour = np.random.default_rng(label).integers(40, 216, 3)
+    noise = np.random.default_rng([label, number]).normal(0, 30, (4, 4, 3))
+    return Image.fromarray((colour + noise).clip(0, 255).astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def encoded(image, file_format="JPEG", **options):
+    file = io.BytesIO()
+    image.save(file, file_format, **options)
+    return file.getvalue()
+
+
+def fill(folder, counts, first=0, suffix="png", size=lambda number: (16, 16)):
+    for label, (name, count) in enumerate(counts.items()):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(first, first + count):
+            picture(label, number, size(number)).save(folder / name / f"{number:04d}.{suffix}")
+    return folder
+
+
+def class_folders(top, counts=COUNTS, **style):
+    fill(top / "train", counts, **style)
+    fill(top / "val", dict.fromkeys(counts, 1), first=1000, **style)
+    fill(top / "test", dict.fromkeys(counts, TEST_IMAGES), first=2000, **style)
+    return top
+
+
+def photo_size(number):
+    return 72 + 8 * (number % 4), 66 + 10 * (number % 3)
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+def write_csv(path, rows):
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return path

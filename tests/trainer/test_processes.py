@@ -1,0 +1,96 @@
+"""The result does not depend on how a batch is shared out."""
+
+import json
+
+import pytest
+
+from tests.group import Fault, finish, run_group
+from tests.helpers import NO_BATCH_NORM, assert_same_weights, contents, job, metrics, need_extra, results
+
+RECIPES = ["cs-ce", "drs", "remix", "seql", "bbn-sampling", "graded-distillation", "bag-of-tricks", "drw", "crt"]
+ROUNDING = 2e-5
+ZERO = {
+    stage: {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": str(stage)} for stage in (1, 2, 3)
+}
+
+
+def runs_of(data, folder, recipes, *overrides):
+    return [(job(recipe, data, *NO_BATCH_NORM, "epochs=1", *overrides), folder / recipe) for recipe in recipes]
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_set, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    finish(runs_of(tiny_set, folder, RECIPES))
+    return folder
+
+
+@pytest.mark.parametrize(("size", "accumulate"), [(2, 1), (1, 2), (2, 2)])
+def test_processes_and_accumulation_give_the_same_weights(alone, tiny_set, tmp_path, size, accumulate):
+    # With two images in a micro-batch, most hold no tail image.
+    recipes = RECIPES if accumulate == 1 else ["cs-ce", "drs", "remix", "graded-distillation"]
+    finish(runs_of(tiny_set, tmp_path, recipes, f"accumulate={accumulate}"), size)
+    for recipe in recipes:
+        assert results(tmp_path / recipe)["world_size"] == size
+        assert_same_weights(alone / recipe, tmp_path / recipe, ROUNDING)
+        for ours, theirs in zip(metrics(tmp_path / recipe), metrics(alone / recipe), strict=True):
+            assert (ours["lr"], ours["loss"]) == (theirs["lr"], pytest.approx(theirs["loss"], rel=1e-4))
+
+
+def test_the_tolerance_would_notice_another_objective(alone):
+    with pytest.raises(AssertionError, match="not close"):
+        assert_same_weights(alone / "cs-ce", alone / "seql", 50 * ROUNDING)
+
+
+def test_evaluation_counts_each_image_once_on_three_processes(cli, tmp_path):
+    from tests.samples import fill
+
+    for split, counts in {"train": {"a": 9, "b": 4}, "val": {"a": 1, "b": 1}, "test": {"a": 6, "b": 5}}.items():
+        fill(tmp_path / "source" / split, counts, first=10 * len(counts) + counts["a"])
+    cli("shard", tmp_path / "source", "--out", tmp_path / "set")
+    finish([(job("ce", tmp_path / "set", "batch_size=6", "workers=2", "augment.crop=resized"), tmp_path / "run")], 3)
+    for split, key, found in (
+        ("test", "per_class", results(tmp_path / "run")["per_class"]),
+        ("val", "top1", metrics(tmp_path / "run")[-1]["val_top1"]),
+    ):
+        assert (
+            json.loads(cli("eval", tmp_path / "run", "--data", tmp_path / "set", "--split", split, "--json").out)[key]
+            == found
+        )
+
+
+def test_stopped_on_two_processes_and_finished_on_one(alone, tiny_set, tmp_path):
+    assert run_group(runs_of(tiny_set, tmp_path, ["drw"]), 2, Fault("stop-file", "plain", count=3)).statuses == [0, 0]
+    assert "Resuming plain at step 3" in finish(runs_of(tiny_set, tmp_path, ["drw"], "accumulate=2"))
+    assert_same_weights(alone / "drw", tmp_path / "drw", ROUNDING)
+
+
+@pytest.mark.parametrize(("stage", "accumulate"), [(2, 1), (1, 2)])
+def test_zero_matches_ddp_with_batch_norm_and_resumes(tiny_set, tmp_path, stage, accumulate):
+    need_extra("deepspeed")
+    recipes = ["drw", "crt", "graded-distillation"] if stage == 2 else ["drw", "lws", "linear-probe"]
+    settings = ("norm=batch", "pretrained=false", f"accumulate={accumulate}")
+    finish(runs_of(tiny_set, tmp_path / "ddp", recipes, *settings), 2)
+    runs = runs_of(tiny_set, tmp_path / "zero", recipes, *settings)
+    for stop_in in ["plain", "classifier", "student"] if stage == 2 else ["reweight"]:
+        stopped = run_group(runs, 2, Fault("term", stop_in, count=3), ZERO[stage])
+        assert f"Saved {stop_in} at step 3" in stopped.log, stopped.log
+    finish(runs, 2, ZERO[stage])
+    for recipe in recipes:
+        assert results(tmp_path / "zero" / recipe)["backend"] == f"deepspeed-zero{stage}"
+        assert results(tmp_path / "ddp" / recipe)["backend"] == "ddp"
+        assert_same_weights(tmp_path / "ddp" / recipe, tmp_path / "zero" / recipe, 10 * ROUNDING)
+
+
+def test_a_zero_checkpoint_continues_without_deepspeed(alone, tiny_set, tmp_path):
+    need_extra("deepspeed")
+    runs = runs_of(tiny_set, tmp_path, ["drw"])
+    assert run_group(runs, 2, Fault("term", "plain", count=5), ZERO[2]).statuses == [0, 0]
+    finish(runs)
+    assert_same_weights(alone / "drw", tmp_path / "drw", ROUNDING)
+
+
+def test_what_deepspeed_cannot_do_is_refused_before_training(tiny_set, tmp_path):
+    need_extra("deepspeed")
+    assert "ZeRO stage 3" in run_group(runs_of(tiny_set, tmp_path, ["ce"]), 1, environment=ZERO[3]).log
+    assert not contents(tmp_path)
