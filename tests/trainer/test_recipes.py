@@ -94,6 +94,7 @@ def test_finetuning_starts_from_a_local_file_and_tunes_lightly(cli, photo_set, t
     import timm
 
     source = timm.create_model(model)
+    start = {f"backbone.net.{name}": value for name, value in source.state_dict().items()}
     save_file(source.state_dict(), tmp_path / "weights.safetensors")
     run = tmp_path / "run"
     cli(
@@ -107,12 +108,7 @@ def test_finetuning_starts_from_a_local_file_and_tunes_lightly(cli, photo_set, t
         f"pretrained={tmp_path}/weights.safetensors",
         "epochs=1",
     )
-    tuned, start = stage_weights(run, "tune"), source.state_dict()
-    moved = [
-        value
-        for name, value in tuned.items()
-        if not torch.equal(value, start.get(name.removeprefix("backbone.net."), value))
-    ]
+    moved = [value for name, value in stage_weights(run, "tune").items() if not value.equal(start.get(name, value))]
     assert moved
     assert all(value.ndim == 1 for value in moved)
     assert f"image_size: {source.pretrained_cfg['input_size'][-1]}" in (run / "config.yaml").read_text()

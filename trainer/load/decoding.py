@@ -65,10 +65,14 @@ def decoded(decoder: Decoder, requests: Iterable[Request], workers: int, pin: bo
                     worker_init_fn=_outlast_signals,
                 )
             )
-    for batch in batches:
-        if isinstance(batch, UserError):
-            raise batch
-        yield batch
+    try:
+        for batch in batches:
+            if isinstance(batch, UserError):
+                raise batch
+            yield batch
+    finally:
+        # Now, not when a traceback lets go of them: at exit Python would send TERM, which they ignore, and wait.
+        getattr(batches, "_shutdown_workers", lambda: None)()
 
 
 def decoded_on_device(
