@@ -79,7 +79,8 @@ def make_imagenet(root, counts):
 
 def shard(name, root, out):
     # From a small parent: a child's peak memory starts at that of the process it was forked from.
-    measure = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    measure = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True)\n"
+    measure += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     started = time.perf_counter()
     printed = subprocess.check_output(
         [sys.executable, "-c", measure, *LONGTAIL, "shard", name, "--root", root, "--out", out], text=True
@@ -119,7 +120,8 @@ def open_and_plan(data, work, times):
     planned, peak = time.perf_counter(), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     print(
-        f"{len(split):,} images: opened in {opened - started:.3f} s, index {split.index.nbytes / 1e6:.0f} MB, planned in {planned - opened:.3f} s with {peak / 1e6:.0f} MB"
+        f"{len(split):,} images: opened in {opened - started:.3f} s, index {split.index.nbytes / 1e6:.0f} MB, "
+        f"planned in {planned - opened:.3f} s with {peak / 1e6:.0f} MB"
     )
 
 
