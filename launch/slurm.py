@@ -48,6 +48,8 @@ class Resources:
 def batch_script(resources: Resources, module: str, arguments: Sequence[str], out: Path, done_file: str) -> str:
     """The job runs `python -m module arguments`, and requeues itself until `done_file` is in `out`."""
     cpus = resources.cpus_per_node or max(1, CPUS_PER_GPU * resources.gpus_per_node)
+    # SLURM reads these as patterns even in the folder of a log, and then cannot open it.
+    logs_itself = any(sign in str(out.resolve()) for sign in "%\\")
     options = {
         "job-name": "longtail-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", out.resolve().name),
         "nodes": resources.nodes,
@@ -60,7 +62,7 @@ def batch_script(resources: Resources, module: str, arguments: Sequence[str], ou
         "account": resources.account,
         "qos": resources.qos,
         "signal": f"B:USR1@{min(LONGEST_WARNING_SECONDS, limit_seconds(resources.time) // 4)}",
-        "output": LOG,
+        "output": "/dev/null" if logs_itself else LOG,
         "open-mode": "append",
     }
     for name, value in options.items():
@@ -86,6 +88,7 @@ def batch_script(resources: Resources, module: str, arguments: Sequence[str], ou
         program=["-m", module, *arguments],
         working_folder=Path.cwd(),
         out=out.resolve(),
+        own_log=LOG if logs_itself else None,
         done_file=done_file,
         stop_variable=JOB_STOP_VARIABLE,
         scratch_variable=SCRATCH_VARIABLE,

@@ -19,7 +19,7 @@ from longtail.trainer.config.schema import Settings
 from longtail.trainer.config.stages import Stage
 from longtail.trainer.plan.plan import Plan, Step
 from longtail.trainer.step.distributed import Cluster
-from longtail.trainer.step.engine import out_of_memory_advice
+from longtail.trainer.step.engine import advising_on_memory
 from longtail.trainer.step.session import Session
 from longtail.trainer.step.stopping import StopRequests
 from longtail.trainer.step.update import Updater
@@ -94,12 +94,10 @@ def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds:
         if not benches:
             raise UserError("This recipe has no stage that trains.")
         main = max(benches, key=lambda bench: bench.stage.epochs)
-        try:
+        with advising_on_memory(recipe, 1):
             loader = main.loader() if only != "model" else None
             model = main.model() if only != "loader" else None
             rates = {} if only else {bench.stage.name: bench.end_to_end() for bench in benches}
-        except torch.OutOfMemoryError:
-            raise UserError(out_of_memory_advice(recipe, 1)) from None
     limit = None if loader is None or model is None else "loader" if loader < model else "model"
     return {
         "stage": main.stage.name,

@@ -1,6 +1,7 @@
 """A source as a list of labelled images, and the places their bytes come from."""
 
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -81,6 +82,14 @@ class Catalog:
     passed_over: int = 0
     rejected: list[Reject] = field(default_factory=list)
     rejected_earlier: list[Reject] = field(default_factory=list)
+
+
+def listed_file(root: Path, written: str) -> Path:
+    """macOS spells an accent as two characters and other systems as one, so a list may differ from the disk."""
+    if written.isascii():
+        return root / written
+    spellings = [root / written, *(root / unicodedata.normalize(form, written) for form in ("NFC", "NFD"))]
+    return next((path for path in spellings if file_stamp(path) != "missing"), spellings[0])
 
 
 def item_of_bytes(position: int, data: bytes) -> Item:

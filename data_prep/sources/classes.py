@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from longtail.data_prep.errors import UserError
 from longtail.data_prep.sources.catalog import Catalog
 
+INVISIBLE = re.compile("[\0\u200b\u2060\ufeff]")
+
 
 def clean_name(written: str) -> str:
     """macOS and spreadsheets spell accents and spaces in ways that look the same and compare differently."""
-    readable = written.encode(errors="backslashreplace").decode()
+    readable = INVISIBLE.sub("", written.encode(errors="backslashreplace").decode())
     return " ".join(unicodedata.normalize("NFC", readable).split())
 
 

@@ -1,6 +1,7 @@
 """Which reader a SOURCE needs."""
 
 import glob
+from functools import partial
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -8,7 +9,7 @@ from braceexpand import braceexpand
 from longtail.data_prep.errors import UserError
 from longtail.data_prep.manifest import FORMAT, MANIFEST, WORK_FOLDER
 from longtail.data_prep.sources.annotations import read_annotations
-from longtail.data_prep.sources.catalog import Catalog, Files
+from longtail.data_prep.sources.catalog import Catalog, Files, listed_file
 from longtail.data_prep.sources.folders import ImageWalk, is_hidden, read_folders
 from longtail.data_prep.sources.named import NAMED_SETS
 from longtail.data_prep.sources.stored import TAR_SUFFIXES, read_set, read_tars
@@ -29,7 +30,7 @@ def read_source(source: str, root: Path | None, out: Path) -> Catalog:
         return read_tars(_tars_matching(source))
     if path.is_dir():
         return _read_folder(path, out)
-    name, origin = path.name.lower(), Files((root or path.parent).joinpath)
+    name, origin = path.name.lower(), Files(partial(listed_file, root or path.parent))
     if name.endswith((".json", ".json.tar.gz")):
         return read_annotations(path, origin)
     if name.endswith(TAR_SUFFIXES):

@@ -75,6 +75,11 @@ def test_a_faulty_file_is_refused_with_its_cause(shard, name, content, message):
     shard(name, content, fails=message)
 
 
+def test_accents_in_a_path_match_however_they_are_spelt(shard, tmp_path):
+    fill(tmp_path, {"K\u00e4fer": 1})
+    assert "K\u00e4fer" in shard("a.csv", CLEAN + "Ka\u0308fer/0000.png,Ka\u0308fer\u200b\n").classes
+
+
 def test_an_oversized_file_is_refused_unread(shard, tmp_path):
     (tmp_path / "huge.json").touch()
     os.truncate(tmp_path / "huge.json", MAX_ANNOTATION_BYTES + 1)

@@ -44,10 +44,10 @@ class Recipe:
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.settings(), sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
 
-    def outside_files(self) -> dict[str, str]:
-        """The checksum of each file of the user's that the result depends on."""
+    def outside_files(self, stages: Sequence[Stage]) -> dict[str, str]:
+        """The checksum of each file of the user's that the backbone or `stages` depend on."""
         files = [Path(self.config.pretrained)] if isinstance(self.config.pretrained, str) else []
-        for stage in self.stages:
+        for stage in stages:
             files += [model_file(stage.teacher)] if isinstance(stage.teacher, Path) else []
             parts = (getattr(stage, key) for key in PART_KEYS)
             files += [file for part in parts if part and (file := plugin_file(part.name))]

@@ -1,5 +1,6 @@
 """What a loss is, and the class weights that several share."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from longtail.trainer.config.parts import Part
 from longtail.trainer.model.heads import Output
 
-Beta = Annotated[float, Field(ge=0, lt=1)]
+Beta = Annotated[float, Field(gt=0, lt=1)]
 Weighting = Literal["none", "cs", "cb"]
 
 
@@ -61,8 +62,8 @@ def class_weights(counts: Tensor, kind: Weighting, power: float, beta: float) ->
     if kind == "cs":
         return (counts.min() / counts) ** power
     if kind == "cb":
-        inverse_effective = (1 - beta) / (1 - beta ** counts.double())  # float32 loses β this close to 1
-        return (inverse_effective / inverse_effective.mean()).to(counts.dtype)
+        inverse_effective = 1 / torch.expm1(counts * math.log(beta))  # 1 - β^n loses its digits in float32
+        return inverse_effective / inverse_effective.mean()
     return torch.ones_like(counts)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from longtail.data_prep.files import UNFINISHED_SUFFIX
 from longtail.trainer.config.schema import Settings
 from longtail.trainer.model.files import DamagedFile, Tensors, read_tensors, restore_network, write_tensors
 from longtail.trainer.model.network import Architecture, Network
@@ -72,6 +73,8 @@ class Checkpoints:
         checkpoint.write(path)
         for old in [earlier for earlier in self._within_stages() if earlier <= path][:-KEPT_WITHIN_STAGES]:
             old.unlink()
+        for left_by_a_kill in self.folder.glob(f".*{UNFINISHED_SUFFIX}"):
+            left_by_a_kill.unlink()
 
     def newest(self, stage: str, say: Callable[[str], None]) -> Path | None:
         """The furthest checkpoint of a stage that is whole."""

@@ -176,7 +176,9 @@ class Replica:
         accelerator.free_memory()
         accelerator.gradient_accumulation_steps = config.accumulate
         if cluster.syncs_bn(config):
-            nn.SyncBatchNorm.convert_sync_batchnorm(network)
+            from timm.layers import convert_sync_batchnorm  # torch's drops the activation that timm's norms hold
+
+            convert_sync_batchnorm(network)
         if self._is_sharded:
             zero.set_batch(accelerator, cluster.micro_batch(config), config.accumulate)
             self.model, _ = accelerator.prepare(network, optimizer)

@@ -1,7 +1,8 @@
 """A recipe from its first unfinished stage to its results."""
 
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ def run_recipe(
         stop.files.append(folder / STOP)
         if not cluster.on_main((folder / RESULTS).exists):
             session = Session(recipe, shard_set, cluster, folder, stop)
-            with closing(session.journal):
+            with closing(session.journal), advising_on_memory(recipe, cluster.size):
                 Engine(session, shared).run()
         return cluster.on_main(lambda: read_results(folder))
 
@@ -67,8 +68,6 @@ class Engine:
         except Stopped:
             self.say("Stopped. The same command continues the run.")
             raise
-        except torch.OutOfMemoryError:
-            raise UserError(out_of_memory_advice(session.recipe, self.cluster.size)) from None
         self.cluster.on_main(lambda: write_results(session, predictions))
 
     def _run_stage(self, stage: Stage) -> None:
@@ -145,11 +144,15 @@ class Engine:
             self.say("warning: The set has no val or test split, so the results are on the training images.")
 
 
-def out_of_memory_advice(recipe: Recipe, processes: int) -> str:
-    config = recipe.config
-    units = config.batch_size // processes // (2 if any(stage.mixing.pairs_images for stage in recipe.stages) else 1)
-    larger = [count for count in range(config.accumulate + 1, units + 1) if units % count == 0]
-    way_out = (
-        f"Run the same command with accumulate={larger[0]}" if larger else "Lower image_size or use a smaller model"
-    )
-    return f"Out of memory with {config.batch_size // processes // config.accumulate} images at a time. {way_out}."
+@contextmanager
+def advising_on_memory(recipe: Recipe, processes: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        accumulate, own = recipe.config.accumulate, recipe.config.batch_size // processes
+        units = own // (2 if any(stage.mixing.pairs_images for stage in recipe.stages) else 1)
+        larger = next((count for count in range(accumulate + 1, units + 1) if units % count == 0), None)
+        way_out = f"Run the same command with accumulate={larger}" if larger else "Use a smaller model or image_size"
+        raise UserError(f"Out of memory with {own // accumulate} images at a time. {way_out}.") from None

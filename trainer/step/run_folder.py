@@ -29,7 +29,7 @@ def identity(recipe: "Recipe", manifest: Manifest) -> Settings:
     settings = flattened({key: value for key, value in recipe.settings().items() if key not in free})
     settings["stages"] = [stage.name for stage in recipe.stages]
     settings["training images"] = manifest.splits["train"].fingerprint
-    return json.loads(json.dumps(settings | recipe.outside_files()))
+    return json.loads(json.dumps(settings | recipe.outside_files(recipe.stages)))
 
 
 def check_owner(folder: Path, wanted: Settings) -> None:

@@ -150,4 +150,10 @@ class Session:
     def _infer(self, network: Network, split: str, batches: Batches, compute: Callable[[Tensor], Tensor]) -> Tensor:
         network.eval()
         count = len(self.shard_set.split(split))
-        return infer(batches, count, compute, self.evaluation_batch, self.cluster, self.stop_if_asked)
+        autocast = network.autocast
+        if split == self.shard_set.scored_split:  # in float32, as `predict` and exported models run
+            network.autocast = None
+        try:
+            return infer(batches, count, compute, self.evaluation_batch, self.cluster, self.stop_if_asked)
+        finally:
+            network.autocast = autocast

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from longtail.data_prep.files import digest, read_json, write_json
+from longtail.trainer.config.parts import plugin_file
 from longtail.trainer.config.resolve import Recipe
 from longtail.trainer.config.schema import Settings
 from longtail.trainer.config.stages import Stage
@@ -39,13 +40,14 @@ def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
     def end_of(other: Stage | Path | None) -> str:
         return keys[other.name][-1] if isinstance(other, Stage) else str(other)
 
-    run = [fingerprint, recipe.config.model_dump(mode="json", include=RUN_KEYS), recipe.outside_files()]
+    run = [fingerprint, recipe.config.model_dump(mode="json", include=RUN_KEYS), recipe.outside_files([])]
     for stage in recipe.stages:
         key = end_of(stage.parent) if stage.parent else digest([run, stage.stream])
         if stage.new_head:
             key = digest([key, repr(stage.head), stage.loss.initial_bias(len(recipe.counts))])
+        files = recipe.outside_files([stage])
         if stage.action:
-            keys[stage.name] = [digest([key, repr(stage.action)])]
+            keys[stage.name] = [digest([key, repr(stage.action), files])]
             continue
         if not stage.continues:
             key = digest([key, "fresh optimiser"])
@@ -58,11 +60,13 @@ def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
             stage.cache_features,
             end_of(stage.generated),
         ]
+        if plugin_file(stage.sampler.name):  # its order may follow the progress even where its chances do not
+            same_throughout.append(stage.clock_length)
         keys[stage.name] = []
         for clock in range(stage.clock_start, stage.clock_start + stage.epochs):
             rates = [stage.lr * rate_factor(stage.schedule, clock, part, stage.clock_length) for part in (0.25, 0.75)]
             chances = stage.sampler.probabilities(recipe.counts, (clock + 1) / stage.clock_length)
-            key = digest([key, same_throughout, rates, chances.tobytes().hex()])
+            key = digest([key, same_throughout, files, rates, chances.tobytes().hex()])
             keys[stage.name].append(key)
     return keys
 
