@@ -16,7 +16,7 @@ from longtail.trainer.config.study import plan_study
 from longtail.trainer.result.results import percent, read_results
 from longtail.trainer.step.run_folder import check_unused
 
-RECIPES = {"ce": "plain", "crt": "two-stage", "dive": "distilled"}
+RECIPES = {"ce": "plain", "drs": "two-stage", "dive": "distilled"}
 TEST_IMAGES_PER_CLASS = 50
 IMBALANCE = 50
 

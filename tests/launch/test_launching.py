@@ -113,7 +113,7 @@ def test_the_readmes_commands(cli, tmp_path, monkeypatch):
 def test_the_demo(tmp_path):
     answer = run_process(*LONGTAIL, "demo", cwd=tmp_path)
     assert answer.returncode == 0, answer.stderr
-    runs = {name: results(tmp_path / "longtail-demo" / "runs" / f"{name}-seed0") for name in ("ce", "crt", "dive")}
+    runs = {name: results(tmp_path / "longtail-demo" / "runs" / f"{name}-seed0") for name in ("ce", "drs", "dive")}
     assert all(found["world_size"] == 2 for found in runs.values())
-    assert runs["ce"]["tail"] < min(runs["crt"]["tail"], runs["dive"]["tail"])
+    assert runs["ce"]["tail"] < min(runs["drs"]["tail"], runs["dive"]["tail"])
     assert (tmp_path / answer.stdout.split()[-1]).is_file()

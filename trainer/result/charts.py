@@ -50,6 +50,10 @@ def draws_by_class(results: dict[str, Any]) -> str:
     for stage in results["stages"]:
         if stage["epochs"]:
             shown = np.array(stage["class_draws"])[order] / stage["epochs"]
+            # In runs of neighbours, since thousands of noisy points would draw a band.
+            shown = np.concatenate(
+                [np.full(len(run), run.mean()) for run in np.array_split(shown, min(len(shown), MANY_CLASSES))]
+            )
             axes.plot(
                 ranks, shown, marker="o" if len(order) <= 20 else "", linewidth=1, label=f"shown in {stage['name']}"
             )
@@ -120,7 +124,7 @@ def _plain_log_ticks(axis: Any) -> None:
 
 def _png(axes: Axes) -> str:
     if axes.get_legend_handles_labels()[1]:
-        axes.legend(
+        legend = axes.legend(
             loc="lower left",
             bbox_to_anchor=(0, 1),
             ncols=4 if axes.get_yscale() == "linear" else 3,
@@ -128,6 +132,8 @@ def _png(axes: Axes) -> str:
             fontsize=8,
             borderaxespad=0.2,
         )
+        for handle in filter(None, legend.legend_handles):
+            handle.set_alpha(1)
     file = io.BytesIO()
     figure: Any = axes.figure
     figure.savefig(file, format="png")
