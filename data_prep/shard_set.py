@@ -13,7 +13,7 @@ from longtail.data_prep.errors import UserError, suggest
 from longtail.data_prep.files import file_sha256
 from longtail.data_prep.manifest import RAW, SplitRecord, StoredFile, read_manifest
 
-MAX_OPEN_SHARDS = 256
+MAX_OPEN_SHARDS = max(16, os.sysconf("SC_OPEN_MAX") // 8)
 
 
 def damaged(path: Path) -> UserError:

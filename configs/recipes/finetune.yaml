@@ -3,7 +3,7 @@ model: timm/vit_small_patch14_dinov2.lvd142m
 pretrained: true
 batch_size: 32
 epochs: 10
-lr: 1.0e-3
+lr: 3.0e-3
 schedule: {decay: cosine, milestones: [], warmup: 1}
 optimizer: {kind: adamw, weight_decay: 0}
 augment: {crop: resized, min_area: 0.25, jitter: 0}

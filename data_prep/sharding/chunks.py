@@ -1,25 +1,27 @@
 """The long part of sharding: every image made regular and written to a tar, in chunks that outlast a kill."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from longtail.data_prep.files import digest, file_sha256, read_json, write_json
-from longtail.data_prep.images import BadImage, RegularImage, regularise
+from longtail.data_prep.files import digest, read_json, write_json
+from longtail.data_prep.images import BadImage, regularise
 from longtail.data_prep.manifest import INDEX_ROW, StoredFile
 from longtail.data_prep.sharding.tar_writer import TarWriter, tar_writer
+from longtail.data_prep.sharding.workers import Workers
 from longtail.data_prep.sources.catalog import Entry, Item, Origin
 from longtail.data_prep.terminal import progress
 
-CHUNK_IMAGES = 1000
-CHUNK_BYTES_HELD = 200 << 20
-IMAGES_PER_TASK = 8
+# A worker writes a chunk by itself. Their size follows the source alone, so any number of workers writes the same.
+CHUNKS_WANTED = 64
+FEWEST_IMAGES, MOST_IMAGES = 16, 1000
+MOST_BYTES_HELD = 100 << 20
 
 
 @dataclass
@@ -32,106 +34,90 @@ class Part:
     index: np.ndarray
 
 
-def stored_file(path: Path) -> StoredFile:
-    return StoredFile(name=path.name, bytes=path.stat().st_size, sha256=file_sha256(path))
+class Sample(NamedTuple):
+    position: int
+    source: str
+    label: int
+    split: str
+    load: Callable[[], bytes]
 
 
-class ChunkWriter:
-    def __init__(
-        self, entries: Sequence[Entry], stamps: Sequence[str], short_side: int, work: Path, workers: int
-    ) -> None:
-        self.entries, self.stamps, self.short_side, self.work, self.workers = entries, stamps, short_side, work, workers
+def write_chunks(
+    entries: Sequence[Entry], stamps: Sequence[str], short_side: int, work: Path, worker_count: int
+) -> tuple[list[Part], dict[int, str]]:
+    """The tars, and the reason for each position that could not be read."""
+    journals = []
+    with Workers(worker_count) as workers, progress("Sharding", len(entries)) as advance:
+        for number, items in enumerate(_chunks(entries)):
+            samples = [_sample(item, entries[item.position]) for item in items]
+            signature = digest([short_side, [(*sample[:-1], stamps[sample.position]) for sample in samples]])
+            journals.append(journal := work / f"chunk-{number:06d}.json")
+            if journal.exists() and read_json(journal)["signature"] == signature:
+                advance(len(samples))
+                continue
+            journal.unlink(missing_ok=True)
+            task = partial(_write_chunk, samples, short_side, journal, signature)
+            workers.start(task, sum(item.bytes_held for item in items), advance)
+        workers.finish(advance)
 
-    def write_all(self) -> tuple[list[Part], dict[int, str]]:
-        """The tars, and the reason for each position that could not be read."""
-        parts = []
-        bad: dict[int, str] = {}
-        # Threads are enough, since decoders release the interpreter, and a kill leaves none behind.
-        with ThreadPoolExecutor(self.workers) as pool, progress("Sharding", len(self.entries)) as advance:
-            for number, chunk in enumerate(self._chunks()):
-                journal = self.work / f"chunk-{number:06d}.json"
-                signature = digest([self.short_side, [self._identity(item.position) for item in chunk]])
-                record = read_json(journal) if journal.exists() else None
-                if record and record["signature"] == signature:
-                    advance(len(chunk))
-                else:
-                    journal.unlink(missing_ok=True)
-                    record = self._write(number, chunk, pool, advance) | {"signature": signature}
-                    write_json(journal, record)
-                bad |= dict(record["bad"])
-                for tar in record["tars"]:
-                    index = np.array([tuple(row) for row in tar["index"]], INDEX_ROW)
-                    parts.append(Part(tar["split"], StoredFile(**tar["file"]), np.array(tar["positions"]), index))
-        return parts, bad
-
-    def _identity(self, position: int) -> tuple[object, ...]:
-        entry = self.entries[position]
-        return position, entry.source, entry.label, entry.split, self.stamps[position]
-
-    def _chunks(self) -> Iterator[list[Item]]:
-        # Shuffled within a split where the origin allows, so that streaming the tars gives mixed classes.
-        order = np.random.RandomState(0).permutation(len(self.entries)).tolist()
-        order.sort(key=lambda position: self.entries[position].split or "train")
-        by_origin: dict[Origin, dict[int, str]] = defaultdict(dict)
-        for position in order:
-            by_origin[self.entries[position].origin][position] = self.entries[position].source
-        chunk: list[Item] = []
-        held = 0
-        for origin, sources in by_origin.items():
-            for item in origin.items(sources):
-                chunk.append(item)
-                held += item.bytes_held
-                if len(chunk) == CHUNK_IMAGES or held >= CHUNK_BYTES_HELD:
-                    yield chunk
-                    chunk, held = [], 0
-        if chunk:
-            yield chunk
-
-    def _write(self, number: int, chunk: list[Item], pool: ThreadPoolExecutor, advance: Callable[[int], None]) -> dict:
-        writers: dict[str, TarWriter] = {}
-        positions, bad = defaultdict(list), []
-        with ExitStack() as stack:
-            for item, image in zip(chunk, self._regular_images(chunk, pool), strict=True):
-                advance(1)
-                if isinstance(image, str):
-                    bad.append((item.position, image))
-                    continue
-                entry = self.entries[item.position]
-                split = entry.split or "train"
-                if split not in writers:
-                    writers[split] = stack.enter_context(tar_writer(self._tar(number, split)))
-                writers[split].add(item.position, image, int(entry.label), entry.source)
-                positions[split].append(item.position)
-        tars = [
-            {
-                "split": split,
-                "file": stored_file(self._tar(number, split)).model_dump(),
-                "positions": positions[split],
-                "index": writer.index.tolist(),
-            }
-            for split, writer in writers.items()
-        ]
-        return {"tars": tars, "bad": bad}
-
-    def _tar(self, number: int, split: str) -> Path:
-        return self.work / f"chunk-{number:06d}-{split}.tar"
-
-    def _regular_images(self, chunk: list[Item], pool: ThreadPoolExecutor) -> Iterator[RegularImage | str]:
-        convert = partial(_regular_or_reason, short_side=self.short_side)
-        if self.workers == 1:
-            yield from map(convert, chunk)
-            return
-        running: deque[Future[list[RegularImage | str]]] = deque()  # bounded, so that a slow disk fills no memory
-        for start in range(0, len(chunk), IMAGES_PER_TASK):
-            running.append(pool.submit(list, map(convert, chunk[start : start + IMAGES_PER_TASK])))
-            if len(running) > 2 * self.workers:
-                yield from running.popleft().result()
-        for task in running:
-            yield from task.result()
+    parts = []
+    bad: dict[int, str] = {}
+    for record in map(read_json, journals):
+        bad |= dict(record["bad"])
+        for tar in record["tars"]:
+            index = np.array([tuple(row) for row in tar["index"]], INDEX_ROW)
+            parts.append(Part(tar["split"], StoredFile(**tar["file"]), np.array(tar["positions"]), index))
+    return parts, bad
 
 
-def _regular_or_reason(item: Item, short_side: int) -> RegularImage | str:
-    try:
-        return regularise(item.load(), short_side)
-    except BadImage as reason:
-        return str(reason)
+def _sample(item: Item, entry: Entry) -> Sample:
+    return Sample(item.position, entry.source, int(entry.label), entry.split or "train", item.load)
+
+
+def _chunks(entries: Sequence[Entry]) -> Iterator[list[Item]]:
+    size = min(MOST_IMAGES, max(FEWEST_IMAGES, len(entries) // CHUNKS_WANTED))
+    # Shuffled within a split where the origin allows, so that streaming the tars gives mixed classes.
+    order = np.random.RandomState(0).permutation(len(entries)).tolist()
+    order.sort(key=lambda position: entries[position].split or "train")
+    by_origin: dict[Origin, dict[int, str]] = defaultdict(dict)
+    for position in order:
+        by_origin[entries[position].origin][position] = entries[position].source
+    chunk: list[Item] = []
+    held = 0
+    for origin, sources in by_origin.items():
+        for item in origin.items(sources):
+            chunk.append(item)
+            held += item.bytes_held
+            if len(chunk) == size or held >= MOST_BYTES_HELD:
+                yield chunk
+                chunk, held = [], 0
+    if chunk:
+        yield chunk
+
+
+def _write_chunk(samples: list[Sample], short_side: int, journal: Path, signature: str) -> int:
+    """A tar for each split in the chunk, and then the journal that vouches for them."""
+    writers: dict[str, TarWriter] = {}
+    positions, bad = defaultdict(list), []
+    with ExitStack() as stack:
+        for position, source, label, split, load in samples:
+            try:
+                image = regularise(load(), short_side)
+            except BadImage as reason:
+                bad.append((position, str(reason)))
+                continue
+            if split not in writers:
+                writers[split] = stack.enter_context(tar_writer(journal.with_name(f"{journal.stem}-{split}.tar")))
+            writers[split].add(position, image, label, source)
+            positions[split].append(position)
+    tars = [
+        {
+            "split": split,
+            "file": writer.stored_file.model_dump(),
+            "positions": positions[split],
+            "index": writer.index.tolist(),
+        }
+        for split, writer in writers.items()
+    ]
+    write_json(journal, {"signature": signature, "tars": tars, "bad": bad})
+    return len(samples)

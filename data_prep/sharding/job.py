@@ -12,7 +12,7 @@ from longtail.data_prep.files import locked, read_json, usable_cores, write_json
 from longtail.data_prep.manifest import MANIFEST, WORK_FOLDER, Manifest, Reject, Storage, read_manifest
 from longtail.data_prep.sharding.audit import differences_from_published, find_duplicates
 from longtail.data_prep.sharding.beton import require_ffcv
-from longtail.data_prep.sharding.chunks import ChunkWriter
+from longtail.data_prep.sharding.chunks import write_chunks
 from longtail.data_prep.sharding.selection import cut_long_tail
 from longtail.data_prep.sharding.splits import finish_split, hold_out
 from longtail.data_prep.sources.catalog import Catalog, Entry, split_name
@@ -65,7 +65,7 @@ def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
 
     work.mkdir(parents=True, exist_ok=True)
     with locked(work / "lock", busy=f"Another `longtail shard` is writing to {out}."):
-        parts, bad = ChunkWriter(entries, stamps, short_side, work, options.workers or usable_cores()).write_all()
+        parts, bad = write_chunks(entries, stamps, short_side, work, options.workers or usable_cores())
         rejected = catalog.rejected + [Reject(source=entries[at].source, reason=bad[at]) for at in sorted(bad)]
         if not parts or (rejected and not options.skip_bad):
             listing = "".join(f"  {reject.source}: {reject.reason}\n" for reject in rejected)

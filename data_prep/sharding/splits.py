@@ -7,15 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.data_prep.files import atomic_writer, write_atomically
+from longtail.data_prep.files import atomic_writer, file_sha256, write_atomically
 from longtail.data_prep.images import RegularImage
-from longtail.data_prep.manifest import Manifest, SplitRecord
+from longtail.data_prep.manifest import Manifest, SplitRecord, StoredFile
 from longtail.data_prep.shard_set import ImageStore
 from longtail.data_prep.sharding.beton import write_beton
-from longtail.data_prep.sharding.chunks import Part, stored_file
+from longtail.data_prep.sharding.chunks import Part
 from longtail.data_prep.sharding.selection import choose_holdout
 from longtail.data_prep.sharding.tar_writer import tar_writer
 from longtail.data_prep.sources.catalog import Entry
+
+
+def stored_file(path: Path) -> StoredFile:
+    return StoredFile(name=path.name, bytes=path.stat().st_size, sha256=file_sha256(path))
 
 
 def hold_out(parts: list[Part], entries: Sequence[Entry], share: float, work: Path) -> list[Part]:
@@ -38,7 +42,7 @@ def hold_out(parts: list[Part], entries: Sequence[Entry], share: float, work: Pa
                     _, _, content, _, _, label, height, width, encoding = part.index[row].item()
                     image = RegularImage(images.read(row), encoding, height, width, content)
                     writer.add(part.positions[row], image, label, entries[part.positions[row]].source)
-            divided.append(Part(split, stored_file(path), part.positions[wanted], writer.index))
+            divided.append(Part(split, writer.stored_file, part.positions[wanted], writer.index))
     return divided
 
 

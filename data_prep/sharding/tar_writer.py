@@ -1,5 +1,6 @@
 """One WebDataset tar, and the index rows of what is written into it."""
 
+import hashlib
 import json
 import tarfile
 from collections.abc import Iterator
@@ -12,20 +13,25 @@ import xxhash
 
 from longtail.data_prep.files import atomic_writer
 from longtail.data_prep.images import RegularImage
-from longtail.data_prep.manifest import INDEX_ROW, JPEG
+from longtail.data_prep.manifest import INDEX_ROW, JPEG, StoredFile
 
 BLOCK = tarfile.BLOCKSIZE
 
 
 class TarWriter:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name = file, name
+        self._sha256 = hashlib.sha256()
         self._offset = 0
         self._rows: list[tuple[int, ...]] = []
 
     @property
     def index(self) -> np.ndarray:
         return np.array(self._rows, INDEX_ROW)
+
+    @property
+    def stored_file(self) -> StoredFile:
+        return StoredFile(name=self._name, bytes=self._offset, sha256=self._sha256.hexdigest())
 
     def add(self, key: int, image: RegularImage, label: int, source: str) -> None:
         checksum = xxhash.xxh3_64_intdigest(image.data)
@@ -38,12 +44,16 @@ class TarWriter:
     def _member(self, name: str, data: bytes) -> None:
         header = tarfile.TarInfo(name)
         header.size = len(data)
-        for block in (header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % BLOCK)):
-            self._offset += self._file.write(block)
+        self.write(b"".join((header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % BLOCK))))
+
+    def write(self, blocks: bytes) -> None:
+        self._sha256.update(blocks)
+        self._offset += self._file.write(blocks)
 
 
 @contextmanager
 def tar_writer(path: Path) -> Iterator[TarWriter]:
     with atomic_writer(path) as file:
-        yield TarWriter(file)
-        file.write(bytes(2 * BLOCK))
+        writer = TarWriter(file, path.name)
+        yield writer
+        writer.write(bytes(2 * BLOCK))

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 class Item(NamedTuple):
-    """An entry on its way to a shard."""
+    """An entry on its way to a shard. It is pickled for a worker."""
 
     position: int
     load: Callable[[], bytes]
@@ -93,7 +93,7 @@ def listed_file(root: Path, written: str) -> Path:
 
 
 def item_of_bytes(position: int, data: bytes) -> Item:
-    return Item(position, lambda: data, len(data))
+    return Item(position, partial(bytes, data), len(data))
 
 
 def file_stamp(path: Path) -> str:

@@ -22,7 +22,7 @@ class ImageWalk:
 
     def __init__(self, leave_out: Path | None = None) -> None:
         self.passed_over = 0
-        self._leave_out = leave_out.resolve() if leave_out else None
+        self._leave_out = leave_out if leave_out and leave_out.exists() else None
 
     def children(self, folder: Path) -> tuple[list[Path], list[Path]]:
         """The folders and the images directly in `folder`."""
@@ -32,7 +32,7 @@ class ImageWalk:
             if is_hidden(child.name):
                 self.passed_over += 1
             elif child.is_dir():
-                if path.resolve() != self._leave_out:
+                if not (self._leave_out and path.samefile(self._leave_out)):
                     folders.append(path)
             elif is_image_file(path):
                 images.append(path)
@@ -41,15 +41,14 @@ class ImageWalk:
         return folders, images
 
     def images(self, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-        target = folder.resolve()
-        if any(place.is_relative_to(target) for place in above):
+        if folder.is_symlink() and any(place.resolve().is_relative_to(folder.resolve()) for place in above):
             raise UserError(f"{folder} links back to a folder above it. Remove the link.")
         if len(above) > MAX_DEPTH:
             raise UserError(f"{folder} is more than {MAX_DEPTH} folders deep.")
         folders, images = self.children(folder)
         yield from images
         for child in folders:
-            yield from self.images(child, (*above, target))
+            yield from self.images(child, (*above, folder))
 
 
 def read_folders(top: Path, out: Path) -> Catalog:
@@ -78,7 +77,7 @@ def read_folders(top: Path, out: Path) -> Catalog:
     entries = [
         Entry(image.relative_to(top).as_posix(), folder.name, split, origin)
         for split, folder in class_folders
-        for image in walk.images(folder, (top.resolve(),))
+        for image in walk.images(folder, (top,))
     ]
     if not entries:
         raise UserError(f"{top} has no class folders with images. Put each class's images in a folder named after it.")

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import resource
 import signal
 import sys
@@ -15,7 +16,7 @@ KILLED_AT = f"""
 import os, pathlib, signal, sys
 from longtail.data_prep.sharding import chunks
 from longtail.launch.cli import main
-chunks.CHUNK_IMAGES = {CHUNK}
+chunks.FEWEST_IMAGES = {CHUNK}
 owner, name, left = eval(sys.argv.pop(1))
 original = getattr(owner, name)
 def counted(*arguments, **options):
@@ -31,10 +32,16 @@ main()
 
 @pytest.fixture
 def processed(monkeypatch):
-    """Counts the images that are made regular in this process."""
-    calls, original = [], chunks.regularise
-    monkeypatch.setattr(chunks, "CHUNK_IMAGES", CHUNK)
-    monkeypatch.setattr(chunks, "regularise", lambda *arguments: calls.append(1) or original(*arguments))
+    """Counts the images that are made regular by this process or its workers."""
+    calls, original = multiprocessing.Value("i"), chunks.regularise
+
+    def counted(*arguments):
+        with calls.get_lock():
+            calls.value += 1
+        return original(*arguments)
+
+    monkeypatch.setattr(chunks, "FEWEST_IMAGES", CHUNK)
+    monkeypatch.setattr(chunks, "regularise", counted)
     return calls
 
 
@@ -53,11 +60,13 @@ def test_a_killed_job_continues_to_the_same_bytes(cli, tmp_path, processed, pack
             for kind, data in (("jpg", encoded(picture(0, n))), ("cls", b"%d" % (n % 3)))
         }
         source = write_tar(tmp_path / "in.tar.gz", files)
-    killed = run_process(sys.executable, "-c", KILLED_AT, moment, "shard", source, "--out", out, "--workers", "1")
-    assert killed.returncode == -signal.SIGKILL
+    killed = run_process(
+        sys.executable, "-c", KILLED_AT, moment, "shard", source, "--out", out, "--workers", 1 if left_to_do else 2
+    )
+    assert killed.returncode == -signal.SIGKILL  # and no worker lives on, or its pipes would still be open
     cli("train", "ce", "--data", out, "--out", tmp_path / "run", fails="unfinished")
     cli("shard", source, "--out", out, "--workers", "3")
-    assert len(processed) == left_to_do
+    assert processed.value == left_to_do
     cli("shard", source, "--out", tmp_path / "unbroken", "--workers", "1")
     assert contents(out) == contents(tmp_path / "unbroken")
 
@@ -71,10 +80,10 @@ def test_bad_images_are_all_listed_and_skipping_them_redoes_nothing(cli, tmp_pat
     listing = cli("shard", source, "--out", out, fails="--skip-bad").err
     bad = ["ant/cut.jpg", "bee/empty.png", "cat/gone.png", "fox/0000.png"]
     assert all(name in listing for name in bad)
-    processed.clear()
+    processed.value = 0
     cli("shard", source, "--out", out, "--skip-bad")
     summary = json.loads(cli("inspect", out, "--json").out)
-    assert not processed
+    assert processed.value == 0
     assert [reject["source"] for reject in summary["rejected"]] == bad
     assert summary["splits"]["train"]["counts"][-1] == 1  # the holdout saw that one fox was left
 
@@ -84,9 +93,9 @@ def test_a_mended_image_is_read_again(cli, tmp_path, processed):
     (source / "ant" / "0000.png").write_text("broken")
     cli("shard", source, "--out", tmp_path / "set", fails="ant/0000.png")
     picture(0, 0).save(source / "ant" / "0000.png")
-    processed.clear()
+    processed.value = 0
     cli("shard", source, "--out", tmp_path / "set")
-    assert 0 < len(processed) <= CHUNK
+    assert 0 < processed.value <= CHUNK
 
 
 def test_a_write_that_fails_leaves_the_set_intact(cli, tmp_path):
@@ -95,7 +104,7 @@ def test_a_write_that_fails_leaves_the_set_intact(cli, tmp_path):
     before = contents(out)
     command = ["shard", fill(tmp_path / "more", COUNTS), "--out", out, "--split", "test"]
     full = run_process(
-        *LONGTAIL, *command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        *LONGTAIL, *command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
     )
     assert full.returncode == 1
     assert "File too large" in full.stderr

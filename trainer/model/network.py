@@ -41,7 +41,9 @@ class Network(nn.Module):
         super().__init__()
         self.architecture, self.backbone, self.head = architecture, backbone, head
         self.autocast: torch.dtype | None = None
-        mean, std = torch.tensor([architecture.preprocessing.mean, architecture.preprocessing.std])[:, :, None, None]
+        # For a whole row of pixels: a CPU is several times slower on runs of three values.
+        statistics = torch.tensor([architecture.preprocessing.mean, architecture.preprocessing.std])
+        mean, std = statistics.repeat(1, architecture.image_size)
         self.register_buffer("gain", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
 
@@ -57,7 +59,8 @@ class Network(nn.Module):
         size = self.architecture.image_size
         if images.shape[-1] != size:
             images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
-        return images.mul_(self.gain).add_(self.shift)
+        rows = images.permute(0, 2, 3, 1).flatten(2).mul_(self.gain).add_(self.shift)
+        return rows.unflatten(2, (size, 3)).permute(0, 3, 1, 2)
 
     def forward(self, inputs: Tensor, blend: Blend | None = None) -> Output:
         """`inputs` are pixels, or features that this backbone gave earlier."""

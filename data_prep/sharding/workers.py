@@ -1,0 +1,63 @@
+"""Worker processes that end with their parent, and hold only so many bytes of waiting work."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from types import TracebackType
+
+from longtail.data_prep.errors import UserError
+
+MAX_BYTES_HELD = 400 << 20
+
+
+class Workers:
+    """Runs tasks that each return a number of images done. One worker is this process itself."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._running: dict[Future[int], int] = {}
+        self._pool = None
+        if count > 1:
+            self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _follow_parent)
+            self._pool.submit(int).result()  # fork now, before there are other threads or an archive's bytes to copy
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        if isinstance(error, BrokenProcessPool):
+            raise UserError("A worker was killed, perhaps for memory. Run the command again, with fewer --workers.")
+
+    def start(self, task: Callable[[], int], bytes_held: int, advance: Callable[[int], None]) -> None:
+        """Returns once there is room for another task."""
+        if self._pool is None:
+            advance(task())
+            return
+        self._running[self._pool.submit(task)] = bytes_held
+        while len(self._running) > 2 * self._count or sum(self._running.values()) > MAX_BYTES_HELD:
+            self._collect(advance)
+
+    def finish(self, advance: Callable[[int], None]) -> None:
+        while self._running:
+            self._collect(advance)
+
+    def _collect(self, advance: Callable[[int], None]) -> None:
+        for task in wait(self._running, return_when=FIRST_COMPLETED).done:
+            del self._running[task]
+            advance(task.result())
+
+
+def _follow_parent() -> None:
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
+    threading.Thread(target=end_with_parent, daemon=True).start()
