@@ -15,7 +15,7 @@ from longtail.data_prep.sharding.beton import require_ffcv
 from longtail.data_prep.sharding.chunks import write_chunks
 from longtail.data_prep.sharding.selection import cut_long_tail
 from longtail.data_prep.sharding.splits import finish_split, hold_out
-from longtail.data_prep.sources.catalog import Catalog, Entry, split_name
+from longtail.data_prep.sources.catalog import Catalog, Entry, file_stamp, split_name
 from longtail.data_prep.sources.classes import class_table
 from longtail.data_prep.terminal import say
 
@@ -39,6 +39,7 @@ def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
     work = out / WORK_FOLDER
     if (work / COMMIT).exists():
         _commit(out)
+    stamp_when_read = file_stamp(out / MANIFEST)
     manifest = _existing_manifest(out, options.storage)
     if not catalog.entries:
         raise UserError("The source lists no images.")
@@ -65,6 +66,8 @@ def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
 
     work.mkdir(parents=True, exist_ok=True)
     with locked(work / "lock", busy=f"Another `longtail shard` is writing to {out}."):
+        if file_stamp(out / MANIFEST) != stamp_when_read:
+            raise UserError(f"Another `longtail shard` has just changed {out}. Run this command again.")
         parts, bad = write_chunks(entries, stamps, short_side, work, options.workers or usable_cores())
         rejected = catalog.rejected + [Reject(source=entries[at].source, reason=bad[at]) for at in sorted(bad)]
         if not parts or (rejected and not options.skip_bad):
