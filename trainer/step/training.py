@@ -110,7 +110,7 @@ class Training:
         self._settle()
         session, stage, state, steps = self.session, self.stage, self.progress, self.plan.steps_per_epoch
         epoch = len(state.epochs) + 1
-        record = {"loss": state.loss_sum / steps, "lr": self.plan.rate(epoch - 1, steps - 1)}
+        record = {"loss": state.loss_sum / steps, "lr": self.plan.rate(epoch - 1, steps // 2)}
         record["images_per_s"] = steps * self.config.batch_size / state.seconds
         is_watched = epoch == stage.epochs or (stage.epochs_before + epoch) % self.config.val_every == 0
         if is_watched and "val" in session.shard_set and stage.task.predicts_classes:
