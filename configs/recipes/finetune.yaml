@@ -5,7 +5,8 @@ batch_size: 32
 epochs: 10
 lr: 3.0e-3
 schedule: {decay: cosine, milestones: [], warmup: 1}
-optimizer: {kind: adamw, weight_decay: 0}
+# At the full rate, the first steps on a small set wreck a ViT.
+optimizer: {kind: adamw, weight_decay: 0, backbone_rate: 0.1}
 augment: {crop: resized, min_area: 0.25, jitter: 0}
 stages:
   - {name: means, action: class-means, head: cosine}
