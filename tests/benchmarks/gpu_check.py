@@ -14,9 +14,7 @@ import time
 import traceback
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
 
 from longtail.data_prep.files import usable_cores
 from longtail.data_prep.shard_set import ShardSet
@@ -28,7 +26,7 @@ from longtail.trainer.config.resolve import load_recipe
 from longtail.trainer.result.results import read_results
 from tests import cuda_checks
 from tests.benchmarks import peers
-from tests.samples import picture
+from tests.benchmarks.photos import repeated_photos
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WORKERS = min(16, usable_cores() - 1)
@@ -97,23 +95,6 @@ def resnet50(options, found, top):
         "against_ready_tensors": ours / rates["default"]["model_images_per_s"],
         "against_image_folder": ours / plain,
     }
-
-
-def repeated_photos(given, top, count):
-    """Two class folders of `count` links to the given JPEGs, or to generated ones of ImageNet's usual size."""
-    files = (
-        sorted(file.resolve() for file in given.rglob("*") if file.suffix.lower() in (".jpg", ".jpeg")) if given else []
-    )
-    for number in range(0 if files else 16):
-        grain = np.random.default_rng(number).normal(0, 14, (375, 500, 1))
-        files.append(top / f"{number}.jpg")
-        Image.fromarray((np.asarray(picture(0, number, (500, 375))) + grain).clip(0, 255).astype(np.uint8)).save(
-            files[-1], quality=92
-        )
-    for number, file in zip(range(count), itertools.cycle(files)):
-        (top / "photos" / str(number % 2)).mkdir(parents=True, exist_ok=True)
-        (top / "photos" / str(number % 2) / f"{number}.jpg").symlink_to(file)
-    return top / "photos"
 
 
 PARTS = {"checks": lambda options, found, top: cuda_checks.run_checks(), "cifar": cifar, "resnet50": resnet50}

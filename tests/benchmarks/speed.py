@@ -28,9 +28,11 @@ from longtail.trainer.step.session import Session
 from longtail.trainer.step.stopping import StopRequests
 from longtail.trainer.step.training import Training
 from tests.benchmarks import peers
+from tests.benchmarks.photos import repeated_photos
 
 ROUNDS = 11
 BATCH = 64
+SHARDED_PHOTOS = 1080  # enough for the job to outlast its start
 
 
 def race(contestants, rounds=ROUNDS):
@@ -149,7 +151,7 @@ def plans():
 
 
 def sharding(photos, top):
-    numbers = itertools.count()
+    photos, numbers = repeated_photos(photos, top, SHARDED_PHOTOS), itertools.count()
     contestants = {
         f"sharding on {workers}": lambda w=workers: len(
             sharded(photos, top / str(next(numbers)), workers=w).split("train")

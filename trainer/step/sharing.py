@@ -12,7 +12,7 @@ import numpy as np
 from longtail.data_prep.files import digest, read_json, write_json
 from longtail.trainer.config.parts import plugin_file
 from longtail.trainer.config.resolve import Recipe
-from longtail.trainer.config.schema import Settings
+from longtail.trainer.config.schema import Execution, Settings
 from longtail.trainer.config.stages import Stage
 from longtail.trainer.model.files import DamagedFile
 from longtail.trainer.plan.rates import rate_factor
@@ -20,17 +20,17 @@ from longtail.trainer.step.checkpoints import Checkpoint, Progress
 from longtail.trainer.step.distributed import Cluster
 
 Keys = dict[str, list[str]]  # by stage: one for each epoch, or one for an action
-RUN_KEYS = {
-    "seed",
-    "model",
-    "pretrained",
-    "norm",
-    "sync_bn",
-    "precision",
-    "image_size",
-    "batch_size",
-    "preprocessing",
-    "groups",
+# Names, and what reaches an epoch's key through its stage. Every other setting keeps runs apart.
+NOT_RUN_KEYS = {
+    "recipe",
+    "preset",
+    "stages",
+    "epochs",
+    "lr",
+    "schedule",
+    "optimizer",
+    "augment",
+    *Execution.model_fields,
 }
 
 
@@ -40,7 +40,7 @@ def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
     def end_of(other: Stage | Path | None) -> str:
         return keys[other.name][-1] if isinstance(other, Stage) else str(other)
 
-    run = [fingerprint, recipe.config.model_dump(mode="json", include=RUN_KEYS), recipe.outside_files([])]
+    run = [fingerprint, recipe.config.model_dump(mode="json", exclude=NOT_RUN_KEYS), recipe.outside_files([])]
     for stage in recipe.stages:
         key = end_of(stage.parent) if stage.parent else digest([run, stage.stream])
         if stage.new_head:
