@@ -1,6 +1,7 @@
 """Training crops from a `.beton` file through FFCV's loader, in the plan's order and with the plan's boxes."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -93,7 +94,8 @@ def _ignoring_numba(hook: Callable[[Any], Any]) -> Callable[[Any], None]:
     """Numba raises harmless KeyErrors while a compiled pipeline is collected."""
 
     def filtered(event: Any) -> None:
-        if not (event.exc_type is KeyError and "numba" in getattr(event.object, "__module__", "")):
+        files = [frame.filename for frame in traceback.extract_tb(event.exc_traceback)]
+        if not (event.exc_type is KeyError and any("numba" in file for file in files)):
             hook(event)
 
     return filtered
