@@ -9,8 +9,10 @@ from longtail.launch import slurm
 from longtail.launch.processes import launch
 from longtail.trainer import job as jobs
 from longtail.trainer.config.study import Study
+from longtail.trainer.result.report import REPORT
 from longtail.trainer.result.results import RESULTS, read_results, show_scores
 from longtail.trainer.step.run_folder import check_owner, claimed, identity
+from longtail.trainer.step.stopping import STOP
 
 TRAINER = "longtail.trainer"
 COMPARER = "longtail.trainer.compare"
@@ -38,7 +40,7 @@ def compare_here(study: Study, data: str, cache: Path | None, out: Path, process
             out / compare.RELAUNCH
         ).exists():
             (out / compare.RELAUNCH).unlink()
-    if (out / "report.html").exists():
+    if (out / REPORT).exists():
         show(f"Tables and report.html are in {out}")
     if failed := sum(bool(run.failure) for run in runs):
         raise UserError(f"{failed} of the {len(runs)} runs failed. The same command tries them again.")
@@ -70,7 +72,7 @@ def submit_study(
 ) -> None:
     from longtail.trainer import compare
 
-    script = slurm.batch_script(resources, COMPARER, _study_arguments(out.resolve(), data, cache), out, "report.html")
+    script = slurm.batch_script(resources, COMPARER, _study_arguments(out.resolve(), data, cache), out, REPORT)
     runs = compare.check_study(study, jobs.checked_manifest(data), out, resources.processes)
     if dry_run:
         print(script, end="")
@@ -88,4 +90,4 @@ def _submit(script: str, out: Path) -> None:
     job_id = slurm.submit_script(script, out)
     show(f"Submitted job {job_id}")
     show(f"Follow it:  tail -F {shlex.quote(str(out / slurm.LOG))}")
-    show(f"Stop it:    touch {shlex.quote(str(out / 'STOP'))}    or: scancel {job_id}")
+    show(f"Stop it:    touch {shlex.quote(str(out / STOP))}    or: scancel {job_id}")
