@@ -49,6 +49,12 @@ def cli(capsys, monkeypatch):
     return run
 
 
+@pytest.fixture
+def no_reports(monkeypatch):
+    """A report takes longer to draw than a test's run takes to train."""
+    monkeypatch.setattr("longtail.trainer.step.finishing.write_report", lambda *arguments: None)
+
+
 def _sharded(folder, **style):
     source, out = samples.class_folders(folder / "source", **style), folder / "set"
     build_set(read_source(str(source), None, out), out, ShardOptions())

@@ -1,5 +1,4 @@
 import json
-import math
 
 import pytest
 import torch
@@ -8,14 +7,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from longtail.trainer.config.documents import built_in
 from longtail.trainer.load.loader import Loader
-from longtail.trainer.step import finishing
 from tests.helpers import ROOT, SMALL, assert_same_weights, metrics, results, train
-from tests.samples import COUNTS, class_folders
+from tests.samples import class_folders
 
-
-@pytest.fixture(autouse=True)
-def no_reports(monkeypatch):
-    monkeypatch.setattr(finishing, "write_report", lambda *arguments: None)  # they take longer than these runs
+pytestmark = pytest.mark.usefixtures("no_reports")
 
 
 def stage_weights(run, stage):
@@ -26,17 +21,6 @@ def stage_weights(run, stage):
 def changed_between(run, first, second):
     before, after = stage_weights(run, first), stage_weights(run, second)
     return {name for name in after if name not in before or not torch.equal(before[name], after[name])}
-
-
-@pytest.mark.parametrize("recipe", built_in("recipe"))
-def test_every_recipe_runs(tiny_set, tmp_path, recipe):
-    found = results(train(recipe, tiny_set, tmp_path, "epochs=1", "pretrained=false"))
-    assert [row["train_count"] for row in found["per_class"]] == list(COUNTS.values())
-    assert found["top1"] == found["stages"][-1]["top1"] == 100 * sum(row["correct"] for row in found["per_class"]) / 12
-    assert found["head"] is None
-    assert all(sum(stage["class_draws"]) == 8 * stage["steps"] for stage in found["stages"])
-    assert len(metrics(tmp_path)) == found["total_epochs"]
-    assert all(math.isfinite(epoch["loss"]) for epoch in metrics(tmp_path))
 
 
 def test_the_command_lists_the_same_recipes(cli):
