@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 comma := ,
-SOURCE_FOLDERS := $(shell find configs data_prep launch trainer -type d -not -name __pycache__)
+SOURCE_FOLDERS := $(shell find common configs data_prep launch trainer -type d -not -name __pycache__)
 
 .PHONY: demo test lint wheel-check benchmark soak gpu-check
 
@@ -18,6 +18,7 @@ test: $(TOOLS)
 lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 wheel-check: $(TOOLS)
@@ -33,7 +34,7 @@ soak: $(TOOLS)
 # Installs nothing, for a machine without a network: PYTHON must have the core dependencies. DATA: a CIFAR-10-LT set.
 gpu-check:
 	mkdir -p build/linked/longtail
-	for part in configs data_prep launch trainer; do ln -sfn "$(CURDIR)/$$part" build/linked/longtail/$$part; done
+	for part in common configs data_prep launch trainer launch/api/*.py; do ln -sf "$(CURDIR)/$$part" build/linked/longtail/; done
 	PYTHONPATH="$(CURDIR)/build/linked:$$PYTHONPATH" $(PYTHON) -m tests.benchmarks.gpu_check "$(DATA)" $(OPTIONS)
 
 $(BIN)/python:

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, StringConstraints, ValidationError
 
-from longtail.data_prep.errors import UserError
-from longtail.data_prep.files import digest, read_json
+from longtail.common.errors import UserError
+from longtail.common.files import digest, read_json
 
 FORMAT = "longtail-shard-set"
 VERSION = 1

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from longtail.common.errors import UserError, suggest
+from longtail.common.files import file_sha256
 from longtail.data_prep import images
-from longtail.data_prep.errors import UserError, suggest
-from longtail.data_prep.files import file_sha256
 from longtail.data_prep.manifest import RAW, SplitRecord, StoredFile, read_manifest
 
 MAX_OPEN_SHARDS = max(16, os.sysconf("SC_OPEN_MAX") // 8)

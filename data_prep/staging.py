@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
-from longtail.data_prep.errors import UserError, require_extra
-from longtail.data_prep.files import atomic_writer, digest, locked, write_json
+from longtail.common.errors import UserError, require_extra
+from longtail.common.files import atomic_writer, digest, locked, write_json
+from longtail.common.terminal import say
 from longtail.data_prep.manifest import MANIFEST, Manifest, StoredFile, parse_manifest, read_manifest
 from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.terminal import say
 
 PARALLEL_COPIES = 8
 BLOCK_BYTES = 8 << 20
+# Set by a batch script: where to copy the set if there is room.
+SCRATCH_VARIABLE = "LONGTAIL_SCRATCH"
 FREE_SHARE = 0.9  # a copy may take this much of the free space
 BACK_ENDS = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs"}
 
@@ -105,3 +107,19 @@ def _without_secrets(location: str) -> str:
         return location
     parts = urlsplit(location)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def checked_manifest(data: str) -> Manifest:
+    """The set's manifest, once it is seen that no file of a local set is missing or cut short."""
+    if is_url(data):
+        return fetch_manifest(data)
+    shard_set = ShardSet(data)
+    for split in shard_set.manifest.splits:
+        shard_set.split(split)
+    return shard_set.manifest
+
+
+def open_job_set(data: str, cache: Path | None) -> ShardSet:
+    if cache is None and (scratch := os.environ.get(SCRATCH_VARIABLE)):
+        return open_set(data, Path(scratch), only_if_room=True)
+    return open_set(data, cache)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from longtail.common.terminal import show, show_table
 from longtail.data_prep.groups import HEAD_FROM, TAIL_UP_TO, class_groups
 from longtail.data_prep.manifest import Manifest
-from longtail.data_prep.terminal import show, show_table
 
 CLASS_ROWS = 20
 BAR_WIDTH = 30

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.data_prep.errors import require_extra
-from longtail.data_prep.files import digest
+from longtail.common.errors import require_extra
+from longtail.common.files import digest
+from longtail.common.terminal import say, show, show_table
 from longtail.data_prep.images import encode_png
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.catalog import Catalog, Entry, Held
-from longtail.data_prep.terminal import say, show, show_table
 from longtail.launch.running import compare_here
-from longtail.trainer.config.study import plan_study
-from longtail.trainer.result.results import percent, read_results
-from longtail.trainer.step.run_folder import check_unused
+from longtail.trainer.compare.study import plan_study
+from longtail.trainer.run.folder import check_unused
+from longtail.trainer.run.results import percent, read_results
 
 RECIPES = {"ce": "plain", "drs": "two-stage", "dive": "distilled"}
 TEST_IMAGES_PER_CLASS = 50

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from longtail.data_prep.errors import UserError, require_extra, suggest
-from longtail.data_prep.files import usable_cores
-from longtail.data_prep.terminal import say
+from longtail.common.errors import UserError, require_extra, suggest
+from longtail.common.machine import usable_cores
+from longtail.common.terminal import say
 
 CONFIGURATIONS = Path(__file__).parent / "accelerate"
 

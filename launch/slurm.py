@@ -11,11 +11,11 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from longtail.data_prep.errors import UserError
-from longtail.data_prep.files import write_atomically
+from longtail.common.errors import UserError
+from longtail.common.files import write_atomically
+from longtail.data_prep.staging import SCRATCH_VARIABLE
 from longtail.launch.processes import launcher_flags
-from longtail.trainer.job import SCRATCH_VARIABLE
-from longtail.trainer.step.stopping import JOB_STOP_VARIABLE
+from longtail.trainer.distributed.stopping import JOB_STOP_VARIABLE
 
 SCRIPT = "job.sbatch"
 LOG = "slurm.log"

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.detect import read_source
-from longtail.trainer import job as jobs
+from longtail.trainer.engine import job as jobs
 from longtail.trainer.result.predictor import Predictor
-from longtail.trainer.result.results import read_results
+from longtail.trainer.run.results import read_results
 from tests.samples import class_folders, photo_size
 
 ON_GPU = torch.cuda.is_available()

@@ -11,12 +11,15 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from longtail.data_prep.errors import UserError
-from longtail.trainer.job import as_member, checked_manifest, open_job_set
-from longtail.trainer.step import engine, generated, session, stopping, update
+from longtail.common.errors import UserError
+from longtail.data_prep.staging import checked_manifest, open_job_set
+from longtail.trainer.distributed import stopping
+from longtail.trainer.engine import engine, session, update
+from longtail.trainer.engine.job import as_member
+from longtail.trainer.load import generated
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([__name__, "timm", "torch._dynamo", "longtail.trainer.result.charts"])
+CONTEXT.set_forkserver_preload([__name__, "timm", "torch._dynamo", "longtail.trainer.report.charts"])
 PLACES = {
     "step": (update.Updater, "update"),
     "evaluation": (session.Session, "predictions"),
@@ -75,11 +78,11 @@ def _member(rank, size, port, runs, fault, environment, log):
     if fault and fault.rank == rank:
         fault.install(runs[0][1])
     try:
-        with as_member() as (cluster, stop):
-            assert cluster.size == size
+        with as_member() as (group, stop):
+            assert group.size == size
             for job, out in runs:
                 recipe = job.load_recipe(checked_manifest(job.data))
-                engine.run_recipe(recipe, open_job_set(job.data, job.cache), out, cluster, stop)
+                engine.run_recipe(recipe, open_job_set(job.data, job.cache), out, group, stop)
     except (UserError, OSError) as error:
         sys.exit(str(error))
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from longtail.trainer import job as jobs
+from longtail.trainer.engine import job as jobs
 
 ROOT = Path(__file__).parent.parent
 SMALL = ("model=cifar_resnet8", "image_size=16", "batch_size=8", "lr=0.02")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
 
-from longtail.data_prep.files import UNFINISHED_SUFFIX
+from longtail.common.files import UNFINISHED_SUFFIX
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.detect import read_source
 from tests.group import finish, start_group

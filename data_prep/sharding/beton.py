@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from longtail.data_prep.errors import require_extra
-from longtail.data_prep.files import atomic_writer
+from longtail.common.errors import require_extra
+from longtail.common.files import atomic_writer
+from longtail.common.terminal import progress
 from longtail.data_prep.manifest import JPEG, RAW
 from longtail.data_prep.shard_set import ImageStore
-from longtail.data_prep.terminal import progress
 
 
 def require_ffcv() -> None:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longtail.data_prep.files import digest, read_json, write_json
+from longtail.common.files import digest, read_json, write_json
+from longtail.common.terminal import progress
 from longtail.data_prep.images import BadImage, regularise
 from longtail.data_prep.manifest import INDEX_ROW, StoredFile
 from longtail.data_prep.sharding.tar_writer import TarWriter, tar_writer
 from longtail.data_prep.sharding.workers import Workers
 from longtail.data_prep.sources.catalog import Entry, Item, Origin
-from longtail.data_prep.terminal import progress
 
 # A worker writes a chunk by itself. Their size follows the source alone, so any number of workers writes the same.
 CHUNKS_WANTED = 64

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.data_prep.errors import UserError
-from longtail.data_prep.files import locked, read_json, usable_cores, write_json
+from longtail.common.errors import UserError
+from longtail.common.files import locked, read_json, write_json
+from longtail.common.machine import usable_cores
+from longtail.common.terminal import say
 from longtail.data_prep.manifest import MANIFEST, WORK_FOLDER, Manifest, Reject, Storage, read_manifest
 from longtail.data_prep.sharding.audit import differences_from_published, find_duplicates
 from longtail.data_prep.sharding.beton import require_ffcv
@@ -17,7 +19,6 @@ from longtail.data_prep.sharding.selection import cut_long_tail
 from longtail.data_prep.sharding.splits import finish_split, hold_out
 from longtail.data_prep.sources.catalog import Catalog, Entry, file_stamp, split_name
 from longtail.data_prep.sources.classes import class_table
-from longtail.data_prep.terminal import say
 
 DEFAULT_HOLDOUT = 0.1
 COMMIT = "commit.json"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.data_prep.files import atomic_writer, file_sha256, write_atomically
+from longtail.common.files import atomic_writer, file_sha256, write_atomically
 from longtail.data_prep.images import RegularImage
 from longtail.data_prep.manifest import Manifest, SplitRecord, StoredFile
 from longtail.data_prep.shard_set import ImageStore

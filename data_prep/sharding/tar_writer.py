@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 import xxhash
 
-from longtail.data_prep.files import atomic_writer
+from longtail.common.files import atomic_writer
 from longtail.data_prep.images import RegularImage
 from longtail.data_prep.manifest import INDEX_ROW, JPEG, StoredFile
 

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from concurrent.futures.process import BrokenProcessPool
 from types import TracebackType
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 
 MAX_BYTES_HELD = 400 << 20
 

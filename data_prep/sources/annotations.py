@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.manifest import Reject
 from longtail.data_prep.sources.catalog import Catalog, Entry, Origin, without_repeats
 from longtail.data_prep.sources.label_files import class_id, clean_path, read_text

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.images import MAX_FILE_BYTES, BadImage
 from longtail.data_prep.sources.catalog import Item, Origin, file_stamp, item_of_bytes
 

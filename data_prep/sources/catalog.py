@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.images import read_image_file
 from longtail.data_prep.manifest import Reject
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.sources.catalog import Catalog
 
 INVISIBLE = re.compile("[\0\u200b\u2060\ufeff]")

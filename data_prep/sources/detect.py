@@ -6,7 +6,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.manifest import FORMAT, MANIFEST, WORK_FOLDER
 from longtail.data_prep.sources.annotations import read_annotations
 from longtail.data_prep.sources.catalog import Catalog, Files, listed_file

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.images import is_image_file
 from longtail.data_prep.manifest import Reject
 from longtail.data_prep.sources.catalog import SPLIT_NAMES, Catalog, Entry, Files

@@ -4,7 +4,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.sources.archives import members
 
 MAX_ANNOTATION_BYTES = 2 << 30

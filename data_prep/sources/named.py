@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
+from longtail.common.terminal import say
 from longtail.data_prep.images import encode_png
 from longtail.data_prep.sources.annotations import category_names, load_json, read_annotations
 from longtail.data_prep.sources.archives import Archive
 from longtail.data_prep.sources.catalog import Catalog, Entry, Files, Held, Origin
 from longtail.data_prep.sources.label_files import read_text
 from longtail.data_prep.sources.tables import list_entries
-from longtail.data_prep.terminal import say
 
 LISTS_HOME = "https://github.com/facebookresearch/classifier-balancing (under data/)"
 INAT_HOME = "https://github.com/visipedia/inat_comp/tree/master/2018"

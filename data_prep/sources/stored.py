@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.images import SUFFIXES, encode_png
 from longtail.data_prep.manifest import RAW, Reject
 from longtail.data_prep.shard_set import ShardSet, Split

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.images import SUFFIXES
 from longtail.data_prep.sources.catalog import Catalog, Entry, Origin, split_name, without_repeats
 from longtail.data_prep.sources.classes import clean_name

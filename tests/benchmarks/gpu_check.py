@@ -16,14 +16,14 @@ from pathlib import Path
 
 import torch
 
-from longtail.data_prep.files import usable_cores
+from longtail.common.machine import usable_cores
 from longtail.data_prep.shard_set import ShardSet
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.detect import read_source
-from longtail.trainer import job as jobs
-from longtail.trainer.bench import bench_recipe
-from longtail.trainer.config.resolve import load_recipe
-from longtail.trainer.result.results import read_results
+from longtail.trainer.engine import job as jobs
+from longtail.trainer.engine.bench import bench_recipe
+from longtail.trainer.recipe.resolve import load_recipe
+from longtail.trainer.run.results import read_results
 from tests import cuda_checks
 from tests.benchmarks import peers
 from tests.benchmarks.photos import repeated_photos

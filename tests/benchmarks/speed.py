@@ -20,13 +20,13 @@ from longtail.data_prep.shard_set import ShardSet
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sharding.selection import long_tail_counts
 from longtail.data_prep.sources.detect import read_source
-from longtail.trainer.config.resolve import load_recipe
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.distributed.stopping import StopRequests
+from longtail.trainer.engine.session import Session
+from longtail.trainer.engine.training import Training
 from longtail.trainer.plan.plan import Plan
 from longtail.trainer.plan.samplers import ClassBalanced, Pool
-from longtail.trainer.step.distributed import Cluster
-from longtail.trainer.step.session import Session
-from longtail.trainer.step.stopping import StopRequests
-from longtail.trainer.step.training import Training
+from longtail.trainer.recipe.resolve import load_recipe
 from tests.benchmarks import peers
 from tests.benchmarks.photos import repeated_photos
 
@@ -63,9 +63,9 @@ def sharded(source, out, **options):
 
 def session_of(shard_set, folder, recipe, preset, *overrides):
     session = Session(
-        load_recipe(recipe, shard_set.manifest, preset, overrides), shard_set, Cluster(), folder, StopRequests()
+        load_recipe(recipe, shard_set.manifest, preset, overrides), shard_set, ProcessGroup(), folder, StopRequests()
     )
-    session.journal.say = lambda message: None
+    session.log.say = lambda message: None
     return session
 
 

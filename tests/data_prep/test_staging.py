@@ -10,7 +10,7 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.shard_set import ShardSet
 from longtail.data_prep.staging import open_set
 from tests.helpers import LONGTAIL, SMALL, results, run_process

@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longtail.trainer.config.schema import Augment
 from longtail.trainer.load.randaugment import randaugment
 from longtail.trainer.load.transfer import to_device
+from longtail.trainer.settings.images import Augment
 
 LUMA = (0.299, 0.587, 0.114)
 
 
-def augmented(images: Tensor, augment: Augment, random: np.random.Generator, total: int, mine: slice) -> Tensor:
-    """`images`, the slice `mine` of `total`, come as images × height × width × 3 and leave channels first."""
+def augmented(images: Tensor, augment: Augment, random: np.random.Generator, total: int, local: slice) -> Tensor:
+    """`images`, the slice `local` of `total`, come as images × height × width × 3 and leave channels first."""
 
     def uniform(columns: int) -> np.ndarray:
-        return random.random((total, columns), np.float32)[mine]
+        return random.random((total, columns), np.float32)[local]
 
     choices = uniform(3)
     mirrored = (choices[:, 0] < 0.5) & augment.mirror

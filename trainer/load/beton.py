@@ -14,7 +14,7 @@ from ffcv.loader import Loader
 from ffcv.pipeline.compiler import Compiler
 from torch import Tensor
 
-from longtail.data_prep.files import usable_cores
+from longtail.common.machine import usable_cores
 from longtail.data_prep.shard_set import ImageStore
 from longtail.trainer.load.decoding import Request
 

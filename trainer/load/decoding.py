@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from longtail.data_prep.errors import UserError
+from longtail.common.errors import UserError
 from longtail.data_prep.manifest import JPEG
 from longtail.data_prep.shard_set import ImageStore
-from longtail.trainer.config.schema import Preprocessing
 from longtail.trainer.load.transfer import to_device
 from longtail.trainer.load.views import centre_view, resized_box
+from longtail.trainer.settings.images import Preprocessing
 
 BATCHES_AHEAD = 4
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from longtail.data_prep.shard_set import ImageStore
 from longtail.data_prep.sharding.beton import require_ffcv
-from longtail.trainer.config.schema import Augment, Preprocessing
 from longtail.trainer.load.augment import augmented
 from longtail.trainer.load.decoding import Decoder, Request, decoded, decoded_on_device
 from longtail.trainer.load.transfer import copied, to_device
 from longtail.trainer.load.views import random_boxes
 from longtail.trainer.plan.plan import Step
 from longtail.trainer.plan.seeds import Purpose
+from longtail.trainer.settings.images import Augment, Preprocessing
 
 MAX_WORKERS = 16
 RESIDENT_SIDE = 64
@@ -44,16 +44,16 @@ class Loader:
         self._is_small = size <= RESIDENT_SIDE and len(store) * size**2 * 3 <= RESIDENT_BYTES
         self._beton_readers: dict[int, Any] = {}
 
-    def training(self, steps: Iterable[Step], mine: slice, augment: Augment) -> Generator[tuple[Step, Tensor]]:
-        """Each step with its slice `mine`, augmented, as uint8 images × 3 × height × width on the device."""
+    def training(self, steps: Iterable[Step], local: slice, augment: Augment) -> Generator[tuple[Step, Tensor]]:
+        """Each step with its slice `local`, augmented, as uint8 images × 3 × height × width on the device."""
         steps, ahead = tee(steps)
         if augment.crop == "pad":
-            batches = self._centres(step.rows[mine] for step in ahead)
+            batches = self._centres(step.rows[local] for step in ahead)
         else:
-            batches = self._crops(Request(step.rows[mine], self._boxes(step, augment)[mine]) for step in ahead)
+            batches = self._crops(Request(step.rows[local], self._boxes(step, augment)[local]) for step in ahead)
         with closing(batches):
             for step, images in zip(steps, batches, strict=True):
-                yield step, augmented(images, augment, step.random(Purpose.AUGMENT), len(step.rows), mine)
+                yield step, augmented(images, augment, step.random(Purpose.AUGMENT), len(step.rows), local)
 
     def evaluation(self, batches: Iterable[np.ndarray]) -> Generator[Tensor]:
         with closing(self._centres(batches)) as centres:

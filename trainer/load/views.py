@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from longtail.trainer.config.schema import Preprocessing
+from longtail.trainer.settings.images import Preprocessing
 
 MAX_ASPECT = 4 / 3
 ATTEMPTS = 10

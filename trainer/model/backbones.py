@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longtail.data_prep.errors import UserError, suggest
-from longtail.trainer.config.schema import Config, Settings
+from longtail.common.errors import UserError, suggest
 from longtail.trainer.model.cifar_resnet import CifarResNet
+from longtail.trainer.settings.base import Settings
+from longtail.trainer.settings.schema import Config
 
 RESNETS: dict[str, tuple[str, Settings]] = {
     "resnet10": ("resnet18", {"layers": (1, 1, 1, 1)}),

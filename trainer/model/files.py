@@ -10,10 +10,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from longtail.data_prep.errors import UserError
-from longtail.data_prep.files import write_atomically
-from longtail.trainer.config.schema import Settings, Strict
+from longtail.common.errors import UserError
+from longtail.common.files import write_atomically
 from longtail.trainer.model.network import Architecture, Network
+from longtail.trainer.settings.base import Settings, Strict
 
 VERSION = 1
 MODEL = "model.safetensors"
@@ -24,7 +24,7 @@ class DamagedFile(UserError):
     pass
 
 
-class Card(Strict):
+class ModelMetadata(Strict):
     """What it takes to use a model's weights."""
 
     architecture: Architecture
@@ -77,17 +77,17 @@ def model_file(run: Path) -> Path:
     raise UserError(f"{run} has no {MODEL}. If the run is unfinished, its command continues it.")
 
 
-def save_model(path: Path, network: Network, card: Card) -> None:
-    write_tensors(path, network.state_dict(), card.model_dump(mode="json"))
+def save_model(path: Path, network: Network, metadata: ModelMetadata) -> None:
+    write_tensors(path, network.state_dict(), metadata.model_dump(mode="json"))
 
 
-def read_card(run: Path) -> Card:
+def read_metadata(run: Path) -> ModelMetadata:
     return _read_model(run)[1]
 
 
-def load_model(run: Path) -> tuple[Network, Card]:
-    tensors, card = _read_model(run)
-    return restore_network(card.architecture, tensors), card
+def load_model(run: Path) -> tuple[Network, ModelMetadata]:
+    tensors, metadata = _read_model(run)
+    return restore_network(metadata.architecture, tensors), metadata
 
 
 def restore_network(architecture: Architecture, tensors: Tensors) -> Network:
@@ -96,11 +96,11 @@ def restore_network(architecture: Architecture, tensors: Tensors) -> Network:
     return network.eval()
 
 
-def _read_model(run: Path) -> tuple[Tensors, Card]:
+def _read_model(run: Path) -> tuple[Tensors, ModelMetadata]:
     tensors, description = read_tensors(model_file(run))
     if "classes" not in description:
         raise UserError(f"{run} is a checkpoint, not a model. Give the run's folder.")
-    return tensors, Card.model_validate(description)
+    return tensors, ModelMetadata.model_validate(description)
 
 
 def _checksum(tensors: Tensors, description: Any) -> str:

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from longtail.data_prep.errors import UserError
-from longtail.trainer.config.parts import Part
+from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import Backbone
+from longtail.trainer.settings.parts import Part
 
 
 class Output(NamedTuple):

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from longtail.trainer.config.parts import build_part
-from longtail.trainer.config.schema import Preprocessing, Settings, Strict
 from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.heads import HEADS, Classifier, Head, Output
+from longtail.trainer.settings.base import Settings, Strict
+from longtail.trainer.settings.images import Preprocessing
+from longtail.trainer.settings.parts import build_part
 
 
 class Architecture(Strict):

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from longtail.data_prep.errors import UserError
-from longtail.trainer.config.parts import Part
-from longtail.trainer.config.schema import Share
+from longtail.common.errors import UserError
 from longtail.trainer.model.heads import Output
 from longtail.trainer.objective.losses import Batch, Beta, Loss, class_weights
 from longtail.trainer.objective.three_head import ThreeHeadLoss
+from longtail.trainer.settings.base import Share
+from longtail.trainer.settings.parts import Part
 
 
 class Distillation(Part):

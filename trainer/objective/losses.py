@@ -9,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from longtail.trainer.config.parts import Part
 from longtail.trainer.model.heads import Output
+from longtail.trainer.settings.parts import Part
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
 Weighting = Literal["none", "cs", "cb"]

@@ -5,10 +5,11 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from longtail.data_prep.errors import UserError
-from longtail.trainer.config.parts import Part
-from longtail.trainer.config.schema import Config, Share
+from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import inspect_backbone
+from longtail.trainer.settings.base import Share
+from longtail.trainer.settings.parts import Part
+from longtail.trainer.settings.schema import Config
 
 
 class Mixing(Part):

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from longtail.trainer.config.schema import Share
 from longtail.trainer.objective.losses import Batch, Loss, WeightedLoss, Weighting
+from longtail.trainer.settings.base import Share
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.trainer.config.parts import Part
+from longtail.trainer.settings.parts import Part
 
 
 class Task(Part):

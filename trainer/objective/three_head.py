@@ -7,10 +7,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from longtail.data_prep.errors import UserError
-from longtail.trainer.config.schema import Share
+from longtail.common.errors import UserError
 from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.softmax_losses import cross_entropy
+from longtail.trainer.settings.base import Share
 
 
 class ThreeHeadLoss(Loss):

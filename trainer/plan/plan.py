@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from longtail.data_prep.errors import UserError
-from longtail.trainer.plan.rates import rate_factor
+from longtail.common.errors import UserError
 from longtail.trainer.plan.samplers import Pool
+from longtail.trainer.plan.schedules import lr_factor
 from longtail.trainer.plan.seeds import Purpose, generator
 
 if TYPE_CHECKING:
-    from longtail.trainer.config.stages import Stage
+    from longtail.trainer.recipe.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,9 @@ class Step:
     address: tuple[int, int, int]  # seed, stream and epoch of the lineage
     number: int  # within its epoch
 
-    def random(self, purpose: Purpose) -> np.random.Generator:
-        return generator(*self.address, purpose, self.number)
+    def random(self, purpose: Purpose, view: int = 0) -> np.random.Generator:
+        """This step's generator for one purpose. Each view of the images has its own."""
+        return generator(*self.address, purpose, self.number + (view << 32))
 
 
 class Plan:
@@ -45,11 +46,11 @@ class Plan:
             raise UserError(f"The {stage.sampler.name} sampler drew {len(order)} rows, which is not its length().")
         for number in range(first_step, self.steps_per_epoch):
             rows = order[number * self.batch_size : (number + 1) * self.batch_size]
-            yield Step(rows, self.pool.labels[rows], self.rate(epoch, number), address, number)
+            yield Step(rows, self.pool.labels[rows], self.lr(epoch, number), address, number)
 
-    def rate(self, epoch: int, number: int) -> float:
+    def lr(self, epoch: int, number: int) -> float:
         stage, middle = self.stage, (number + 0.5) / self.steps_per_epoch
-        return stage.lr * rate_factor(stage.schedule, stage.clock_start + epoch, middle, stage.clock_length)
+        return stage.lr * lr_factor(stage.schedule, stage.clock_start + epoch, middle, stage.clock_length)
 
     def steps(self, done: int = 0) -> Iterator[Step]:
         first_epoch, first_step = divmod(done, self.steps_per_epoch)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from longtail.trainer.config.parts import Part
+from longtail.trainer.settings.parts import Part
 
 
 class Pool:

@@ -1,1 +1,1 @@
-"""Scores, reports, predictions and exports."""
+"""Using a trained model: predict, evaluate, export and audit."""

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longtail.data_prep.errors import UserError, require_extra
-from longtail.data_prep.files import write_atomically
-from longtail.trainer.model.files import Card, load_model, save_model
+from longtail.common.errors import UserError, require_extra
+from longtail.common.files import write_atomically
+from longtail.trainer.evaluation.priors import Prior, distribution, logit_shift, prior_name
+from longtail.trainer.model.files import ModelMetadata, load_model, save_model
 from longtail.trainer.model.heads import Linear, LinearClassifier
 from longtail.trainer.model.network import Network
-from longtail.trainer.result.priors import Prior, distribution, logit_shift, prior_name
 
 NEVER = -1e4  # the logit of a class without training images; still finite in half precision
 
@@ -23,28 +23,28 @@ def export_run(run: Path, file_format: str, out: Path, prior: Prior | None = Non
     """Returns the name of the prior that the file assumes."""
     if out.exists():
         raise UserError(f"{out} exists already. Give a new file as --out.")
-    network, card = plain_classifier(*load_model(run), prior)
+    network, metadata = plain_classifier(*load_model(run), prior)
     out.parent.mkdir(parents=True, exist_ok=True)
     if file_format == "onnx":
-        write_atomically(out, _onnx(network, card))
+        write_atomically(out, _onnx(network, metadata))
     else:
-        save_model(out, network, card)
-    return prior_name(card)
+        save_model(out, network, metadata)
+    return prior_name(metadata)
 
 
 @torch.no_grad()
-def plain_classifier(network: Network, card: Card, prior: Prior | None) -> tuple[Network, Card]:
+def plain_classifier(network: Network, metadata: ModelMetadata, prior: Prior | None) -> tuple[Network, ModelMetadata]:
     """Any head as one linear layer with the prior in its bias, and an output for every class id."""
     weight, bias = network.head.folded()
-    ids, unit_features = torch.from_numpy(card.output_ids), network.head.unit_features
-    head = LinearClassifier(weight.shape[1], len(card.classes), unit_features)
+    ids, unit_features = torch.from_numpy(metadata.output_ids), network.head.unit_features
+    head = LinearClassifier(weight.shape[1], len(metadata.classes), unit_features)
     head.weight.zero_()[ids] = weight
-    head.bias.fill_(NEVER)[ids] = bias + torch.from_numpy(logit_shift(card, prior))
+    head.bias.fill_(NEVER)[ids] = bias + torch.from_numpy(logit_shift(metadata, prior))
     settings = Linear(name="linear", unit_features=unit_features).model_dump()
-    architecture = card.architecture.model_copy(update={"head": settings, "outputs": len(card.classes)})
-    assumed = distribution(card, prior) if prior else np.array(card.prior)
-    card = card.model_copy(update={"architecture": architecture, "prior": assumed.tolist()})
-    return Network(architecture, network.backbone, head).eval(), card
+    architecture = metadata.architecture.model_copy(update={"head": settings, "outputs": len(metadata.classes)})
+    assumed = distribution(metadata, prior) if prior else np.array(metadata.prior)
+    metadata = metadata.model_copy(update={"architecture": architecture, "prior": assumed.tolist()})
+    return Network(architecture, network.backbone, head).eval(), metadata
 
 
 class _FromNormalised(nn.Module):
@@ -57,9 +57,9 @@ class _FromNormalised(nn.Module):
         return self.network(backbone.pool(backbone(images))).logits
 
 
-def _onnx(network: Network, card: Card) -> bytes:
+def _onnx(network: Network, metadata: ModelMetadata) -> bytes:
     require_extra("onnxscript", "onnx")
-    size = card.architecture.image_size
+    size = metadata.architecture.image_size
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
@@ -75,8 +75,12 @@ def _onnx(network: Network, card: Card) -> bytes:
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of the exporting machine
-    preprocessing = card.architecture.preprocessing.model_dump() | {"image_size": size}
+    preprocessing = metadata.architecture.preprocessing.model_dump() | {"image_size": size}
     preprocessing["resize_short_side"] = int(size / preprocessing["crop_fraction"])
-    for key, value in (("classes", card.classes), ("preprocessing", preprocessing), ("prior", prior_name(card))):
+    for key, value in (
+        ("classes", metadata.classes),
+        ("preprocessing", preprocessing),
+        ("prior", prior_name(metadata)),
+    ):
         model.metadata_props.add(key=key, value=json.dumps(value))
     return model.SerializeToString()

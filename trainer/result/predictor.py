@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from longtail.data_prep.errors import UserError
-from longtail.data_prep.files import usable_cores
+from longtail.common.errors import UserError
+from longtail.common.machine import usable_cores
+from longtail.common.terminal import progress
 from longtail.data_prep.images import BadImage, decode, read_image_file, regularise
 from longtail.data_prep.manifest import Reject
 from longtail.data_prep.sources.folders import ImageWalk
-from longtail.data_prep.terminal import progress
+from longtail.trainer.evaluation.priors import PRIORS, Prior, logit_shift, prior_name
 from longtail.trainer.load.views import centre_view
 from longtail.trainer.model.files import load_model
-from longtail.trainer.result.priors import PRIORS, Prior, logit_shift, prior_name
 
 BATCH_SIZE = 32
 Paths = Iterable[Path | str] | Path | str
@@ -37,11 +37,11 @@ class Predictor:
         if prior not in (None, *PRIORS):
             raise UserError(f"The prior must be 'balanced' or 'train', not '{prior}'.")
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        network, self.card = load_model(Path(run))
+        network, self.metadata = load_model(Path(run))
         self.network = network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.classes = self.card.output_classes
-        self.prior = prior or prior_name(self.card)
-        self._shift = torch.from_numpy(logit_shift(self.card, prior)).to(self.device)
+        self.classes = self.metadata.output_classes
+        self.prior = prior or prior_name(self.metadata)
+        self._shift = torch.from_numpy(logit_shift(self.metadata, prior)).to(self.device)
 
     def predict(self, paths: Paths, top_k: int = 1) -> list[Prediction]:
         """The `top_k` likeliest classes of each image, in order. A folder stands for every image below it."""
@@ -53,7 +53,7 @@ class Predictor:
     def predict_all(self, paths: Paths, top_k: int = 1) -> tuple[list[Prediction], list[Reject]]:
         """As `predict`, but an unreadable image is returned, not raised."""
         files = list(_image_files(paths))
-        top_k = min(top_k, int(np.count_nonzero(self.card.train_counts)))
+        top_k = min(top_k, int(np.count_nonzero(self.metadata.train_counts)))
         predictions, rejected = [], []
         with ThreadPoolExecutor(usable_cores()) as pool, progress("Predicting", len(files)) as advance:
             for start in range(0, len(files), BATCH_SIZE):
@@ -75,7 +75,7 @@ class Predictor:
 
     def view(self, data: bytes) -> np.ndarray:
         """An image file's bytes as the model sees them: exactly what sharding and then evaluation would give."""
-        pixels, architecture = decode(regularise(data, self.card.short_side).data), self.card.architecture
+        pixels, architecture = decode(regularise(data, self.metadata.short_side).data), self.metadata.architecture
         return centre_view(pixels, architecture.image_size, architecture.preprocessing)
 
     @torch.no_grad()

@@ -1,0 +1,1 @@
+"""Errors, atomic files and locks, the terminal, and the machine's limits."""

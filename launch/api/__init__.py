@@ -1,0 +1,1 @@
+"""Train image classifiers on long-tailed data."""

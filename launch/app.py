@@ -1,0 +1,21 @@
+"""A command line whose mistakes end in one message and an exit status."""
+
+import sys
+from typing import Any
+
+import typer
+
+from longtail.common.errors import UserError
+from longtail.common.terminal import explain, say
+
+
+def new_app(**settings: Any) -> typer.Typer:
+    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **settings)
+
+
+def run_app(app: typer.Typer) -> None:
+    try:
+        app()
+    except (UserError, OSError) as error:
+        say(f"error: {explain(error)}")
+        sys.exit(1)

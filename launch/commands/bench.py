@@ -1,0 +1,49 @@
+"""The `bench` command."""
+
+from datetime import timedelta
+from typing import Annotated, Literal
+
+from typer import Option
+
+from longtail.common.terminal import say, show, show_json, show_table
+from longtail.launch.commands.options import (
+    AsJson,
+    Cache,
+    Data,
+    Overrides,
+    Preset,
+    RecipeName,
+)
+from longtail.trainer.engine.job import Job
+
+
+def bench(
+    recipe: RecipeName,
+    data: Data,
+    overrides: Overrides = None,
+    preset: Preset = None,
+    cache: Cache = None,
+    only: Annotated[Literal["loader", "model"] | None, Option(help="Measure this alone.")] = None,
+    seconds: Annotated[float, Option(min=0, help="For each measurement.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the loader, the model and both together, and estimate the run's length."""
+    from longtail.data_prep.staging import open_job_set
+    from longtail.trainer.engine.bench import bench_recipe
+
+    checked, _ = Job(recipe, data, preset, cache, tuple(overrides or ())).checked(processes=1)
+    say(f"Measuring {checked.config.recipe} with preset {checked.config.preset} on one process.")
+    found = bench_recipe(checked, open_job_set(data, cache), only, seconds)
+    if as_json:
+        show_json(found)
+        return
+    rates = {part: found[f"{part.replace(' ', '_')}_images_per_s"] for part in ("loader", "model", "end to end")}
+    show_table(
+        [f"stage {found['stage']}", "images/s"], [(part, f"{rate:,.0f}") for part, rate in rates.items() if rate]
+    )
+    if found["limit"]:
+        show("\n".join([f"The {found['limit']} is the limit.", *(f"  {advice}" for advice in found["advice"])]))
+        show(f"The whole run would take about {timedelta(seconds=round(found['estimated_seconds']))} (h:mm:ss).")
+
+
+COMMANDS = {"bench": bench}

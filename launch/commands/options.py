@@ -1,0 +1,20 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON only.")]
+RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A name from `longtail recipes`, or a YAML file.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as epochs=20.")]
+Data = Annotated[str, Option(help="A shard set: a folder, or an HTTP or S3 URL.")]
+RunOut = Annotated[Path, Option(help="The run's folder. The same command continues it.")]
+Preset = Annotated[str | None, Option(help="Default: the named set's, cifar for tiny images, otherwise photos.")]
+Cache = Annotated[Path | None, Option(help="Copy the set to this local folder first.")]
+Run = Annotated[Path, Argument(help="A finished run's folder, or a model in safetensors.")]
+Zero = Annotated[int | None, Option(min=1, max=2, help="Use DeepSpeed with this ZeRO stage.")]
+Words = Annotated[list[str] | None, Argument(metavar="RECIPE... [KEY=VALUE]...")]
+Seeds = Annotated[int, Option(min=1, help="Runs of each recipe, counting up from `seed`.")]
+Table = Annotated[str | None, Option(help="A list of recipes: bag-of-tricks, graded-distillation or a YAML file.")]
+Vary = Annotated[list[str] | None, Option(metavar="KEY=A,B,C", help="A row for each value. May be repeated.")]

@@ -1,0 +1,93 @@
+"""The commands that train on this machine."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from longtail.common.terminal import show, show_json, show_table
+from longtail.launch.commands.options import (
+    AsJson,
+    Cache,
+    Data,
+    Overrides,
+    Preset,
+    RecipeName,
+    RunOut,
+    Seeds,
+    Table,
+    Vary,
+    Words,
+    Zero,
+)
+from longtail.trainer.engine.job import Job
+
+Processes = Annotated[int, Option(min=1, help="One for each GPU to use; without GPUs, CPU processes.")]
+
+
+def demo(out: Annotated[Path, Option(help="Where to put its set and runs.")] = Path("longtail-demo")) -> None:
+    """Shard a small real set and train it three ways, on two processes."""
+    from longtail.launch.demo import run_demo
+
+    raise Exit(run_demo(out))
+
+
+def train(
+    recipe: RecipeName,
+    data: Data,
+    out: RunOut,
+    overrides: Overrides = None,
+    preset: Preset = None,
+    cache: Cache = None,
+    processes: Processes = 1,
+    zero: Zero = None,
+) -> None:
+    """Train a recipe through all its stages. The same command continues an unfinished run."""
+    from longtail.launch.running import train_here
+
+    raise Exit(train_here(Job(recipe, data, preset, cache, tuple(overrides or ())), out, processes, zero))
+
+
+def compare(
+    data: Data,
+    out: Annotated[Path, Option(help="The comparison's folder. The same command continues it.")],
+    words: Words = None,
+    seeds: Seeds = 1,
+    table: Table = None,
+    vary: Vary = None,
+    preset: Preset = None,
+    cache: Cache = None,
+    processes: Processes = 1,
+    zero: Zero = None,
+) -> None:
+    """Train recipes times seeds into one table. Epochs that they have in common are trained once."""
+    from longtail.launch.running import compare_here
+    from longtail.trainer.compare.study import plan_study
+
+    raise Exit(
+        compare_here(plan_study(words or (), table, vary or (), seeds, preset), data, cache, out, processes, zero)
+    )
+
+
+def recipes(
+    name: Annotated[str | None, Argument(help="Show this recipe's file.")] = None, as_json: AsJson = False
+) -> None:
+    """List the built-in recipes, or show one."""
+    from longtail.trainer.recipe.documents import built_in, lineage, recipe_descriptions
+
+    if name is None:
+        descriptions = recipe_descriptions()
+        if as_json:
+            show_json([{"name": name, "description": text} for name, text in descriptions.items()])
+        else:
+            show_table(["recipe", ""], descriptions.items(), text_columns=2)
+            show(f"\nPresets: {', '.join(built_in('preset'))}")
+        return
+    chain = lineage("recipe", name)
+    if as_json:
+        show_json([{"name": chain[-1][0].stem, "description": chain[-1][1].get("description", "")}])
+    else:
+        show("---\n".join(f"# {file.name}\n{file.read_text(encoding='utf-8')}" for file, _ in reversed(chain)).rstrip())
+
+
+COMMANDS = {"demo": demo, "recipes": recipes, "train": train, "compare": compare}

@@ -1,0 +1,1 @@
+"""Comparisons of recipes, which train their common epochs once."""

@@ -1,0 +1,94 @@
+"""The runs of a comparison: recipes, times variants, times seeds."""
+
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from longtail.common.errors import UserError
+from longtail.trainer.recipe.documents import locate, parse_yaml, read_document
+from longtail.trainer.settings.base import Settings, Strict, validated
+
+MAX_RUNS = 2000
+
+
+class Variant(Strict):
+    title: str
+    recipe: str
+    overrides: tuple[str, ...] = ()
+
+
+class TableRow(Strict):
+    title: str | None = None
+    recipe: str
+    set: Settings = {}
+
+
+class Table(Strict):
+    description: str = ""
+    rows: list[TableRow]
+    missing: list[str] = []
+
+
+class Study(Strict):
+    version: int = 1
+    variants: list[Variant]
+    seeds: int
+    preset: str | None
+    missing: list[str]
+
+    def folder_names(self) -> list[str]:
+        names: list[str] = []
+        for variant in self.variants:
+            name = re.sub(r"[^\w.=-]+", "-", variant.title).strip(".-")[:60] or "run"
+            names.append(f"{name}-{len(names) + 1}" if name.casefold() in map(str.casefold, names) else name)
+        return names
+
+
+def plan_study(words: Sequence[str], table: str | None, vary: Sequence[str], seeds: int, preset: str | None) -> Study:
+    """`words` are the command line's recipes and KEY=VALUE settings, in any order."""
+    recipes, overrides = split_words(words)
+    variants = [Variant(title=Path(name).stem, recipe=name) for name in dict.fromkeys(recipes)]
+    missing = []
+    if table:
+        file = locate("table", table)
+        listed = validated(Table, read_document(file), str(file))
+        missing = listed.missing
+        for row in listed.rows:
+            own = tuple(f"{key}={json.dumps(value)}" for key, value in row.set.items())
+            recipe = str(locate("recipe", row.recipe, file.parent))
+            variants.append(Variant(title=row.title or row.recipe, recipe=recipe, overrides=own))
+    if not variants:
+        raise UserError("Name the recipes to compare, or a list of them with --table.")
+    for variant in variants:
+        locate("recipe", variant.recipe)
+
+    axes = [_axis(argument) for argument in vary]
+    combinations = list(itertools.islice(itertools.product(*axes), MAX_RUNS + 1))
+    if len(variants) * len(combinations) * seeds > MAX_RUNS:
+        raise UserError(f"That is more than the limit of {MAX_RUNS:,} runs in one comparison.")
+    varied = [
+        Variant(
+            title=" ".join([variant.title, *(label for label, _ in combination)]),
+            recipe=variant.recipe,
+            overrides=(*variant.overrides, *overrides, *(setting for _, setting in combination)),
+        )
+        for variant in variants
+        for combination in combinations
+    ]
+    return Study(variants=varied, seeds=seeds, preset=preset, missing=missing)
+
+
+def split_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    overrides = [word for word in words if "=" in word and not Path(word).is_file()]
+    return [word for word in words if word not in overrides], overrides
+
+
+def _axis(argument: str) -> list[tuple[str, str]]:
+    """KEY=A,B,C as a label and a setting for each value."""
+    key, _, values = argument.partition("=")
+    if not (key and values):
+        raise UserError(f"Expected --vary KEY=A,B,C but found '{argument}'.")
+    short = key.rpartition(".")[2]
+    return [(f"{short}={value}", f"{key}={json.dumps(value)}") for value in parse_yaml(f"[{values}]", f"--vary {key}")]

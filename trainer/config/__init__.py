@@ -1,1 +1,0 @@
-"""From YAML and KEY=VALUE to a checked list of stages."""

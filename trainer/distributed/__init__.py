@@ -1,0 +1,1 @@
+"""All that passes between processes: the group, replicas, ZeRO and stopping."""

@@ -1,0 +1,161 @@
+"""The processes of a run, and what they exchange."""
+
+import os
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from torch import nn
+
+from longtail.common.errors import UserError
+from longtail.common.machine import usable_cores
+from longtail.trainer.distributed import zero
+from longtail.trainer.load.loader import MAX_WORKERS
+from longtail.trainer.model.network import Network
+from longtail.trainer.settings.schema import Config
+
+Result = TypeVar("Result")
+PATIENCE = timedelta(hours=6)  # one node may still be staging the set; a dead process is noticed at once
+SYNC_BN_BELOW = 16
+
+
+class ProcessGroup:
+    """The group of processes that this one was launched in."""
+
+    def __init__(self) -> None:
+        on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+        handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
+        # Accelerate offers no other way to keep DDP from sending buffers at every step.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        for name in ("FSDP", "MEGATRON_LM"):
+            if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
+                raise UserError(f"{name} is not supported. Launch with --multi_gpu or --use_deepspeed.")
+        plugin = zero.plugin_from_launcher()
+        if plugin and on_cpu:
+            os.environ.pop("ACCELERATE_USE_CPU", None)  # with it Accelerate falls back to DDP without a word
+            handlers.append(InitProcessGroupKwargs(backend="gloo"))
+        self.accelerator = Accelerator(
+            cpu=on_cpu and not plugin, mixed_precision="no", deepspeed_plugin=plugin, kwargs_handlers=handlers
+        )
+        self.size: int = self.accelerator.num_processes
+        self.rank: int = self.accelerator.process_index
+        self.device = torch.device("cpu") if on_cpu else self.accelerator.device
+        self.zero_stage: int | None = (
+            plugin.zero_stage if self.accelerator.distributed_type == "DEEPSPEED" and plugin else None
+        )
+        self._check_joined(plugin is not None)
+        # Flags and counts travel by the CPU, so that agreeing on them never waits for a GPU.
+        self._control: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        torch.backends.cudnn.benchmark = True
+
+    def _check_joined(self, wants_deepspeed: bool) -> None:
+        launched = int(os.environ.get("WORLD_SIZE", self.size))
+        # Asked for several processes without --multi_gpu, the launcher starts one and leaves only this trace.
+        asked_for_more = (
+            self.size == 1
+            and "WORLD_SIZE" not in os.environ
+            and {"MASTER_PORT", "ACCELERATE_USE_CPU", "ACCELERATE_DYNAMO_BACKEND"} <= os.environ.keys()
+        )
+        if launched != self.size or asked_for_more:
+            raise UserError(
+                f"Several processes were asked for, but this one is in a group of {self.size}. Use `longtail train "
+                "--processes N`, or `accelerate launch --multi_gpu --num_processes N`, which also serves on CPUs."
+            )
+        if wants_deepspeed and self.zero_stage is None:
+            raise UserError("DeepSpeed was asked for but did not start. Use `longtail train --zero STAGE`.")
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def backend(self) -> str:
+        if self.zero_stage is not None:
+            return f"deepspeed-zero{self.zero_stage}"
+        return "ddp" if self.size > 1 else "single"
+
+    def slice_of(self, count: int) -> slice:
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def micro_batch(self, config: Config) -> int:
+        return config.batch_size // self.size // config.accumulate
+
+    def syncs_bn(self, config: Config) -> bool:
+        by_default = self.device.type == "cuda" and self.micro_batch(config) < SYNC_BN_BELOW
+        return self.size > 1 and (by_default if config.sync_bn is None else config.sync_bn)
+
+    def precision(self, config: Config) -> str:
+        if config.precision != "auto":
+            return config.precision
+        if (from_launcher := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+            return str(from_launcher)
+        if self.device.type != "cuda":
+            return "fp32"
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bf16"
+        return "fp16" if self.zero_stage is None and not config.cuda_graphs else "fp32"
+
+    def workers(self, config: Config) -> int:
+        """On a CPU the model needs every core, and is far slower than decoding."""
+        if config.workers is not None:
+            return config.workers
+        share = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return min(MAX_WORKERS, max(1, share - 1)) if self.device.type == "cuda" else 0
+
+    def check(self, config: Config) -> None:
+        on_cpu, scales = self.device.type != "cuda", self.precision(config) == "fp16"
+        if on_cpu and self.syncs_bn(config):
+            raise UserError("sync_bn=true needs GPUs. On CPUs, norm=group does not depend on the number of processes.")
+        if scales and (on_cpu or self.zero_stage is not None):
+            raise UserError("precision=fp16 needs a GPU, and does not work with DeepSpeed. Use precision=bf16.")
+        if config.cuda_graphs and (on_cpu or scales or self.backend != "single"):
+            raise UserError("cuda_graphs=true needs one process on a GPU, without fp16 or DeepSpeed.")
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        summed = torch.from_numpy(values.copy())
+        if self._control:
+            dist.all_reduce(summed, group=self._control)
+        return summed.numpy()
+
+    def gather(self, value: Result) -> list[Result]:
+        if not self._control:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Do `work` once. Every process gets its result, or its refusal."""
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except (UserError, OSError) as error:
+                outcome[1] = error
+        if self._control:
+            dist.broadcast_object_list(outcome, group=self._control)
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]
+
+    def broadcast_buffers(self, network: nn.Module) -> None:
+        """Give every process the batch-norm statistics of rank 0."""
+        if self.size > 1:
+            for buffer in network.buffers():
+                dist.broadcast(buffer, 0)
+
+    def place(self, network: Network, config: Config) -> Network:
+        network.autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision(config))
+        # DeepSpeed cannot flatten channels-last weights. The images are channels-last either way.
+        layout = torch.channels_last if self.zero_stage is None else torch.contiguous_format
+        return network.to(self.device, memory_format=layout)  # type: ignore[call-overload]
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            self.sum(np.zeros(1))  # or one process may hang up on another
+            dist.destroy_process_group()

@@ -1,0 +1,112 @@
+"""What DeepSpeed needs to give the same result as DDP. Only `distributed` uses this."""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DeepSpeedPlugin
+from torch import Tensor, nn
+
+from longtail.common.errors import UserError, require_extra
+from longtail.common.files import read_json
+from longtail.trainer.model.files import Tensors
+
+BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's default takes 2 GB, whatever the model's size
+
+
+class _Plugin(DeepSpeedPlugin):
+    def set_deepspeed_weakref(self) -> None:
+        """Accelerate's own needs the transformers package."""
+
+
+def plugin_from_launcher() -> DeepSpeedPlugin | None:
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() != "true":
+        return None
+    require_extra("deepspeed", "deepspeed")
+    config = _launcher_config()
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    if not torch.cuda.is_available():
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # saves a minute of compiling; gloo serves
+    for name in ("CONFIG_DS_FIELDS", "DEEPSPEED_CONFIG_FILE", "DEEPSPEED_ZERO3_INIT"):
+        os.environ.pop(f"ACCELERATE_{name}", None)
+    os.environ["ACCELERATE_CONFIG_DS_FIELDS"] = ""
+    return _Plugin(hf_ds_config=config)
+
+
+def _launcher_config() -> dict[str, Any]:
+    def option(name: str, default: str = "none") -> str:
+        return os.environ.get(f"ACCELERATE_{name}", default)
+
+    given = read_json(Path(file)) if (file := option("DEEPSPEED_CONFIG_FILE")) != "none" else {}
+    settings = {"stage": int(option("DEEPSPEED_ZERO_STAGE", "2")), "reduce_bucket_size": BUCKET_ELEMENTS}
+    settings |= given.get("zero_optimization", {})
+    offload: Any = settings.get("offload_optimizer", {})
+    clipping = given.get("gradient_clipping", option("GRADIENT_CLIPPING"))
+    refusals = {
+        f"ZeRO stage {settings['stage']}. Use stage 1 or 2": settings["stage"] not in (1, 2),
+        "offloading. Leave it out": offload.get("device", option("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE")) != "none",
+        "gradient clipping, which would change the recipe. Set it to 0": clipping not in ("none", "auto")
+        and float(clipping),
+        "its own optimizer or scheduler. The recipe sets them": given.keys() & {"optimizer", "scheduler"},
+        "half-precision weights, which break batch norm. Use precision=bf16": any(
+            given.get(kind, {}).get("enabled") is True for kind in ("fp16", "bf16")
+        ),
+    }
+    for what, asked in refusals.items():
+        if asked:
+            raise UserError(f"longtail does not run DeepSpeed with {what}.")
+    return {"zero_optimization": settings, "gradient_clipping": 0.0}  # left out, it would clip at 1
+
+
+def set_batch(accelerator: Accelerator, micro_batch: int, accumulate: int) -> None:
+    accelerator.deepspeed_plugin.deepspeed_config.update(
+        train_micro_batch_size_per_gpu=micro_batch,
+        gradient_accumulation_steps=accumulate,
+        train_batch_size=micro_batch * accumulate * accelerator.num_processes,
+    )
+
+
+def whole_state(optimizer: torch.optim.Optimizer, engine: Any, parameters: dict[str, nn.Parameter]) -> Tensors:
+    """Join the processes' partitions of the optimiser's state."""
+    names = {parameter: name for name, parameter in parameters.items()}
+    tensors = {}
+    for partition, members in _groups(engine):
+        for kind, flat in sorted(optimizer.state.get(partition, {}).items()):
+            for parameter in members:
+                whole = flat
+                if kind != "step":
+                    whole = torch.zeros_like(parameter)
+                    for in_whole, in_flat in _fragment(parameter, whole, flat):
+                        in_whole.copy_(in_flat)
+                    dist.all_reduce(whole)
+                tensors[f"{kind}/{names[parameter]}"] = whole
+    return tensors
+
+
+def load_state(optimizer: torch.optim.Optimizer, engine: Any, by_parameter: dict[nn.Parameter, Tensors]) -> None:
+    for partition, members in _groups(engine):
+        for kind, example in by_parameter.get(members[0], {}).items():
+            flat = example.clone()
+            if kind != "step":
+                flat = torch.zeros_like(partition)
+                for parameter in members:
+                    for in_whole, in_flat in _fragment(parameter, by_parameter[parameter][kind], flat):
+                        in_flat.copy_(in_whole)
+            optimizer.state[partition][kind] = flat
+
+
+def _groups(engine: Any) -> Iterator[tuple[Tensor, list[nn.Parameter]]]:
+    return zip(engine.optimizer.single_partition_of_fp32_groups, engine.optimizer.bit16_groups, strict=True)
+
+
+def _fragment(parameter: Any, whole: Tensor, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The piece of a parameter that this process owns, if any, as views of the whole and of the flat partition."""
+    if mapping := parameter._hp_mapping:
+        in_whole, in_flat = mapping.lp_fragment_address, mapping.hp_fragment_address
+        yield whole.view(-1).narrow(0, in_whole.start, in_whole.numel), flat.narrow(0, in_flat.start, in_flat.numel)

@@ -1,0 +1,147 @@
+"""Where a recipe's time goes on this machine: the loader alone, the model alone, and both."""
+
+import itertools
+import tempfile
+import time
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from longtail.common.errors import UserError
+from longtail.common.machine import usable_cores
+from longtail.data_prep.shard_set import ShardSet
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.distributed.stopping import StopRequests
+from longtail.trainer.engine.engine import advising_on_memory
+from longtail.trainer.engine.session import Session
+from longtail.trainer.engine.update import Updater
+from longtail.trainer.plan.plan import Plan, Step
+from longtail.trainer.recipe.resolve import Recipe
+from longtail.trainer.recipe.stages import Stage
+from longtail.trainer.settings.base import Settings
+
+FORWARD_SHARE = 1 / 3  # of a training step's time, for estimating evaluation
+ENDLESS_EPOCHS = 10**9
+
+
+class StageBench:
+    """A stage on new weights, which take as long as trained ones."""
+
+    def __init__(self, session: Session, stage: Stage, seconds: float) -> None:
+        self.session, self.stage, self.seconds = session, stage, seconds
+        endless = replace(stage, epochs=ENDLESS_EPOCHS, clock_length=ENDLESS_EPOCHS + stage.clock_start)
+        self.plan = Plan(endless, session.pool(), session.config.seed, session.config.batch_size)
+
+    def loader(self) -> float:
+        with closing(self._batches()) as batches:
+            # What the workers read ahead while starting up would flatter the rate.
+            return self._rate(batches, warm_up=2 + 4 * self.session.group.workers(self.session.config))
+
+    def model(self) -> float:
+        with closing(self._batches()) as batches:
+            ready = next(batches)
+        return self._trained(itertools.repeat(ready))
+
+    def end_to_end(self) -> float:
+        with closing(self._batches()) as batches:
+            return self._trained(batches)
+
+    def _batches(self) -> Generator[tuple[Step, Tensor]]:
+        return self.session.loader("train").training(self.plan.steps(), slice(None), self.stage.augment)
+
+    def _trained(self, batches: Iterable[tuple[Step, Tensor]]) -> float:
+        session, stage = self.session, self.stage
+        network = session.starting_network(replace(stage, parent=None))
+        own = stage.teacher
+        teacher = (
+            session.starting_network(replace(own, parent=None)).eval()
+            if isinstance(own, Stage)
+            else session.teacher(stage)
+        )
+        updater = Updater(stage, network, session.objective(stage, teacher), session.config, session.group)
+        network.start_training(stage.update_bn)
+        warm_up = 10 if session.group.device.type == "cuda" else 1
+        return self._rate((updater.update(step, inputs) for step, inputs in batches), warm_up)
+
+    def _rate(self, steps: Iterable[object], warm_up: int) -> float:
+        def now() -> float:
+            if self.session.group.device.type == "cuda":
+                torch.cuda.synchronize()
+            return time.perf_counter()
+
+        steps = iter(steps)
+        for _ in range(warm_up):
+            next(steps)
+        started, count = now(), 0
+        while count == 0 or time.perf_counter() - started < self.seconds:
+            next(steps)
+            count += 1
+        return count * self.session.config.batch_size / (now() - started)
+
+
+def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds: float) -> Settings:
+    """The three rates of the recipe's longest stage, on one process."""
+    group = ProcessGroup()
+    group.check(recipe.config)
+    quiet = replace(recipe, config=recipe.config.model_copy(update={"trackers": []}))
+    with tempfile.TemporaryDirectory() as folder:
+        session = Session(quiet, shard_set, group, Path(folder), StopRequests())
+        benches = [StageBench(session, stage, seconds) for stage in recipe.stages if not stage.action]
+        if not benches:
+            raise UserError("This recipe has no stage that trains.")
+        main = max(benches, key=lambda bench: bench.stage.epochs)
+        with advising_on_memory(recipe, 1):
+            loader = main.loader() if only != "model" else None
+            model = main.model() if only != "loader" else None
+            rates = {} if only else {bench.stage.name: bench.end_to_end() for bench in benches}
+    limit = None if loader is None or model is None else "loader" if loader < model else "model"
+    return {
+        "stage": main.stage.name,
+        "device": group.device.type,
+        "workers": group.workers(recipe.config),
+        "loader_images_per_s": loader,
+        "model_images_per_s": model,
+        "end_to_end_images_per_s": rates.get(main.stage.name),
+        "limit": limit,
+        "estimated_seconds": sum(_images(session, bench) / rates[bench.stage.name] for bench in benches)
+        if rates
+        else None,
+        "advice": _advice(session, limit) if limit else [],
+    }
+
+
+def _images(session: Session, bench: StageBench) -> float:
+    """A stage's work, in training images."""
+    splits, stage = session.shard_set.manifest.splits, bench.stage
+    if stage.cache_features:
+        return sum(split.images for split in splits.values())
+    watched = splits["val"].images / session.config.val_every if "val" in splits else 0
+    evaluated = stage.epochs * watched + splits[session.shard_set.scored_split].images
+    return stage.epochs * bench.plan.steps_per_epoch * session.config.batch_size + FORWARD_SHARE * evaluated
+
+
+def _advice(session: Session, limit: str) -> list[str]:
+    config, on_gpu = session.config, session.group.device.type == "cuda"
+    if limit == "loader":
+        short_side = round(config.image_size * 10 / 7)
+        options = {
+            f"Use more cores: workers={usable_cores() - 1}.": session.group.workers(config) < usable_cores() - 1,
+            f"Shard again with --short-side {short_side}.": not 0 < session.train.record.short_side <= short_side,
+            "If the set is on a network file system, copy it with --cache DIR.": True,
+            "Decode on the GPU: gpu_decode=true.": on_gpu
+            and not config.gpu_decode
+            and config.augment.crop == "resized",
+        }
+    else:
+        options = {
+            "Use a GPU.": not on_gpu,
+            "Try cuda_graphs=true fused_optimizer=true.": on_gpu and not config.cuda_graphs,
+            "Try compile=true.": on_gpu and not config.compile,
+            "Use more GPUs, with --processes N.": on_gpu,
+            "Use a smaller model or image_size, or the linear-probe recipe.": True,
+        }
+    return [advice for advice, applies in options.items() if applies]

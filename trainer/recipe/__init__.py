@@ -1,0 +1,1 @@
+"""Recipe files and overrides, resolved into checked stages."""

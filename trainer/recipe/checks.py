@@ -1,0 +1,97 @@
+"""Contradictions in a recipe, found before any work."""
+
+from pathlib import Path
+
+import numpy as np
+
+from longtail.common.errors import UserError
+from longtail.trainer.model.backbones import check_backbone
+from longtail.trainer.model.files import read_metadata
+from longtail.trainer.recipe.stages import Stage
+from longtail.trainer.settings.schema import Config
+
+
+def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classes: list[str]) -> None:
+    if len(counts) < 2:
+        raise UserError(f"Only the class '{classes[0]}' has training images. Training needs two classes or more.")
+    if config.groups.tail_up_to >= config.groups.head_from:
+        raise UserError("groups.tail_up_to must be below groups.head_from.")
+    check_backbone(config.model, config.pretrained, config.norm)
+    if not stages[-1].task.predicts_classes:
+        raise UserError(f"The last stage, '{stages[-1].name}', does not learn the classes. Add one that does.")
+    for stage in stages:
+        try:
+            _check_stage(config, stage, counts)
+            _check_teacher(stage, classes)
+        except UserError as error:
+            raise UserError(f"Stage '{stage.name}': {error}") from None
+
+
+def check_division(config: Config, stages: list[Stage], processes: int) -> None:
+    """That `processes` can share each batch."""
+    pairs = any(stage.mixing.pairs_images for stage in stages)
+    unit = processes * config.accumulate * (2 if pairs else 1)
+    if config.batch_size % unit:
+        below = config.batch_size // unit * unit
+        sizes = " or ".join(f"batch_size={size}" for size in (below, below + unit) if size)
+        raise UserError(
+            f"batch_size={config.batch_size} cannot be shared by {processes} process(es) with accumulate="
+            f"{config.accumulate}{', in the pairs that mixing needs' if pairs else ''}. Try {sizes}."
+        )
+
+
+def warnings(stages: list[Stage], counts: np.ndarray) -> list[str]:
+    found = []
+    for stage in stages:
+        resamples = not np.allclose(stage.sampler.probabilities(counts, 1), counts / counts.sum())
+        if resamples and np.ptp(np.log(stage.loss.prior_shift(counts))) > 1e-9:
+            found.append(
+                f"Stage '{stage.name}' corrects for the imbalance twice, with the {stage.sampler.name} sampler "
+                f"and the {stage.loss.name} loss. That favours rare classes more than a balanced model would."
+            )
+    return found
+
+
+def _check_stage(config: Config, stage: Stage, counts: np.ndarray) -> None:
+    if stage.new_head:
+        stage.head.check(stage.parent.head if stage.parent and stage.parent.task == stage.task else None)
+    if stage.action:
+        stage.action.check(config, stage)
+        return
+    if (length := stage.sampler.length(counts)) < config.batch_size:
+        raise UserError(
+            f"an epoch has {length} images, fewer than one batch of {config.batch_size}. "
+            f"Set batch_size={1 << length.bit_length() - 1} or less."
+        )
+    if stage.loss.needs_head not in (None, stage.head.name):
+        raise UserError(f"the {stage.loss.name} loss needs head={stage.loss.needs_head}, not {stage.head.name}.")
+    stage.loss.check(counts)
+    stage.mixing.check(config)
+    if stage.schedule.decay == "cosine" and stage.schedule.milestones:
+        raise UserError("a cosine schedule has no milestones. Set schedule.decay=step, or schedule.milestones=[].")
+    if not stage.task.predicts_classes and (stage.loss.name != "ce" or stage.mixing.pairs_images or stage.distill):
+        raise UserError(f"the {stage.task.name} task takes the ce loss, with no mixing or teacher.")
+    if stage.generated and not (stage.generated.action and stage.generated.action.makes_images):
+        raise UserError(f"'{stage.generated.name}' generates no images.")
+    if stage.generated and not stage.sampler.draws_by_class:
+        raise UserError(f"the {stage.sampler.name} sampler would never draw the generated images. Try class-balanced.")
+    needs_images = stage.generated or stage.distill or stage.mixing.pairs_images or not stage.task.predicts_classes
+    if stage.cache_features and (needs_images or not stage.keeps_backbone):
+        raise UserError(
+            "cache_features needs freeze=backbone and update_bn=false, and no mixing, teacher or new images."
+        )
+
+
+def _check_teacher(stage: Stage, classes: list[str]) -> None:
+    if stage.distill is None or stage.teacher is None:
+        return
+    if isinstance(stage.teacher, Path):
+        metadata = read_metadata(stage.teacher)
+        if metadata.output_classes != classes:
+            raise UserError(f"the teacher {stage.teacher} was trained on other classes than this set's.")
+        head = metadata.architecture.head["name"]
+    elif not stage.teacher.task.predicts_classes:
+        raise UserError(f"the teacher '{stage.teacher.name}' does not learn the classes.")
+    else:
+        head = stage.teacher.head.name
+    stage.distill.check(stage.loss, head)

@@ -1,0 +1,95 @@
+"""A run's checkpoints: one at the end of each stage, and the newest two from within stages."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from longtail.common.files import UNFINISHED_SUFFIX
+from longtail.trainer.model.files import DamagedFile, Tensors, read_tensors, restore_network, write_tensors
+from longtail.trainer.model.network import Architecture, Network
+from longtail.trainer.settings.base import Settings
+
+KEPT_WITHIN_STAGES = 2
+
+
+@dataclass
+class Progress:
+    """How far a stage has come."""
+
+    step: int = 0
+    epochs: list[Settings] = field(default_factory=list)  # a record of each finished epoch
+    loss_sum: float = 0.0  # of the epoch under way
+    seconds: float = 0.0  # likewise
+    scaler: Settings = field(default_factory=dict)
+    scores: Settings | None = None  # once the stage has ended
+
+
+@dataclass
+class Checkpoint:
+    architecture: Architecture
+    weights: Tensors
+    optimizer: Tensors
+    draws: np.ndarray  # epochs × classes
+    progress: Progress
+
+    def network(self) -> Network:
+        return restore_network(self.architecture, self.weights)
+
+    def write(self, path: Path) -> None:
+        tensors = {f"model/{name}": value for name, value in self.weights.items()}
+        tensors |= {f"optimizer/{name}": value for name, value in self.optimizer.items()}
+        description = {"architecture": self.architecture.model_dump(mode="json"), "progress": asdict(self.progress)}
+        write_tensors(path, tensors | {"draws": torch.from_numpy(self.draws)}, description)
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        tensors, description = read_tensors(path)
+
+        def under(prefix: str) -> Tensors:
+            return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+        architecture, progress = Architecture(**description["architecture"]), Progress(**description["progress"])
+        return cls(architecture, under("model/"), under("optimizer/"), tensors["draws"].numpy(), progress)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, stage_names: list[str]) -> None:
+        self.folder = folder
+        self._prefixes = {name: f"{number:02d}-{name}" for number, name in enumerate(stage_names, start=1)}
+
+    def end_of(self, stage: str) -> Path:
+        return self.folder / f"{self._prefixes[stage]}.end.safetensors"
+
+    def save(self, stage: str, checkpoint: Checkpoint) -> None:
+        """Nothing is removed until the new one is on disk."""
+        self.folder.mkdir(exist_ok=True)
+        if checkpoint.progress.scores is not None:
+            checkpoint.write(self.end_of(stage))
+            return
+        path = self.folder / f"{self._prefixes[stage]}.{checkpoint.progress.step:09d}.safetensors"
+        checkpoint.write(path)
+        for old in [earlier for earlier in self._within_stages() if earlier <= path][:-KEPT_WITHIN_STAGES]:
+            old.unlink()
+        for left_by_a_kill in self.folder.glob(f".*{UNFINISHED_SUFFIX}"):
+            left_by_a_kill.unlink()
+
+    def newest(self, stage: str, say: Callable[[str], None]) -> Path | None:
+        """The furthest checkpoint of a stage that is whole."""
+        for path in sorted(self.folder.glob(f"{self._prefixes[stage]}.*.safetensors"), reverse=True):
+            try:
+                read_tensors(path)
+                return path
+            except DamagedFile:
+                say(f"The checkpoint {path} is damaged, so the run falls back to the one before.")
+                path.rename(path.with_suffix(".damaged"))
+        return None
+
+    def keep_stage_ends_only(self) -> None:
+        for path in self._within_stages():
+            path.unlink()
+
+    def _within_stages(self) -> list[Path]:
+        return sorted(self.folder.glob("*.[0-9]*.safetensors"))

@@ -1,0 +1,1 @@
+"""Typed settings, and the parts that a recipe names."""
