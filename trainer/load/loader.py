@@ -1,7 +1,7 @@
 """This process's batches, for training and for evaluation."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from itertools import tee
@@ -46,22 +46,37 @@ class Loader:
 
     def training(self, steps: Iterable[Step], local: slice, augment: Augment) -> Generator[tuple[Step, Tensor]]:
         """Each step with its slice `local`, augmented, as uint8 images × 3 × height × width on the device."""
+        with closing(self.views(steps, local, [augment])) as batches:
+            yield from ((step, images) for step, (images,) in batches)
+
+    def views(
+        self, steps: Iterable[Step], local: slice, augments: Sequence[Augment]
+    ) -> Generator[tuple[Step, list[Tensor]]]:
+        """As `training`, with one batch for each of `augments`. View 0 is the batch that `training` gives."""
         steps, ahead = tee(steps)
-        if augment.crop == "pad":
-            batches = self._centres(step.rows[local] for step in ahead)
-        else:
-            batches = self._crops(Request(step.rows[local], self._boxes(step, augment)[local]) for step in ahead)
-        with closing(batches):
-            for step, images in zip(steps, batches, strict=True):
-                yield step, augmented(images, augment, step.random(Purpose.AUGMENT), len(step.rows), local)
+        steps, also_ahead = tee(steps)
+        centres = self._centres(step.rows[local] for step in ahead for one in augments if one.crop == "pad")
+        crops = self._crops(
+            Request(step.rows[local], self._boxes(step, one, view)[local])
+            for step in also_ahead
+            for view, one in enumerate(augments)
+            if one.crop == "resized"
+        )
+        with closing(centres), closing(crops):
+            for step in steps:
+                views = []
+                for view, one in enumerate(augments):
+                    images = next(centres if one.crop == "pad" else crops)
+                    views.append(augmented(images, one, step.random(Purpose.AUGMENT, view), len(step.rows), local))
+                yield step, views
 
     def evaluation(self, batches: Iterable[np.ndarray]) -> Generator[Tensor]:
         with closing(self._centres(batches)) as centres:
             yield from (images.permute(0, 3, 1, 2) for images in centres)
 
-    def _boxes(self, step: Step, augment: Augment) -> np.ndarray:
+    def _boxes(self, step: Step, augment: Augment, view: int) -> np.ndarray:
         index = self.store.index[step.rows]
-        return random_boxes(index["height"], index["width"], augment.min_area, step.random(Purpose.CROP))
+        return random_boxes(index["height"], index["width"], augment.min_area, step.random(Purpose.CROP, view))
 
     @cached_property
     def _resident(self) -> Tensor:
