@@ -23,9 +23,9 @@ SPLIT_NAMES = {
 class Entry(NamedTuple):
     source: str
     label: int | str  # a class id, or a class name
-    split: str | None
+    split: str | None  # None leaves the choice to the holdout
     origin: "Origin"
-    group: str | None = None
+    group: str | None = None  # entries with one value stay on one side of a holdout
 
 
 class Item(NamedTuple):
@@ -80,7 +80,7 @@ class Catalog:
     dataset: str | None = None
     short_side: int = 512  # the default for this source
     passed_over: int = 0
-    rejected: list[Reject] = field(default_factory=list)
+    rejected: list[Reject] = field(default_factory=list)  # such as an image with no label, or with several
     rejected_earlier: list[Reject] = field(default_factory=list)
 
 

@@ -12,6 +12,7 @@ from longtail.data_prep.images import SUFFIXES
 from longtail.data_prep.sources.catalog import Catalog, Entry, Origin, split_name, without_repeats
 from longtail.data_prep.sources.classes import clean_name
 from longtail.data_prep.sources.label_files import class_id, clean_path, is_integer, read_text
+from longtail.data_prep.sources.sheets import WORKBOOK_SUFFIXES, likely_separators, text_rows, workbook_sheets
 
 SEPARATORS = ",;\t|"
 MAX_TITLE_ROWS = 50
@@ -24,6 +25,23 @@ COLUMN_NAMES = {
 }
 _SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(SUFFIXES))
 _LIST_LINE = re.compile(rf"(.*(?:{_SUFFIX})\"?)\s+(\S.*)", re.IGNORECASE)
+
+
+def read_rows(file: Path) -> list[list[str]]:
+    """The rows of a CSV, TSV or .xlsx file (its first sheet that is not empty), as text.
+
+    Cells are stripped. Empty rows, and empty cells at the end of a row, are left out, so rows may differ in length.
+    Titles and the header are rows like any other.
+
+    Raises:
+        UserError: The file is not UTF-8 text or a workbook, or is over a limit.
+    """
+    if file.suffix.lower() in WORKBOOK_SUFFIXES:
+        rows = next(filter(None, workbook_sheets(str(file), file.read_bytes()).values()), [])
+    else:
+        text = read_text(file)
+        rows = list(text_rows(str(file), text, [*likely_separators(text), ","][0]))
+    return [row.cells for row in rows]
 
 
 def read_table(file: Path, origin: Origin) -> Catalog:
