@@ -1,20 +1,24 @@
 """The processes of a run, and what they exchange."""
 
+import atexit
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from torch import nn
+from torch import Tensor, nn
 
 from longtail.common.errors import UserError
 from longtail.common.machine import usable_cores
 from longtail.trainer.distributed import zero
+from longtail.trainer.distributed.hosts import reachable_interface
 from longtail.trainer.load.loader import MAX_WORKERS
 from longtail.trainer.model.network import Network
 from longtail.trainer.settings.schema import Config
@@ -22,36 +26,58 @@ from longtail.trainer.settings.schema import Config
 Result = TypeVar("Result")
 PATIENCE = timedelta(hours=6)  # one node may still be staging the set; a dead process is noticed at once
 SYNC_BN_BELOW = 16
+_JOINING = threading.Lock()
+
+
+def _join(on_cpu: bool) -> tuple[Accelerator, Any]:
+    """Meet the other processes. Returns the accelerator, and the group for flags and counts if there are others."""
+    handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
+    # Accelerate offers no other way to keep DDP from sending buffers at every step.
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+    for name in ("FSDP", "MEGATRON_LM"):
+        if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
+            raise UserError(f"{name} is not supported. Launch with --multi_gpu or --use_deepspeed.")
+    plugin = zero.plugin_from_launcher()
+    if plugin and on_cpu:
+        os.environ.pop("ACCELERATE_USE_CPU", None)  # with it Accelerate falls back to DDP without a word
+        handlers.append(InitProcessGroupKwargs(backend="gloo"))
+    with reachable_interface(dist.default_pg_timeout):
+        accelerator = Accelerator(
+            cpu=on_cpu and not plugin, mixed_precision="no", deepspeed_plugin=plugin, kwargs_handlers=handlers
+        )
+        # Flags and counts travel by the CPU, so that agreeing on them never waits for a GPU.
+        control = dist.new_group(backend="gloo", timeout=PATIENCE) if accelerator.num_processes > 1 else None
+    return accelerator, control
+
+
+_join_once = cache(_join)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class ProcessGroup:
-    """The group of processes that this one was launched in."""
+    """The group of processes that this one was launched in. It may be made again for each run, on any thread."""
 
     def __init__(self) -> None:
         on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-        handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
-        # Accelerate offers no other way to keep DDP from sending buffers at every step.
-        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-        for name in ("FSDP", "MEGATRON_LM"):
-            if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
-                raise UserError(f"{name} is not supported. Launch with --multi_gpu or --use_deepspeed.")
-        plugin = zero.plugin_from_launcher()
-        if plugin and on_cpu:
-            os.environ.pop("ACCELERATE_USE_CPU", None)  # with it Accelerate falls back to DDP without a word
-            handlers.append(InitProcessGroupKwargs(backend="gloo"))
-        self.accelerator = Accelerator(
-            cpu=on_cpu and not plugin, mixed_precision="no", deepspeed_plugin=plugin, kwargs_handlers=handlers
-        )
+        with _JOINING:
+            # Launched processes can meet only once, so later runs share that meeting.
+            self.accelerator, self._control = _join_once(on_cpu) if "RANK" in os.environ else _join(on_cpu)
+        atexit.unregister(_leave)
         self.size: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
         self.device = torch.device("cpu") if on_cpu else self.accelerator.device
-        self.zero_stage: int | None = (
-            plugin.zero_stage if self.accelerator.distributed_type == "DEEPSPEED" and plugin else None
-        )
-        self._check_joined(plugin is not None)
-        # Flags and counts travel by the CPU, so that agreeing on them never waits for a GPU.
-        self._control: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        if self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(self.device)  # each thread has a current device of its own
+        is_sharded = self.accelerator.distributed_type == "DEEPSPEED"
+        self.zero_stage: int | None = self.accelerator.deepspeed_plugin.zero_stage if is_sharded else None
+        self._check_joined(os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true")
         torch.backends.cudnn.benchmark = True
+        if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, whatever a container's quota
+            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
 
     def _check_joined(self, wants_deepspeed: bool) -> None:
         launched = int(os.environ.get("WORLD_SIZE", self.size))
@@ -122,6 +148,14 @@ class ProcessGroup:
             dist.all_reduce(summed, group=self._control)
         return summed.numpy()
 
+    def sum_on_device(self, tensor: Tensor) -> Tensor:
+        """The sum over all processes, without gradient. It is queued on the device, and does not wait for it."""
+        if self.size == 1:
+            return tensor.detach()
+        summed = tensor.detach().clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(summed)
+        return summed
+
     def gather(self, value: Result) -> list[Result]:
         if not self._control:
             return [value]
@@ -156,6 +190,7 @@ class ProcessGroup:
         return network.to(self.device, memory_format=layout)  # type: ignore[call-overload]
 
     def close(self) -> None:
+        """End a run on every process. They stay connected for another run until they exit."""
         if dist.is_initialized():
             self.sum(np.zeros(1))  # or one process may hang up on another
-            dist.destroy_process_group()
+            atexit.register(_leave)  # only after a clean end: leaving would wait for a process that has failed
