@@ -10,9 +10,10 @@ from longtail.common.errors import UserError
 from longtail.common.files import digest, read_json
 
 FORMAT = "longtail-shard-set"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".sharding"
+DEFAULT_HOLDOUT = 0.1
 PLAIN_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
 
 JPEG, PNG, RAW = range(3)
@@ -50,10 +51,13 @@ class SplitRecord(BaseModel):
     index: StoredFile
     sources: StoredFile
     shards: list[StoredFile]
+    # Version 1 stored neither.
+    signatures: StoredFile | None = None
+    groups: StoredFile | None = None
 
     @property
     def files(self) -> list[StoredFile]:
-        return [self.index, self.sources, *self.shards]
+        return [file for file in (self.index, self.sources, self.signatures, self.groups, *self.shards) if file]
 
 
 class Reject(BaseModel):
@@ -78,6 +82,9 @@ class Manifest(BaseModel):
     rejected: list[Reject] = []
     duplicates: list[Duplicate] = []
     passed_over: int = 0
+    automatic_holdout: bool = False  # `val` was cut from the training images by `shard`
+    # The value that became white in images of more than 8 bits. None: there were none. 0: each file's own range.
+    white_level: int | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -91,14 +98,32 @@ class Manifest(BaseModel):
 def parse_manifest(stored: object, where: str) -> Manifest:
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise UserError(f"{where} is not a shard set: its {MANIFEST} was not written by longtail.")
-    if stored.get("version") != VERSION:
-        raise UserError(f"{where} has shard format {stored.get('version')}; this longtail reads {VERSION}. Upgrade it.")
+    if stored.get("version") not in range(1, VERSION + 1):
+        raise UserError(
+            f"{where} has shard format {stored.get('version')}; this longtail reads up to {VERSION}. Upgrade it."
+        )
     try:
-        return Manifest.model_validate(stored)
+        manifest = Manifest.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
         raise UserError(f"The {MANIFEST} of {where} is damaged at {key}: {first['msg']}") from None
+    if manifest.version == 1:
+        manifest.automatic_holdout, manifest.white_level = _looks_like_default_holdout(manifest), 0
+    return manifest
+
+
+def _looks_like_default_holdout(manifest: Manifest) -> bool:
+    """Version 1 did not record a holdout. One job made just train and val, and val has a tenth of most classes."""
+    train, val = manifest.splits.get("train"), manifest.splits.get("val")
+    if not train or not val or [split.job for split in manifest.splits.values()].count(train.job) != 2:
+        return False
+    fits = [
+        held == max(1, round(DEFAULT_HOLDOUT * (kept + held)))
+        for kept, held in zip(train.counts, val.counts, strict=False)
+        if kept + held > 1
+    ]
+    return val.job == train.job and 2 * sum(fits) > len(fits)
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -10,14 +10,18 @@ import xxhash
 
 from longtail.common.errors import UserError, suggest
 from longtail.common.files import file_sha256
+from longtail.common.terminal import progress
 from longtail.data_prep import images
 from longtail.data_prep.manifest import RAW, SplitRecord, StoredFile, read_manifest
+from longtail.data_prep.signatures import SIGNATURE_BYTES, signature_of
 
 MAX_OPEN_SHARDS = max(16, os.sysconf("SC_OPEN_MAX") // 8)
 
 
 def damaged(path: Path) -> UserError:
-    return UserError(f"{path} is damaged or missing. Copy it again, or shard the source again.")
+    return UserError(
+        f"{path} is damaged or missing. Copy it again, or mend it with the `longtail shard` command that made it."
+    )
 
 
 class ImageStore:
@@ -71,16 +75,41 @@ class Split(ImageStore):
     def __init__(self, folder: Path, name: str, record: SplitRecord) -> None:
         self.folder, self.name, self.record = folder, name, record
         self._descriptors = {}
+        self._signatures: np.ndarray | None = None
         for file in record.files:
-            if not _is_intact(folder, file, read=file is record.index):
+            if not is_intact(folder, file, read=file is record.index):
                 raise damaged(folder / file.name)
         index = np.asarray(np.load(folder / record.index.name, mmap_mode="r"))
         super().__init__([folder / shard.name for shard in record.shards], index)
 
     def sources(self) -> list[str]:
         """Where each image came from, by row."""
-        with (self.folder / self.record.sources.name).open() as lines:
+        with self._checked(self.record.sources).open() as lines:
             return [json.loads(line) for line in lines]
+
+    def signatures(self) -> np.ndarray:
+        """Each image's `signature_of`, as images × 64 bytes. For a split of version 1, every image is decoded."""
+        if self.record.signatures:
+            return np.load(self._checked(self.record.signatures))
+        if self._signatures is None:
+            signatures = np.empty((len(self), SIGNATURE_BYTES), np.uint8)
+            with progress(f"Reading {self.name}", len(self)) as advance:
+                for row in range(len(self)):
+                    signatures[row] = signature_of(self.pixels(row))
+                    advance(1)
+            self._signatures = signatures
+        return self._signatures
+
+    def groups(self) -> np.ndarray:
+        """Hashes of each image's group and burst, as images × 2. 0 stands for none."""
+        if self.record.groups:
+            return np.load(self._checked(self.record.groups))
+        return np.zeros((len(self), 2), np.uint64)
+
+    def _checked(self, file: StoredFile) -> Path:
+        if not is_intact(self.folder, file, read=True):
+            raise damaged(self.folder / file.name)
+        return self.folder / file.name
 
 
 class ShardSet:
@@ -109,9 +138,9 @@ class ShardSet:
         return self._splits[name]
 
     def damaged_files(self) -> list[Path]:
-        return [self.folder / file.name for file in self.manifest.files if not _is_intact(self.folder, file, read=True)]
+        return [self.folder / file.name for file in self.manifest.files if not is_intact(self.folder, file, read=True)]
 
 
-def _is_intact(folder: Path, file: StoredFile, read: bool) -> bool:
+def is_intact(folder: Path, file: StoredFile, read: bool) -> bool:
     path = folder / file.name
     return path.is_file() and path.stat().st_size == file.bytes and (not read or file_sha256(path) == file.sha256)

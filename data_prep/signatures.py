@@ -1,0 +1,191 @@
+"""Recognising an image that comes back resized or saved again.
+
+A signature holds a tiny thumbnail, which must agree within the error that resizing and JPEG leave, and two hashes of
+the subject's detail, which tell apart small things on one plain background. The usual perceptual hashes keep only the
+signs of the whole image's coarse frequencies, so they confuse such images, and flat ones.
+
+Signatures are stored in sets and models: a change to how they are computed needs a new version of both formats.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+SIGNATURE_BYTES = 64
+_RECORD = np.dtype(
+    [
+        ("grey", "u1", 36),  # 6 × 6
+        ("colour", "u1", 8),  # red and blue less grey, halved, in each quarter
+        ("side", "<u2"),  # the short side, in pixels
+        ("subject_side", "<u2"),
+        ("strength", "u1", 2),  # of the subject's coarse and fine detail, from 0 to 255
+        ("detail", "u1", (2, 7)),  # a SimHash of each
+    ]
+)
+_SIDE = 48
+_BITS = 56
+_FAINT = 4  # grey levels. Any stronger detail counts alike, so that an outline does not drown what is inside it
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
+# Each pixel is added to one bit's sum, or taken from it. The legacy generator's stream never changes.
+_BIT = np.random.RandomState(0).permutation(_SIDE**2) % _BITS
+_SIGN = np.random.RandomState(1).choice([-1.0, 1.0], _SIDE**2)
+_ONES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(1, dtype=np.uint8)
+_THUMBNAIL_TABLES, _DETAIL_TABLES = 8, 12
+_NEIGHBOURS = 3
+_PAIRS_AT_ONCE = 1 << 16
+
+
+def _blur(sigma: float) -> np.ndarray:
+    weights = np.exp(-0.5 * (_SIDE * (_CENTRES[:, None] - _CENTRES) / sigma) ** 2)
+    return np.where(weights > 1e-6, weights / weights.sum(1, keepdims=True), 0).astype(np.float32)
+
+
+_BLURS = np.stack([_blur(3), _blur(1.3), _blur(0.6)])
+
+
+def signature_of(pixels: np.ndarray) -> np.ndarray:
+    """The 64 bytes (uint8) that stand for an image of height × width × 3 bytes."""
+    height, width, _ = pixels.shape
+    small = _thumbnail(pixels, (0, 0, width, height))
+    grey = small @ _LUMA
+    bands = _bands(grey)
+    (top, bottom), (left, right) = (_subject_span((bands[0] ** 2).sum(axis)) for axis in (1, 0))
+    if (bottom - top) * (right - left) < 1:
+        bands = _bands(_thumbnail(pixels, (left * width, top * height, right * width, bottom * height)) @ _LUMA)
+    bands = (bands / np.sqrt(bands**2 + _FAINT**2)).reshape(2, -1)
+    record = np.zeros(1, _RECORD)
+    record["grey"] = _block_means(grey, 6).round()
+    record["colour"] = (128 + _block_means(small[..., ::2] - grey[..., None], 2) / 2).round()
+    record["side"] = min(height, width)
+    record["subject_side"] = min((bottom - top) * height, (right - left) * width)
+    record["strength"] = 255 * np.sqrt((bands**2).mean(1))
+    record["detail"] = np.packbits([np.bincount(_BIT, band * _SIGN) > 0 for band in bands], axis=1)
+    return record.view(np.uint8)
+
+
+def seen_among(query: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """For each row of `query`, whether its image is one of `known`'s. Both hold one signature a row."""
+    query, known = _records(query), _records(known)
+    seen = np.zeros(len(query), bool)
+    if not len(query) or not len(known):
+        return seen
+    for query_keys, known_keys in zip(_keys(query), _keys(known), strict=True):
+        order = np.argsort(known_keys, kind="stable")
+        places = np.searchsorted(known_keys[order], query_keys)
+        for shift in range(-_NEIGHBOURS, _NEIGHBOURS):
+            others = order[(places + shift).clip(0, len(known) - 1)]
+            rows = np.flatnonzero(~seen & _are_near(query_keys, known_keys[others]))
+            seen[rows] = _match(query, rows, known, others[rows])
+    return seen
+
+
+def copies(signatures: np.ndarray) -> np.ndarray:
+    """Pairs of rows (n × 2) that show one image: not every such pair, but enough to link all of its copies."""
+    records = _records(signatures)
+    pairs = np.empty(0, np.int64)
+    for keys in _keys(records):
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        for shift in range(1, _NEIGHBOURS + 1):
+            places = np.flatnonzero(_are_near(keys[:-shift], keys[shift:]))
+            first, second = order[places], order[places + shift]
+            found = (first * len(records) + second)[_match(records, first, records, second)]
+            pairs = np.union1d(pairs, found)
+    return np.stack(np.divmod(pairs, max(1, len(records))), axis=1)
+
+
+def _records(signatures: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(signatures, np.uint8).reshape(-1, SIGNATURE_BYTES).view(_RECORD)[:, 0]
+
+
+def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
+    """Locality-sensitive hashing: sorted by any one of these keys, copies are likely to lie side by side.
+
+    A key is a bucket above 16 bits of brightness. Only the nearest few rows are compared, so the time is that of
+    sorting, however alike the images are.
+    """
+    random = np.random.RandomState(0)
+    brightness = records["grey"].sum(1, dtype=np.uint64)
+
+    def key(columns: np.ndarray) -> np.ndarray:
+        bucket = np.zeros(len(records), np.uint64)
+        for column in columns:
+            bucket = (bucket ^ bucket >> np.uint64(29) ^ column) * np.uint64(0x9E3779B97F4A7C15)
+        return bucket >> np.uint64(16) << np.uint64(16) | brightness
+
+    yield key(records.view(np.uint64).reshape(len(records), SIGNATURE_BYTES // 8).T)
+    ninths = records["grey"].reshape(-1, 3, 2, 3, 2).sum((2, 4), dtype=np.uint16).reshape(-1, 9).T.copy()
+    for _ in range(_THUMBNAIL_TABLES):
+        yield key((ninths + random.randint(64, size=(9, 1)).astype(np.uint16)) // 64)
+    coarse = records["detail"][:, 0].T.copy()
+    for _ in range(_DETAIL_TABLES):
+        yield key(coarse & np.packbits(random.permutation(_BITS) < 22)[:, None])
+
+
+def _are_near(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.maximum(keys, others) - np.minimum(keys, others) <= 36 * 4  # one bucket, and within four grey levels
+
+
+def _match(records: np.ndarray, rows: np.ndarray, others: np.ndarray, other_rows: np.ndarray) -> np.ndarray:
+    same = np.zeros(len(rows), bool)
+    for start in range(0, len(rows), _PAIRS_AT_ONCE):
+        part = slice(start, start + _PAIRS_AT_ONCE)
+        same[part] = _are_one_image(records[rows[part]], others[other_rows[part]])
+    return same
+
+
+def _are_one_image(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The limits are a little above the errors that resizing and JPEG leave in real photos."""
+    side, subject_side = (np.minimum(one[name], other[name]).clip(1) for name in ("side", "subject_side"))
+    # Under 16 pixels, resizing changes an image more than one digit differs from the next.
+    resized = (one["side"] != other["side"]) & (side >= 16)
+
+    grey = one["grey"].astype(np.float32)
+    error = np.abs(grey - other["grey"])
+    limit = 1 + np.minimum(grey.std(1), 40) * (0.02 + resized * 2 / side)
+    same = ((error**2).mean(1) <= limit**2) & (error.max(1) <= 3 * limit)
+    same &= np.abs(one["colour"].astype(np.int16) - other["colour"]).max(1) <= 2 + limit
+
+    # More bits flip where detail is faint or has few pixels. Without a plain background, the thumbnail says enough.
+    faintness = 500 / np.maximum(one["strength"][:, 1], other["strength"][:, 1]).clip(1)
+    smallness = np.minimum(np.where(resized, 600, 200) / subject_side, np.where(subject_side < side / 2, 9, 24))
+    flips = _ONES[one["detail"] ^ other["detail"]].sum((1, 2))
+    return same & (flips <= 5 + faintness + smallness + 10 * (subject_side / side) ** 2)
+
+
+def _thumbnail(pixels: np.ndarray, box: tuple[float, float, float, float]) -> np.ndarray:
+    left, top, right, bottom = box
+    pixels = pixels[int(top) : int(np.ceil(bottom))]
+    # Averaging rows in NumPy first is several times faster than giving Pillow the whole image.
+    step = min(max(1, len(pixels) // _SIDE), 256)
+    rows = np.full((-(-len(pixels) // step), *pixels.shape[1:]), step // 2, np.uint16)
+    for first in range(step):
+        part = pixels[first::step]
+        rows[: len(part)] += part
+        rows[len(part) :] += pixels[-1]
+    rows //= step
+    box = (left, (top - int(top)) / step, right, (bottom - int(top)) / step)
+    image = Image.fromarray(rows.astype(np.uint8))
+    return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box), np.float32)
+
+
+def _bands(grey: np.ndarray) -> np.ndarray:
+    """Coarse and fine detail, as differences of Gaussian blurs."""
+    return np.diff(_BLURS @ grey @ _BLURS.transpose(0, 2, 1), axis=0)
+
+
+def _subject_span(detail: np.ndarray) -> tuple[float, float]:
+    """Where along one side the detail lies, from 0 to 1. It moves smoothly, so that a copy gives the same span."""
+    weights = detail + 1.0
+    weights /= weights.sum()
+    centre = weights @ _CENTRES
+    reach = min(0.5, 2.5 * np.sqrt(weights @ (_CENTRES - centre) ** 2))
+    centre = min(max(centre, reach), 1 - reach)
+    return centre - reach, min(1.0, centre + reach)
+
+
+def _block_means(values: np.ndarray, blocks: int) -> np.ndarray:
+    side = _SIDE // blocks
+    return values.reshape(blocks, side, -1).sum(1).reshape(blocks, blocks, side, -1).sum(2).ravel() / side**2

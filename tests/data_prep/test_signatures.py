@@ -1,0 +1,70 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.signatures import copies, seen_among, signature_of
+from tests.helpers import ROOT, contents
+from tests.samples import encoded, picture
+
+
+def scene(number, size=(192, 144)):
+    """Detail at every scale, as in a photo."""
+    random = np.random.default_rng(number)
+    layers = [Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)).resize(size) for n in (3, 9, 27)]
+    return Image.fromarray(np.mean(layers, axis=0).astype(np.uint8))
+
+
+def specimen(number):
+    """Always the same outline, in the same place on a plain background."""
+    image, outline = Image.new("RGB", (320, 320), "white"), Image.new("L", (80, 60))
+    ImageDraw.Draw(outline).ellipse((0, 0, 80, 60), 255)
+    image.paste(scene(number, outline.size), (120, 130), outline)
+    return image
+
+
+def saved_again(image, scale=1, quality=60):
+    smaller = image.resize((round(image.width * scale), round(image.height * scale)))
+    return Image.open(io.BytesIO(encoded(smaller, quality=quality)))
+
+
+def signatures(images):
+    return np.stack([signature_of(np.asarray(image.convert("RGB"))) for image in images])
+
+
+@pytest.mark.parametrize("make", [scene, specimen, lambda n: scene(n).point(lambda value: value // 4)])
+def test_copies_are_recognised_and_other_images_are_not(make):
+    images = [make(number) for number in range(24)]
+    known = signatures(images[:12])
+    for scale, quality in ((1, 60), (1 / 2, 75), (1 / 3, 90), (2, 90)):
+        seen = seen_among(signatures(saved_again(image, scale, quality) for image in images), known)
+        assert seen.tolist() == [True] * 12 + [False] * 12
+
+
+def test_small_flat_and_shifted_images_are_distinct():
+    images = [picture(label, number) for label in range(3) for number in range(100)]
+    images += [Image.new("RGB", (40, 30), (level, 90, 90)) for level in range(0, 256, 16)]
+    images += [scene(0).crop((left, 0, left + 160, 144)) for left in (0, 8, 16)]
+    assert not len(copies(signatures(images)))
+
+
+def test_all_copies_of_an_image_are_linked():
+    images = [scene(0), scene(1), saved_again(scene(0), 1 / 2), scene(0), scene(2)]
+    assert set(copies(signatures(images)).ravel()) == {0, 2, 3}
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 900), (900, 2), (49, 97)])
+def test_any_shape_has_a_signature(size):
+    known = signatures([picture(0, 0, size)])
+    assert known.shape == (1, 64)
+    assert seen_among(known, known).all()
+    assert not seen_among(known, known[:0]).any()
+
+
+def test_a_set_of_version_1_gives_signatures_and_stays_unchanged():
+    folder = ROOT / "tests" / "data" / "format-1" / "set"
+    before, split = contents(folder), ShardSet(folder).split("train")
+    assert np.array_equal(split.signatures(), [signature_of(split.pixels(row)) for row in range(len(split))])
+    assert contents(folder) == before
