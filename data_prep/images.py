@@ -1,6 +1,10 @@
 """Any image file into an upright, 8-bit RGB JPEG or PNG, and those back into pixels."""
 
+import errno
+import importlib.util
 import io
+import re
+import stat
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +14,10 @@ import simplejpeg
 import xxhash
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from longtail.data_prep.depth import deep_values, is_deep, to_8_bits
 from longtail.data_prep.manifest import JPEG, PNG
+from longtail.data_prep.metadata import JPEG_START, Shot, bare_jpeg, bare_png, shot_of
+from longtail.data_prep.signatures import signature_of
 
 MAX_PIXELS = 250_000_000
 MAX_SIDE = 65_500  # JPEG's own limit
@@ -20,12 +27,24 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM
 SUFFIXES = frozenset(
     f".{suffix}"
     for group in (
-        "jpg jpeg jpe jfif mpo png webp tif tiff bmp gif avif jp2 ppm pgm pbm",
-        "heic heif jxl dng cr2 cr3 nef arw orf raf rw2 dcm",
+        "jpg jpeg jpe jfif mpo png webp tif tiff bmp gif avif jp2 ppm pgm pbm heic heif hif",
+        "jxl dng cr2 cr3 nef arw orf raf rw2 dcm",
     )
     for suffix in group.split()
 )
-_JPEG_START = b"\xff\xd8"
+_HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
+_MOST_SPARE_BYTES = 32  # that a careless encoder leaves after a JPEG's last block
+_MOST_CLIPPED = 0.05  # the share of an image's values that may lie above the white level
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
@@ -36,12 +55,19 @@ class BadImage(Exception):
     """An image that is missing or cannot be read. The message is the reason."""
 
 
+class PassingFailure(BadImage):
+    """An image that could not be read this time, through no fault of its own."""
+
+
 class RegularImage(NamedTuple):
     data: bytes
     encoding: int
     height: int
     width: int
-    content: int
+    content: int  # a hash of the pixels
+    signature: bytes = b""
+    shot: Shot | None = None
+    peak: int | None = None  # the largest value, if the source had more than 8 bits
 
 
 def is_image_file(path: Path) -> bool:
@@ -50,7 +76,9 @@ def is_image_file(path: Path) -> bool:
     if not path.is_file():
         return False
     try:
-        Image.open(path, formats=FORMATS).close()
+        with path.open("rb") as file:
+            if not _HEIC_START.match(file.read(12)):
+                Image.open(file, formats=FORMATS)
     except (UnidentifiedImageError, ValueError):
         return False
     except (OSError, Image.DecompressionBombError):
@@ -65,45 +93,52 @@ def check_file_size(size: int) -> None:
 
 def read_image_file(path: Path) -> bytes:
     try:
-        if not path.is_file():
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
             raise BadImage("no such file")
-        check_file_size(path.stat().st_size)
+        check_file_size(status.st_size)
         return path.read_bytes()
-    except OSError as error:
-        raise BadImage(str(error.strerror)) from None
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_SUCH_FILE:
+            raise PassingFailure(str(error.strerror)) from None
+        raise BadImage("no such file") from None
 
 
-def regularise(data: bytes, short_side: int) -> RegularImage:
-    """The image as a person sees it, no larger than `short_side` (0: any size). An ordinary JPEG keeps its bytes."""
+def reads_heic() -> bool:
+    return importlib.util.find_spec("pillow_heif") is not None
+
+
+def regularise(data: bytes, short_side: int, white_level: int | None = None) -> RegularImage:
+    """An image file as a person sees it, without its metadata. An ordinary JPEG or PNG is not compressed again.
+
+    Args:
+        data: The file's bytes.
+        short_side: A larger image is shrunk to this. 0 is for never.
+        white_level: The value that becomes white in an image of more than 8 bits: a set's `Manifest.white_level`.
+
+    Raises:
+        BadImage: With the reason why the image cannot be used.
+    """
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        with _opened(data) as image:
             if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise Image.DecompressionBombError
-            too_large = 0 < short_side < min(image.size)
-            if not too_large and _is_ordinary(image):
-                try:
-                    return describe(data)
-                except ValueError:
-                    pass  # libjpeg-turbo objects to something; Pillow decides below whether the picture is whole
-            return describe(_encode(image, short_side if too_large else 0))
+            return _regular(image, data, short_side if short_side < min(image.size) else 0, white_level)
+    except BadImage:
+        raise
     except UnidentifiedImageError:
         raise BadImage("not an image in a format that can be read" if data else "empty file") from None
     except Image.DecompressionBombError:
         raise BadImage(f"over the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side") from None
     except Exception as error:  # decoders raise many kinds of error for damaged files
+        if _is_out_of_memory(error):
+            raise PassingFailure("out of memory") from None
         raise BadImage(f"cannot be decoded: {error}") from None
-
-
-def describe(data: bytes) -> RegularImage:
-    pixels = decode(data)
-    height, width, _ = pixels.shape
-    content = xxhash.xxh3_64_intdigest(pixels.data, seed=width)
-    return RegularImage(data, JPEG if data.startswith(_JPEG_START) else PNG, height, width, content)
 
 
 def decode(data: bytes, rows_needed: int | None = None) -> np.ndarray:
     """The pixels of a regular image. Below `rows_needed` they may be cut off."""
-    if not data.startswith(_JPEG_START):
+    if not data.startswith(JPEG_START):
         return np.array(Image.open(io.BytesIO(data), formats=["PNG"]))
     if rows_needed is None:
         return simplejpeg.decode_jpeg(data)
@@ -127,45 +162,91 @@ def _shortened(jpeg: bytes, height: int) -> bytes:
     return jpeg
 
 
-def _is_ordinary(image: Image.Image) -> bool:
-    return (
-        image.format in ("JPEG", "PNG")
-        and image.mode == "RGB"
-        and not image.has_transparency_data
-        and not any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
-        and image.getexif().get(ExifTags.Base.Orientation) not in range(2, 9)
-    )
+def _opened(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        if not _HEIC_START.match(data):
+            raise
+    if not reads_heic():
+        raise BadImage("HEIC needs the 'heic' extra: run pip install '.[heic]' in longtail's folder")
+    from pillow_heif import HeifImageFile
+
+    return HeifImageFile(io.BytesIO(data))
 
 
-def _encode(image: Image.Image, short_side: int) -> bytes:
-    was_lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF")
-    if short_side:
-        scale = short_side / min(image.size)
-        long_side = round(max(image.size) * scale)
-        image.draft(None, (2 * short_side, 2 * short_side))
-    ImageOps.exif_transpose(image, in_place=True)
-    image = _to_rgb(image)
-    if short_side:
-        size = (long_side, short_side) if image.width > image.height else (short_side, long_side)
-        return _saved(image.resize(size, Image.Resampling.BICUBIC), "JPEG", quality=90)
-    return _saved(image, "JPEG", quality=95, subsampling=0) if was_lossy else _saved(image, "PNG", compress_level=1)
+def _regular(image: Image.Image, data: bytes, shrink_to: int, white_level: int | None) -> RegularImage:
+    deep = is_deep(image)  # before anything loads the image
+    shot, peak = shot_of(image), None
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    ordinary = image.mode == "RGB" and not (shrink_to or deep or image.has_transparency_data or orientation in _TURNS)
+    was_lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
+    long_side = round(max(image.size) * shrink_to / min(image.size))
+    if shrink_to:
+        image.draft(None, (2 * shrink_to, 2 * shrink_to))
 
+    if ordinary and image.format == "PNG":
+        return _described(bare_png(data), np.asarray(image), shot)
+    if image.format in ("JPEG", "MPO") and (pixels := _checked_pixels(bare := bare_jpeg(data), image)) is not None:
+        if ordinary and image.format == "JPEG":
+            return _described(bare, pixels, shot)
+        image = Image.fromarray(pixels)
+        image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+    elif deep:
+        values = deep_values(image, data)
+        peak = max(0, int(np.ceil(values.max())))
+        if white_level and (values > white_level).mean() > _MOST_CLIPPED:
+            raise BadImage(f"has values up to {peak:,}, but white is {white_level:,} in the set's images")
+        image = to_8_bits(image, values, white_level)
+    else:
+        ImageOps.exif_transpose(image, in_place=True)
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to white
-        values = np.asarray(image)
-        white = (
-            65535
-            if image.mode.startswith("I;16")
-            else next((w for w in (1, 255, 65535) if values.max() <= w), values.max())
-        )
-        grey = np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if shrink_to:
+        size = (long_side, shrink_to) if image.width > image.height else (shrink_to, long_side)
+        data = _saved(image.resize(size, Image.Resampling.BICUBIC), "JPEG", quality=90)
+    else:
+        data = _saved(image, "JPEG", quality=95, subsampling=0) if was_lossy else _saved(image, "PNG", compress_level=1)
+    return _described(data, decode(data), shot, peak)
+
+
+def _described(data: bytes, pixels: np.ndarray, shot: Shot | None, peak: int | None = None) -> RegularImage:
+    height, width, _ = pixels.shape
+    content = xxhash.xxh3_64_intdigest(pixels.data, seed=width)
+    encoding = JPEG if data.startswith(JPEG_START) else PNG
+    return RegularImage(data, encoding, height, width, content, signature_of(pixels).tobytes(), shot, peak)
+
+
+def _checked_pixels(jpeg: bytes, image: Image.Image) -> np.ndarray | None:
+    """The RGB pixels at `image`'s size, or None if they are left to Pillow, which fills in damage without a word."""
+    is_cmyk = image.mode == "CMYK"
+    width, height = image.size if image.decoderconfig else (0, 0)  # type: ignore[attr-defined]
+    try:
+        pixels = simplejpeg.decode_jpeg(jpeg, "CMYK" if is_cmyk else "RGB", min_height=height, min_width=width)
+    except ValueError as objection:
+        if _is_out_of_memory(objection):
+            raise
+        if _is_damage(str(objection), jpeg):
+            raise BadImage("its JPEG data is corrupt or ends early") from None
+        return None
+    return None if is_cmyk else pixels
+
+
+def _is_damage(objection: str, jpeg: bytes) -> bool:
+    spare = re.search(r"(\d+) extraneous bytes before marker", objection)
+    if not spare:
+        return bool(re.search("corrupt|premature", objection, re.IGNORECASE))
+    # Damage makes the decoder finish early, with data to spare. Zeros that it never reached are only padding.
+    zeros = len(jpeg) - 2 - len(jpeg[:-2].rstrip(b"\0"))
+    return abs(int(spare[1]) - zeros) > _MOST_SPARE_BYTES
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(
+        re.search("(out of|insufficient) memory|memory alloc", str(error), re.I)
+    )
 
 
 def _saved(image: Image.Image, file_format: str, **options: int) -> bytes:

@@ -77,9 +77,10 @@ def test_stopping_the_decoder_early_changes_no_needed_pixel(rows, subsampling, p
 def test_real_odd_images(real_data):
     folder = real_data("odd_images.tar.gz")
     listed = [line.split(",")[0] for line in (folder / "manifest.csv").read_text().splitlines()[1:]]
-    listed.remove("derived/truncated.jpg")
-    with pytest.raises(BadImage):
-        regularise((folder / "derived/truncated.jpg").read_bytes(), 512)
+    for damaged in ("derived/truncated.jpg", "pillow/hopper_bad_exif.jpg"):  # the second decodes to a garbled picture
+        listed.remove(damaged)
+        with pytest.raises(BadImage):
+            regularise((folder / damaged).read_bytes(), 512)
     pixels = {name: decode(regularise((folder / name).read_bytes(), 512).data).astype(int) for name in listed}
     upright, flower = pixels["exif_orientation/Portrait_1.jpg"], pixels["derived/progressive.jpg"]
     assert all(np.abs(pixels[f"exif_orientation/Portrait_{n}.jpg"] - upright).mean() < 5 for n in range(9))
