@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.data_prep.images import read_image_file
-from longtail.data_prep.manifest import Reject
+from longtail.data_prep.manifest import Manifest, Reject
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -28,12 +28,24 @@ class Entry(NamedTuple):
     group: str | None = None  # entries with one value stay on one side of a holdout
 
 
+class Stored(NamedTuple):
+    """What a shard set already knows of one of its images."""
+
+    height: int
+    width: int
+    content: int
+    signature: bytes  # empty in a set of version 1
+    group: int
+    burst: int
+
+
 class Item(NamedTuple):
     """An entry on its way to a shard. It is pickled for a worker."""
 
     position: int
     load: Callable[[], bytes]
     bytes_held: int = 0
+    stored: Stored | None = None
 
 
 class Origin(ABC):
@@ -82,6 +94,7 @@ class Catalog:
     passed_over: int = 0
     rejected: list[Reject] = field(default_factory=list)  # such as an image with no label, or with several
     rejected_earlier: list[Reject] = field(default_factory=list)
+    sets: list[Manifest] = field(default_factory=list)  # of the shard sets among the sources
 
 
 def listed_file(root: Path, written: str) -> Path:
