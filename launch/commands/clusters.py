@@ -1,9 +1,13 @@
 """The commands for clusters."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from longtail.common.errors import UserError
+from longtail.common.machine import cache_folder
+from longtail.common.terminal import say, show, show_json, show_table
 from longtail.launch.commands.options import Cache, Data, Preset, RunOut, Seeds, Table, Vary, Words, Zero
 from longtail.trainer.engine.job import Job
 
@@ -68,4 +72,30 @@ def accelerate_config(
     print(configuration(name))
 
 
-COMMANDS = {"submit": submit, "accelerate-config": accelerate_config}
+def cache(
+    names: Annotated[
+        list[str] | None, Argument(metavar="[NAME]...", help="Only these entries, by the names that are listed.")
+    ] = None,
+    clear: Annotated[bool, Option("--clear", help="Delete them, except for sets that are in use.")] = False,
+    folder: Annotated[Path | None, Option("--cache", help="Default: ~/.cache/longtail.")] = None,
+    as_json: Annotated[bool, Option("--json")] = False,
+) -> None:
+    """List or clear the copies of sets and the computed features that are kept on this machine."""
+    from longtail.data_prep.cache import cache_entries, clear_cache
+
+    if clear:
+        freed, in_use = clear_cache(folder, names or ())
+        say(f"Freed {freed / 1e6:,.1f} MB.")
+        if in_use:
+            raise UserError(f"A run is using {', '.join(map(str, in_use))}. Clear that when the run has ended.")
+    entries = cache_entries(folder, () if clear else names or ())
+    rows = [(entry.folder.name, entry.origin, f"{entry.last_used:%Y-%m-%d %H:%M}", entry.bytes) for entry in entries]
+    if as_json:
+        show_json([dict(zip(("name", "origin", "last_used", "bytes"), row, strict=True)) for row in rows])
+    elif not clear:
+        if rows:
+            show_table(("name", "origin", "last used", "MB"), [(*row[:3], f"{row[3] / 1e6:,.1f}") for row in rows], 3)
+        show(f"{sum(entry.bytes for entry in entries) / 1e6:,.1f} MB in {folder or cache_folder()}")
+
+
+COMMANDS = {"submit": submit, "cache": cache, "accelerate-config": accelerate_config}

@@ -1,59 +1,63 @@
 import json
 import os
 import shutil
-import threading
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 import pytest
 from moto.server import ThreadedMotoServer
+from s3fs import S3FileSystem
 
 from longtail.common.errors import UserError
+from longtail.data_prep import remote
+from longtail.data_prep.cache import copies
 from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.staging import open_set
-from tests.helpers import LONGTAIL, SMALL, results, run_process
+from longtail.data_prep.staging import SCRATCH_VARIABLE, open_job_set, open_set
+from tests.data_prep.set_server import serving
+from tests.helpers import LONGTAIL, SMALL, contents, results, run_process
+
+SHARD = "train-000000.tar"
 
 
 @pytest.fixture
-def served(tiny_set, tmp_path):
-    """A copy of the set behind HTTP: its folder, its URL and the paths that were asked for."""
-    folder, asked = shutil.copytree(tiny_set, tmp_path / "served" / "set"), []
+def served(tiny_set, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.0001)
+    monkeypatch.setattr(remote, "HTTP_BLOCK_BYTES", 512)
+    with serving(shutil.copytree(tiny_set, tmp_path / "served")) as server:
+        yield server
 
-    class Handler(SimpleHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            super().do_GET()
 
-        def log_message(self, *arguments):
-            pass
+def assert_whole(copy, original):
+    for file in copy.manifest.files:
+        assert (copy.folder / file.name).read_bytes() == (original / file.name).read_bytes()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder.parent)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield folder, f"http://127.0.0.1:{server.server_port}/set", asked
-        server.shutdown()
+
+def without_split(folder, name):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["splits"][name]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
 def test_two_processes_of_a_node_fetch_each_file_once(served, tmp_path):
-    _, url, asked = served
+    url = served.url
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     with ThreadPoolExecutor(2) as pool:
         answers = list(
             pool.map(lambda _: run_process(*LONGTAIL, "inspect", url, "--verify", env=environment), range(2))
         )
     assert [answer.returncode for answer in answers] == [0, 0], answers
-    assert asked.count("/set/train-000000.tar") == 1
+    assert len(served.starts(SHARD)) == 1
 
 
 def test_training_from_a_url(cli, served, tmp_path):
-    folder, url, _ = served
+    folder, url = served.folder, served.url
     cli("train", "ce", "--data", url, "--cache", tmp_path / "cache", "--out", tmp_path / "run", *SMALL, "epochs=1")
     assert results(tmp_path / "run")["fingerprint"] == ShardSet(folder).manifest.fingerprint
 
 
 def test_a_damaged_download_is_named_and_never_kept(served, tmp_path):
-    folder, url, _ = served
+    folder, url = served.folder, served.url
     shard = folder / "val-000000.tar"
     whole = shard.read_bytes()
     shard.write_bytes(whole[::-1])
@@ -65,7 +69,7 @@ def test_a_damaged_download_is_named_and_never_kept(served, tmp_path):
 
 
 def test_a_manifest_cannot_lead_a_copy_out_of_the_cache(served, tmp_path):
-    folder, url, _ = served
+    folder, url = served.folder, served.url
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest["splits"]["train"]["shards"][0]["name"] = "../../escape"
     (folder / "manifest.json").write_text(json.dumps(manifest))
@@ -73,31 +77,161 @@ def test_a_manifest_cannot_lead_a_copy_out_of_the_cache(served, tmp_path):
         open_set(url, tmp_path / "cache")
 
 
+def test_a_busy_server_is_asked_again_but_a_missing_file_is_not(served, tmp_path):
+    served.faults = {"manifest.json": [503], SHARD: [503, 429, 502]}
+    assert_whole(open_set(served.url, tmp_path / "cache"), served.folder)
+    with pytest.raises(UserError, match="HTTP 404"):
+        open_set(served.url + "s", tmp_path / "cache")
+    assert len(served.starts("manifest.json")) == 3
+
+
+def test_attempts_that_get_further_are_not_counted(served, tmp_path):
+    served.faults = {SHARD: ["break"] * 12}
+    assert_whole(open_set(served.url, tmp_path / "cache"), served.folder)
+    assert served.starts(SHARD) == list(range(0, 13 * 1024, 1024))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_later_start_continues_within_a_file(served, tmp_path, ranges):
+    served.faults, served.ranges = {SHARD: ["break", *[503] * remote.ATTEMPTS]}, ranges
+    with pytest.raises(UserError, match="HTTP 503"):
+        open_set(served.url, tmp_path / "cache")
+    assert_whole(open_set(served.url, tmp_path / "cache"), served.folder)
+    assert served.starts(SHARD) == [0, *[1024] * (remote.ATTEMPTS + 1)]
+
+
+def test_a_damaged_beginning_is_fetched_again(served, tmp_path):
+    folder = open_set(served.url, tmp_path / "cache", splits=()).folder
+    (folder / f".{SHARD}.unfinished").write_bytes(b"x" * 9)
+    assert_whole(open_set(served.url, tmp_path / "cache"), served.folder)
+    assert served.starts(SHARD) == [9, 0]
+
+
+def test_only_silence_times_out(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "SILENCE_SECONDS", 1)
+    served.faults = {SHARD: ["trickle"], "val-000000.tar": ["silence"]}
+    assert_whole(open_set(served.url, tmp_path / "cache"), served.folder)
+    assert (served.starts(SHARD), served.starts("val-000000.tar")) == ([0], [0, 1024])
+
+
+def test_a_proxy_is_used(served, tmp_path, monkeypatch):
+    monkeypatch.setenv("http_proxy", served.url.removesuffix("/set"))
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert_whole(open_set(f"http://127.0.0.1:{closed.getsockname()[1]}/set", tmp_path / "cache"), served.folder)
+
+
+def test_only_the_splits_that_are_read_are_fetched(served, tmp_path):
+    copy = open_set(served.url, tmp_path / "cache", splits=["val", "no-such"])
+    assert len(copy.split("test")) == len(ShardSet(served.folder).split("test"))
+    assert {name[:4] for name, _ in served.asked} == {"mani", "val-", "val.", "test"}
+
+
+def test_a_new_version_fetches_only_files_with_new_checksums(served, tiny_set, tmp_path):
+    without_split(served.folder, "test")
+    old = open_set(served.url, tmp_path / "cache")
+    (old.folder / "val-000000.tar").write_bytes((old.folder / "val-000000.tar").read_bytes()[::-1])
+    shutil.copy(tiny_set / "manifest.json", served.folder)
+    assert_whole(open_set(served.url, tmp_path / "cache"), served.folder)
+    assert [len(served.starts(f"{split}-000000.tar")) for split in ("train", "val", "test")] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("name", [SHARD, "train.index.npy", "manifest.json"])
+def test_a_copy_mends_itself(tiny_set, tmp_path, name):
+    file = open_set(str(tiny_set), tmp_path).folder / name
+    file.unlink()
+    assert_whole(open_set(str(tiny_set), tmp_path), tiny_set)
+    file.write_bytes(file.read_bytes()[:100])
+    assert_whole(open_set(str(tiny_set), tmp_path), tiny_set)
+    file.write_bytes(file.read_bytes()[::-1])
+    assert not (copy := open_set(str(tiny_set), tmp_path)).damaged_files()
+    assert_whole(copy, tiny_set)
+
+
+def test_a_signature_is_sent_but_never_shown_or_stored(served, tmp_path, capsys, monkeypatch):
+    served.query, served.faults = "sig=secret", {SHARD: [503, "hang up"]}
+    open_set(served.url + "?sig=secret", tmp_path / "cache")
+    with pytest.raises(UserError, match="HTTP 403") as refusal:
+        open_set(served.url + "?sig=old-secret", tmp_path / "cache")
+    printed = capsys.readouterr().err
+    assert printed.count("Trying again") == 2
+    assert "secret" not in f"{printed} {refusal.value} {contents(tmp_path / 'cache')}"
+    monkeypatch.setenv(remote.SECRET_URL_VARIABLE, served.url + "?sig=secret")
+    assert_whole(open_set(served.url, tmp_path / "other"), served.folder)
+
+
 def test_without_room_a_job_reads_the_set_in_place(tiny_set, tmp_path, monkeypatch):
     monkeypatch.setattr("longtail.data_prep.staging.FREE_SHARE", 0)
-    assert open_set(str(tiny_set), tmp_path, only_if_room=True).folder == tiny_set
+    monkeypatch.setenv(SCRATCH_VARIABLE, str(tmp_path))
+    assert open_job_set(str(tiny_set), None).folder == tiny_set
+    assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="no room"):
         open_set(str(tiny_set), tmp_path)
 
 
-def test_a_set_on_s3(tiny_set, tmp_path, monkeypatch):
+def test_a_job_replaces_the_copies_that_nobody_is_using(tiny_set, photo_set, tmp_path, monkeypatch):
+    monkeypatch.setenv(SCRATCH_VARIABLE, str(tmp_path))
+    first = open_job_set(str(tiny_set), None)
+    second = open_job_set(str(photo_set), None).folder
+    assert set(copies(tmp_path)) == {first.folder, second}
+    open_job_set(str(tiny_set), None)
+    assert list(tmp_path.iterdir()) == [first.folder]
+
+
+def test_the_cache_command(cli, tiny_set, photo_set, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache = tmp_path / "longtail"
+    held, idle = open_set(str(tiny_set), cache), open_set(str(photo_set), cache).folder
+    (cache / "features" / "vit").mkdir(parents=True)
+    (cache / "features" / "vit" / "train.npy").write_bytes(bytes(123))
+    listed = {row["origin"]: row["bytes"] for row in json.loads(cli("cache", "--json").out)}
+    assert listed.keys() == {str(tiny_set), str(photo_set), "computed features"}
+    assert (listed["computed features"], listed[str(photo_set)]) == (123, sum(map(len, contents(idle).values())))
+    assert str(photo_set) in cli("cache").out
+    cli("cache", "--clear", "feature", fails="Did you mean 'features'")
+    cli("cache", "--clear", "features")
+    assert set(cache.iterdir()) == {held.folder, idle}
+    cli("cache", "--clear", fails=f"A run is using {held.folder}")
+    assert list(cache.iterdir()) == [held.folder]
+
+
+def test_clearing_leaves_the_users_own_files(cli, tiny_set, tmp_path):
+    for name in ("features", "0123456789abcdef"):
+        shutil.copytree(tiny_set, tmp_path / name)
+    before = contents(tmp_path)
+    open_set(str(tiny_set), tmp_path)
+    cli("cache", "--clear", "--cache", tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_private_and_public_sets_on_s3(tiny_set, tmp_path, monkeypatch):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     try:
         endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        settings = {
-            "ACCESS_KEY_ID": "x",
-            "SECRET_ACCESS_KEY": "x",
-            "ENDPOINT_URL": endpoint,
-            "DEFAULT_REGION": "us-east-1",
-        }
-        for name, value in (settings | {"EC2_METADATA_DISABLED": "true"}).items():
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        settings = {"ENDPOINT_URL": endpoint, "DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}
+        keys = {"ACCESS_KEY_ID": "x", "SECRET_ACCESS_KEY": "x"}
+        files = {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull}
+        for name, value in (settings | keys | files).items():
             monkeypatch.setenv(f"AWS_{name}", value)
         client = boto3.client("s3", endpoint_url=endpoint)
         client.create_bucket(Bucket="sets")
         for file in tiny_set.iterdir():
-            client.upload_file(str(file), "sets", f"tiny/{file.name}")
-        copy = open_set("s3://sets/tiny", tmp_path)
+            for access in ("private", "public-read"):
+                client.put_object(Body=file.read_bytes(), Bucket="sets", Key=f"{access}/{file.name}", ACL=access)
+        folder = open_set("s3://sets/private", tmp_path / "one", splits=()).folder
+        (folder / f".{SHARD}.unfinished").write_bytes((tiny_set / SHARD).read_bytes()[:99])
+        assert_whole(open_set("s3://sets/private", tmp_path / "one"), tiny_set)
+
+        for name in keys:
+            monkeypatch.delenv(f"AWS_{name}")
+        S3FileSystem.clear_instance_cache()
+        assert_whole(open_set("s3://sets/public-read", tmp_path / "other"), tiny_set)
+        with pytest.raises(UserError, match="Check your AWS credentials"):
+            open_set("s3://sets/private", tmp_path / "other")
     finally:
         server.stop()
-    assert copy.split("train").read(3) == ShardSet(tiny_set).split("train").read(3)

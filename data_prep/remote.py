@@ -1,0 +1,150 @@
+"""Reading a set's files from a path or a URL, through a store that may be slow, busy or briefly away."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import IO, Any
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential, wait_random
+
+from longtail.common.errors import UserError, require_extra
+from longtail.common.terminal import say
+
+# A batch job's arguments name a URL without its secrets, and this variable holds the whole of it.
+SECRET_URL_VARIABLE = "LONGTAIL_SECRET_URL"
+SILENCE_SECONDS = 60
+ATTEMPTS = 9  # in a row that bring no new byte: three minutes of pauses
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 60.0
+HTTP_BLOCK_BYTES = 256 << 10  # a broken connection loses at most this much
+BLOCK_BYTES = 8 << 20
+BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, ValueError)
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def without_secrets(location: str) -> str:
+    """`location` as it may be shown or stored: a URL loses its user, password and query."""
+    return re.sub(r"(?<=://)[^/]*@", "", location.partition("?")[0]) if is_url(location) else location
+
+
+class _PassingFailure(UserError):
+    """Worth another attempt."""
+
+
+class Store:
+    """The folder or URL that holds a set's files. No message of it repeats a URL's secrets."""
+
+    def __init__(self, location: str) -> None:
+        secret = os.environ.get(SECRET_URL_VARIABLE, "")
+        self._location = secret if without_secrets(secret) == location else location
+        self.shown = without_secrets(location)
+        self._scheme = location.partition("://")[0].lower() if is_url(location) else None
+        self._options: dict[str, Any] = {}
+        if self._scheme:
+            require_extra({"http": "requests", "https": "requests", "s3": "s3fs"}.get(self._scheme, "fsspec"), "remote")
+
+    def append(
+        self, name: str, target: IO[bytes], limit: int, attempts: int = ATTEMPTS, cancel: threading.Event | None = None
+    ) -> None:
+        """Write the file `name`, from byte `target.tell()` on, until it ends, passes `limit` or is cancelled."""
+        cancel = cancel or threading.Event()
+
+        def attempt() -> bool:
+            start = target.tell()
+            try:
+                with closing(self._blocks(name, start)) as blocks:  # type: ignore[type-var]
+                    while target.tell() <= limit and not cancel.is_set() and (block := next(blocks, b"")):
+                        target.write(block)
+            except _PassingFailure:
+                if target.tell() == start:
+                    raise
+                return False  # it got further, so the count of attempts starts again
+            return True
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(_PassingFailure),
+            stop=stop_after_attempt(attempts),
+            wait=wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS) + wait_random(0, FIRST_PAUSE_SECONDS),
+            before_sleep=_say_pause,
+            sleep=cancel.wait,  # type: ignore[arg-type]
+            reraise=True,
+        )
+        while not retrying(lambda: cancel.is_set() or attempt()):
+            pass
+
+    def _blocks(self, name: str, start: int) -> Iterator[bytes]:
+        try:
+            if self._scheme in ("http", "https"):
+                yield from self._http_blocks(name, start)
+            else:
+                with self._open(name) as file:
+                    if start:
+                        file.seek(start)
+                    while block := file.read(BLOCK_BYTES):
+                        yield block
+        except UserError:
+            raise
+        except Exception as error:  # each back end has errors of its own
+            raise self._failure(name, self._cause(error), not isinstance(error, LASTING_ERRORS)) from None
+
+    def _http_blocks(self, name: str, start: int) -> Iterator[bytes]:
+        import requests
+
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+        with requests.get(self._url(name), headers=headers, stream=True, timeout=SILENCE_SECONDS) as answer:
+            if answer.status_code == 416:  # there is nothing after `start`
+                return
+            if not answer.ok:
+                status = answer.status_code
+                raise self._failure(name, f"HTTP {status} {answer.reason}", status in BUSY_STATUSES)
+            known = 0 if answer.status_code == 206 else start  # a server may ignore the range
+            for block in answer.iter_content(HTTP_BLOCK_BYTES):
+                if len(block) > known:
+                    yield block[known:]
+                known = max(0, known - len(block))
+
+    def _open(self, name: str) -> IO[bytes]:
+        if not self._scheme:
+            return (Path(self._location) / name).open("rb")
+        import fsspec
+
+        options = self._options
+        try:
+            file_system, path = fsspec.url_to_fs(self._url(name), **options)
+            return file_system.open(path, "rb")
+        except Exception as error:
+            refused = isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError"
+            if self._scheme != "s3" or not refused or options:
+                raise
+        self._options = {"anon": True}  # a public bucket serves requests that are not signed
+        try:
+            return self._open(name)
+        except PermissionError:
+            self._options = {}
+            raise self._failure(name, "access is denied. Check your AWS credentials", passing=False) from None
+
+    def _url(self, name: str) -> str:
+        base, mark, query = self._location.partition("?")
+        return f"{base.rstrip('/')}/{name}{mark}{query}"
+
+    def _cause(self, error: BaseException) -> str:
+        # A back end's own words may repeat the URL, or a signed one that it was redirected to.
+        if self.shown == self._location and self._scheme not in ("http", "https"):
+            return f"{type(error).__name__} {error}"
+        while inner := error.__cause__ or error.__context__:
+            error = inner
+        return getattr(error, "strerror", None) or type(error).__name__
+
+    def _failure(self, name: str, cause: str, passing: bool) -> UserError:
+        return (_PassingFailure if passing else UserError)(f"Cannot copy {name} from {self.shown}: {cause}.")
+
+
+def _say_pause(state: RetryCallState) -> None:
+    assert state.outcome
+    say(f"{state.outcome.exception()} Trying again in {state.upcoming_sleep:.0f} s.")
