@@ -3,42 +3,71 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longtail.trainer.load.randaugment import randaugment
+from longtail.trainer.load.colours import greyscale, jittered
+from longtail.trainer.load.operations import GREY, apply_operations
+from longtail.trainer.load.policies import autoaugment, randaugment
 from longtail.trainer.load.transfer import to_device
+from longtail.trainer.load.warps import matrices, warped
 from longtail.trainer.settings.images import Augment
 
-LUMA = (0.299, 0.587, 0.114)
+BLACK = (0, 0, 0)
 
 
-def augmented(images: Tensor, augment: Augment, random: np.random.Generator, total: int, local: slice) -> Tensor:
-    """`images`, the slice `local` of `total`, come as images × height × width × 3 and leave channels first."""
+def augmented(
+    images: Tensor,
+    augment: Augment,
+    random: np.random.Generator,
+    total: int,
+    local: slice,
+    background: tuple[int, ...] = BLACK,
+) -> Tensor:
+    """`images`, the slice `local` of `total`, come as images × side × side × 3 and leave channels first.
+
+    They may be changed in place. Rotation uncovers `background`, or with `crop: pad` the black of its padding.
+    """
 
     def uniform(columns: int) -> np.ndarray:
         return random.random((total, columns), np.float32)[local]
 
-    choices = uniform(3)
-    mirrored = (choices[:, 0] < 0.5) & augment.mirror
+    def by_chance(probability: float) -> np.ndarray:
+        return np.flatnonzero(uniform(1) < probability)
+
+    side, choices = images.shape[1], uniform(3)
     if augment.crop == "pad" and augment.padding:
         offsets = (choices[:, 1:] * (2 * augment.padding + 1)).astype(np.int64)
-        images = _shifted(images, augment.padding, offsets)
+        images, background = _shifted(images, augment.padding, offsets), BLACK
     images = images.permute(0, 3, 1, 2)
-    if mirrored.any():
-        change_rows(images, np.flatnonzero(mirrored), lambda chosen: chosen.flip(3))
+    if augment.mirror:
+        _change_rows(images, np.flatnonzero(choices[:, 0] < 0.5), lambda chosen: chosen.flip(3))
+    if augment.vertical_flip:
+        _change_rows(images, by_chance(0.5), lambda chosen: chosen.flip(2))
+    if augment.rotation:
+        images.copy_(_rotated(images, augment.rotation * (2 * uniform(1)[:, 0] - 1), background))
+    if augment.autoaugment:
+        for operations in autoaugment(uniform(5), augment.autoaugment, side):
+            apply_operations(images, *operations)
     for _ in range(augment.randaugment_ops):
-        for rows, operation in randaugment(uniform(2), augment.randaugment_magnitude):
-            change_rows(images, rows, operation)
-    if augment.jitter:
-        images = _jittered(images, 1 + augment.jitter * (2 * uniform(3) - 1))
+        deviation = augment.randaugment_deviation
+        magnitudes = augment.randaugment_magnitude + (deviation and random.normal(0, deviation, total)[local])
+        apply_operations(images, *randaugment(uniform(2), magnitudes, side))
+    if augment.jitter or augment.hue:
+        factors = 1 + augment.jitter * (2 * uniform(3) - 1)
+        turns = augment.hue * (2 * uniform(1)[:, 0] - 1) if augment.hue else None
+        rows = by_chance(augment.jitter_probability) if augment.jitter_probability < 1 else np.arange(len(images))
+        _change_rows(images, rows, lambda some: jittered(some, factors[rows], None if turns is None else turns[rows]))
+    if augment.greyscale:
+        _change_rows(images, by_chance(augment.greyscale), greyscale)
     if augment.cutout:
-        images = _cut_out(images, augment.cutout, uniform(2))
+        _cut_out(images, augment.cutout, uniform(2), GREY if augment.cutout_fill == "grey" else 0)
     return images
 
 
-def change_rows(images: Tensor, rows: np.ndarray, change: Callable[[Tensor], Tensor]) -> None:
+def _change_rows(images: Tensor, rows: np.ndarray, change: Callable[[Tensor], Tensor]) -> None:
+    if not len(rows):
+        return
     packed, index = images.permute(0, 2, 3, 1), to_device(rows, images.device)
     changed = change(packed.index_select(0, index).permute(0, 3, 1, 2))
     packed.index_copy_(0, index, changed.permute(0, 2, 3, 1))
@@ -53,19 +82,13 @@ def _shifted(images: Tensor, padding: int, offsets: np.ndarray) -> Tensor:
     return windows[image, top, left].view(images.shape)
 
 
-def _jittered(images: Tensor, factors: np.ndarray) -> Tensor:
-    brightness, contrast, saturation = to_device(factors.T, images.device)[:, :, None, None, None]
-
-    def grey(colour: Tensor) -> Tensor:
-        return LUMA[0] * colour[:, 0:1] + LUMA[1] * colour[:, 1:2] + LUMA[2] * colour[:, 2:3]
-
-    colour = (images * brightness).clamp_(0, 255)
-    colour = torch.lerp(grey(colour).mean((2, 3), keepdim=True), colour, contrast).clamp_(0, 255)
-    return torch.lerp(grey(colour), colour, saturation).clamp_(0, 255).round_().to(torch.uint8)
+def _rotated(images: Tensor, degrees: np.ndarray, background: tuple[int, ...]) -> Tensor:
+    fill = to_device(np.array(background, np.float32), images.device)[:, None, None]
+    return warped(images.contiguous(), matrices("rotate", degrees, images.shape[-1]), "bilinear", fill).round_()
 
 
-def _cut_out(images: Tensor, share: float, centres: np.ndarray) -> Tensor:
+def _cut_out(images: Tensor, share: float, centres: np.ndarray, fill: int) -> None:
     side = images.shape[-1]
     inside = np.abs(np.arange(side) + 0.5 - side * centres[:, :, None]) < share * side / 2
     rows, columns = to_device(inside, images.device).unbind(1)
-    return images.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], 128)
+    images.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], fill)

@@ -22,7 +22,10 @@ BATCHES_PER_PASS = 256
 
 
 class PlannedCrop(ResizedCropRGBImageDecoder):
-    """FFCV's decoder, given rows of (sample, top, left, height, width) where it expects sample numbers."""
+    """FFCV's decoder, given rows of a sample and its boxes where it expects sample numbers.
+
+    A box is top, left, height and width. A sample's views lie one below the other in its output image.
+    """
 
     get_crop_generator = None
 
@@ -41,8 +44,11 @@ class PlannedCrop(ResizedCropRGBImageDecoder):
                     pixels = scratch[at].reshape(-1)[: 3 * height * width].reshape(height, width, 3)
                 else:
                     pixels = data.reshape(height, width, 3)
-                top, left = draws[at, 1], draws[at, 2]
-                resize(pixels, top, top + draws[at, 3], left, left + draws[at, 4], batch[at])
+                size = batch.shape[2]
+                for view in range(batch.shape[1] // size):
+                    box = draws[at, 1 + 4 * view : 5 + 4 * view]
+                    square = batch[at, view * size : (view + 1) * size]
+                    resize(pixels, box[0], box[0] + box[2], box[1], box[1] + box[3], square)
             return batch[: len(draws)]
 
         decode.is_parallel = True  # type: ignore[attr-defined]
@@ -52,14 +58,14 @@ class PlannedCrop(ResizedCropRGBImageDecoder):
 class BetonReader:
     """Keep one for a whole run: FFCV compiles its pipeline for each loader."""
 
-    def __init__(self, store: ImageStore, size: int, batch_size: int, threads: int) -> None:
-        self.store = store
+    def __init__(self, store: ImageStore, size: int, views: int, batch_size: int, threads: int) -> None:
+        self.store, self.size, self.views = store, size, views
         torch_threads = torch.get_num_threads()
         self.loader = Loader(
             str(store.shards[0]),
             batch_size,
             num_workers=min(max(1, threads), usable_cores()),
-            pipelines={"image": [PlannedCrop((size, size))], "label": None},
+            pipelines={"image": [PlannedCrop((views * size, size))], "label": None},
             drop_last=False,
         )
         torch.set_num_threads(torch_threads)  # FFCV sets it to its own number
@@ -71,8 +77,8 @@ class BetonReader:
             # FFCV's batches are of one size, so a short request is filled up with repeats.
             draws = np.concatenate(
                 [
-                    np.resize(np.column_stack([rows, boxes]), (self.loader.batch_size, 5))
-                    for rows, boxes in some
+                    np.resize(np.column_stack([rows, *boxes]), (self.loader.batch_size, 1 + 4 * self.views))
+                    for rows, boxes, _ in some
                     if boxes is not None
                 ]
             )
@@ -84,7 +90,8 @@ class BetonReader:
                     torch.set_num_threads(torch_threads)
                     for row in request.rows.tolist():
                         self.store.read(row)  # FFCV decodes damaged bytes without a word
-                    yield torch.from_numpy(batch[: len(request.rows)].copy())  # it will write over its buffer
+                    views = batch[: len(request.rows)].reshape(-1, self.views, self.size, self.size, 3).swapaxes(0, 1)
+                    yield torch.from_numpy(views.copy())  # FFCV will write over its buffer
             finally:
                 batches.close()
                 batches.join()

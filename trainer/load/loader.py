@@ -1,10 +1,11 @@
 """This process's batches, for training and for evaluation."""
 
+import math
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import cached_property
-from itertools import tee
+from itertools import chain, tee
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from torch import Tensor
 from longtail.data_prep.shard_set import ImageStore
 from longtail.data_prep.sharding.beton import require_ffcv
 from longtail.trainer.load.augment import augmented
-from longtail.trainer.load.decoding import Decoder, Request, decoded, decoded_on_device
+from longtail.trainer.load.boxes import random_boxes
+from longtail.trainer.load.decoding import FIVE_CROPS, Decoder, Request, decoded_on_device
+from longtail.trainer.load.resizing import BatchCropper
 from longtail.trainer.load.transfer import copied, to_device
-from longtail.trainer.load.views import random_boxes
+from longtail.trainer.load.workers import MAX_VIEWS, affordable_workers, decoded_by_workers
 from longtail.trainer.plan.plan import Step
 from longtail.trainer.plan.seeds import Purpose
 from longtail.trainer.settings.images import Augment, Preprocessing
@@ -24,10 +27,14 @@ from longtail.trainer.settings.images import Augment, Preprocessing
 MAX_WORKERS = 16
 RESIDENT_SIDE = 64
 RESIDENT_BYTES = 2 << 30
-IMAGES_PER_REQUEST = 64  # small, so that every worker helps with a large batch and shared memory stays modest
+
+# Answers each request with views × rows × size × size × 3 bytes on the device.
+Source = Callable[[Iterable[Request]], Generator[Tensor]]
 
 
 class Loader:
+    """Batches of a store's images as uint8 on the device. Small images are decoded once and then stay there."""
+
     def __init__(
         self,
         store: ImageStore,
@@ -38,14 +45,13 @@ class Loader:
         overlap_copies: bool = False,
         gpu_decode: bool = False,
     ) -> None:
-        self.store, self.size, self.device, self.workers = store, size, device, workers
-        self.overlap_copies, self.gpu_decode = overlap_copies, gpu_decode
+        self.store, self.size, self.preprocessing, self.device = store, size, preprocessing, device
+        self.workers, self.overlap_copies, self.gpu_decode = affordable_workers(workers), overlap_copies, gpu_decode
         self._decoder = Decoder(store, size, preprocessing)
-        self._is_small = size <= RESIDENT_SIDE and len(store) * size**2 * 3 <= RESIDENT_BYTES
-        self._beton_readers: dict[int, Any] = {}
+        self._beton_readers: dict[tuple[int, int], Any] = {}
 
     def training(self, steps: Iterable[Step], local: slice, augment: Augment) -> Generator[tuple[Step, Tensor]]:
-        """Each step with its slice `local`, augmented, as uint8 images × 3 × height × width on the device."""
+        """Each step with its slice `local`, augmented, as images × 3 × size × size."""
         with closing(self.views(steps, local, [augment])) as batches:
             yield from ((step, images) for step, (images,) in batches)
 
@@ -53,74 +59,133 @@ class Loader:
         self, steps: Iterable[Step], local: slice, augments: Sequence[Augment]
     ) -> Generator[tuple[Step, list[Tensor]]]:
         """As `training`, with one batch for each of `augments`. View 0 is the batch that `training` gives."""
-        steps, ahead = tee(steps)
-        steps, also_ahead = tee(steps)
-        centres = self._centres(step.rows[local] for step in ahead for one in augments if one.crop == "pad")
-        crops = self._crops(
-            Request(step.rows[local], self._boxes(step, one, view)[local])
-            for step in also_ahead
-            for view, one in enumerate(augments)
-            if one.crop == "resized"
-        )
-        with closing(centres), closing(crops):
-            for step in steps:
+        resized = {view: augment for view, augment in enumerate(augments) if augment.crop == "resized"}
+        # Crops and the centre come in one request where they have the same source, so an image is decoded once.
+        sources = [self._crop_source] * bool(resized) + [self._centre_source] * (len(resized) < len(augments))
+        sources = list(dict.fromkeys(sources))
+
+        def requests(source: Source, ahead: Iterable[Step]) -> Iterator[Request]:
+            wants_centre = len(resized) < len(augments) and source == sources[-1]
+            for step in ahead:
+                boxes = self._boxes(step, resized)[:, local] if resized and source == sources[0] else None
+                yield Request(step.rows[local], boxes, int(wants_centre))
+
+        steps, *aheads = tee(steps, 1 + len(sources))
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(closing(source(requests(source, ahead))))
+                for source, ahead in zip(sources, aheads, strict=True)
+            ]
+            for step, *answers in zip(steps, *streams, strict=True):
+                plain = [images for answer in answers for images in answer]
                 views = []
-                for view, one in enumerate(augments):
-                    images = next(centres if one.crop == "pad" else crops)
-                    views.append(augmented(images, one, step.random(Purpose.AUGMENT, view), len(step.rows), local))
+                for view, augment in enumerate(augments):
+                    images = plain.pop(0) if view in resized else plain[-1].clone()
+                    random, fill = step.random(Purpose.AUGMENT, view), self.preprocessing.mean_colour
+                    views.append(augmented(images, augment, random, len(step.rows), local, fill))
                 yield step, views
 
     def evaluation(self, batches: Iterable[np.ndarray]) -> Generator[Tensor]:
-        with closing(self._centres(batches)) as centres:
-            yield from (images.permute(0, 3, 1, 2) for images in centres)
+        """Each batch of rows as `predict` sees it: as `centres`, or with `five_crops` images × 5 × 3 × size × size."""
+        if not self.preprocessing.five_crops:
+            yield from self.centres(batches)
+            return
+        with closing(self._from_cpu(Request(rows, fixed=FIVE_CROPS) for rows in batches)) as answers:
+            yield from (views.transpose(0, 1).contiguous().permute(0, 1, 4, 2, 3) for views in answers)
 
-    def _boxes(self, step: Step, augment: Augment, view: int) -> np.ndarray:
-        index = self.store.index[step.rows]
-        return random_boxes(index["height"], index["width"], augment.min_area, step.random(Purpose.CROP, view))
+    def centres(self, batches: Iterable[np.ndarray]) -> Generator[Tensor]:
+        """Each batch of rows without augmentation, as images × 3 × size × size."""
+        with closing(self._centre_source(Request(rows, fixed=1) for rows in batches)) as answers:
+            yield from (views[0].permute(0, 3, 1, 2) for views in answers)
+
+    def _boxes(self, step: Step, augments: dict[int, Augment]) -> np.ndarray:
+        index, fit = self.store.index[step.rows], self.preprocessing.fit
+        return np.stack(
+            [
+                random_boxes(index["height"], index["width"], augment.min_area, step.random(Purpose.CROP, view), fit)
+                for view, augment in augments.items()
+            ]
+        )
+
+    @property
+    def _centre_source(self) -> Source:
+        """Never FFCV or nvJPEG, so that evaluation and `predict` see the same pixels."""
+        return self._from_resident_centres if self._can_hold(self.size) else self._from_cpu
+
+    @property
+    def _crop_source(self) -> Source:
+        if self.gpu_decode:
+            return self._from_nvjpeg
+        # FFCV cannot pad, and knows nothing of the images that a run generates.
+        if [shard.suffix for shard in self.store.shards] == [".beton"] and self.preprocessing.fit != "pad":
+            return self._from_ffcv
+        heights, widths = self.store.index["height"], self.store.index["width"]
+        side = int(heights.max(initial=0))
+        is_uniform = (heights == side).all() and (widths == side).all()
+        # BatchCropper is exact only down to half the size.
+        is_small = self._can_hold(side) and self._can_hold(self.size) and side <= 2 * self.size
+        return self._from_resident_images if is_uniform and is_small else self._from_cpu
+
+    def _can_hold(self, side: int) -> bool:
+        return side <= RESIDENT_SIDE and len(self.store) * side**2 * 3 <= RESIDENT_BYTES
 
     @cached_property
-    def _resident(self) -> Tensor:
-        with closing(self._streamed([Request(np.arange(len(self.store)))], workers=0)) as images:
-            return next(images)
+    def _resident_centres(self) -> Tensor:
+        return self._decoder(Request(np.arange(len(self.store)), fixed=1)).to(self.device)
 
-    def _centres(self, batches: Iterable[np.ndarray]) -> Generator[Tensor]:
-        if self._is_small:
-            yield from (self._resident.index_select(0, to_device(rows, self.device)) for rows in batches)
-        else:
-            yield from self._streamed(map(Request, batches), self.workers)
+    @cached_property
+    def _resident_images(self) -> Tensor:
+        return torch.from_numpy(np.stack([self.store.pixels(row) for row in range(len(self.store))])).to(self.device)
 
-    def _crops(self, requests: Iterable[Request]) -> Generator[Tensor]:
-        if self.gpu_decode:
-            yield from decoded_on_device(self.store, requests, self.size, self.device)
-        else:
-            yield from self._streamed(requests, self.workers)
+    def _from_resident_centres(self, requests: Iterable[Request]) -> Generator[Tensor]:
+        for request in requests:
+            yield self._resident_centres[0].index_select(0, to_device(request.rows, self.device))[None]
 
-    def _streamed(self, requests: Iterable[Request], workers: int) -> Generator[Tensor]:
-        piece_counts: deque[int] = deque()
+    def _from_resident_images(self, requests: Iterable[Request]) -> Generator[Tensor]:
+        cropped = BatchCropper(self._resident_images.shape[1], self.size, self.device)
+        for rows, boxes, _ in requests:
+            assert boxes is not None
+            images = self._resident_images.index_select(0, to_device(np.tile(rows, len(boxes)), self.device))
+            yield cropped(images, boxes.reshape(-1, 4)).unflatten(0, boxes.shape[:2])
 
-        def pieces() -> Iterator[Request]:
-            for rows, boxes in requests:
-                cuts = np.array_split(np.arange(len(rows)), -(-len(rows) // IMAGES_PER_REQUEST))
-                piece_counts.append(len(cuts))
-                yield from (Request(rows[cut], None if boxes is None else boxes[cut]) for cut in cuts)
+    def _from_nvjpeg(self, requests: Iterable[Request]) -> Generator[Tensor]:
+        yield from decoded_on_device(self._decoder, requests, self.device)
 
-        arriving = copied(self._decoded(pieces(), workers), self.device, self.overlap_copies)
-        for first in arriving:
-            rest = [next(arriving) for _ in range(piece_counts.popleft() - 1)]
-            yield torch.cat([first, *rest]) if rest else first
+    def _from_cpu(self, requests: Iterable[Request]) -> Generator[Tensor]:
+        if not self.workers:
+            yield from copied(map(self._decoder, requests), self.device, self.overlap_copies)
+            return
+        pin = self.device.type == "cuda"
+        yield from self._in_pieces(requests, lambda some: decoded_by_workers(self._decoder, some, self.workers, pin))
 
-    def _decoded(self, requests: Iterator[Request], workers: int) -> Iterator[Tensor]:
-        peek, requests = tee(requests)
-        first = next(peek, None)
-        del peek
-        # Centres never go through FFCV, so that evaluation and `predict` see the same pixels. Nor do generated images.
-        if first is None or first.boxes is None or [shard.suffix for shard in self.store.shards] != [".beton"]:
-            return decoded(self._decoder, requests, workers, pin=self.device.type == "cuda")
+    def _from_ffcv(self, requests: Iterable[Request]) -> Generator[Tensor]:
         require_ffcv()
         threads = torch.get_num_threads()
         from longtail.trainer.load.beton import BetonReader
 
         torch.set_num_threads(threads)  # importing FFCV sets it to one
-        if len(first.rows) not in self._beton_readers:
-            self._beton_readers[len(first.rows)] = BetonReader(self.store, self.size, len(first.rows), workers)
-        return self._beton_readers[len(first.rows)].decoded(requests)
+
+        def decoded(pieces: Iterator[Request]) -> Generator[Tensor]:
+            if (first := next(pieces, None)) is not None:
+                shape = first.views, len(first.rows)
+                if shape not in self._beton_readers:
+                    self._beton_readers[shape] = BetonReader(self.store, self.size, *shape, self.workers)
+                yield from self._beton_readers[shape].decoded(chain([first], pieces))
+
+        yield from self._in_pieces(requests, decoded)
+
+    def _in_pieces(self, requests: Iterable[Request], decoded: Callable[..., Generator[Tensor]]) -> Generator[Tensor]:
+        """Has each request decoded in pieces of up to MAX_VIEWS views, and joins those on the device."""
+        piece_counts: deque[int] = deque()
+
+        def pieces() -> Iterator[Request]:
+            for request in requests:
+                count = math.ceil(len(request.rows) / (MAX_VIEWS // request.views))
+                piece_counts.append(count)
+                yield from map(request.part, np.array_split(np.arange(len(request.rows)), count))
+
+        with closing(decoded(pieces())) as answers:
+            arriving = copied(answers, self.device, self.overlap_copies)
+            for first in arriving:
+                rest = [next(arriving) for _ in range(piece_counts.popleft() - 1)]
+                yield torch.cat([first, *rest], dim=1) if rest else first

@@ -1,53 +1,84 @@
-"""The part of an image that a network sees: a random box in training, the centre otherwise."""
+"""One decoded image as the square that a network sees: a random box in training, a fixed view otherwise."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from longtail.trainer.load.boxes import regions
 from longtail.trainer.settings.images import Preprocessing
 
-MAX_ASPECT = 4 / 3
-ATTEMPTS = 10
+# Where a crop lies, as shares of the room that there is above and to the left of it.
+CENTRE = (0.5, 0.5)
+CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
 
 
-def random_boxes(heights: np.ndarray, widths: np.ndarray, min_area: float, random: np.random.Generator) -> np.ndarray:
-    """Top, left, height and width for each image, distributed as in the usual random resized crop."""
-    sides = np.stack([heights, widths]).astype(np.int64)
-    area = sides.prod(0) * random.uniform(min_area, 1, (ATTEMPTS, len(heights)))
-    aspect = np.exp(random.uniform(-math.log(MAX_ASPECT), math.log(MAX_ASPECT), area.shape))
-    tries = np.sqrt([area / aspect, area * aspect]).round().astype(np.int64)
-    fits = ((tries > 0) & (tries <= sides[:, None])).all(0)
-    widest_allowed = np.minimum(sides, (sides[::-1] * MAX_ASPECT).round().astype(np.int64))
-    size = np.where(fits.any(0), tries[:, fits.argmax(0), np.arange(len(heights))], widest_allowed)
-    corner = np.where(fits.any(0), random.integers(sides - size + 1), (sides - size) // 2)
-    return np.concatenate([corner, size]).T
-
-
-def resized_box(pixels: np.ndarray, box: list[int], size: int) -> np.ndarray:
-    top, left, height, width = box
-    # Torch's vectorised antialiasing takes packed channels-last bytes; any other layout is three times slower.
-    crop = torch.from_numpy(np.ascontiguousarray(pixels[top : top + height, left : left + width]))
-    resized = F.interpolate(crop[None].permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True)
-    return resized[0].permute(1, 2, 0).numpy()
+def evaluation_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> np.ndarray:
+    """What evaluation and prediction show a network: `centre_view`, or with `five_crops` a stack of five views."""
+    if preprocessing.five_crops:
+        return np.stack([_cropped(pixels, size, preprocessing, place) for place in (CENTRE, *CORNERS)])
+    return centre_view(pixels, size, preprocessing)
 
 
 def centre_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> np.ndarray:
-    """The short side to `size / crop_fraction`, then the central square, without computing what is cut off."""
+    """Height × width × 3 bytes as size × size × 3, by `preprocessing.fit`."""
+    if preprocessing.fit == "crop":
+        return _cropped(pixels, size, preprocessing, CENTRE)
+    if preprocessing.fit == "squash":
+        return _resized(pixels, size, size, preprocessing)
+    height, width = (max(1, round(side * size / max(pixels.shape[:2]))) for side in pixels.shape[:2])
+    top, left = (size - height) // 2, (size - width) // 2
+    square = np.tile(np.array(preprocessing.mean_colour, np.uint8), (size, size, 1))
+    square[top : top + height, left : left + width] = _resized(pixels, height, width, preprocessing)
+    return square
+
+
+def describe_preprocessing(size: int, preprocessing: Preprocessing) -> dict[str, Any]:
+    """`evaluation_view` and the normalisation as plain JSON. docs/images.md follows it with Pillow alone."""
+    particular = {
+        "crop": {"resize_short_side": _short_side(size, preprocessing)},
+        "pad": {"crop_fraction": 1.0, "fill": list(preprocessing.mean_colour)},
+        "squash": {"crop_fraction": 1.0},
+    }
+    return preprocessing.model_dump(mode="json") | {"image_size": size} | particular[preprocessing.fit]
+
+
+def draw_box(pixels: np.ndarray, box: list[int], square: np.ndarray, preprocessing: Preprocessing) -> None:
+    """Fill `square` with a box of the image, resized. What lies past the image's edges takes the mean colour."""
+    source, target = regions(box, pixels.shape[0], pixels.shape[1], len(square))
+    shape = square[target].shape
+    if shape != square.shape:
+        square[:] = np.tile(np.array(preprocessing.mean_colour, np.uint8), (len(square), 1))
+    # Torch's vectorised antialiasing takes packed channels-last bytes; any other layout is three times slower.
+    crop = torch.from_numpy(np.ascontiguousarray(pixels[source]))
+    resized = F.interpolate(crop[None].permute(0, 3, 1, 2), shape[:2], mode="bilinear", antialias=True)
+    square[target] = resized[0].permute(1, 2, 0).numpy()
+
+
+def _short_side(size: int, preprocessing: Preprocessing) -> int:
+    return math.floor(size / preprocessing.crop_fraction)
+
+
+def _cropped(pixels: np.ndarray, size: int, preprocessing: Preprocessing, place: tuple[float, float]) -> np.ndarray:
+    """The short side to `size / crop_fraction`, then the square at `place`, without computing what is cut off."""
     height, width, _ = pixels.shape
-    short = math.floor(size / preprocessing.crop_fraction)
+    short = _short_side(size, preprocessing)
     if height == width == size == short:
         return pixels
     new_height, new_width = (short * side // min(height, width) for side in (height, width))
-    top, left = round((new_height - size) / 2), round((new_width - size) / 2)
+    top, left = round((new_height - size) * place[0]), round((new_width - size) * place[1])
     box = (
         left * width / new_width,
         top * height / new_height,
         (left + size) * width / new_width,
         (top + size) * height / new_height,
     )
-    return np.asarray(
-        Image.fromarray(pixels).resize((size, size), Image.Resampling[preprocessing.interpolation.upper()], box)
-    )
+    return _resized(pixels, size, size, preprocessing, box)
+
+
+def _resized(pixels: np.ndarray, height: int, width: int, preprocessing: Preprocessing, box: Any = None) -> np.ndarray:
+    resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    return np.asarray(Image.fromarray(pixels).resize((width, height), resampling, box))

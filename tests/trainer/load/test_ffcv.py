@@ -11,7 +11,7 @@ from longtail.data_prep.shard_set import ShardSet
 from longtail.trainer.load.loader import Loader
 from longtail.trainer.settings.images import Augment, Preprocessing
 from tests.helpers import assert_same_weights, contents, job, need_extra, results, train
-from tests.trainer.load.test_loader import CPU, loaded, steps_over
+from tests.trainer.load.test_loader import CPU, THREE_VIEWS, loaded, steps_over, viewed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -66,15 +66,17 @@ def test_tars_and_beton_give_the_same_images_at_every_step(cli, beton, colour_co
 
 def test_crops_are_the_plans_and_damage_is_named(beton, photo_set):
     folder, steps = beton(photo_set), steps_over(range(8), [3] * 8)
-    loader = Loader(ShardSet(folder).split("train"), 32, Preprocessing(), CPU, workers=2)
-    ours = torch.stack([images for _, images in loader.training(steps, slice(None), Augment())])
+    padded = (viewed(one, steps, THREE_VIEWS, fit="pad") for one in (folder, photo_set))
+    assert torch.equal(*padded)
+    loader = Loader(ShardSet(folder).split("train"), 32, Preprocessing(fit="squash"), CPU, workers=2)
+    ours = torch.stack([torch.stack(views) for _, views in loader.views(steps, slice(None), THREE_VIEWS)])
     assert loader._beton_readers
-    assert (ours.float() - loaded(photo_set, steps, Augment())).abs().mean() < 2
+    assert (ours.float() - viewed(photo_set, steps, THREE_VIEWS, fit="squash")).abs().mean() < 2
     with (folder / "train.beton").open("r+b") as file:
         file.seek(int(loader.store.index["offset"][3]) + 700)
         file.write(b"damage")
     with pytest.raises(UserError, match=r"train\.beton is damaged"):
-        list(loader.training(steps, slice(None), Augment()))
+        list(loader.views(steps, slice(None), THREE_VIEWS))
 
 
 def test_a_recipe_with_generated_images_resumes_inside_an_epoch(beton, photo_set, tmp_path):

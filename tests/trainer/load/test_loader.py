@@ -1,85 +1,134 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
-from torchvision import transforms
 
-from longtail.data_prep.shard_set import ShardSet
-from longtail.trainer.load.augment import augmented
+from longtail.data_prep.shard_set import ImageStore, ShardSet
 from longtail.trainer.load.loader import Loader
-from longtail.trainer.load.views import centre_view, random_boxes, resized_box
+from longtail.trainer.load.views import centre_view, evaluation_view
 from longtail.trainer.plan.plan import Step
 from longtail.trainer.settings.images import Augment, Preprocessing
+from tests.helpers import ROOT
 
 CPU = torch.device("cpu")
-EVERYTHING = {"jitter": 0.4, "randaugment_ops": 2, "cutout": 0.3}
-NOISE = np.random.default_rng(0).integers(0, 256, (150, 211, 3), np.uint8)
+EVERYTHING = {
+    "vertical_flip": True,
+    "rotation": 30,
+    "autoaugment": "cifar",
+    "randaugment_ops": 2,
+    "randaugment_deviation": 2,
+    "jitter": 0.4,
+    "hue": 0.1,
+    "jitter_probability": 0.8,
+    "greyscale": 0.2,
+    "cutout": 0.3,
+}
+THREE_VIEWS = [Augment(), Augment(crop="pad"), Augment()]
 
 
 def steps_over(*batches):
     return [Step(np.array(rows), np.zeros(len(rows)), 0, (0, 0, 0), number) for number, rows in enumerate(batches)]
 
 
+def loader_of(folder, size=32, fit="crop", **options):
+    return Loader(ShardSet(folder).split("train"), size, Preprocessing(fit=fit), CPU, **options)
+
+
 def loaded(folder, steps, augment, local=slice(None), **options):
-    loader = Loader(ShardSet(folder).split("train"), 32, Preprocessing(), CPU, **options)
-    return torch.stack([images for _, images in loader.training(steps, local, augment)])
+    return torch.stack([images for _, images in loader_of(folder, **options).training(steps, local, augment)])
+
+
+def viewed(folder, steps, augments, local=slice(None), **options):
+    """Steps × views × images × 3 × size × size."""
+    return torch.stack([torch.stack(views) for _, views in loader_of(folder, **options).views(steps, local, augments)])
+
+
+@pytest.mark.parametrize(("data", "size"), [("photo_set", 32), ("photo_set", 66), ("tiny_set", 16)])
+def test_pixels_do_not_depend_on_slices_or_workers(request, data, size):
+    folder, augments = request.getfixturevalue(data), [Augment(crop=crop, **EVERYTHING) for crop in ("resized", "pad")]
+    steps = steps_over(*np.random.default_rng(0).integers(65, size=(2, 68)))
+    whole = viewed(folder, steps, augments, size=size)
+    assert torch.equal(viewed(folder, steps, augments, size=size, workers=3), whole)
+    quarters = [viewed(folder, steps, augments, slice(start, start + 17), size=size) for start in range(0, 68, 17)]
+    assert torch.equal(torch.cat(quarters, dim=2), whole)
+
+
+def test_workers_never_write_over_a_batch_that_is_in_use(photo_set):
+    steps = steps_over(*np.arange(60).reshape(30, 2))
+    assert torch.equal(loaded(photo_set, steps, Augment(), workers=2), loaded(photo_set, steps, Augment()))
 
 
 @pytest.mark.parametrize("crop", ["resized", "pad"])
-def test_pixels_do_not_depend_on_slices_or_workers(photo_set, crop):
-    steps, augment = steps_over(*np.random.default_rng(0).integers(65, size=(2, 136))), Augment(crop=crop, **EVERYTHING)
-    whole = loaded(photo_set, steps, augment)
-    assert torch.equal(loaded(photo_set, steps, augment, workers=3), whole)
-    quarters = [loaded(photo_set, steps, augment, slice(start, start + 34)) for start in range(0, 136, 34)]
-    assert torch.equal(torch.cat(quarters, dim=1), whole)
+def test_draws_of_one_image_differ_between_rows_steps_and_views(photo_set, crop):
+    images = viewed(photo_set, steps_over([5] * 4, [5] * 4), [Augment(crop=crop, mirror=False)] * 2)
+    assert len(images.flatten(0, 2).unique(dim=0)) >= 14
 
 
-@pytest.mark.parametrize(
-    "only", [{"crop": "resized"}, {"padding": 4}, *({key: value} for key, value in EVERYTHING.items())]
-)
-def test_draws_of_one_image_differ(photo_set, only):
-    augment = Augment(**{"crop": "pad", "padding": 0, "mirror": False} | only)
-    images = loaded(photo_set, steps_over([5] * 8, [5] * 8), augment)
-    assert len(images.flatten(0, 1).unique(dim=0)) >= 12
+@pytest.mark.parametrize("first", [0, 1])
+def test_views_share_one_decoding_and_the_first_is_the_plain_batch(photo_set, monkeypatch, first):
+    steps, reads, pixels = steps_over(range(8)), [], ImageStore.pixels
+    alone = loaded(photo_set, steps, THREE_VIEWS[first], size=66)
+    monkeypatch.setattr(ImageStore, "pixels", lambda store, row, *more: reads.append(row) or pixels(store, row, *more))
+    assert torch.equal(viewed(photo_set, steps, THREE_VIEWS[first:], size=66)[:, 0], alone)
+    assert reads == list(range(8))
 
 
-def test_decoding_by_torchvision_gives_the_same_crops(photo_set):
-    steps = steps_over(range(16))
-    difference = loaded(photo_set, steps, Augment(), gpu_decode=True).float() - loaded(photo_set, steps, Augment())
-    assert difference.abs().max() <= 4
+def test_small_images_are_cropped_in_batches_to_the_same_bytes(tiny_set, monkeypatch):
+    steps, loader = steps_over(range(16)), loader_of(tiny_set, 16)
+    assert loader._crop_source == loader._from_resident_images
+    resident = viewed(tiny_set, steps, THREE_VIEWS, size=16)
+    monkeypatch.setattr("longtail.trainer.load.loader.RESIDENT_BYTES", 0)
+    assert torch.equal(viewed(tiny_set, steps, THREE_VIEWS, size=16), resident)
 
 
-def test_padding_and_mirroring_give_every_window_and_no_other():
-    image = NOISE[:8, :8]
-    padded = np.pad(image, ((2, 2), (2, 2), (0, 0)))
-    windows = {padded[y : y + 8, x : x + 8][:, ::way].tobytes() for y in range(5) for x in range(5) for way in (1, -1)}
-    batch = torch.from_numpy(np.repeat(image[None], 600, 0))
-    result = augmented(batch, Augment(crop="pad", padding=2), np.random.default_rng(0), 600, slice(None))
-    assert {one.permute(1, 2, 0).numpy().tobytes() for one in result} == windows
+@pytest.mark.parametrize("fit", ["crop", "pad", "squash"])
+def test_decoding_by_torchvision_gives_the_same_crops(photo_set, fit):
+    ours, theirs = (
+        viewed(photo_set, steps_over(range(16)), THREE_VIEWS, fit=fit, gpu_decode=on) for on in (False, True)
+    )
+    assert (ours.float() - theirs).abs().max() <= 4
 
 
-@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(1, 3000)), min_size=1, max_size=20), st.integers(0, 99))
-def test_a_box_lies_within_its_image(sizes, seed):
-    boxes = random_boxes(*np.array(sizes, np.uint16).T, 0.08, np.random.default_rng(seed))
-    assert (boxes[:, :2] >= 0).all()
-    assert (boxes[:, 2:] > 0).all()
-    assert (boxes[:, :2] + boxes[:, 2:] <= sizes).all()
+@pytest.mark.parametrize("fit", ["pad", "squash"])
+@pytest.mark.parametrize("augment", [{"min_area": 1}, {"crop": "pad", "padding": 0}])
+def test_training_fits_an_image_as_evaluation_does(photo_set, fit, augment):
+    (trained,) = loaded(photo_set, steps_over(range(16)), Augment(mirror=False, **augment), fit=fit).float()
+    (fitted,), (cropped,) = (loader_of(photo_set, fit=one).evaluation([np.arange(16)]) for one in (fit, "crop"))
+    assert (trained - fitted).abs().mean() < (trained - cropped).abs().mean() / 4
 
 
-def test_boxes_are_distributed_like_torchvisions():
-    torch.manual_seed(0)
-    image = torch.empty(3, 375, 500)
-    theirs = np.array([transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])
-    ours = random_boxes(np.full(3000, 375), np.full(3000, 500), 0.08, np.random.default_rng(0))
-    assert np.abs(np.percentile(ours, [10, 50, 90], axis=0) - np.percentile(theirs, [10, 50, 90], axis=0)).max() < 14
+@pytest.mark.parametrize("settings", [{}, {"fit": "pad"}, {"fit": "squash"}, {"five_crops": True}])
+@pytest.mark.parametrize(("size", "workers"), [(32, 0), (66, 1)])
+def test_evaluation_sees_what_predict_sees(photo_set, settings, size, workers):
+    store, preprocessing = ShardSet(photo_set).split("train"), Preprocessing(**settings)
+    loader = Loader(store, size, preprocessing, CPU, workers)
+    for batches, view in ((loader.evaluation, evaluation_view), (loader.centres, centre_view)):
+        (images,) = batches([np.arange(14)])
+        expected = [view(store.pixels(row), size, preprocessing) for row in range(14)]
+        assert np.array_equal(images.movedim(-3, -1), expected)
 
 
-@pytest.mark.parametrize("size", [32, 224])
-def test_views_match_pillows_antialiased_ones(size):
-    image = Image.fromarray(NOISE)
-    expected = image.crop((20, 10, 200, 140)).resize((size, size), Image.Resampling.BILINEAR)
-    assert np.abs(resized_box(NOISE, [10, 20, 130, 180], size).astype(int) - np.asarray(expected)).max() <= 1
-    usual = transforms.CenterCrop(size)(transforms.Resize(int(size / 0.875))(image))
-    assert np.abs(centre_view(NOISE, size, Preprocessing()).astype(int) - np.asarray(usual)).max() <= 1
+IN_A_CONTAINER = """
+import subprocess, sys, torch
+from tests.trainer.load.test_loader import Augment, loaded, steps_over
+
+steps = steps_over(range(64))
+expected = loaded(sys.argv[1], steps, Augment(), size=128)
+for workers, room in ((2, "size=1m"), (3, "size=80k"), (1, "ro")):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", room, "tmpfs", "/dev/shm"], check=True)
+    assert torch.equal(loaded(sys.argv[1], steps, Augment(), size=128, workers=workers), expected)
+"""
+
+
+def test_loading_goes_on_with_a_dev_shm_smaller_than_a_batch(photo_set):
+    own_mounts = ["unshare", "--map-root-user", "--mount"]
+    if sys.platform != "linux" or subprocess.run([*own_mounts, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    command = [*own_mounts, sys.executable, "-c", IN_A_CONTAINER, photo_set]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=300)
+    assert done.returncode == 0, done.stderr
+    notes = done.stderr.splitlines()
+    assert [note.split(",")[0] for note in notes] == ["Loading with 1 of 3 workers", "Loading with 0 of 1 workers"]
+    assert all("--shm-size" in note for note in notes)

@@ -1,0 +1,96 @@
+"""The operations of RandAugment and AutoAugment, a different one for each image of a batch.
+
+They give torchvision's pixels. Images of one kind of operation share its kernels, and nothing waits for the device.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from longtail.trainer.load.transfer import to_device
+from longtail.trainer.load.warps import WARPS, matrices, warped
+
+GREY = 128
+VALUES = np.arange(256)
+BLUR = np.tile(np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]]) / 13, (3, 1, 1, 1)).astype(np.float32)
+# What each of the 256 values becomes, for a column of amounts.
+TABLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "brightness": lambda factor: np.minimum(255, VALUES.astype(np.float32) * factor.astype(np.float32)),
+    "posterize": lambda bits: VALUES & -(1 << 8 - bits.astype(int)),
+    "solarize": lambda threshold: np.where(threshold.astype(np.float32) <= VALUES, 255 - VALUES, VALUES),
+    "invert": lambda _: 255 - VALUES,
+}
+
+
+def apply_operations(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> None:
+    """Change images × 3 × side × side bytes in place, each by the operation that `names` gives it."""
+    groups = [np.flatnonzero(np.isin(names, kind)) for kind in KERNELS]
+    packed, index = images.permute(0, 2, 3, 1), to_device(np.concatenate(groups), images.device)
+    chosen = packed.index_select(0, index).permute(0, 3, 1, 2).contiguous()
+    for kernel, rows, some in zip(KERNELS.values(), groups, chosen.split(list(map(len, groups))), strict=True):
+        if len(rows):
+            some.copy_(kernel(some, names[rows], amounts[rows]))
+    packed.index_copy_(0, index, chosen.permute(0, 2, 3, 1))
+
+
+def _warp(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
+    inverse = np.empty((len(names), 2, 3), np.float32)
+    for name in set(names):
+        inverse[names == name] = matrices(name, amounts[names == name], images.shape[-1])
+    return warped(images, inverse, "nearest", float(GREY))
+
+
+def _look_up(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
+    tables = np.empty((len(names), 256), np.uint8)
+    for name in set(names):
+        tables[names == name] = TABLES[name](amounts[names == name, None])
+    return to_device(tables, images.device).gather(1, images.flatten(1).long()).view(images.shape)
+
+
+def _blend_with_grey(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
+    """Saturation blends a pixel with its own grey, and contrast with the image's mean grey."""
+    red, green, blue = images.split(1, dim=1)
+    grey = red.mul(0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114).floor_()
+    own, other, by_mean = _for_each_image(images, amounts, 1 - amounts, names == "contrast")
+    grey = torch.lerp(grey, grey.mean((2, 3), keepdim=True), by_mean)
+    return images.mul(own).addcmul_(grey, other).clamp_(0, 255)
+
+
+def _sharpen(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
+    result = images.float()
+    if (inner := result[..., 1:-1, 1:-1]).numel():
+        blurred = F.conv2d(result, to_device(BLUR, images.device), groups=3).round_()
+        inner.addcmul_(blurred.sub_(inner), *_for_each_image(images, 1 - amounts)).clamp_(0, 255)
+    return result
+
+
+def _autocontrast(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
+    darkest = images.amin((2, 3), keepdim=True)
+    span = images.amax((2, 3), keepdim=True).sub_(darkest)
+    return torch.where(span > 0, (images - darkest).div(span * (1 / 255)).clamp_(0, 255), images)
+
+
+def _equalize(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
+    values = images.flatten(2).long()
+    counts = values.new_zeros((len(images), 3, 256)).scatter_add_(2, values, values.new_ones(1).expand_as(values))
+    darker = counts.cumsum(2).sub_(counts)
+    step = darker.gather(2, values.amax(2, keepdim=True)) // 255
+    tables = (darker.add_(step // 2) // step.clamp(min=1)).clamp_(max=255)
+    return torch.where(step > 0, tables, to_device(VALUES, images.device)).gather(2, values).view(images.shape)
+
+
+def _for_each_image(images: Tensor, *numbers: np.ndarray) -> Tensor:
+    return to_device(np.array(numbers, np.float32), images.device)[:, :, None, None, None]
+
+
+KERNELS: dict[tuple[str, ...], Callable[[Tensor, np.ndarray, np.ndarray], Tensor]] = {
+    tuple(WARPS): _warp,
+    tuple(TABLES): _look_up,
+    ("saturation", "contrast"): _blend_with_grey,
+    ("sharpness",): _sharpen,
+    ("autocontrast",): _autocontrast,
+    ("equalize",): _equalize,
+}

@@ -1,0 +1,102 @@
+"""Decoding in worker processes, which hand their batches back without using /dev/shm."""
+
+import math
+import mmap
+import multiprocessing
+import signal
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from functools import cache
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from longtail.common.errors import UserError
+from longtail.common.terminal import say
+from longtail.trainer.load.decoding import Decoder, Request
+
+REQUESTS_AHEAD = 4  # for each worker
+MAX_VIEWS = 64  # in one request: few, so that every worker helps with a large batch
+LOCKS_PER_WORKER = 8  # torch takes 3 for each and 8 for all; the rest is for a second loader at the same time
+Answer = tuple[int, tuple[int, ...]] | UserError  # a slot, and the shape of the batch in it
+
+
+class _Slots(Dataset):
+    """Batches in memory that forked workers share with their parent.
+
+    Torch would put them in /dev/shm, of which a container has 64 MB by default. An anonymous mapping has no such limit.
+    """
+
+    def __init__(self, decoder: Decoder, count: int) -> None:
+        self.decoder = decoder
+        self.memory = [mmap.mmap(-1, MAX_VIEWS * decoder.size**2 * 3) for _ in range(count)]
+
+    def batch(self, slot: int, shape: tuple[int, ...]) -> np.ndarray:
+        return np.frombuffer(self.memory[slot], np.uint8, math.prod(shape)).reshape(shape)
+
+    def __getitem__(self, order: tuple[int, Request]) -> Answer:
+        slot, request = order
+        shape = self.decoder.shape(request)
+        try:
+            self.decoder.fill(self.batch(slot, shape), request)
+        except UserError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+        return slot, shape
+
+
+@cache
+def affordable_workers(wanted: int) -> int:
+    """As many of `wanted` as /dev/shm has room for: their queues' locks are files there, of a page each."""
+    locks = []
+    try:
+        while wanted and len(locks) < LOCKS_PER_WORKER * (wanted + 1):
+            locks.append(multiprocessing.get_context("fork").Lock())
+    except OSError as error:
+        workers = max(0, len(locks) // LOCKS_PER_WORKER - 1)
+        say(
+            f"Loading with {workers} of {wanted} workers, since /dev/shm cannot be used for more ({error.strerror}). "
+            "It would be faster with a few megabytes free there: in Docker, pass --shm-size=1g."
+        )
+        return workers
+    return wanted
+
+
+def decoded_by_workers(decoder: Decoder, requests: Iterable[Request], workers: int, pin: bool) -> Generator[Tensor]:
+    """The answer to each request of up to MAX_VIEWS views, in order. With `pin`, in pinned memory."""
+    # A slot for each request under way, and one for the answer that is being copied out.
+    slots = _Slots(decoder, workers * REQUESTS_AHEAD + 1)
+    answers = _started(slots, zip(cycle(range(len(slots.memory))), requests), workers)
+    try:
+        for answer in answers:
+            if isinstance(answer, UserError):
+                raise answer
+            batch = torch.from_numpy(slots.batch(*answer))
+            yield batch.pin_memory() if pin else batch.clone()
+    finally:
+        # Now, not when a traceback lets go of them: at exit Python would send TERM, which they ignore, and wait.
+        answers._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _started(slots: _Slots, orders: Iterable[tuple[int, Request]], workers: int) -> Iterator[Answer]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            slots,
+            batch_size=None,
+            sampler=orders,
+            num_workers=workers,
+            collate_fn=lambda answer: answer,
+            prefetch_factor=REQUESTS_AHEAD,
+            worker_init_fn=_outlast_signals,
+            multiprocessing_context="fork",
+        )
+        return iter(loader)
+
+
+def _outlast_signals(worker: int) -> None:
+    """A scheduler or a terminal signals every process; the trainer needs its workers until it has saved."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
