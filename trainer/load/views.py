@@ -38,7 +38,7 @@ def centre_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> 
 
 def describe_preprocessing(size: int, preprocessing: Preprocessing) -> dict[str, Any]:
     """`evaluation_view` and the normalisation as plain JSON. docs/images.md follows it with Pillow alone."""
-    particular = {
+    particular: dict[str, dict[str, Any]] = {
         "crop": {"resize_short_side": _short_side(size, preprocessing)},
         "pad": {"crop_fraction": 1.0, "fill": list(preprocessing.mean_colour)},
         "squash": {"crop_fraction": 1.0},

@@ -50,7 +50,7 @@ class _Slots(Dataset):
 @cache
 def affordable_workers(wanted: int) -> int:
     """As many of `wanted` as /dev/shm has room for: their queues' locks are files there, of a page each."""
-    locks = []
+    locks: list[object] = []
     try:
         while wanted and len(locks) < LOCKS_PER_WORKER * (wanted + 1):
             locks.append(multiprocessing.get_context("fork").Lock())

@@ -93,8 +93,8 @@ def test_randaugments_operations_are_torchvisions(magnitude, image):
     for found, ((name, (levels, signed)), sign) in zip(ours, itertools.product(space, (-1, 1)), strict=True):
         amount = 0.0 if levels(31, side, side) is None else float(levels(31, side, side)[magnitude])
         amount *= sign if signed else 1
-        if name.startswith("Translate"):  # ours is rounded, and theirs cut off
-            amount = round(amount)
+        if name.startswith("Translate"):  # ours is up to 0.45 of the side and rounded, theirs 150/331 and cut off
+            amount = round(amount * 0.45 * 331 / 150)
         if name == "Rotate":  # the other way round, which a random sign hides
             amount = -amount
         expected = theirs._apply_image_or_video_transform(image, name, amount, NEAREST, {"others": 128})
