@@ -43,7 +43,8 @@ def describe_preprocessing(size: int, preprocessing: Preprocessing) -> dict[str,
         "pad": {"crop_fraction": 1.0, "fill": list(preprocessing.mean_colour)},
         "squash": {"crop_fraction": 1.0},
     }
-    return preprocessing.model_dump(mode="json") | {"image_size": size} | particular[preprocessing.fit]
+    statistics = {"mean": list(preprocessing.mean), "std": list(preprocessing.std)}
+    return dict(preprocessing) | statistics | {"image_size": size} | particular[preprocessing.fit]
 
 
 def draw_box(pixels: np.ndarray, box: list[int], square: np.ndarray, preprocessing: Preprocessing) -> None:
