@@ -5,8 +5,8 @@ import io
 import numpy as np
 from PIL import Image, ImageOps
 
-# The largest values of floats from 0 to 1, and of sensors with 8 to 16 bits.
-WHITE_LEVELS = (1, 255, 1023, 4095, 16383, 65535)
+# The largest values of sensors with 8 to 16 bits.
+WHITE_LEVELS = (255, 1023, 4095, 16383, 65535)
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
 
 
@@ -32,6 +32,12 @@ def deep_values(image: Image.Image, data: bytes) -> np.ndarray:
         low.tile = [tile._replace(args=_with_other_byte(tile.args)) for tile in low.tile]
         ImageOps.exif_transpose(low, in_place=True)
         return np.asarray(image)[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., :3]
+
+
+def peak_of(values: np.ndarray) -> int | None:
+    """The largest value. None for floats from 0 to 1, which have their scale already."""
+    peak = min(max(0, int(np.ceil(values.max()))), 1 << 32)
+    return None if values.dtype.kind == "f" and peak <= 1 else peak
 
 
 def to_8_bits(image: Image.Image, values: np.ndarray, white_level: int | None) -> Image.Image:

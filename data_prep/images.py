@@ -14,7 +14,7 @@ import simplejpeg
 import xxhash
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from longtail.data_prep.depth import deep_values, is_deep, to_8_bits
+from longtail.data_prep.depth import deep_values, is_deep, peak_of, to_8_bits
 from longtail.data_prep.manifest import JPEG, PNG
 from longtail.data_prep.metadata import JPEG_START, Shot, bare_jpeg, bare_png, shot_of
 from longtail.data_prep.signatures import signature_of
@@ -194,10 +194,10 @@ def _regular(image: Image.Image, data: bytes, shrink_to: int, white_level: int |
         image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
     elif deep:
         values = deep_values(image, data)
-        peak = max(0, int(np.ceil(values.max())))
+        peak = peak_of(values)
         if white_level and (values > white_level).mean() > _MOST_CLIPPED:
             raise BadImage(f"has values up to {peak:,}, but white is {white_level:,} in the set's images")
-        image = to_8_bits(image, values, white_level)
+        image = to_8_bits(image, values, None if peak is None else white_level)
     else:
         ImageOps.exif_transpose(image, in_place=True)
 

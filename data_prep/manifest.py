@@ -131,6 +131,8 @@ def read_manifest(folder: Path) -> Manifest:
         return parse_manifest(read_json(folder / MANIFEST), str(folder))
     if (folder / WORK_FOLDER).is_dir():
         raise UserError(f"{folder} is an unfinished shard set. Run its `longtail shard` command again to finish it.")
+    if any(folder.glob("*.sources.jsonl")):
+        raise UserError(f"{folder} has lost its {MANIFEST}. Mend it with the `longtail shard` command that made it.")
     if not folder.exists():
         raise UserError(f"{folder} does not exist. Give the folder that `longtail shard` wrote.")
     raise UserError(f"{folder} is not a shard set. Make one from it with: longtail shard {folder} --out SET")

@@ -31,7 +31,7 @@ _CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
 # Each pixel is added to one bit's sum, or taken from it. The legacy generator's stream never changes.
 _BIT = np.random.RandomState(0).permutation(_SIDE**2) % _BITS
 _SIGN = np.random.RandomState(1).choice([-1.0, 1.0], _SIDE**2)
-_ONES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(1, dtype=np.uint8)
+_ONES = np.unpackbits(np.arange(1 << 16, dtype=np.uint16)[:, None].view(np.uint8), axis=1).sum(1, dtype=np.uint8)
 _THUMBNAIL_TABLES, _DETAIL_TABLES = 8, 12
 _NEIGHBOURS = 3
 _PAIRS_AT_ONCE = 1 << 16
@@ -67,7 +67,7 @@ def signature_of(pixels: np.ndarray) -> np.ndarray:
 
 def seen_among(query: np.ndarray, known: np.ndarray) -> np.ndarray:
     """For each row of `query`, whether its image is one of `known`'s. Both hold one signature a row."""
-    query, known = _records(query), _records(known)
+    query, known = records_of(query), records_of(known)
     seen = np.zeros(len(query), bool)
     if not len(query) or not len(known):
         return seen
@@ -83,7 +83,7 @@ def seen_among(query: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 def copies(signatures: np.ndarray) -> np.ndarray:
     """Pairs of rows (n × 2) that show one image: not every such pair, but enough to link all of its copies."""
-    records = _records(signatures)
+    records = records_of(signatures)
     pairs = np.empty(0, np.int64)
     for keys in _keys(records):
         order = np.argsort(keys, kind="stable")
@@ -96,8 +96,12 @@ def copies(signatures: np.ndarray) -> np.ndarray:
     return np.stack(np.divmod(pairs, max(1, len(records))), axis=1)
 
 
-def _records(signatures: np.ndarray) -> np.ndarray:
+def records_of(signatures: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(signatures, np.uint8).reshape(-1, SIGNATURE_BYTES).view(_RECORD)[:, 0]
+
+
+def differing_bits(detail: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return _ONES[(detail ^ other).reshape(-1, 2 * _BITS // 8).view(np.uint16)].sum(1, dtype=np.uint8)
 
 
 def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
@@ -151,7 +155,7 @@ def _are_one_image(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     # More bits flip where detail is faint or has few pixels. Without a plain background, the thumbnail says enough.
     faintness = 500 / np.maximum(one["strength"][:, 1], other["strength"][:, 1]).clip(1)
     smallness = np.minimum(np.where(resized, 600, 200) / subject_side, np.where(subject_side < side / 2, 9, 24))
-    flips = _ONES[one["detail"] ^ other["detail"]].sum((1, 2))
+    flips = differing_bits(one["detail"], other["detail"])
     return same & (flips <= 5 + faintness + smallness + 10 * (subject_side / side) ** 2)
 
 

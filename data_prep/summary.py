@@ -1,15 +1,19 @@
 """What `inspect` says of a shard set."""
 
+import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from longtail.common.terminal import show, show_table
 from longtail.data_prep.groups import HEAD_FROM, TAIL_UP_TO, class_groups
-from longtail.data_prep.manifest import Manifest
+from longtail.data_prep.manifest import Manifest, Reject
 
 CLASS_ROWS = 20
 BAR_WIDTH = 30
+LISTED = 10
 
 
 def summarise(manifest: Manifest) -> dict[str, Any]:
@@ -45,12 +49,29 @@ def show_summary(manifest: Manifest) -> None:
         show(f"Passed over {manifest.passed_over:,} hidden, system or non-image files.")
     for difference in manifest.differences:
         show(f"Differs from the published {manifest.dataset}: {difference}")
-    for reject in manifest.rejected:
-        show(f"Rejected {reject.source}: {reject.reason}")
-    for duplicate in manifest.duplicates[:CLASS_ROWS]:
+    if manifest.automatic_holdout:
+        show("val was held out from the same images as train. Expect photos from elsewhere to score lower.")
+    for line in reject_lines(manifest.rejected, "`longtail inspect --json`"):
+        show(f"Rejected {line}")
+    for duplicate in manifest.duplicates[:LISTED]:
         show(f"{duplicate.copies} identical images {duplicate.reason}: {', '.join(duplicate.sources)}")
-    if len(manifest.duplicates) > CLASS_ROWS:
+    if len(manifest.duplicates) > LISTED:
         show(f"`longtail inspect --json` lists all {len(manifest.duplicates):,} sets of identical images.")
+
+
+def reject_lines(rejects: Sequence[Reject], full_list: str | None = None) -> list[str]:
+    """A few of the rejects, with every kind of reason among them if there is room, and where to find the rest."""
+    seen: Counter[str] = Counter()
+    turns = []
+    for reject in rejects:
+        kind = re.sub(r"\d+|'.*'|:.*", "", reject.reason)
+        turns.append(seen[kind])
+        seen[kind] += 1
+    shown = sorted(np.argsort(turns, kind="stable")[:LISTED])
+    lines = [f"{rejects[row].source}: {rejects[row].reason}" for row in shown]
+    if len(rejects) > LISTED:
+        lines.append(f"{len(rejects) - LISTED:,} more" + (f": {full_list} lists them all" if full_list else ""))
+    return lines
 
 
 def _show_distribution(manifest: Manifest) -> None:

@@ -12,6 +12,7 @@ SOURCES_SHOWN = 10
 PUBLISHED = {
     "inat2018": (8142, {"train": 437_513, "val": 24_426}),
     "imagenet-lt": (1000, {"train": 115_846, "val": 20_000, "test": 50_000}),
+    "places-lt": (365, {"train": 62_500, "val": 7_300, "test": 36_500}),
     "cifar10": (10, {"train": 50_000, "test": 10_000}),
     "cifar100": (100, {"train": 50_000, "test": 10_000}),
 }

@@ -1,27 +1,45 @@
 """The long part of sharding: every image made regular and written to a tar, in chunks that outlast a kill."""
 
+import base64
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from longtail.common.files import digest, read_json, write_json
 from longtail.common.terminal import progress
-from longtail.data_prep.images import BadImage, regularise
-from longtail.data_prep.manifest import INDEX_ROW, StoredFile
+from longtail.data_prep.depth import white_level_for
+from longtail.data_prep.images import BadImage, PassingFailure, RegularImage, reads_heic, regularise
+from longtail.data_prep.manifest import INDEX_ROW, JPEG, PNG, VERSION, StoredFile
+from longtail.data_prep.metadata import JPEG_START
 from longtail.data_prep.sharding.tar_writer import TarWriter, tar_writer
 from longtail.data_prep.sharding.workers import Workers
-from longtail.data_prep.sources.catalog import Entry, Item, Origin
+from longtail.data_prep.signatures import SIGNATURE_BYTES
+from longtail.data_prep.sources.catalog import Entry, Item, Origin, Stored
 
 # A worker writes a chunk by itself. Their size follows the source alone, so any number of workers writes the same.
 CHUNKS_WANTED = 64
 FEWEST_IMAGES, MOST_IMAGES = 16, 1000
 MOST_BYTES_HELD = 100 << 20
+
+UNDECIDED = "_undecided"  # the split of images whose source names none. No real split begins with _
+# What is learnt of an image beside its row of the index. Only the first two fields reach the set.
+FACTS = np.dtype(
+    [
+        ("signature", "u1", SIGNATURE_BYTES),
+        ("groups", "<u8", 2),  # hashes of its group and its burst, or 0
+        ("camera", "<u8"),  # 0 if it is not known when the photo was taken
+        ("second", "<i8"),
+        ("peak", "<i8"),  # the largest value of an image of more than 8 bits, or -1
+        ("stored", "?"),  # it comes from a shard set
+    ]
+)
 
 
 @dataclass
@@ -32,6 +50,15 @@ class Part:
     file: StoredFile
     positions: np.ndarray
     index: np.ndarray
+    facts: np.ndarray
+
+
+@dataclass
+class Written:
+    parts: list[Part]
+    bad: dict[int, str]  # the reason, by position
+    not_read: dict[int, str]  # likewise, for failures that may pass
+    white_level: int | None
 
 
 class Sample(NamedTuple):
@@ -39,39 +66,69 @@ class Sample(NamedTuple):
     source: str
     label: int
     split: str
+    group: str | None
+    stored: Stored | None
     load: Callable[[], bytes]
 
 
 def write_chunks(
-    entries: Sequence[Entry], stamps: Sequence[str], short_side: int, work: Path, worker_count: int
-) -> tuple[list[Part], dict[int, str]]:
-    """The tars, and the reason for each position that could not be read."""
-    journals = []
-    with Workers(worker_count) as workers, progress("Sharding", len(entries)) as advance:
-        for number, items in enumerate(_chunks(entries)):
-            samples = [_sample(item, entries[item.position]) for item in items]
-            signature = digest([short_side, [(*sample[:-1], stamps[sample.position]) for sample in samples]])
-            journals.append(journal := work / f"chunk-{number:06d}.json")
-            if journal.exists() and read_json(journal)["signature"] == signature:
-                advance(len(samples))
-                continue
-            journal.unlink(missing_ok=True)
-            task = partial(_write_chunk, samples, short_side, journal, signature)
-            workers.start(task, sum(item.bytes_held for item in items), advance)
-        workers.finish(advance)
+    entries: Sequence[Entry],
+    stamps: Sequence[str],
+    short_side: int,
+    white_level: int | None,
+    work: Path,
+    worker_count: int,
+) -> Written:
+    """Without a `white_level`, the chunks that hold deep images are written again once their largest value is known."""
+    settings = [VERSION, short_side, white_level, reads_heic()]
 
-    parts = []
-    bad: dict[int, str] = {}
+    def write(title: str, level: int | None) -> Written:
+        journals = []
+        with Workers(worker_count) as workers, progress(title, len(entries)) as advance:
+            for number, items in enumerate(_chunks(entries)):
+                samples = [_sample(item, entries[item.position]) for item in items]
+                inputs = digest([settings, [(*sample[:-2], stamps[sample.position]) for sample in samples]])
+                journals.append(journal := work / f"chunk-{number:06d}.json")
+                if _is_done(journal, inputs, level):
+                    advance(len(samples))
+                    continue
+                journal.unlink(missing_ok=True)
+                task = partial(_write_chunk, samples, short_side, level, journal, inputs)
+                workers.start(task, sum(item.bytes_held for item in items), advance)
+            workers.finish(advance)
+        return _read_journals(journals, level)
+
+    written = write("Sharding", white_level)
+    peak = max((int(part.facts["peak"].max()) for part in written.parts), default=-1)
+    if white_level is None and peak >= 0 and not written.not_read:
+        return write("Scaling to 8 bits", white_level_for(peak))
+    return written
+
+
+def _is_done(journal: Path, inputs: str, white_level: int | None) -> bool:
+    record = read_json(journal) if journal.exists() else {}
+    if record.get("inputs") != inputs or record["not_read"]:
+        return False
+    return not record["deep"] or white_level in (None, record["white_level"])
+
+
+def _read_journals(journals: list[Path], white_level: int | None) -> Written:
+    written = Written([], {}, {}, white_level)
     for record in map(read_json, journals):
-        bad |= dict(record["bad"])
+        written.bad |= dict(record["bad"])
+        written.not_read |= dict(record["not_read"])
         for tar in record["tars"]:
-            index = np.array([tuple(row) for row in tar["index"]], INDEX_ROW)
-            parts.append(Part(tar["split"], StoredFile(**tar["file"]), np.array(tar["positions"]), index))
-    return parts, bad
+            index = np.frombuffer(base64.b64decode(tar["index"]), INDEX_ROW)
+            facts = np.frombuffer(base64.b64decode(tar["facts"]), FACTS)
+            written.parts.append(
+                Part(tar["split"], StoredFile(**tar["file"]), np.array(tar["positions"]), index, facts)
+            )
+    return written
 
 
 def _sample(item: Item, entry: Entry) -> Sample:
-    return Sample(item.position, entry.source, int(entry.label), entry.split or "train", item.load)
+    split = entry.split or UNDECIDED
+    return Sample(item.position, entry.source, int(entry.label), split, entry.group, item.stored, item.load)
 
 
 def _chunks(entries: Sequence[Entry]) -> Iterator[list[Item]]:
@@ -95,29 +152,53 @@ def _chunks(entries: Sequence[Entry]) -> Iterator[list[Item]]:
         yield chunk
 
 
-def _write_chunk(samples: list[Sample], short_side: int, journal: Path, signature: str) -> int:
+def _write_chunk(samples: list[Sample], short_side: int, white_level: int | None, journal: Path, inputs: str) -> int:
     """A tar for each split in the chunk, and then the journal that vouches for them."""
     writers: dict[str, TarWriter] = {}
-    positions, bad = defaultdict(list), []
+    positions, facts = defaultdict(list), defaultdict(list)
+    record: dict[str, Any] = {"inputs": inputs, "white_level": white_level, "deep": False, "bad": [], "not_read": []}
     with ExitStack() as stack:
-        for position, source, label, split, load in samples:
+        for sample in samples:
             try:
-                image = regularise(load(), short_side)
-            except BadImage as reason:
-                bad.append((position, str(reason)))
+                image = _regular(sample, short_side, white_level)
+            except (BadImage, MemoryError) as error:
+                may_pass = isinstance(error, PassingFailure | MemoryError)
+                record["not_read" if may_pass else "bad"].append((sample.position, str(error) or "out of memory"))
                 continue
+            split = sample.split
             if split not in writers:
                 writers[split] = stack.enter_context(tar_writer(journal.with_name(f"{journal.stem}-{split}.tar")))
-            writers[split].add(position, image, label, source)
-            positions[split].append(position)
-    tars = [
+            writers[split].add(sample.position, image, sample.label, sample.source)
+            positions[split].append(sample.position)
+            facts[split].append(_facts(sample, image))
+            record["deep"] |= image.peak is not None
+    record["tars"] = [
         {
             "split": split,
             "file": writer.stored_file.model_dump(),
             "positions": positions[split],
-            "index": writer.index.tolist(),
+            "index": base64.b64encode(writer.index.tobytes()).decode(),
+            "facts": base64.b64encode(np.array(facts[split], FACTS).tobytes()).decode(),
         }
         for split, writer in writers.items()
     ]
-    write_json(journal, {"signature": signature, "tars": tars, "bad": bad})
+    write_json(journal, record)
     return len(samples)
+
+
+def _regular(sample: Sample, short_side: int, white_level: int | None) -> RegularImage:
+    data, stored = sample.load(), sample.stored
+    # An image from a set of version 1 has no signature yet, and may hold metadata.
+    if stored and stored.signature and not 0 < short_side < min(stored.height, stored.width):
+        encoding = JPEG if data.startswith(JPEG_START) else PNG
+        return RegularImage(data, encoding, stored.height, stored.width, stored.content, stored.signature)
+    return regularise(data, short_side, white_level)
+
+
+def _facts(sample: Sample, image: RegularImage) -> tuple:
+    group, burst = (sample.stored.group, sample.stored.burst) if sample.stored else (0, 0)
+    if sample.group is not None:
+        group = xxhash.xxh3_64_intdigest(sample.group.encode(errors="backslashreplace"))
+    peak = -1 if image.peak is None else image.peak
+    signature = np.frombuffer(image.signature, np.uint8)
+    return signature, (group, burst), *(image.shot or (0, 0)), peak, sample.stored is not None

@@ -1,27 +1,29 @@
 """A sharding job from start to finish. Nothing outside its work folder changes until the last, short step."""
 
 import hashlib
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from longtail.common.errors import UserError
-from longtail.common.files import locked, read_json, write_json
+from longtail.common.files import locked, write_atomically
 from longtail.common.machine import usable_cores
 from longtail.common.terminal import say
 from longtail.data_prep.manifest import MANIFEST, WORK_FOLDER, Manifest, Reject, Storage, read_manifest
+from longtail.data_prep.sharding import target
 from longtail.data_prep.sharding.audit import differences_from_published, find_duplicates
 from longtail.data_prep.sharding.beton import require_ffcv
-from longtail.data_prep.sharding.chunks import write_chunks
-from longtail.data_prep.sharding.selection import cut_long_tail
-from longtail.data_prep.sharding.splits import finish_split, hold_out
-from longtail.data_prep.sources.catalog import Catalog, Entry, file_stamp, split_name
+from longtail.data_prep.sharding.chunks import Part, Written, write_chunks
+from longtail.data_prep.sharding.entries import chosen_entries, holdout_share
+from longtail.data_prep.sharding.holdout import restore_holdout, split_order, splits_by_position
+from longtail.data_prep.sharding.splits import divide, finish_split
+from longtail.data_prep.sources.catalog import Catalog, Entry, file_stamp
 from longtail.data_prep.sources.classes import class_table
+from longtail.data_prep.summary import reject_lines
 
-DEFAULT_HOLDOUT = 0.1
-COMMIT = "commit.json"
+REJECTS_FILE = "rejected.txt"
+DARK = 1 / 16  # of the white level
 
 
 @dataclass(frozen=True)
@@ -34,110 +36,77 @@ class ShardOptions:
     skip_bad: bool = False
     keep_case: bool = False
     workers: int | None = None
+    white_level: int | None = None  # to scale deep images as another set did
 
 
 def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
-    work = out / WORK_FOLDER
-    if (work / COMMIT).exists():
-        _commit(out)
+    """Make the set `out`, add splits to it, or continue or mend what the same call began."""
+    target.finish_commit(out)
     stamp_when_read = file_stamp(out / MANIFEST)
-    manifest = _existing_manifest(out, options.storage)
+    manifest = target.existing_manifest(out, options.storage)
     if not catalog.entries:
-        raise UserError("The source lists no images.")
+        listing = "".join(f"\n  {line}" for line in reject_lines(catalog.rejected))
+        raise UserError(f"The source lists no images{' that can be used:' if listing else '.'}{listing}")
     if manifest.storage == "ffcv":
         require_ffcv()
     manifest.classes, ids = class_table(catalog, manifest.classes, options.keep_case)
-    entries = _chosen_entries(catalog, ids, options)
-    holdout = _holdout_share(entries, options)
+    entries = chosen_entries(catalog, ids, options.split, options.holdout, options.imbalance)
+    holdout = holdout_share(entries, options.holdout, bool(catalog.sets))
     short_side = catalog.short_side if options.short_side is None else options.short_side
+    white_level = _white_level([manifest, *catalog.sets], options.white_level)
     stamps = [entry.origin.stamp(entry.source) for entry in entries]
     if all(stamp == "missing" for stamp in stamps):
         raise UserError(f"None of the images exists, such as {entries[0].source}. Say where they lie with --root.")
-
     job = _job_signature(entries, stamps, short_side, holdout)
-    splits = {entry.split or "train" for entry in entries} | ({"val"} if holdout else set())
-    if taken := sorted(splits & manifest.splits.keys()):
-        if all(manifest.splits[name].job == job for name in taken):
-            say(f"{out} already holds these images.")
+    to_mend = _splits_made_before(manifest, entries, holdout, job, out)
+    _check_other_splits(out, manifest, to_mend)
+    if to_mend:
+        if not (damaged := target.damaged_splits(out, manifest, to_mend, read=True)):
+            say(f"{out} already holds these images, and their files are intact.")
             return read_manifest(out)
-        raise UserError(
-            f"{out} already has a '{taken[0]}' split, made from other images or options. "
-            "Give a new --out, or add another split with --split."
-        )
+        say(f"The '{damaged[0]}' split of {out} is damaged, so its images are sharded again.")
 
+    work = out / WORK_FOLDER
     work.mkdir(parents=True, exist_ok=True)
     with locked(work / "lock", busy=f"Another `longtail shard` is writing to {out}."):
         if file_stamp(out / MANIFEST) != stamp_when_read:
             raise UserError(f"Another `longtail shard` has just changed {out}. Run this command again.")
-        parts, bad = write_chunks(entries, stamps, short_side, work, options.workers or usable_cores())
-        rejected = catalog.rejected + [Reject(source=entries[at].source, reason=bad[at]) for at in sorted(bad)]
-        if not parts or (rejected and not options.skip_bad):
-            listing = "".join(f"  {reject.source}: {reject.reason}\n" for reject in rejected)
-            way_out = "Mend them, or run the same command with --skip-bad to finish without them." if parts else ""
-            raise UserError(f"{len(rejected):,} of the images cannot be used:\n{listing}{way_out}")
-        if holdout:
-            parts = hold_out(parts, entries, holdout, work)
+        written = write_chunks(entries, stamps, short_side, white_level, work, options.workers or usable_cores())
+        rejected = _rejects(written, catalog, entries, options.skip_bad, work)
+        _say_scale(np.concatenate([part.facts["peak"] for part in written.parts]), written.white_level)
+        splits = splits_by_position(written.parts, len(entries), holdout)
+        if to_mend and holdout:
+            restore_holdout(splits, entries, manifest, out)
+        parts = divide(written.parts, splits, entries, work)
 
-        folders = dict.fromkeys(manifest.splits, out)
-        moves: dict[str, str] = {}
-        for split in manifest.splits.values():
-            split.counts += [0] * (len(manifest.classes) - len(split.counts))
-        for name in sorted({part.split for part in parts}, key=lambda name: (name != "train", name != "val", name)):
-            own = [part for part in parts if part.split == name]
-            manifest.splits[name], files = finish_split(name, own, entries, manifest, work, short_side, job)
-            folders[name] = work
-            moves |= files
-        manifest.dataset = manifest.dataset or catalog.dataset
-        manifest.passed_over += catalog.passed_over
-        manifest.rejected += catalog.rejected_earlier + rejected
-        manifest.duplicates = find_duplicates(manifest, folders)
-        manifest.differences = differences_from_published(manifest, options.imbalance)
-        write_json(work / MANIFEST, manifest.model_dump())
-        write_json(work / COMMIT, moves | {MANIFEST: MANIFEST})
-        _commit(out)
+        before = manifest.model_copy(deep=True)
+        moves = _finish_splits(parts, entries, manifest, out, short_side, job)
+        if not to_mend:
+            folders = {name: out if name in before.splits else work for name in manifest.splits}
+            manifest.dataset = manifest.dataset or catalog.dataset
+            manifest.passed_over += catalog.passed_over
+            manifest.rejected += catalog.rejected_earlier + rejected
+            manifest.duplicates = find_duplicates(manifest, folders)
+            manifest.differences = differences_from_published(manifest, options.imbalance)
+            manifest.white_level = written.white_level
+            was_cut = holdout > 0 or any(source.automatic_holdout for source in catalog.sets)
+            manifest.automatic_holdout |= was_cut and any(part.split == "val" for part in parts)
+        elif manifest.fingerprint != before.fingerprint:
+            manifest.rejected += [reject for reject in rejected if reject not in before.rejected]
+            say("The source now gives other pixels than it did, so runs on this set cannot be continued.")
+        outdated = {file.name for file in before.files} - {file.name for file in manifest.files}
+        target.commit(out, manifest, {**moves, **dict.fromkeys(outdated)})
     return manifest
 
 
-def _existing_manifest(out: Path, storage: Storage | None) -> Manifest:
-    if (out / MANIFEST).exists():
-        manifest = read_manifest(out)
-        if storage not in (None, manifest.storage):
-            raise UserError(
-                f"{out} is stored as {manifest.storage}. To convert it: "
-                f"longtail shard {out} --format {storage} --out NEW"
-            )
-        return manifest
-    if out.exists() and (not out.is_dir() or any(child.name != WORK_FOLDER for child in out.iterdir())):
-        raise UserError(f"{out} already holds something that is not a shard set. Give a new or empty folder as --out.")
-    return Manifest(storage=storage or "wds")
-
-
-def _chosen_entries(catalog: Catalog, ids: dict[int | str, int], options: ShardOptions) -> list[Entry]:
-    """The entries with their class ids and splits, cut to a long tail if asked, in one order for any kind of source."""
-    split = split_name(options.split) if options.split is not None else None
-    if split and (others := sorted({entry.split or split for entry in catalog.entries} - {split})):
+def _white_level(manifests: list[Manifest], asked: int | None) -> int | None:
+    levels = [level for level in (asked, *(manifest.white_level for manifest in manifests)) if level is not None]
+    if len(known := sorted(set(levels) - {0})) > 1:
         raise UserError(
-            f"--split {split} was given, but the source has its own split '{others[0]}'. Leave --split out."
+            f"These sets scaled their 16-bit images differently: white is {known[0]:,} in one and {known[1]:,} in "
+            "another. Shard their original files together."
         )
-    entries = [entry._replace(label=ids[entry.label], split=split or entry.split) for entry in catalog.entries]
-    if options.imbalance is not None:
-        training = [entry for entry in entries if entry.split in (None, "train")]
-        if not training:
-            raise UserError("--imbalance cuts the training images, and this source has none.")
-        kept = cut_long_tail(np.array([entry.label for entry in training]), options.imbalance)
-        entries = [training[row] for row in kept] + [entry for entry in entries if entry.split not in (None, "train")]
-    return sorted(entries, key=lambda entry: (entry.label, entry.source, entry.split or ""))
-
-
-def _holdout_share(entries: list[Entry], options: ShardOptions) -> float:
-    if entries[0].split is None:
-        return DEFAULT_HOLDOUT if options.holdout is None else options.holdout
-    if options.holdout:
-        raise UserError(
-            "--holdout is for a source with no split named. Shard the training images alone, "
-            "without --split, then add the others with it."
-        )
-    return 0
+    return max(levels, default=None)
 
 
 def _job_signature(entries: list[Entry], stamps: list[str], short_side: int, holdout: float) -> str:
@@ -147,13 +116,67 @@ def _job_signature(entries: list[Entry], stamps: list[str], short_side: int, hol
     return signature.hexdigest()[:16]
 
 
-def _commit(out: Path) -> None:
-    """Move the finished files into place, the manifest last. After a kill this runs again."""
-    work = out / WORK_FOLDER
-    for name, work_name in read_json(work / COMMIT).items():
-        if (work / work_name).exists():
-            (work / work_name).replace(out / name)
-    for journal in work.glob("chunk-*.json"):  # before the commit record, so that none outlives its moved tar
-        journal.unlink()
-    (work / COMMIT).unlink()
-    shutil.rmtree(work, ignore_errors=True)  # NFS keeps the open lock file for a moment
+def _splits_made_before(manifest: Manifest, entries: list[Entry], holdout: float, job: str, out: Path) -> list[str]:
+    """The splits that this very job wrote earlier. It may write over no others."""
+    names = {entry.split or "train" for entry in entries} | ({"val"} if holdout else set())
+    own = [name for name, split in manifest.splits.items() if split.job == job]
+    if not own and (taken := sorted(names & manifest.splits.keys())):
+        raise UserError(
+            f"{out} already has a '{taken[0]}' split, made from other images or options. Give a new --out, or add "
+            f"another split with --split. To add images to it: longtail shard {out} NEW-IMAGES --out NEW-SET"
+        )
+    return own
+
+
+def _check_other_splits(out: Path, manifest: Manifest, own: list[str]) -> None:
+    """Damage in another command's split stops the adding of one, but not the mending of this command's own."""
+    if damaged := target.damaged_splits(
+        out, manifest, [name for name in manifest.splits if name not in own], read=False
+    ):
+        message = f"The '{damaged[0]}' split of {out} is damaged. The `longtail shard` command that added it mends it."
+        if not own:
+            raise UserError(message)
+        say(message)
+
+
+def _rejects(written: Written, catalog: Catalog, entries: list[Entry], skip_bad: bool, work: Path) -> list[Reject]:
+    """The images that the set goes without. Raises unless the user has allowed that."""
+    failures = written.not_read or written.bad
+    rejects = [Reject(source=entries[at].source, reason=failures[at]) for at in sorted(failures)]
+    if written.not_read:
+        what = "could not be read this time"
+        way_out = "Put that right, or take them out of the source, and run the same command."
+    else:
+        rejects = catalog.rejected + rejects
+        if written.parts and (skip_bad or not rejects):
+            return rejects
+        what = "cannot be used"
+        way_out = "Mend them, or run the same command with --skip-bad to finish without them." if written.parts else ""
+    everything = "".join(f"{reject.source}: {reject.reason}\n" for reject in rejects)
+    write_atomically(work / REJECTS_FILE, everything.encode(errors="backslashreplace"))
+    listing = "".join(f"  {line}\n" for line in reject_lines(rejects, f"{work / REJECTS_FILE}"))
+    raise UserError(f"{len(rejects):,} of the images {what}:\n{listing}{way_out}")
+
+
+def _say_scale(peaks: np.ndarray, white_level: int | None) -> None:
+    if len(peaks := peaks[peaks >= 0]):
+        white_level = white_level or 65535
+        say(f"{len(peaks):,} images have more than 8 bits. In all of them, {white_level:,} becomes white.")
+        if dark := (peaks <= DARK * white_level).sum():
+            say(f"{dark:,} of these 16-bit images use a small part of their range and become nearly black.")
+
+
+def _finish_splits(
+    parts: list[Part], entries: list[Entry], manifest: Manifest, out: Path, short_side: int, job: str
+) -> dict[str, str]:
+    """Record the parts' splits in the manifest. Returns the name in the work folder of each of their files."""
+    moves: dict[str, str] = {}
+    for split in manifest.splits.values():
+        split.counts += [0] * (len(manifest.classes) - len(split.counts))
+    for name in sorted({part.split for part in parts}, key=split_order):
+        own, is_new = [part for part in parts if part.split == name], name not in manifest.splits
+        manifest.splits[name], files = finish_split(name, own, entries, manifest, out / WORK_FOLDER, short_side, job)
+        if is_new:
+            target.check_replaceable(out, manifest, name)
+        moves |= files
+    return moves

@@ -1,7 +1,7 @@
 """Which images a long-tail cut keeps, and which a holdout takes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -24,15 +24,22 @@ def cut_long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
 
 
 def choose_holdout(
-    labels: Sequence[int], contents: Sequence[int], groups: Sequence[str | None], share: float
+    labels: Sequence[int],
+    contents: Sequence[int],
+    groups: Sequence[Hashable],
+    share: float,
+    targets: Mapping[int, int] | None = None,
+    already_in_train: Mapping[int, int] | None = None,
 ) -> np.ndarray:
     """A mask of about `share` of each class: one image at least, never the last, and never part of a unit.
 
-    The choice follows the images' content, so it does not depend on their names or order.
+    `targets`, by class, take the place of `share`. The images' content decides the draw, not their names or order.
     """
-    totals = Counter(labels)
-    targets = {label: max(1, round(share * total)) for label, total in totals.items()}
-    units = sorted(_units(contents, groups), key=lambda rows: min(contents[row] for row in rows))
+    totals = Counter(labels) + Counter(already_in_train)
+    if targets is None:
+        targets = {label: max(1, round(share * total)) for label, total in totals.items()}
+    # By the sum of the hashes. The least of them would put large units first.
+    units = sorted(_units(contents, groups), key=lambda rows: sum({contents[row] for row in rows}) % 2**64)
     taken: Counter[int] = Counter()
     held = np.zeros(len(labels), bool)
 
@@ -44,18 +51,20 @@ def choose_holdout(
     for rows in units:
         sizes = Counter(labels[row] for row in rows)
         # Relative to each class's target, so that a common class cannot drag a rare one's images along.
-        gain = sum((abs(targets[c] - taken[c]) - abs(targets[c] - taken[c] - n)) / targets[c] for c, n in sizes.items())
+        gain = sum(
+            (abs(targets[c] - taken[c]) - abs(targets[c] - taken[c] - n)) / max(1, targets[c]) for c, n in sizes.items()
+        )
         if gain > 0:
             take(rows, sizes)
     for rows in sorted(units, key=len):  # for classes whose units all overshoot
-        if not held[rows[0]] and any(taken[labels[row]] == 0 for row in rows):
+        if not held[rows[0]] and any(taken[labels[row]] == 0 < targets[labels[row]] for row in rows):
             sizes = Counter(labels[row] for row in rows)
             if all(2 * (taken[label] + size) <= totals[label] for label, size in sizes.items()):
                 take(rows, sizes)
     return held
 
 
-def _units(contents: Sequence[int], groups: Sequence[str | None]) -> list[list[int]]:
+def _units(contents: Sequence[int], groups: Sequence[Hashable]) -> list[list[int]]:
     """Rows that must stay together: identical images, images of one group, and chains of both."""
     parent = list(range(len(contents)))
 
@@ -67,8 +76,8 @@ def _units(contents: Sequence[int], groups: Sequence[str | None]) -> list[list[i
 
     first_with: dict[Hashable, int] = {}
     for row, ties in enumerate(zip(contents, groups, strict=True)):
-        for tie in ties:
-            if tie is not None:
+        for tie in enumerate(ties):
+            if tie[1] is not None:
                 parent[root(row)] = root(first_with.setdefault(tie, row))
     units = defaultdict(list)
     for row in range(len(contents)):

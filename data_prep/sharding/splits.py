@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from longtail.data_prep.manifest import Manifest, SplitRecord, StoredFile
 from longtail.data_prep.shard_set import ImageStore
 from longtail.data_prep.sharding.beton import write_beton
 from longtail.data_prep.sharding.chunks import Part
-from longtail.data_prep.sharding.selection import choose_holdout
+from longtail.data_prep.sharding.holdout import LEFT_OUT
 from longtail.data_prep.sharding.tar_writer import tar_writer
 from longtail.data_prep.sources.catalog import Entry
 
@@ -22,27 +23,23 @@ def stored_file(path: Path) -> StoredFile:
     return StoredFile(name=path.name, bytes=path.stat().st_size, sha256=file_sha256(path))
 
 
-def hold_out(parts: list[Part], entries: Sequence[Entry], share: float, work: Path) -> list[Part]:
-    """Copy the parts into train and val. Only now is it known which images are sound and which are identical."""
-    index = np.concatenate([part.index for part in parts])
-    positions = np.concatenate([part.positions for part in parts])
-    groups = [entries[position].group for position in positions]
-    is_held = np.zeros(len(entries), bool)
-    is_held[positions] = choose_holdout(index["label"].tolist(), index["content"].tolist(), groups, share)
-
+def divide(parts: list[Part], splits: np.ndarray, entries: Sequence[Entry], work: Path) -> list[Part]:
+    """Parts that each hold one of `splits`, which is by position. Only a part that holds several is copied."""
     divided = []
     for part in parts:
+        own = splits[part.positions]
         images = ImageStore([work / part.file.name], part.index)
-        for split, wanted in (("train", ~is_held[part.positions]), ("val", is_held[part.positions])):
-            if not wanted.any():
+        for split in sorted(set(own) - {LEFT_OUT}):
+            rows = np.flatnonzero(own == split)
+            if len(rows) == len(own):
+                divided.append(replace(part, split=split))
                 continue
-            path = work / f"{split}-of-{part.file.name}"
-            with tar_writer(path) as writer:
-                for row in np.flatnonzero(wanted).tolist():
+            with tar_writer(work / f"{split}-of-{part.file.name}") as writer:
+                for row, position in zip(rows.tolist(), part.positions[rows].tolist(), strict=True):
                     _, _, content, _, _, label, height, width, encoding = part.index[row].item()
                     image = RegularImage(images.read(row), encoding, height, width, content)
-                    writer.add(part.positions[row], image, label, entries[part.positions[row]].source)
-            divided.append(Part(split, writer.stored_file, part.positions[wanted], writer.index))
+                    writer.add(position, image, label, entries[position].source)
+            divided.append(Part(split, writer.stored_file, part.positions[rows], writer.index, part.facts[rows]))
     return divided
 
 
@@ -50,11 +47,12 @@ def finish_split(
     name: str, parts: list[Part], entries: Sequence[Entry], manifest: Manifest, work: Path, short_side: int, job: str
 ) -> tuple[SplitRecord, dict[str, str]]:
     """The split's record, and for each of its files the name it has in `work`."""
-    for number, part in enumerate(parts):
-        part.index["shard"] = number
     positions = np.concatenate([part.positions for part in parts])
+    index = np.concatenate([part.index for part in parts])
+    index["shard"] = np.repeat(np.arange(len(parts)), [len(part.index) for part in parts])
     # The index is in the entries' order, so neither the plan nor the fingerprint depends on how images are stored.
-    index = np.concatenate([part.index for part in parts])[np.argsort(positions)]
+    order = np.argsort(positions)
+    index, facts = index[order], np.concatenate([part.facts for part in parts])[order]
     if manifest.storage == "ffcv":
         beton = work / f"{name}.beton"
         index = write_beton(ImageStore([work / part.file.name for part in parts], index), beton)
@@ -63,9 +61,7 @@ def finish_split(
         shards = [part.file.model_copy(update={"name": f"{name}-{i:06d}.tar"}) for i, part in enumerate(parts)]
         work_names = {shard.name: part.file.name for shard, part in zip(shards, parts, strict=True)}
 
-    index_path, sources_path = work / f"{name}.index.npy", work / f"{name}.sources.jsonl"
-    with atomic_writer(index_path) as file:
-        np.save(file, index)
+    sources_path = work / f"{name}.sources.jsonl"
     write_atomically(sources_path, "".join(json.dumps(entries[at].source) + "\n" for at in np.sort(positions)))
     counts = np.bincount(index["label"], minlength=len(manifest.classes))
     names = json.dumps([manifest.classes[label] for label in np.flatnonzero(counts)]).encode()
@@ -76,8 +72,16 @@ def finish_split(
         longest_side=int(max(index["height"].max(), index["width"].max())),
         short_side=short_side,
         job=job,
-        index=stored_file(index_path),
+        index=_saved(index, work / f"{name}.index.npy"),
         sources=stored_file(sources_path),
         shards=shards,
+        signatures=_saved(facts["signature"], work / f"{name}.signatures.npy"),
+        groups=_saved(facts["groups"], work / f"{name}.groups.npy") if facts["groups"].any() else None,
     )
     return record, {file.name: work_names.get(file.name, file.name) for file in record.files}
+
+
+def _saved(array: np.ndarray, path: Path) -> StoredFile:
+    with atomic_writer(path) as file:
+        np.save(file, np.ascontiguousarray(array))
+    return stored_file(path)

@@ -1,17 +1,19 @@
 """Sources that are already shards: WebDataset tars, and a longtail set."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from longtail.common.errors import UserError
 from longtail.data_prep.images import SUFFIXES, encode_png
 from longtail.data_prep.manifest import RAW, Reject
 from longtail.data_prep.shard_set import ShardSet, Split
 from longtail.data_prep.sources.archives import Archive, members
-from longtail.data_prep.sources.catalog import SPLIT_NAMES, Catalog, Entry, Held
+from longtail.data_prep.sources.catalog import SPLIT_NAMES, Catalog, Entry, Item, Origin, Stored, item_of_bytes
 from longtail.data_prep.sources.label_files import class_id
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -50,16 +52,37 @@ def read_tars(tars: Sequence[Path]) -> Catalog:
     return catalog
 
 
+class StoredSplit(Origin):
+    """Hands over each image with what its set knows of it, so that it need not be decoded again."""
+
+    def __init__(self, split: Split, sources: list[str]) -> None:
+        self.split, self.rows = split, {source: row for row, source in enumerate(sources)}
+
+    def stamp(self, source: str) -> str:
+        return self.split.record.fingerprint
+
+    def items(self, sources: dict[int, str]) -> Iterator[Item]:
+        split, groups = self.split, self.split.groups()
+        signatures = split.signatures() if split.record.signatures else np.empty((len(split), 0))
+        for position, source in sources.items():
+            row = self.rows[source]
+            _, _, content, *_, height, width, encoding = split.index[row].item()
+            data = encode_png(split.pixels(row)) if encoding == RAW else split.read(row)
+            stored = Stored(height, width, content, signatures[row].tobytes(), *groups[row].tolist())
+            yield item_of_bytes(position, data)._replace(stored=stored)
+
+
 def read_set(folder: Path) -> Catalog:
     shard_set = ShardSet(folder)
     manifest = shard_set.manifest
     entries = []
     for name in manifest.splits:
         split = shard_set.split(name)
-        rows = {source: row for row, source in enumerate(split.sources())}
-        origin = Held(partial(_stored_bytes, split, rows), split.record.fingerprint)
-        labels = split.labels
-        entries += [Entry(source, int(labels[row]), name, origin) for source, row in rows.items()]
+        sources = _unique(split.sources())
+        origin = StoredSplit(split, sources)
+        entries += [
+            Entry(source, label, name, origin) for source, label in zip(sources, split.labels.tolist(), strict=True)
+        ]
     short_sides = [split.short_side for split in manifest.splits.values()]
     return Catalog(
         entries,
@@ -68,12 +91,21 @@ def read_set(folder: Path) -> Catalog:
         short_side=0 if 0 in short_sides else max(short_sides),
         passed_over=manifest.passed_over,
         rejected_earlier=manifest.rejected,
+        sets=[manifest],
     )
 
 
-def _stored_bytes(split: Split, rows: dict[str, int], source: str) -> bytes:
-    row = rows[source]
-    return encode_png(split.pixels(row)) if split.index["encoding"][row] == RAW else split.read(row)
+def _unique(sources: list[str]) -> list[str]:
+    """A set of version 1 may give two images one name."""
+    taken, uses = set(sources), Counter[str]()
+    names = []
+    for source in sources:
+        name, is_repeat = source, source in uses
+        uses[source] += 1
+        while is_repeat and (name := f"{source} ({uses[source]})") in taken:
+            uses[source] += 1
+        names.append(name)
+    return names
 
 
 def _without_prefix(prefix: str, name: str) -> str:

@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 
@@ -5,9 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from longtail.data_prep.images import BadImage, decode, regularise
+from longtail.data_prep import images
+from longtail.data_prep.images import BadImage, decode, is_image_file, regularise
+from longtail.data_prep.shard_set import ShardSet
+from tests.helpers import need_extra
 from tests.samples import encoded, picture
 
 UPRIGHT = picture(0, 0, (48, 32))
@@ -57,6 +61,121 @@ def test_an_ordinary_jpeg_keeps_its_bytes_unless_it_is_too_large():
     data = encoded(UPRIGHT)
     assert regularise(data, 32).data == data
     assert decode(regularise(data, 20).data).shape == (20, 30, 3)
+
+
+def with_secrets(file_format, image=UPRIGHT, **options):
+    exif, text = Image.Exif(), PngImagePlugin.PngInfo()
+    exif[0x013B] = "SECRET owner"
+    exif.get_ifd(0x8825)[0x1B] = b"SECRET place"
+    text.add_text("Author", "SECRET")
+    hidden = {"exif": exif, "xmp": b"SECRET", "comment": "SECRET", "icc_profile": b"SECRET", "pnginfo": text}
+    return encoded(image, file_format, **hidden, **options) + b"SECRET after the end"
+
+
+@pytest.mark.parametrize(
+    ("file_format", "options"),
+    [("JPEG", {}), ("JPEG", {"progressive": True}), ("JPEG", {"keep_rgb": True}), ("PNG", {})],
+)
+def test_metadata_is_dropped_without_touching_the_pixels(file_format, options):
+    data = with_secrets(file_format, **options)
+    stored = regularise(data, 0).data
+    assert stored == encoded(UPRIGHT, file_format, **options)
+    assert np.array_equal(decode(stored), Image.open(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("short_side", [0, 16])
+def test_metadata_does_not_outlast_a_conversion(file_format, short_side):
+    stored = regularise(with_secrets(file_format, GREY), short_side).data
+    assert b"SECRET" not in stored
+    assert not {"exif", "icc_profile", "xmp"} & Image.open(io.BytesIO(stored)).info.keys()
+
+
+NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8))
+DAMAGE = {
+    "zeroed from the middle": lambda data, half: data[:half] + bytes(len(data) - half),
+    "zeroed up to its end mark": lambda data, half: data[:half] + bytes(len(data) - half - 2) + data[-2:],
+    "cut, with an end mark": lambda data, half: data[:half] + data[-2:],
+    "a piece is missing": lambda data, half: data[:half] + data[half + 900 :],
+    "behind a harmless warning": lambda data, half: data[:half].replace(b"\xff\xdb", b"junk\xff\xdb", 1) + data[-2:],
+}
+SLIPS = {
+    "junk between segments": lambda data: data[:20] + b"junk" + data[20:],
+    "an unknown JFIF version": lambda data: data[:11] + b"\2" + data[12:],
+    "wrong scan parameters": lambda data: data.replace(b"\x03\x11\0\x3f\0", b"\x03\x11\0\0\0"),
+    "padding": lambda data: data[:-2] + bytes(500) + data[-2:],
+    "a few spare bytes": lambda data: data[:-2] + b"twenty spare bytes.." + data[-2:],
+    "no end mark": lambda data: data[:-2],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+@pytest.mark.parametrize(("mode", "short_side"), [("RGB", 0), ("RGB", 16), ("L", 0), ("CMYK", 0)])
+def test_a_corrupt_jpeg_is_bad(damage, mode, short_side):
+    data = encoded(NOISE.convert(mode))
+    with pytest.raises(BadImage, match="corrupt or ends early"):
+        regularise(damage(data, len(data) // 2), short_side)
+
+
+@pytest.mark.parametrize("slip", SLIPS.values(), ids=SLIPS)
+def test_a_harmless_warning_is_harmless(slip):
+    data = encoded(NOISE)
+    assert slip(data) != data
+    assert difference(slip(data), Image.open(io.BytesIO(data))) < 3
+
+
+def png_of_16_bit_colour(values):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_12_bit_colour_keeps_its_contrast():
+    data = png_of_16_bit_colour(np.asarray(UPRIGHT) / 255 * 4095)
+    assert np.array_equal(decode(regularise(data, 0, white_level=4095).data), UPRIGHT)
+
+
+def test_a_set_has_one_scale_for_its_deep_images(cli, tmp_path):
+    def write(folder, *peaks):
+        (tmp_path / folder).mkdir(parents=True)
+        for peak in peaks:
+            values = np.linspace(0, peak, 64).reshape(8, 8).astype(np.uint16)
+            Image.fromarray(values).save(tmp_path / folder / f"{peak:05d}.tif")
+
+    def brightest(split):
+        images = ShardSet(tmp_path / "set").split(split)
+        return [images.pixels(row).max() for row in range(len(images))]
+
+    write("train/a", 120, 1000)
+    write("train/b", 2000, 4095)
+    assert "1 of these 16-bit images" in cli("shard", tmp_path / "train", "--out", tmp_path / "set", "--holdout", 0).err
+    assert ShardSet(tmp_path / "set").manifest.white_level == 4095
+    assert brightest("train") == [7, 62, 125, 255]
+    write("test/a", 1000, 60_000)
+    command = ["shard", tmp_path / "test", "--out", tmp_path / "set", "--split", "test"]
+    cli(*command, fails="60000.tif: has values up to 60,000, but white is 4,095")
+    cli(*command, "--skip-bad")
+    assert brightest("test") == [62]
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_heic_is_read_upright_or_names_its_extra(orientation, monkeypatch, tmp_path):
+    need_extra("pillow_heif")
+    import pillow_heif
+
+    exif, path = Image.Exif(), tmp_path / "no-suffix"
+    exif[0x0112], exif[0x013B] = orientation, "SECRET"
+    turned = UPRIGHT.transpose(STORED_TURNED[6]) if orientation == 6 else UPRIGHT
+    pillow_heif.from_bytes("RGB", turned.size, turned.tobytes()).save(path, exif=exif.tobytes(), quality=90)
+    assert is_image_file(path)
+    assert difference(path.read_bytes(), UPRIGHT) < 4
+    assert b"SECRET" not in regularise(path.read_bytes(), 0).data
+    monkeypatch.setattr(images, "reads_heic", lambda: False)
+    with pytest.raises(BadImage, match="'heic' extra"):
+        regularise(path.read_bytes(), 0)
 
 
 def test_a_huge_image_is_refused_from_its_header():

@@ -1,0 +1,95 @@
+"""Which images must stay on one side of a holdout: copies, look-alikes, bursts and groups."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from longtail.data_prep.signatures import copies, differing_bits, records_of
+
+BURST_GAP = 10  # seconds from one frame to the next
+MOST_FRAMES_A_SECOND = 30  # more than this share a time only when the camera's clock was not running
+# Likeness is not transitive: without a limit, it would chain together all the specimens on one background.
+MOST_LOOK_ALIKES = 30
+_MOST_THUMBNAIL_DISTANCE = 0.3  # relative to the thumbnails' contrast
+_MOST_DIFFERING_BITS = 36
+_TABLES, _NEIGHBOURS, _KEY_BITS = 12, 2, 24
+_ROWS_AT_ONCE = 1 << 16
+
+
+def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """For frames of one class that one camera took moments apart, a number that they share. For other images 0."""
+    bursts = np.zeros(len(labels), np.uint64)
+    rows = np.flatnonzero(cameras)
+    rows = rows[np.lexsort((contents[rows], seconds[rows], cameras[rows], labels[rows]))]
+
+    def runs(rows: np.ndarray, gap: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's run of frames at most `gap` apart, as its first row and its length."""
+        starts = np.ones(len(rows), bool)
+        starts[1:] = (np.diff(labels[rows]) != 0) | (np.diff(cameras[rows]) != 0) | (np.diff(seconds[rows]) > gap)
+        run = starts.cumsum() - 1
+        return rows[starts][run], np.bincount(run)[run]
+
+    rows = rows[runs(rows, 0)[1] <= MOST_FRAMES_A_SECOND]
+    firsts, lengths = runs(rows, BURST_GAP)
+    bursts[rows] = np.where(lengths > 1, contents[firsts], 0)
+    return bursts
+
+
+def find_units(labels: np.ndarray, signatures: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each image, a number shared by all that are tied to it, directly or through others.
+
+    `groups` has a column for each further kind of tie, in which equal values other than 0 tie their rows.
+    """
+    parent, size = list(range(len(labels))), [1] * len(labels)
+
+    def root(row: int) -> int:
+        while parent[row] != row:
+            parent[row] = parent[parent[row]]
+            row = parent[row]
+        return row
+
+    def join(pairs: np.ndarray, largest: int = len(labels)) -> None:
+        for start in range(0, len(pairs), _ROWS_AT_ONCE):
+            for first, second in pairs[start : start + _ROWS_AT_ONCE].tolist():
+                first, second = root(first), root(second)
+                if first != second and size[first] + size[second] <= largest:
+                    parent[second] = first
+                    size[first] += size[second]
+
+    for pairs in _look_alikes(labels, signatures):
+        join(pairs, MOST_LOOK_ALIKES)
+    join(copies(signatures))
+    for values in groups.T:
+        rows = np.flatnonzero(values)
+        _, firsts, inverse = np.unique(values[rows], return_index=True, return_inverse=True)
+        join(np.stack([rows[firsts][inverse], rows], axis=1))
+    return np.array([root(row) for row in range(len(labels))], np.int64)
+
+
+def _look_alikes(labels: np.ndarray, signatures: np.ndarray) -> Iterator[np.ndarray]:
+    """Pairs of rows of one class that differ by little more than a slight shift, crop or change of light.
+
+    Rows are sorted by which side of some random planes their thumbnails lie on, and compared with the next few.
+    """
+    records = records_of(signatures)
+    # Small whole numbers, so that every processor gives the same sums.
+    thumbnails = records["grey"] - records["grey"].mean(1, keepdims=True).round().astype(np.float32)
+    energy = np.einsum("ij,ij->i", thumbnails, thumbnails)
+    usable = np.flatnonzero(records["side"] >= 16)
+    detail = records["detail"].copy()
+    random = np.random.RandomState(0)
+    for _ in range(_TABLES):
+        planes = np.array([random.permutation(36) % 2 * 2 - 1 for _ in range(_KEY_BITS)], np.float32)
+        keys = labels.astype(np.int64)
+        for byte in np.packbits(thumbnails @ planes.T > 0, axis=1).T:
+            keys = keys << 8 | byte
+        order = usable[np.argsort(keys[usable], kind="stable")]
+        for start in range(0, len(order), _ROWS_AT_ONCE):
+            rows = order[start : start + _ROWS_AT_ONCE + _NEIGHBOURS]
+            bits = detail[rows]
+            for shift in range(1, _NEIGHBOURS + 1):
+                near = differing_bits(bits[:-shift], bits[shift:]) <= _MOST_DIFFERING_BITS
+                first, second = rows[:-shift][near], rows[shift:][near]
+                distance = ((thumbnails[first] - thumbnails[second]) ** 2).sum(1)
+                alike = 2 * distance < _MOST_THUMBNAIL_DISTANCE**2 * (energy[first] + energy[second])
+                yield np.stack([first, second], axis=1)[alike & (labels[first] == labels[second])]
