@@ -1,23 +1,26 @@
-"""Watching a run: lines for people, `metrics.jsonl`, and Accelerate's trackers."""
+"""Watching a run: lines for people, `metrics.jsonl`, and trackers."""
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
-
-from longtail.common.errors import UserError
-from longtail.common.files import write_atomically
+from longtail.common.errors import UserError, require_extra
+from longtail.common.files import read_json, write_atomically, write_json
 from longtail.common.terminal import printable, say
+from longtail.trainer.run.trackers import TRACKERS, Tracker, flat
 from longtail.trainer.settings.base import Settings
 from longtail.trainer.settings.schema import Config
+
+# For each tracker, the id of this run in it and how many epochs it has been sent.
+TRACKED = "trackers.json"
+TRACKED_VERSION = 1
 
 
 def check_trackers(config: Config) -> None:
     for name in config.trackers:
-        if name not in map(str, get_available_trackers()):
-            raise UserError(f"The tracker {name} is not installed. Run: pip install {name}")
+        require_extra(name, name)
 
 
 class RunLog:
@@ -26,12 +29,27 @@ class RunLog:
     def __init__(self, folder: Path, config: Config, is_main: bool) -> None:
         self.folder, self.is_main = folder, is_main
         self._lines: dict[str, list[Settings]] = {}
-        self._trackers: list[Any] = []
-        for name in config.trackers if is_main else ():
-            kind: Any = LOGGER_TYPE_TO_CLASS[name]
-            tracker = kind(name, folder) if name == "tensorboard" else kind(folder.resolve().name)
-            tracker.start()
-            self._trackers.append(tracker)
+        self._settings = config.model_dump(mode="json", exclude_none=True) if config.trackers else {}
+        self._trackers: dict[str, Tracker] = {}
+        self._tracked: Settings = {"version": TRACKED_VERSION}
+        self._is_finished = False
+        for name in dict.fromkeys(config.trackers) if is_main else ():
+            self._start(name)
+
+    def _start(self, name: str) -> None:
+        if (self.folder / TRACKED).exists():
+            self._tracked = read_json(self.folder / TRACKED)
+        if not isinstance(self._tracked, dict) or self._tracked.get("version") != TRACKED_VERSION:
+            raise UserError(f"{self.folder / TRACKED} is not from this longtail. Delete it to begin new tracker runs.")
+        run_id = self._tracked.get(name, {}).get("id")
+        try:
+            self._trackers[name] = TRACKERS[name](self.folder.resolve(), self._settings, run_id)
+        except Exception as error:  # each tracker has errors of its own
+            self.close()
+            raise UserError(f"The tracker {name} cannot start: {error}") from None
+        if self._trackers[name].run_id != run_id:
+            self._tracked[name] = {"id": self._trackers[name].run_id, "epochs": 0}
+            write_json(self.folder / TRACKED, self._tracked)
 
     def say(self, message: str) -> None:
         if self.is_main:
@@ -64,14 +82,43 @@ class RunLog:
             f"{stage} {len(records)}/{total}  loss {record['loss']:.4f}  lr {record['lr']:.3g}{val}"
             f"  {record['images_per_s']:,.0f} images/s  {left // 3600}:{left // 60 % 60:02d}:{left % 60:02d} left"
         )
-        for tracker in self._trackers:
-            values = {key: value for key, value in record.items() if value is not None}
-            tracker.log(values, step=self._lines[stage][-1]["epoch"])
+        for name in self._trackers:
+            with self._surviving(name):
+                self._send_new_epochs(name)
 
     def finished(self, results: Settings) -> None:
-        for tracker in self._trackers:
-            tracker.log({"top1": results["top1"]})
+        """Give the trackers the numbers and words of `results.json` that are in no list, under `final/`."""
+        self._is_finished = True
+        unlisted = {key: value for key, value in results.items() if key not in ("version", *self._settings)}
+        final = flat(unlisted, "final/", open_lists=False)
+        words = {key: value for key, value in final.items() if isinstance(value, str)}
+        for name, tracker in self._trackers.items():
+            with self._surviving(name):
+                self._send_new_epochs(name)
+                tracker.log_final(self._tracked[name]["epochs"], _numbers(final), words)
 
     def close(self) -> None:
-        for tracker in self._trackers:
-            tracker.finish()
+        while self._trackers:
+            name, tracker = self._trackers.popitem()
+            with self._surviving(name):
+                tracker.close(self._is_finished)
+
+    def _send_new_epochs(self, name: str) -> None:
+        """Also those that the tracker missed, or that another run of a comparison trained. None is sent twice."""
+        for line in (line for lines in self._lines.values() for line in lines):
+            if line["epoch"] > self._tracked[name]["epochs"]:
+                self._trackers[name].log_epoch(line["epoch"], _numbers(line))
+                self._tracked[name]["epochs"] = line["epoch"]
+                write_json(self.folder / TRACKED, self._tracked)
+
+    @contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        """A tracker's server that is away must not end days of training."""
+        try:
+            yield
+        except Exception as error:
+            self.say(f"warning: The tracker {name} failed, and lacks what it was being sent: {error}")
+
+
+def _numbers(values: Settings) -> dict[str, float]:
+    return {key: value for key, value in values.items() if isinstance(value, int | float)}

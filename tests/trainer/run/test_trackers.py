@@ -1,0 +1,145 @@
+"""W&B offline, MLflow on SQLite and TensorBoard, each read back with its own library."""
+
+import json
+import os
+import struct
+import sys
+from contextlib import closing
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from longtail.data_prep.shard_set import ShardSet
+from longtail.trainer.run import trackers
+from longtail.trainer.run.log import RunLog
+from tests.helpers import SMALL, contents, job, metrics, need_extra, results
+
+EPOCHS = [{"loss": 8.0 - epoch, "lr": 0.5, "images_per_s": 9.0, "seconds": 1.0} for epoch in range(3)]
+FINAL = {"version": 1, "split": "test", "top1": 62.5, "head": None, "left_out": {"trained_on": 2}, "per_class": [{}]}
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+        monkeypatch.delenv(name)
+    wandb = {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "DISABLE_GIT": "true"}
+    for name, value in (wandb | dict.fromkeys(("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(tmp_path))).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(tmp_path)
+
+
+def log_epochs(folder, data, tracker, epochs, *overrides):
+    """One start of a run of three epochs."""
+    folder.mkdir(exist_ok=True)
+    config = job("ce", data, f"trackers=[{tracker}]", *overrides).load_recipe(ShardSet(data).manifest).config
+    with closing(RunLog(folder, config, is_main=True)) as log:
+        for epoch in epochs:
+            log.epoch_ended("train", EPOCHS[:epoch], len(EPOCHS))
+        if len(EPOCHS) in epochs:
+            log.finished(FINAL)
+
+
+def log_two_runs(top, data, tracker):
+    """The first is resumed from before its second epoch. The other takes over two epochs, as in a comparison."""
+    log_epochs(top / "bob's run 12:30", data, tracker, [1, 2])
+    log_epochs(top / "bob's run 12:30", data, tracker, [2, 3], "accumulate=2")
+    log_epochs(top / "other", data, tracker, [3])
+
+
+def wandb_records(file):
+    """The file is a LevelDB log: blocks of 32 KiB, with a header of 7 bytes for the file and for each fragment."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, record = file.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        _, length, kind = struct.unpack_from("<IHB", content, at)
+        record, at = record + content[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
+        at += -at % 32768 if -at % 32768 < 7 else 0
+
+
+def as_values(items):
+    return {getattr(item, "key", "") or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+def test_wandb_gets_one_project_and_one_run_for_each_folder_and_no_signature(tiny_set, tmp_path, monkeypatch):
+    need_extra("wandb")
+    import wandb
+
+    monkeypatch.setattr(sys, "argv", ["longtail", "train", "--data=http://me:hush@127.0.0.1/set?sig=hush"])
+    try:
+        log_two_runs(tmp_path, tiny_set, "wandb")
+    finally:
+        wandb.teardown()
+    ids = set()
+    for name in ("bob's run 12:30", "other"):
+        files = sorted((tmp_path / name).glob("wandb/offline-*/*.wandb"), key=os.path.getmtime)
+        records = [record for file in files for record in wandb_records(file)]
+        (run,) = {(one.run.project, one.run.display_name, one.run.run_id) for one in records if one.HasField("run")}
+        assert run[:2] == ("longtail", name)
+        ids.add(run[2])
+        history = [as_values(one.history.item) for one in records if one.HasField("history")]
+        assert [(row["epoch"], row["loss"]) for row in history] == [(1, 8), (2, 7), (3, 6)]
+        settings = as_values(item for one in records for item in one.config.update)
+        assert (settings["model"], settings["stages.0.loss.name"]) == ("cifar_resnet8", "ce")
+        summary = as_values(item for one in records for item in one.summary.update)
+        assert (summary["final/top1"], summary["final/split"], summary["final/left_out.trained_on"]) == (
+            62.5,
+            "test",
+            2,
+        )
+    assert len(ids) == 2
+    stored = b"".join(contents(tmp_path).values())
+    assert b"--data=http://127.0.0.1/set" in stored
+    assert b"hush" not in stored
+
+
+def test_mlflow_gets_one_experiment_and_one_run_for_each_folder(tiny_set, tmp_path):
+    need_extra("mlflow")
+    from mlflow import MlflowClient
+
+    log_two_runs(tmp_path, tiny_set, "mlflow")
+    client = MlflowClient()
+    experiment = client.get_experiment_by_name("longtail").experiment_id
+    client.delete_run(client.search_runs([experiment], "run_name = 'other'")[0].info.run_id)
+    log_epochs(tmp_path / "other", tiny_set, "mlflow", [3])
+    runs = sorted(client.search_runs([experiment]), key=lambda run: run.info.run_name)
+    assert [(run.info.run_name, run.info.status, run.data.tags.get("latest/accumulate")) for run in runs] == [
+        ("bob's run 12:30", "FINISHED", "2"),
+        ("other", "FINISHED", None),
+    ]
+    for run in runs:
+        losses = client.get_metric_history(run.info.run_id, "loss")
+        assert sorted((loss.step, loss.value) for loss in losses) == [(1, 8), (2, 7), (3, 6)]
+        assert (run.data.params["model"], run.data.params["stages.0.loss.name"]) == ("cifar_resnet8", "ce")
+        assert (run.data.metrics["final/top1"], run.data.tags["final/split"]) == (62.5, "test")
+
+
+def test_a_tracker_that_fails_for_an_epoch_catches_up(cli, tiny_set, tmp_path, monkeypatch):
+    log_epoch, faults = trackers.TensorBoard.log_epoch, [ConnectionError("away")]
+
+    def faulty(*arguments):
+        if faults:
+            raise faults.pop()
+        log_epoch(*arguments)
+
+    monkeypatch.setattr(trackers.TensorBoard, "log_epoch", faulty)
+    run = tmp_path / "run"
+    assert (
+        "away"
+        in cli("train", "drw", "--data", tiny_set, "--out", run, *SMALL, "epochs=2", "trackers=[tensorboard]").err
+    )
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx([line["loss"] for line in metrics(run)])
+    assert events.Scalars("final/top1")[0].value == pytest.approx(results(run)["top1"])
+
+
+def test_a_tracker_that_cannot_start_stops_the_run(cli, tiny_set, tmp_path, monkeypatch):
+    need_extra("mlflow")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "no-such://store")
+    words = ("train", "ce", "--data", tiny_set, "--out", tmp_path / "run", *SMALL, "trackers=[mlflow]")
+    cli(*words, fails="The tracker mlflow cannot start")
