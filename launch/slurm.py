@@ -1,5 +1,6 @@
 """A batch script that carries a run through time limits and pre-emption."""
 
+import os
 import re
 import shlex
 import shutil
@@ -12,17 +13,18 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from longtail.common.errors import UserError
-from longtail.common.files import write_atomically
+from longtail.common.files import digest, write_atomically
+from longtail.data_prep.remote import SECRET_URL_VARIABLE
 from longtail.data_prep.staging import SCRATCH_VARIABLE
 from longtail.launch.processes import launcher_flags
 from longtail.trainer.distributed.stopping import JOB_STOP_VARIABLE
 
 SCRIPT = "job.sbatch"
 LOG = "slurm.log"
-CPUS_PER_GPU = 8
 LONGEST_WARNING_SECONDS = 180
 SHORTEST_LIMIT_SECONDS = 120  # SLURM may send its warning a minute early
 MAX_REQUEUES = 500
+PLACE_VARIABLES = ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,14 @@ class Resources:
         return self.nodes * max(1, self.gpus_per_node)
 
 
-def batch_script(resources: Resources, module: str, arguments: Sequence[str], out: Path, done_file: str) -> str:
-    """The job runs `python -m module arguments`, and requeues itself until `done_file` is in `out`."""
-    cpus = resources.cpus_per_node or max(1, CPUS_PER_GPU * resources.gpus_per_node)
+def batch_script(
+    resources: Resources, module: str, arguments: Sequence[str], out: Path, done_file: str, has_secret: bool = False
+) -> str:
+    """The job runs `python -m module arguments`, and requeues itself until `done_file` is in `out`.
+
+    With `has_secret`, it takes the whole URL of its set from where `keep_secret` puts it.
+    """
+    cpus = resources.cpus_per_node or 1
     # SLURM reads these as patterns even in the folder of a log, and then cannot open it.
     logs_itself = any(sign in str(out.resolve()) for sign in "%\\")
     options = {
@@ -92,8 +99,42 @@ def batch_script(resources: Resources, module: str, arguments: Sequence[str], ou
         done_file=done_file,
         stop_variable=JOB_STOP_VARIABLE,
         scratch_variable=SCRATCH_VARIABLE,
+        secret_variable=SECRET_URL_VARIABLE,
+        secret_file=_secret_file(out) if has_secret else None,
+        places={name: os.environ[name] for name in PLACE_VARIABLES if name in os.environ},
         max_requeues=MAX_REQUEUES,
     )
+
+
+def keep_secret(url: str, out: Path) -> None:
+    """Store a signed URL for the job that writes to `out`. It stays out of that folder, which people share."""
+    file = _secret_file(out)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.parent.chmod(0o700)
+    write_atomically(file, url)
+    file.chmod(0o600)
+
+
+def _secret_file(out: Path) -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return state.absolute() / "longtail" / "urls" / digest(str(out.resolve()))
+
+
+def cpus_beside_each_gpu(resources: Resources) -> int | None:
+    """A GPU's share of the CPUs, on the leanest nodes that could run the job. None if SLURM does not tell."""
+    if shutil.which("sinfo") is None:
+        return None
+    partitions = [f"--partition={resources.partition}"] if resources.partition else []
+    command = ["sinfo", "--noheader", "--exact", "--format=%P %c %G", *partitions]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    shares: dict[bool, list[int]] = {True: [], False: []}
+    for partition, cpus, devices in re.findall(r"^(\S+) (\d+)\+? (.*)$", answer.stdout, re.MULTILINE):
+        gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", devices.strip())))
+        if gpus >= max(1, resources.gpus_per_node):
+            shares[partition.endswith("*")].append(max(1, int(cpus) // gpus))
+    # The default partition has a star. If it has no GPUs, the user must be choosing another in some other way.
+    likely = shares[True] + shares[False] if partitions else shares[True] or shares[False]
+    return min(likely, default=None)
 
 
 def limit_seconds(time: str) -> int:

@@ -1,38 +1,45 @@
 """Checking a run or a comparison, then handing it to SLURM."""
 
 import shlex
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from longtail.common.terminal import say, show
+from longtail.data_prep.manifest import Manifest
+from longtail.data_prep.remote import without_secrets
 from longtail.data_prep.staging import checked_manifest
-from longtail.launch import slurm
+from longtail.launch import sizing, slurm
 from longtail.launch.running import COMPARER, TRAINER, study_arguments
 from longtail.trainer.compare.study import Study
 from longtail.trainer.distributed.stopping import STOP
 from longtail.trainer.engine import job as jobs
+from longtail.trainer.model.backbones import build_backbone
+from longtail.trainer.model.hub import fetch_weights
 from longtail.trainer.report.pages import REPORT
 from longtail.trainer.run.folder import check_owner, claimed, identity
 from longtail.trainer.run.results import RESULTS, read_results, show_scores
+from longtail.trainer.settings.schema import Config
 
 
 def submit_run(job: jobs.Job, out: Path, resources: slurm.Resources, dry_run: bool) -> None:
-    from longtail.trainer.model.backbones import build_backbone
-
-    script = slurm.batch_script(resources, TRAINER, [*job.arguments(), f"--out={out.resolve()}"], out, RESULTS)
     recipe, manifest = job.checked(resources.processes)
     check_owner(out, identity(recipe, manifest))
     config = recipe.config
     say(f"{config.recipe} with preset {config.preset}: batch {config.batch_size} over {resources.processes} rank(s).")
+    public = replace(job, data=without_secrets(job.data))
+    resources = _with_cpus(resources, [config], job.data, manifest)
+    arguments = [*public.arguments(), f"--out={out.resolve()}"]
+    script = slurm.batch_script(resources, TRAINER, arguments, out, RESULTS, has_secret=public != job)
     if dry_run:
         print(script, end="")
     elif (out / RESULTS).exists():
         show_scores(read_results(out))
     else:
         slurm.require_sbatch()
-        if config.pretrained:  # fetch the weights now: compute nodes often have no network
-            build_backbone(config.model, config.norm, config.image_size, config.pretrained)
+        _fetch_weights([config])
         with claimed(out, recipe, manifest):
-            _submit(script, out)
+            _submit(script, job.data, out)
 
 
 def submit_study(
@@ -40,17 +47,50 @@ def submit_study(
 ) -> None:
     from longtail.trainer.compare import runs as compare
 
-    script = slurm.batch_script(resources, COMPARER, study_arguments(out.resolve(), data, cache), out, REPORT)
-    runs = compare.check_study(study, checked_manifest(data), out, resources.processes)
+    manifest, public = checked_manifest(data), without_secrets(data)
+    runs = compare.check_study(study, manifest, out, resources.processes)
+    configs = [run.recipe.config for run in runs if run.recipe]
+    resources = _with_cpus(resources, configs, data, manifest)
+    arguments = study_arguments(out.resolve(), public, cache)
+    script = slurm.batch_script(resources, COMPARER, arguments, out, REPORT, has_secret=public != data)
     if dry_run:
         print(script, end="")
         return
     slurm.require_sbatch()
+    _fetch_weights(configs)
     compare.begin_study(study, runs, out)
-    _submit(script, out)
+    _submit(script, data, out)
 
 
-def _submit(script: str, out: Path) -> None:
+def _with_cpus(resources: slurm.Resources, configs: Sequence[Config], data: str, manifest: Manifest) -> slurm.Resources:
+    """`resources` with enough CPUs to decode for the most demanding of `configs`, unless the user has chosen."""
+    if resources.cpus_per_node or not resources.gpus_per_node:
+        return resources
+    pixels = sizing.mean_pixels(data, manifest)
+    distinct = {(config.model, config.image_size, config.workers): config for config in configs}
+    cpus = wanted = max(sizing.cpus_per_gpu(config, pixels) for config in distinct.values())
+    if (share := slurm.cpus_beside_each_gpu(resources)) and share < wanted:
+        cpus = share
+        say(
+            f"The nodes have {share} CPUs for each GPU, and a fast GPU could use {wanted} on this set. "
+            "If `longtail bench` finds decoding the limit, shard with a smaller --short-side."
+        )
+    say(f"Asking for {cpus} CPUs for each GPU. --cpus-per-node sets another number.")
+    return replace(resources, cpus_per_node=cpus * resources.gpus_per_node)
+
+
+def _fetch_weights(configs: Sequence[Config]) -> None:
+    """Now, since compute nodes often have no network. A file of weights is loaded, to see that it fits."""
+    for config in {(config.model, config.pretrained): config for config in configs if config.pretrained}.values():
+        if config.pretrained is True:
+            fetch_weights(config.model)
+        else:
+            build_backbone(config.model, config.norm, config.image_size, config.pretrained)
+
+
+def _submit(script: str, data: str, out: Path) -> None:
+    if without_secrets(data) != data:
+        slurm.keep_secret(data, out)
     job_id = slurm.submit_script(script, out)
     show(f"Submitted job {job_id}")
     show(f"Follow it:  tail -F {shlex.quote(str(out / slurm.LOG))}")

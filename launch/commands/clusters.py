@@ -20,7 +20,7 @@ def submit(
     words: Words = None,
     time: Annotated[str, Option(help="The limit of each start; the job requeues until it is done.")] = "4:00:00",
     cpus_per_node: Annotated[
-        int | None, Option("--cpus-per-node", "--cpus", min=1, help="Default: 8 for each GPU.")
+        int | None, Option("--cpus-per-node", "--cpus", min=1, help="Default: sized from the set and the model.")
     ] = None,
     memory: Annotated[str | None, Option("--memory", "--mem", help="For each node, such as 200G.")] = None,
     partition: str | None = None,

@@ -61,9 +61,16 @@ class Cluster:
     def __init__(self, folder, holder):
         self.folder, self._holder = folder, holder
 
+    @property
+    def enter(self):
+        """The words that put a command on the cluster's network."""
+        return ["nsenter", f"--net=/proc/{self._holder}/ns/net"]
+
     def run(self, *command, check=True, **options):
-        environment = os.environ | {"SLURM_CONF": str(self.folder / "slurm.conf"), "SLURM_TMPDIR": str(self.folder)}
-        answer = run_process("nsenter", f"--net=/proc/{self._holder}/ns/net", *command, env=environment, **options)
+        places = {"SLURM_CONF": self.folder / "slurm.conf", "SLURM_TMPDIR": self.folder, "XDG_STATE_HOME": self.folder}
+        environment = os.environ | {name: str(place) for name, place in places.items()}
+        environment.pop("GLOO_SOCKET_IFNAME", None)
+        answer = run_process(*self.enter, *command, env=environment, **options)
         assert not check or answer.returncode == 0, answer.stderr
         return answer.stdout
 

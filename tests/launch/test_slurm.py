@@ -1,10 +1,13 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
+from longtail.data_prep.cache import copies
 from longtail.launch.slurm import limit_seconds
 from tests.group import finish
-from tests.helpers import LONGTAIL, SMALL, assert_same_weights, job, results, run_process, wait_for
+from tests.helpers import LONGTAIL, SMALL, assert_same_weights, contents, job, results, run_process, wait_for
 from tests.launch.slurm_cluster import slurm_cluster
 
 
@@ -43,13 +46,17 @@ def wait_for_epochs(run, start=1):
 
 def test_a_two_node_job_is_signalled_saves_requeues_and_ends_the_same(slurm, tiny_set, tmp_path):
     run = tmp_path / """it's a "run" $(touch escaped) 100%j"""
-    job_id = submit(slurm, tiny_set, run, 2, "drw", "epochs=30", "--setup", "echo set up")
+    setup = f"--setup=echo set up; export SLURM_CONF={slurm.folder}/slurm.conf SLURM_TMPDIR={tmp_path}"
+    job_id = submit(slurm, tiny_set, run, 2, "drw", "epochs=30", setup, "--sbatch=--export=NONE")
     wait_for_epochs(run)
+    (scratch,) = tmp_path.glob("longtail-*")
+    assert copies(scratch)
     slurm.run("scancel", "--batch", "--signal=USR1", job_id)
     ended = slurm.wait_until_over(job_id)
     assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), log(run)
     assert re.search(r"set up.*Copying.*Saved (\w+ at step \d+).*Requeueing.*Resuming \1", log(run), re.DOTALL)
     assert log(run).count("Copying") == 1
+    assert not list(scratch.iterdir())
     assert results(run)["world_size"] == 2
     assert not list(tmp_path.rglob("escaped"))
     finish([(job("drw", tiny_set, "epochs=30"), tmp_path / "unbroken")], 2)
@@ -90,10 +97,23 @@ def test_a_crash_on_one_node_fails_the_job_for_good(slurm, tiny_set, tmp_path):
     assert "with preset cifar" in log(tmp_path / "run")
 
 
-def test_a_comparison_as_a_job(slurm, tiny_set, tmp_path):
-    ended = slurm.wait_until_over(submit(slurm, tiny_set, tmp_path / "all", 1, "ce", "drw", "epochs=2"))
-    assert ended["JobState"] == "COMPLETED", log(tmp_path / "all")
-    assert "| drw |" in (tmp_path / "all" / "table.md").read_text()
+def test_a_comparison_of_a_set_behind_a_signed_url_as_a_job(slurm, tiny_set, tmp_path):
+    out, asked = tmp_path / "all", tmp_path / "requests.log"
+    serve = [*slurm.enter, sys.executable, "-u", "-m", "http.server", "--bind=127.0.0.1", f"--directory={tiny_set}"]
+    with asked.open("w") as file, subprocess.Popen([*serve, "8000"], stdout=file, stderr=file) as server:
+        try:
+            wait_for(asked.read_text)
+            job_id = submit(slurm, "http://127.0.0.1:8000?sig=hush", out, 1, "ce", "drw", "epochs=2")
+            (kept,) = (slurm.folder / "longtail" / "urls").iterdir()
+            assert kept.stat().st_mode & 0o777 == 0o600
+            ended = slurm.wait_until_over(job_id)
+        finally:
+            server.kill()
+    assert ended["JobState"] == "COMPLETED", log(out)
+    assert "| drw |" in (out / "table.md").read_text()
+    assert "GET /train-000000.tar?sig=hush" in asked.read_text()
+    assert not [name for name, content in contents(out).items() if b"sig=hush" in content]
+    assert not kept.exists()
 
 
 def test_a_dry_run_checks_and_prints_but_writes_nothing(cli, tiny_set, tmp_path):
@@ -116,7 +136,7 @@ def test_a_dry_run_checks_and_prints_but_writes_nothing(cli, tiny_set, tmp_path)
     ).out
     for line in (
         "gres=gpu:4",
-        "cpus-per-task=32",
+        "cpus-per-task=16",
         "partition=gpu",
         "account=lab",
         "qos=low",

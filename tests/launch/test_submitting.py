@@ -1,0 +1,84 @@
+"""What `submit` does before SLURM has the job. Scripts stand in for sbatch and sinfo."""
+
+import os
+import re
+
+import pytest
+
+from longtail.data_prep.shard_set import ShardSet
+from longtail.launch import sizing, slurm
+from tests.data_prep.set_server import serving
+from tests.helpers import SMALL, contents, job
+
+NODE = ("--nodes", "1", "--gpus-per-node", "2")
+
+
+@pytest.fixture
+def sinfo(tmp_path, monkeypatch):
+    """The file whose text sinfo prints."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    (folder / "nodes").touch()
+    for name, line in {"sbatch": "echo 7", "sinfo": f"cat {folder}/nodes"}.items():
+        (folder / name).write_text(f"#!/bin/sh\n{line}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return folder / "nodes"
+
+
+def test_a_comparison_fetches_each_models_weights_once(cli, sinfo, tiny_set, tmp_path, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("longtail.launch.submitting.fetch_weights", fetched.append)
+    words = ("ce", "drw", "model=timm/test_resnet.r160_in1k", "pretrained=true", "batch_size=8", "image_size=32")
+    cli("submit", *words, "--data", tiny_set, "--out", tmp_path / "all", *NODE, "--cpus-per-node=2")
+    assert fetched == ["timm/test_resnet.r160_in1k"]
+
+
+def test_a_signed_url_is_kept_outside_the_run_for_its_owner(cli, sinfo, tiny_set, tmp_path):
+    with serving(tiny_set) as server:
+        server.query = "sig=hush"
+        url = server.url.replace("//", "//me:hush@") + "?sig=hush"
+        words = ("submit", "ce", *SMALL, "--data", url, "--out", tmp_path / "run", *NODE)
+        answers = [cli(*words, "--dry-run"), cli(*words)]
+    assert "hush" not in f"{answers} {contents(tmp_path / 'run')}"
+    (kept,) = (tmp_path / "state" / "longtail" / "urls").iterdir()
+    assert (kept.read_text(), kept.stat().st_mode & 0o777) == (url, 0o600)
+    assert f"--data={server.url} " in (tmp_path / "run" / "job.sbatch").read_text()
+
+
+def test_cpus_follow_the_stored_size_and_the_model(photo_set):
+    shard_set = ShardSet(photo_set)
+    train = shard_set.split("train")
+    areas = [train.pixels(row)[..., 0].size for row in range(len(train))]
+    assert sizing.mean_pixels(str(photo_set), shard_set.manifest) == pytest.approx(sum(areas) / len(areas))
+
+    def cpus(stored_pixels, *overrides):
+        return sizing.cpus_per_gpu(
+            job("ce", photo_set, *overrides).load_recipe(shard_set.manifest).config, stored_pixels
+        )
+
+    resnet50 = ("model=resnet50", "image_size=224")
+    assert (cpus(800 * 600, *resnet50), cpus(427 * 320, *resnet50)) == (12, 6)
+    assert (cpus(32 * 32), cpus(4000 * 3000), cpus(800 * 600, "workers=3")) == (4, 18, 5)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "partition", "share"),
+    [
+        ("gpu* 64 gpu:a100:4(S:0-1)\ngpu* 96 gpu:8\nold 8 gpu:4", None, 12),
+        ("cpu* 128 (null)\ngpu 40+ gpu:v100:2(S:0,1),gpu:t4:2,mps:400", None, 10),
+        ("gpu* 64 gpu:4\nold 8 gpu:4\nold 1 gpu:1", "gpu,old", 2),
+        ("cpu* 128 (null)", None, None),
+    ],
+)
+def test_a_gpus_share_of_the_nodes_cpus(sinfo, nodes, partition, share):
+    sinfo.write_text(nodes + "\n")
+    assert slurm.cpus_beside_each_gpu(slurm.Resources(1, 2, "60", partition=partition)) == share
+
+
+def test_no_more_cpus_are_asked_for_than_the_nodes_have(cli, sinfo, tiny_set, tmp_path):
+    sinfo.write_text("gpu* 12 gpu:4\n")
+    words = ("submit", "ce", *SMALL, "--data", tiny_set, "--out", tmp_path / "run", *NODE, "--dry-run")
+    asked = [re.search(r"cpus-per-task=(\d+)", cli(*words, *more).out)[1] for more in ((), ("--cpus-per-node=9",))]
+    assert asked == ["6", "9"]
