@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,19 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def write_new(path: Path, content: bytes | str) -> None:
+    """As `write_atomically`, but never over another file, even one that appears meanwhile."""
+    private = path.with_name(f".{uuid.uuid4().hex}{UNFINISHED_SUFFIX}")
+    try:
+        write_atomically(private, content)
+        path.touch(exist_ok=False)
+        private.replace(path)
+    except FileExistsError:
+        raise UserError(f"{path} exists already. Give a new file as --out.") from None
+    finally:
+        private.unlink(missing_ok=True)
+
+
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
     write_atomically(path, json.dumps(value, indent=indent) + "\n")
 
@@ -46,7 +60,7 @@ def write_json(path: Path, value: Any, indent: int | None = None) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is damaged: {error}") from None
 
 

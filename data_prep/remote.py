@@ -8,7 +8,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential, wait_random
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    wait_exponential,
+    wait_random,
+)
 
 from longtail.common.errors import UserError, require_extra
 from longtail.common.terminal import say

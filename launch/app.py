@@ -1,5 +1,6 @@
 """A command line whose mistakes end in one message and an exit status."""
 
+import io
 import sys
 from typing import Any
 
@@ -14,6 +15,8 @@ def new_app(**settings: Any) -> typer.Typer:
 
 
 def run_app(app: typer.Typer) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 lacks some signs
     try:
         app()
     except (UserError, OSError) as error:

@@ -11,8 +11,9 @@ from longtail.common.terminal import say, show, show_table
 from longtail.data_prep.images import encode_png
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.catalog import Catalog, Entry, Held
-from longtail.launch.running import compare_here
-from longtail.trainer.compare.study import plan_study
+from longtail.launch.commands.training import show_comparison
+from longtail.runs import compare
+from longtail.trainer.distributed.stopping import StopRequests
 from longtail.trainer.run.folder import check_unused
 from longtail.trainer.run.results import percent, read_results
 
@@ -36,7 +37,7 @@ def digits_catalog() -> Catalog:
     return Catalog(entries)
 
 
-def run_demo(out: Path) -> int:
+def run_demo(out: Path, stop: StopRequests) -> None:
     import torch
 
     digits, runs = out / "digits", out / "runs"
@@ -45,10 +46,10 @@ def run_demo(out: Path) -> int:
     manifest = build_set(digits_catalog(), digits, ShardOptions(imbalance=IMBALANCE))
     say(f"Sharded the digits, with these numbers of training images: {manifest.splits['train'].counts}")
     processes = 1 if torch.cuda.device_count() == 1 else 2
-    if status := compare_here(
-        plan_study(list(RECIPES), None, (), 1, "digits"), str(digits), None, runs, processes, None
-    ):
-        return status
+    table = compare(*RECIPES, data=digits, out=runs, preset="digits", processes=processes, stop=stop)
+    if table is None:
+        return
+    show_comparison(table, runs)
 
     results = {recipe: read_results(runs / f"{recipe}-seed0") for recipe in RECIPES}
     show("")
@@ -65,4 +66,3 @@ def run_demo(out: Path) -> int:
         "  longtail train finetune --data my-set --out my-run\n"
         f"\nOpen a report: {shlex.quote(str(runs / 'dive-seed0' / 'report.html'))}"
     )
-    return 0

@@ -12,17 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longtail.common.errors import UserError
-from longtail.data_prep.staging import checked_manifest, open_job_set
+from longtail.launch.signals import as_member
 from longtail.trainer.distributed import stopping
 from longtail.trainer.engine import engine, session, update
-from longtail.trainer.engine.job import as_member
+from longtail.trainer.engine.job import run_job
+from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.load import generated
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__, "timm", "torch._dynamo", "longtail.trainer.report.charts"])
 PLACES = {
     "step": (update.Updater, "update"),
-    "evaluation": (session.Session, "predictions"),
+    "evaluation": (Evaluator, "predictions"),
     "generation": (generated.GeneratedImages, "write"),
     "start": (session.Session, "stop_if_asked"),
 }
@@ -78,11 +79,10 @@ def _member(rank, size, port, runs, fault, environment, log):
     if fault and fault.rank == rank:
         fault.install(runs[0][1])
     try:
-        with as_member() as (group, stop):
-            assert group.size == size
+        with as_member() as stop:
             for job, out in runs:
-                recipe = job.load_recipe(checked_manifest(job.data))
-                engine.run_recipe(recipe, open_job_set(job.data, job.cache), out, group, stop)
+                found = run_job(job, out, stop)
+                assert found is None or found["world_size"] == size
     except (UserError, OSError) as error:
         sys.exit(str(error))
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from longtail.trainer.distributed.stopping import StopRequests
 from longtail.trainer.engine import job as jobs
 
 ROOT = Path(__file__).parent.parent
@@ -34,7 +35,7 @@ def job(recipe, data, *overrides, preset=None):
 
 
 def train(recipe, data, out, *overrides, preset=None):
-    jobs.train(job(recipe, data, *overrides, preset=preset), out)
+    jobs.run_job(job(recipe, data, *overrides, preset=preset), out, StopRequests())
     return out
 
 

@@ -1,18 +1,29 @@
 """`accelerate launch -m longtail.trainer RECIPE --data SET --out RUN`"""
 
 from longtail.launch.app import new_app, run_app
-from longtail.launch.commands.options import Cache, Data, Overrides, Preset, RecipeName, RunOut
-from longtail.trainer.engine import job as jobs
+from longtail.launch.commands.options import Cache, Data, Overrides, Preset, Quiet, RecipeName, RunOut
+from longtail.launch.commands.training import show_finished
+from longtail.launch.signals import as_member, is_main_process
+from longtail.trainer.engine.job import Job, run_job
 
 app = new_app()
 
 
 @app.command()
 def train(
-    recipe: RecipeName, data: Data, out: RunOut, overrides: Overrides = None, preset: Preset = None, cache: Cache = None
+    recipe: RecipeName,
+    data: Data,
+    out: RunOut,
+    overrides: Overrides = None,
+    preset: Preset = None,
+    cache: Cache = None,
+    quiet: Quiet = False,
 ) -> None:
     """Train a recipe, as one of the processes that `accelerate launch` started."""
-    jobs.train(jobs.Job(recipe, data, preset, cache, tuple(overrides or ())), out)
+    with as_member() as stop:
+        results = run_job(Job(recipe, data, preset, cache, tuple(overrides or ())), out, stop)
+    if results and is_main_process() and not quiet:
+        show_finished(out)
 
 
 if __name__ == "__main__":

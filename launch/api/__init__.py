@@ -1,1 +1,59 @@
-"""Train image classifiers on long-tailed data."""
+"""Train image classifiers on long-tailed data.
+
+    photos = longtail.shard("photos", out="my-set")
+    run = longtail.train("finetune", data=photos, out="my-run")
+    longtail.Predictor(run).predict("new-photos")
+
+Each name is imported when it is first used, so `import longtail` does not load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from longtail.common.errors import UserError
+    from longtail.runs import Run, compare, train
+    from longtail.sets import shard
+    from longtail.trainer.actions.action import Action
+    from longtail.trainer.objective.distillation import Distillation
+    from longtail.trainer.objective.losses import Loss
+    from longtail.trainer.objective.mixing import Mixing
+    from longtail.trainer.plan.samplers import Sampler
+    from longtail.trainer.result.predictor import Predictor
+
+_HOMES = {
+    "Action": "trainer.actions.action",
+    "Distillation": "trainer.objective.distillation",
+    "Loss": "trainer.objective.losses",
+    "Mixing": "trainer.objective.mixing",
+    "Predictor": "trainer.result.predictor",
+    "Run": "runs",
+    "Sampler": "trainer.plan.samplers",
+    "UserError": "common.errors",
+    "compare": "runs",
+    "shard": "sets",
+    "train": "runs",
+}
+__all__ = [
+    "Action",
+    "Distillation",
+    "Loss",
+    "Mixing",
+    "Predictor",
+    "Run",
+    "Sampler",
+    "UserError",
+    "compare",
+    "shard",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'longtail' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"longtail.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

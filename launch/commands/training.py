@@ -1,10 +1,12 @@
 """The commands that train on this machine."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
+from longtail.common.errors import UserError
 from longtail.common.terminal import show, show_json, show_table
 from longtail.launch.commands.options import (
     AsJson,
@@ -20,16 +22,22 @@ from longtail.launch.commands.options import (
     Words,
     Zero,
 )
-from longtail.trainer.engine.job import Job
+from longtail.launch.signals import interruptible
 
-Processes = Annotated[int, Option(min=1, help="One for each GPU to use; without GPUs, CPU processes.")]
+if TYPE_CHECKING:
+    from longtail.trainer.report.comparison import Comparison
+
+ProcessCount = Annotated[
+    str | None, Option("--processes", metavar="N|all", help="One for each GPU to use; without GPUs, CPU processes.")
+]
 
 
 def demo(out: Annotated[Path, Option(help="Where to put its set and runs.")] = Path("longtail-demo")) -> None:
     """Shard a small real set and train it three ways, on two processes."""
     from longtail.launch.demo import run_demo
 
-    raise Exit(run_demo(out))
+    with interruptible() as stop:
+        run_demo(out, stop)
 
 
 def train(
@@ -39,13 +47,24 @@ def train(
     overrides: Overrides = None,
     preset: Preset = None,
     cache: Cache = None,
-    processes: Processes = 1,
+    processes: ProcessCount = None,
     zero: Zero = None,
 ) -> None:
     """Train a recipe through all its stages. The same command continues an unfinished run."""
-    from longtail.launch.running import train_here
+    from longtail import runs
 
-    raise Exit(train_here(Job(recipe, data, preset, cache, tuple(overrides or ())), out, processes, zero))
+    with interruptible() as stop:
+        options = {"preset": preset, "cache": cache, "processes": _count(processes), "zero": zero, "stop": stop}
+        run = runs.train(recipe, *overrides or (), data=data, out=out, **options)
+    if run.finished:
+        show_finished(out)
+
+
+def show_finished(run: Path) -> None:
+    from longtail.trainer.run.results import read_results, show_scores
+
+    show_scores(read_results(run))
+    show(f"Report: {run / 'report.html'}\nTry it: longtail predict {shlex.quote(str(run))} PHOTO...")
 
 
 def compare(
@@ -55,18 +74,34 @@ def compare(
     seeds: Seeds = 1,
     table: Table = None,
     vary: Vary = None,
+    split: Annotated[str | None, Option(help="The split to score. Choose settings on val. Default: test.")] = None,
     preset: Preset = None,
     cache: Cache = None,
-    processes: Processes = 1,
+    processes: ProcessCount = None,
     zero: Zero = None,
 ) -> None:
     """Train recipes times seeds into one table. Epochs that they have in common are trained once."""
-    from longtail.launch.running import compare_here
-    from longtail.trainer.compare.study import plan_study
+    from longtail import runs
 
-    raise Exit(
-        compare_here(plan_study(words or (), table, vary or (), seeds, preset), data, cache, out, processes, zero)
-    )
+    with interruptible() as stop:
+        options = {"preset": preset, "cache": cache, "processes": _count(processes), "zero": zero, "stop": stop}
+        found = runs.compare(
+            *words or (), data=data, out=out, seeds=seeds, table=table, vary=vary or (), split=split, **options
+        )
+    if found:
+        show_comparison(found, out)
+
+
+def show_comparison(comparison: "Comparison", out: Path) -> None:
+    comparison.show()
+    show(f"Tables and report.html are in {out}")
+    if failed := sum(len(row.failures) for row in comparison.rows):
+        total = failed + sum(len(row.runs) for row in comparison.rows)
+        raise UserError(f"{failed} of the {total} runs failed. The same command tries them again.")
+
+
+def _count(processes: str | None) -> Any:
+    return int(processes) if processes and processes.isdecimal() else processes
 
 
 def recipes(

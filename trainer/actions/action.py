@@ -1,31 +1,83 @@
-"""A stage that does not train."""
+"""A stage that does not train, and what it may use."""
 
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
+from torch import Tensor
 
 from longtail.common.errors import UserError
+from longtail.data_prep.shard_set import ImageStore
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.load.generated import GeneratedImages
+from longtail.trainer.model.heads import Head
 from longtail.trainer.model.network import Network
+from longtail.trainer.plan.samplers import Pool
 from longtail.trainer.settings.parts import Part
 from longtail.trainer.settings.schema import Config
 
-if TYPE_CHECKING:
-    from longtail.trainer.engine.session import Session
-    from longtail.trainer.recipe.stages import Stage
+
+@dataclass(frozen=True, kw_only=True)
+class ActionContext:
+    """What an action may use. Labels count the classes that have training images, as the network's outputs do.
+
+    Attributes:
+        stage: The stage's name.
+        config: The run's settings.
+        folder: The run's folder.
+        group: The processes, with this one's `device` and `rank`.
+        images: The training images, by row.
+        pool: Their `labels`, and the `counts` of each label.
+        class_ids: The set's class id for each label.
+        class_names: The name for each label.
+        kept_labels: A mask of the labels whose rows of the head came from `start=RUN`.
+        batch_size: How many images fit through the network at a time.
+        generated: Where to write new images.
+        features: Gives a network's features of the training images, images × width.
+        random: Gives the seeded generator for a number of the action's choosing.
+        say: Writes a line to the log.
+        stop_if_asked: Ends the run here if a stop was asked for. Every process must call it equally often.
+    """
+
+    stage: str
+    config: Config
+    folder: Path
+    group: ProcessGroup
+    images: ImageStore
+    pool: Pool
+    class_ids: np.ndarray
+    class_names: list[str]
+    kept_labels: np.ndarray
+    batch_size: int
+    generated: GeneratedImages
+    features: Callable[[Network], Tensor]
+    random: Callable[[int], np.random.Generator]
+    say: Callable[[str], None]
+    stop_if_asked: Callable[[], object]
 
 
 class Action(Part):
+    """The base of stages that change a network without training it. Subclass it and write `run`.
+
+    Class attributes:
+        makes_images: Whether it writes to `context.generated`, for a later stage's `generated`.
+        uses_features: Whether it leaves the backbone as it is and asks for features, which scoring then reuses.
+    """
+
     makes_images: ClassVar[bool] = False
     uses_features: ClassVar[bool] = False
 
-    def run(self, session: "Session", stage: "Stage", network: Network) -> None:
-        """Change the network, or write beside it. Every process calls this."""
+    def run(self, context: ActionContext, network: Network) -> None:
+        """Change `network.head` or `network.backbone` in place, or write files. Every process calls this."""
         raise NotImplementedError
 
     def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """The class distribution that the network assumes afterwards, up to a factor."""
+        """The class distribution that the network assumes afterwards, up to a factor, given the one `before`."""
         return before
 
-    def check(self, config: Config, stage: "Stage") -> None:
-        if stage.new_head:
+    def check(self, config: Config, head: Head, is_new_head: bool) -> None:
+        """Raise a UserError if the action cannot work on this model and head."""
+        if is_new_head and not config.start:
             raise UserError(f"{self.name} works on the head of an earlier stage, so it cannot have a new one.")

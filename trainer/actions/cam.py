@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.common.terminal import progress
-from longtail.trainer.actions.action import Action
+from longtail.trainer.actions.action import Action, ActionContext
 from longtail.trainer.actions.cam_geometry import (
     Geometry,
     activation_maps,
@@ -24,13 +23,10 @@ from longtail.trainer.actions.cam_geometry import (
 )
 from longtail.trainer.actions.cam_picture import write_cam_picture
 from longtail.trainer.model.backbones import inspect_backbone
+from longtail.trainer.model.heads import Head
 from longtail.trainer.model.network import Network
-from longtail.trainer.plan.seeds import Purpose
+from longtail.trainer.settings.parts import register
 from longtail.trainer.settings.schema import Config
-
-if TYPE_CHECKING:
-    from longtail.trainer.engine.session import Session
-    from longtail.trainer.recipe.stages import Stage
 
 IMAGES_PER_PART = 512
 PIXELS_PER_BATCH = 1 << 22
@@ -47,6 +43,7 @@ class Source:
     choices: np.ndarray
 
 
+@register("cam")
 class CamGeneration(Action):
     makes_images = True
     cap: PositiveInt | None = None  # only classes below this size get new images, and at most this many
@@ -57,35 +54,35 @@ class CamGeneration(Action):
         wanted = counts.max() + counts.min() - counts
         return wanted if self.cap is None else np.where(counts >= self.cap, 0, np.minimum(wanted, self.cap))
 
-    def check(self, config: Config, stage: "Stage") -> None:
-        super().check(config, stage)
+    def check(self, config: Config, head: Head, is_new_head: bool) -> None:
+        super().check(config, head, is_new_head)
         if not inspect_backbone(config).is_convolutional:
             raise UserError(f"CAM needs a convolutional backbone, and {config.model} is not one.")
 
-    def run(self, session: "Session", stage: "Stage", network: Network) -> None:
-        group, generated = session.group, session.generated(stage)
-        sources = list(self._sources(session, stage))
+    def run(self, context: ActionContext, network: Network) -> None:
+        group, generated = context.group, context.generated
+        sources = list(self._sources(context))
         sizes = np.array([len(source.choices) for source in sources], np.int64)
         # Parts are cut by the images alone, so any number of processes writes the same files.
         starts = np.unique((sizes.cumsum() - sizes) // IMAGES_PER_PART, return_index=True)[1]
         parts = [sources[start:end] for start, end in zip(starts, [*starts[1:], len(sources)], strict=False)]
         missing = group.on_main(lambda: [number for number in range(len(parts)) if not generated.has(number)])
-        session.log.say(f"Generating {sizes.sum():,} images in {len(parts)} parts, {len(missing)} still to do.")
-        with progress(stage.name, len(missing) * IMAGES_PER_PART, visible=group.is_main) as advance:
+        context.say(f"Generating {sizes.sum():,} images in {len(parts)} parts, {len(missing)} still to do.")
+        with progress(context.stage, len(missing) * IMAGES_PER_PART, visible=group.is_main) as advance:
             for start in range(0, len(missing), group.size):
-                session.stop_if_asked()
+                context.stop_if_asked()
                 for number in missing[start + group.rank : start + group.rank + 1]:
-                    generated.write(number, self._images(session, network, parts[number]))
+                    generated.write(number, self._images(context, network, parts[number]))
                 advance(group.size * IMAGES_PER_PART)
-        session.stop_if_asked()  # also waits for the last parts
+        context.stop_if_asked()  # also waits for the last parts
         group.on_main(lambda: generated.complete(len(parts)))
-        group.on_main(lambda: self._draw_picture(session, stage, network, sources))
+        group.on_main(lambda: self._draw_picture(context, network, sources))
 
-    def _sources(self, session: "Session", stage: "Stage") -> Iterator[Source]:
+    def _sources(self, context: ActionContext) -> Iterator[Source]:
         for label, (rows, count) in enumerate(
-            zip(session.pool().by_class(), self.new_counts(session.counts), strict=True)
+            zip(context.pool.by_class(), self.new_counts(context.pool.counts), strict=True)
         ):
-            numbers = session.random(stage, Purpose.GENERATION, label).random((count, 4))
+            numbers = context.random(label).random((count, 4))
             picks = (numbers[:, 0] * len(rows)).astype(np.int64)
             order = np.argsort(picks, kind="stable")
             picked, starts = np.unique(picks[order], return_index=True)
@@ -93,21 +90,21 @@ class CamGeneration(Action):
                 yield Source(int(rows[pick]), label, choices)
 
     def _images(
-        self, session: "Session", network: Network, sources: list[Source]
+        self, context: ActionContext, network: Network, sources: list[Source]
     ) -> Iterator[tuple[np.ndarray, int, str]]:
-        for start in range(0, len(sources), session.evaluation_batch):
-            batch = sources[start : start + session.evaluation_batch]
-            for source, _, _, results in self._generate(session, network, batch):
-                label = int(session.class_ids[source.label])
+        for start in range(0, len(sources), context.batch_size):
+            batch = sources[start : start + context.batch_size]
+            for source, _, _, results in self._generate(context, network, batch):
+                label = int(context.class_ids[source.label])
                 yield from ((pixels, label, f"train row {source.row}") for pixels in results)
 
     def _generate(
-        self, session: "Session", network: Network, sources: list[Source]
+        self, context: ActionContext, network: Network, sources: list[Source]
     ) -> Iterator[tuple[Source, np.ndarray, Tensor, np.ndarray]]:
         """Each source with its pixels, its map and its new images. Sources of one size are warped together."""
-        config, device = session.config, session.group.device
+        config, device = context.config, context.group.device
         square = (config.image_size, config.image_size)
-        pictures = [_within(session.train.pixels(source.row), config) for source in sources]
+        pictures = [_within(context.images.pixels(source.row), config) for source in sources]
         squares = np.stack([np.asarray(picture.resize(square, Image.Resampling.BILINEAR)) for picture in pictures])
         labels = torch.tensor([source.label for source in sources], device=device)
         small_maps = activation_maps(network, torch.from_numpy(squares).to(device).permute(0, 3, 1, 2), labels)
@@ -134,17 +131,17 @@ class CamGeneration(Action):
             for at, own_results in enumerate(results.permute(0, 2, 3, 1).split(copies)):
                 yield sources[positions[at]], pixels[at], maps[at], own_results.numpy()
 
-    def _draw_picture(self, session: "Session", stage: "Stage", network: Network, sources: list[Source]) -> None:
+    def _draw_picture(self, context: ActionContext, network: Network, sources: list[Source]) -> None:
         most_used = {source.label: source for source in sorted(sources, key=lambda source: len(source.choices))}
-        rarest = sorted(most_used, key=lambda label: session.counts[label])[:PICTURED_CLASSES]
+        rarest = sorted(most_used, key=lambda label: context.pool.counts[label])[:PICTURED_CLASSES]
         rows = []
         for source in (most_used[label] for label in rarest):
             shown = Source(source.row, source.label, source.choices[:PICTURED_RESULTS])
-            _, pixels, heat, results = next(self._generate(session, network, [shown]))
-            name = session.shard_set.classes[session.class_ids[source.label]]
+            _, pixels, heat, results = next(self._generate(context, network, [shown]))
+            name = context.class_names[source.label]
             rows.append((name, pixels, heat.cpu().numpy(), results))
         if rows:
-            write_cam_picture(session.folder / f"{stage.name}.png", rows)
+            write_cam_picture(context.folder / f"{context.stage}.png", rows)
 
 
 def _within(pixels: np.ndarray, config: Config) -> Image.Image:

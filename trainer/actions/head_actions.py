@@ -1,36 +1,34 @@
 """Setting a head without training it."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from longtail.common.errors import UserError
-from longtail.trainer.actions.action import Action
-from longtail.trainer.actions.cam import CamGeneration
+from longtail.trainer.actions.action import Action, ActionContext
+from longtail.trainer.evaluation.class_means import class_means
+from longtail.trainer.model.heads import Head
 from longtail.trainer.model.network import Network
+from longtail.trainer.settings.parts import register
 from longtail.trainer.settings.schema import Config
-
-if TYPE_CHECKING:
-    from longtail.trainer.engine.session import Session
-    from longtail.trainer.recipe.stages import Stage
 
 
 class LinearHeadAction(Action):
     tau: float = 1.0
 
-    def check(self, config: Config, stage: "Stage") -> None:
-        super().check(config, stage)
-        if stage.head.name != "linear":
-            raise UserError(f"{self.name} needs a linear head, not {stage.head.name}.")
+    def check(self, config: Config, head: Head, is_new_head: bool) -> None:
+        super().check(config, head, is_new_head)
+        if head.name != "linear":
+            raise UserError(f"{self.name} needs a linear head, not {head.name}.")
 
 
+@register("tau-norm")
 class TauNorm(LinearHeadAction):
+    """τ-normalisation (Kang et al. 2020): divides each class's weights by their length to the power `tau`."""
+
     keep_bias: bool = True
 
     @torch.no_grad()
-    def run(self, session: "Session", stage: "Stage", network: Network) -> None:
+    def run(self, context: ActionContext, network: Network) -> None:
         weight, bias = network.head.folded()
         weight /= weight.norm(dim=1, keepdim=True) ** self.tau
         bias *= self.keep_bias
@@ -39,39 +37,35 @@ class TauNorm(LinearHeadAction):
         return before ** (1 - min(1, self.tau))
 
 
+@register("adjust-logits")
 class AdjustLogits(LinearHeadAction):
+    """Post-hoc logit adjustment (Menon et al. 2021): takes `tau` times the log of the class's share off its bias."""
+
     @torch.no_grad()
-    def run(self, session: "Session", stage: "Stage", network: Network) -> None:
+    def run(self, context: ActionContext, network: Network) -> None:
         _, bias = network.head.folded()
-        bias -= self.tau * torch.from_numpy(np.log(session.counts / session.counts.sum())).to(bias)
+        bias -= self.tau * torch.from_numpy(np.log(context.pool.counts / context.pool.counts.sum())).to(bias)
 
     def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return before * counts.astype(float) ** -self.tau
 
 
+@register("class-means")
 class ClassMeans(Action):
     """Points each row of a cosine head at its class's mean feature: a sound classifier before any step."""
 
     uses_features = True
+    unit_features: bool = True  # whether each image's features are scaled to length 1 before the mean
 
     @torch.no_grad()
-    def run(self, session: "Session", stage: "Stage", network: Network) -> None:
-        features = F.normalize(session.features(network, "train").cpu())
+    def run(self, context: ActionContext, network: Network) -> None:
         weight = network.head.get_parameter("weight")
-        sums = torch.zeros(weight.shape).index_add_(0, torch.from_numpy(session.pool().labels), features)
-        weight.copy_(F.normalize(sums))
+        means = class_means(context.features(network), context.pool.labels, len(weight), self.unit_features)
+        weight.copy_(torch.where(torch.from_numpy(context.kept_labels)[:, None], weight.cpu(), means))
 
     def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return np.ones(len(counts))
 
-    def check(self, config: Config, stage: "Stage") -> None:
-        if stage.head.name != "cosine":
-            raise UserError(f"{self.name} needs head=cosine, not {stage.head.name}.")
-
-
-ACTIONS: dict[str, type[Action]] = {
-    "tau-norm": TauNorm,
-    "adjust-logits": AdjustLogits,
-    "class-means": ClassMeans,
-    "cam": CamGeneration,
-}
+    def check(self, config: Config, head: Head, is_new_head: bool) -> None:
+        if head.name != "cosine":
+            raise UserError(f"{self.name} needs head=cosine, not {head.name}.")

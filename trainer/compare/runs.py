@@ -1,7 +1,7 @@
 """A comparison's folder, and training its runs one after another in one group of processes."""
 
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,17 +11,17 @@ from longtail.common.terminal import explain, say
 from longtail.data_prep.manifest import Manifest
 from longtail.data_prep.shard_set import ShardSet
 from longtail.data_prep.staging import open_job_set
-from longtail.trainer.compare.sharing import SharedEpochs, epoch_keys
+from longtail.trainer.compare.sharing import SharedFolder, epoch_keys
 from longtail.trainer.compare.study import Study
 from longtail.trainer.distributed.group import ProcessGroup
-from longtail.trainer.distributed.stopping import STOP, Stopped, StopRequests
+from longtail.trainer.distributed.stopping import STOP, Stopped, StopRequests, lost_peer
 from longtail.trainer.engine.engine import run_recipe
-from longtail.trainer.engine.job import as_member, lost_peer
 from longtail.trainer.recipe.checks import check_division
 from longtail.trainer.recipe.resolve import Recipe, load_recipe
 from longtail.trainer.report.comparison import Comparison, Row
 from longtail.trainer.report.pages import REPORT
-from longtail.trainer.run.folder import LOCK, check_owner, check_unused, identity
+from longtail.trainer.run.folder import LOCK, check_owner, check_unused
+from longtail.trainer.run.identity_file import identity
 from longtail.trainer.run.results import RESULTS, read_results
 
 STUDY = "compare.json"
@@ -55,14 +55,14 @@ def planned_runs(study: Study, manifest: Manifest, out: Path, processes: int) ->
         except UserError as error:
             runs.append((0, PlannedRun(row, out / name, None, str(error))))
             continue
-        for offset in range(study.seeds):
-            config = recipe.config.model_copy(update={"seed": recipe.config.seed + offset})
-            runs.append(
-                (
-                    offset,
-                    PlannedRun(row, out / f"{name}-seed{config.seed}", Recipe(config, recipe.stages, recipe.counts)),
-                )
+        for offset in range(study.seeds):  # each is loaded anew, so that the user's code keeps nothing between them
+            seed = recipe.config.seed + offset
+            own = (
+                load_recipe(variant.recipe, manifest, study.preset, (*variant.overrides, f"seed={seed}"))
+                if offset
+                else recipe
             )
+            runs.append((offset, PlannedRun(row, out / f"{name}-seed{seed}", own)))
     return [run for _, run in sorted(runs, key=lambda pair: pair[0])]
 
 
@@ -92,36 +92,36 @@ def begin_study(study: Study, runs: list[PlannedRun], out: Path) -> None:
 def comparison(study: Study, runs: list[PlannedRun]) -> Comparison:
     rows = [Row(variant.title, {}) for variant in study.variants]
     for run in runs:
-        if (run.folder / RESULTS).exists():
-            rows[run.row].runs[run.folder] = read_results(run.folder)
-        elif run.failure:
+        if run.failure:  # results that it may have are of other images
             rows[run.row].failures.append(run.failure)
+        elif (run.folder / RESULTS).exists():
+            rows[run.row].runs[run.folder] = read_results(run.folder)
     return Comparison(rows, study.missing)
 
 
-def train_study(out: Path, data: str, cache: Path | None) -> None:
-    """Train what is left of the comparison that was begun in OUT, and write its tables."""
-    with as_member() as (group, stop), ExitStack() as stack:
+def train_study(out: Path, data: str, cache: Path | None, stop: StopRequests) -> Comparison | None:
+    """Train what is left of the comparison that was begun in `out`. The main process writes and returns its table."""
+    group, table = ProcessGroup(), None
+    with suppress(Stopped), ExitStack() as stack:
         group.on_main(lambda: stack.enter_context(locked(out / LOCK, _busy(out))))
         stop.files.append(out / STOP)
         study, shard_set = Study(**read_json(out / STUDY)), open_job_set(data, cache)
         runs = planned_runs(study, shard_set.manifest, out, group.size)
         fingerprint = shard_set.split("train").record.fingerprint
         keys = {run.folder: epoch_keys(run.recipe, fingerprint) for run in runs if run.recipe}
-        left = group.on_main(
-            lambda: {run.folder for run in runs if not (run.failure or (run.folder / RESULTS).exists())}
-        )
+        failed = group.on_main(lambda: {run.folder for run in runs if run.failure})
         for run in runs:
-            if run.folder in left:
+            if run.folder not in failed:
                 others = [theirs for folder, theirs in keys.items() if folder != run.folder]
-                _train(run, shard_set, group, stop, SharedEpochs(out / "shared", keys[run.folder], others))
+                _train(run, shard_set, group, stop, SharedFolder(out / "shared", keys[run.folder], others, group))
         if group.is_main:
             table = comparison(study, runs)
             table.write(out)
-            table.show()
+    group.close()
+    return table
 
 
-def _train(run: PlannedRun, shard_set: ShardSet, group: ProcessGroup, stop: StopRequests, shared: SharedEpochs) -> None:
+def _train(run: PlannedRun, shard_set: ShardSet, group: ProcessGroup, stop: StopRequests, shared: SharedFolder) -> None:
     assert run.recipe is not None
     try:
         run_recipe(run.recipe, shard_set, run.folder, group, stop, shared)

@@ -13,93 +13,68 @@ from longtail.common.files import digest, read_json, write_json
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.model.files import DamagedFile
 from longtail.trainer.plan.schedules import lr_factor
+from longtail.trainer.recipe.identity import run_dump, stage_dump
 from longtail.trainer.recipe.resolve import Recipe
-from longtail.trainer.recipe.stages import Stage
+from longtail.trainer.recipe.stages import Stage, TrainingStage
 from longtail.trainer.run.checkpoints import Checkpoint, Progress
 from longtail.trainer.settings.base import Settings
-from longtail.trainer.settings.parts import plugin_file
-from longtail.trainer.settings.schema import Execution
+from longtail.trainer.settings.user_code import is_user_code
 
 Keys = dict[str, list[str]]  # by stage: one for each epoch, or one for an action
-# Names, and what reaches an epoch's key through its stage. Every other setting keeps runs apart.
-NOT_RUN_KEYS = {
-    "recipe",
-    "preset",
-    "stages",
-    "epochs",
-    "lr",
-    "schedule",
-    "optimizer",
-    "augment",
-    *Execution.model_fields,
-}
+# These reach an epoch's key through its stage, or through that epoch's own learning rate. Every other field counts.
+INHERITED = {"epochs", "lr", "schedule", "optimizer", "augment"}
+TIMING = {"name", "epochs", "epochs_before", "lr", "schedule", "clock_start", "clock_length"}
+BEGINNING = {"parent", "continues", "head", "new_head"}  # what counts once, before the stage's first epoch
 
 
 def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
     keys: Keys = {}
-
-    def end_of(other: Stage | Path | None) -> str:
-        return keys[other.name][-1] if isinstance(other, Stage) else str(other)
-
-    run = [fingerprint, recipe.config.model_dump(mode="json", exclude=NOT_RUN_KEYS), recipe.outside_files([])]
+    run = {key: value for key, value in run_dump(recipe.config, recipe.checksums).items() if key not in INHERITED}
     for stage in recipe.stages:
-        key = end_of(stage.parent) if stage.parent else digest([run, stage.stream])
-        if stage.new_head:
-            key = digest([key, repr(stage.head), stage.loss.initial_bias(len(recipe.counts))])
-        files = recipe.outside_files([stage])
-        if stage.action:
-            keys[stage.name] = [digest([key, repr(stage.action), files])]
-            continue
-        if not stage.continues:
-            key = digest([key, "fresh optimiser"])
-        distill = stage.distill and stage.distill.model_copy(update={"teacher": end_of(stage.teacher)})
-        parts = (stage.task, stage.sampler, stage.mixing, stage.loss, distill, stage.optimizer, stage.augment)
-        same_throughout = [
-            *map(repr, parts),
-            stage.freeze,
-            stage.update_bn,
-            stage.cache_features,
-            end_of(stage.generated),
+        dump = stage_dump(stage, recipe.checksums)
+        dump |= {field: keys[other.name][-1] for field, other in vars(stage).items() if isinstance(other, Stage)}
+        if dump.get("distill"):
+            dump["distill"]["teacher"] = dump["teacher"]
+        throughout = [
+            {field: value for field, value in dump.items() if field not in TIMING | BEGINNING},
+            recipe.imports,
         ]
-        if plugin_file(stage.sampler.name):  # its order may follow the progress even where its probabilities do not
-            same_throughout.append(stage.clock_length)
+        key = dump["parent"] or digest([fingerprint, run])
+        if not dump.get("continues"):
+            key = digest([key, dump["head"], stage.new_head])
+        if not isinstance(stage, TrainingStage):
+            keys[stage.name] = [digest([key, throughout])]
+            continue
+        follows_progress = any(part.follows_progress or is_user_code(part.name) for part in stage.parts.values())
         keys[stage.name] = []
         for clock in range(stage.clock_start, stage.clock_start + stage.epochs):
-            rates = [stage.lr * lr_factor(stage.schedule, clock, part, stage.clock_length) for part in (0.25, 0.75)]
+            lrs = [stage.lr * lr_factor(stage.schedule, clock, part, stage.clock_length) for part in (0.25, 0.75)]
             probabilities = stage.sampler.probabilities(recipe.counts, (clock + 1) / stage.clock_length)
-            key = digest([key, same_throughout, files, rates, probabilities.tobytes().hex()])
+            key = digest([key, throughout, lrs, probabilities.tobytes().hex(), follows_progress and stage.clock_length])
             keys[stage.name].append(key)
     return keys
 
 
-class SharedEpochs:
-    """One run's view of a folder that holds each common epoch's record, and a checkpoint wherever runs part."""
+class SharedFolder:
+    """One run's view of a folder that holds each common epoch's record, and a checkpoint at the last of them."""
 
-    def __init__(self, folder: Path, own: Keys, others: Sequence[Keys]) -> None:
-        self.folder, self.keys = folder, own
+    def __init__(self, folder: Path, own: Keys, others: Sequence[Keys], group: ProcessGroup) -> None:
+        self.folder, self.keys, self._group = folder, own, group
         own_keys = {key for keys in own.values() for key in keys}
         self._common: set[str] = set()
-        self._partings: set[str] = set()
+        self._branch_points: set[str] = set()
         for other in others:
             for theirs in other.values():
                 common = [key for key in theirs if key in own_keys]
                 self._common.update(common)
-                self._partings.update(common[-1:])
+                self._branch_points.update(common[-1:])
 
-    def offer(
-        self,
-        stage: Stage,
-        records: list[Settings],
-        draws: np.ndarray,
-        checkpoint: Callable[[], Checkpoint],
-        group: ProcessGroup,
-    ) -> None:
-        """Keep what other runs need of the epoch that has just ended."""
+    def offer(self, stage: Stage, records: list[Settings], draws: np.ndarray, save: Callable[[], Checkpoint]) -> None:
         epoch = len(records) - 1
         key = self.keys[stage.name][epoch]
         if key not in self._common:
             return
-        state = checkpoint() if key in self._partings else None
+        state = save() if key in self._branch_points else None
 
         def write() -> None:
             self.folder.mkdir(exist_ok=True)
@@ -107,10 +82,9 @@ class SharedEpochs:
             if state:
                 state.write(self.folder / f"{key}.safetensors")
 
-        group.on_main(write)
+        self._group.on_main(write)
 
     def furthest(self, stage: Stage, steps_per_epoch: int) -> Checkpoint | None:
-        """The stage as far as any other run has trained it."""
         keys = self.keys[stage.name]
         for epochs in range(len(keys), 0, -1):
             weights = self.folder / f"{keys[epochs - 1]}.safetensors"

@@ -9,31 +9,40 @@ from torch import Tensor, nn
 from longtail.trainer.distributed import zero
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.model.files import Tensors
-from longtail.trainer.model.network import Network
 from longtail.trainer.settings.schema import Config
 
 
 class Replica:
     """This process's copy of a network in training, with its optimiser."""
 
-    def __init__(self, group: ProcessGroup, network: Network, optimizer: torch.optim.Optimizer, config: Config) -> None:
+    def __init__(
+        self,
+        group: ProcessGroup,
+        module: nn.Module,
+        parameters: dict[str, nn.Parameter],
+        optimizer: torch.optim.Optimizer,
+        config: Config,
+        clip_norm: float | None,
+    ) -> None:
         self._accelerator = accelerator = group.accelerator
         self._is_sharded = group.zero_stage is not None
         self._loss_factor = group.size * config.accumulate  # gradients are averaged over both; ours must add up
-        self._optimizer = optimizer
-        self._parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
-        self.scaler = torch.amp.GradScaler(group.device.type, enabled=network.autocast == torch.float16)
+        self._optimizer, self._parameters, self._clip_norm = optimizer, parameters, clip_norm
+        self.scaler = torch.amp.GradScaler(group.device.type, enabled=group.precision(config) == "fp16")
+        if self.scaler.is_enabled() and optimizer.defaults["fused"] and optimizer.defaults.get("momentum"):
+            for parameter in parameters.values():  # fused SGD leaves it uninitialised if the first step overflows
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         accelerator.free_memory()
         accelerator.gradient_accumulation_steps = config.accumulate
         if group.syncs_bn(config):
             from timm.layers import convert_sync_batchnorm  # torch's drops the activation that timm's norms hold
 
-            convert_sync_batchnorm(network)
+            convert_sync_batchnorm(module)
         if self._is_sharded:
-            zero.set_batch(accelerator, group.micro_batch(config), config.accumulate)
-            self.model, _ = accelerator.prepare(network, optimizer)
+            zero.configure(accelerator, group.micro_batch(config), config.accumulate, clip_norm)
+            self.model, _ = accelerator.prepare(module, optimizer)
         else:
-            self.model = accelerator.prepare(network)
+            self.model = accelerator.prepare(module)
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         """Around each micro-batch. Gradients are exchanged after the last only."""
@@ -45,6 +54,9 @@ class Replica:
 
     def step(self) -> None:
         if not self._is_sharded:  # DeepSpeed has stepped within the last backward
+            if self._clip_norm:
+                self.scaler.unscale_(self._optimizer)
+                nn.utils.clip_grad_norm_(self._parameters.values(), self._clip_norm)
             self.scaler.step(self._optimizer)
             self.scaler.update()
 

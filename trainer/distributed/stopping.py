@@ -20,15 +20,17 @@ class Stopped(Exception):
 
 
 class StopRequests:
+    """The stop files of a run, and the signals that the command line listens for."""
+
     def __init__(self) -> None:
         self.files = [Path(os.environ[JOB_STOP_VARIABLE])] if JOB_STOP_VARIABLE in os.environ else []
-        self._signalled = False
+        self.signal: int | None = None
         self._looked = 0.0
         # The launcher starts each rank in a session of its own, where it would train on after the launcher's death.
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def pending(self, look_for_files: bool) -> bool:
-        if self._signalled or (self._launcher and os.getppid() != self._launcher):
+        if self.signal or (self._launcher and os.getppid() != self._launcher):
             return True
         if not look_for_files or time.monotonic() - self._looked < SECONDS_BETWEEN_LOOKS:
             return False
@@ -45,6 +47,11 @@ class StopRequests:
                 signal.signal(number, handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and self._signalled and self._launcher is None:
+        if number == signal.SIGINT and self.signal and self._launcher is None:
             raise KeyboardInterrupt
-        self._signalled = True
+        self.signal = number
+
+
+def lost_peer(error: Exception) -> bool:
+    """Whether this error only follows from the end of another process."""
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("by peer", "Broken pipe"))

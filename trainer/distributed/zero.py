@@ -1,4 +1,4 @@
-"""What DeepSpeed needs to give the same result as DDP. Only `distributed` uses this."""
+"""What DeepSpeed needs to give the same result as DDP."""
 
 import logging
 import os
@@ -51,7 +51,7 @@ def _launcher_config() -> dict[str, Any]:
     refusals = {
         f"ZeRO stage {settings['stage']}. Use stage 1 or 2": settings["stage"] not in (1, 2),
         "offloading. Leave it out": offload.get("device", option("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE")) != "none",
-        "gradient clipping, which would change the recipe. Set it to 0": clipping not in ("none", "auto")
+        "its own gradient clipping. Set it to 0, and use optimizer.clip_norm": clipping not in ("none", "auto")
         and float(clipping),
         "its own optimizer or scheduler. The recipe sets them": given.keys() & {"optimizer", "scheduler"},
         "half-precision weights, which break batch norm. Use precision=bf16": any(
@@ -64,8 +64,9 @@ def _launcher_config() -> dict[str, Any]:
     return {"zero_optimization": settings, "gradient_clipping": 0.0}  # left out, it would clip at 1
 
 
-def set_batch(accelerator: Accelerator, micro_batch: int, accumulate: int) -> None:
+def configure(accelerator: Accelerator, micro_batch: int, accumulate: int, clip_norm: float | None) -> None:
     accelerator.deepspeed_plugin.deepspeed_config.update(
+        gradient_clipping=clip_norm or 0.0,
         train_micro_batch_size_per_gpu=micro_batch,
         gradient_accumulation_steps=accumulate,
         train_batch_size=micro_batch * accumulate * accelerator.num_processes,
@@ -91,11 +92,13 @@ def whole_state(optimizer: torch.optim.Optimizer, engine: Any, parameters: dict[
 
 def load_state(optimizer: torch.optim.Optimizer, engine: Any, by_parameter: dict[nn.Parameter, Tensors]) -> None:
     for partition, members in _groups(engine):
-        for kind, example in by_parameter.get(members[0], {}).items():
-            flat = example.clone()
-            if kind != "step":
+        stored = [parameter for parameter in members if parameter in by_parameter]
+        for kind, example in (by_parameter[stored[0]] if stored else {}).items():
+            if kind == "step":
+                flat = example.to(partition.device if optimizer.defaults["fused"] else "cpu", copy=True)
+            else:
                 flat = torch.zeros_like(partition)
-                for parameter in members:
+                for parameter in stored:
                     for in_whole, in_flat in _fragment(parameter, by_parameter[parameter][kind], flat):
                         in_flat.copy_(in_whole)
             optimizer.state[partition][kind] = flat

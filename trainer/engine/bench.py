@@ -16,12 +16,13 @@ from longtail.common.machine import usable_cores
 from longtail.data_prep.shard_set import ShardSet
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import StopRequests
-from longtail.trainer.engine.engine import advising_on_memory
+from longtail.trainer.engine.failures import explaining_failures
 from longtail.trainer.engine.session import Session
+from longtail.trainer.engine.starting import build_objective, starting_network, teacher_network
 from longtail.trainer.engine.update import Updater
-from longtail.trainer.plan.plan import Plan, Step
+from longtail.trainer.plan.plan import Step
 from longtail.trainer.recipe.resolve import Recipe
-from longtail.trainer.recipe.stages import Stage
+from longtail.trainer.recipe.stages import Stage, TrainingStage
 from longtail.trainer.settings.base import Settings
 
 FORWARD_SHARE = 1 / 3  # of a training step's time, for estimating evaluation
@@ -31,10 +32,10 @@ ENDLESS_EPOCHS = 10**9
 class StageBench:
     """A stage on new weights, which take as long as trained ones."""
 
-    def __init__(self, session: Session, stage: Stage, seconds: float) -> None:
+    def __init__(self, session: Session, stage: TrainingStage, seconds: float) -> None:
         self.session, self.stage, self.seconds = session, stage, seconds
         endless = replace(stage, epochs=ENDLESS_EPOCHS, clock_length=ENDLESS_EPOCHS + stage.clock_start)
-        self.plan = Plan(endless, session.pool(), session.config.seed, session.config.batch_size)
+        self.plan = endless.plan(session.data.pool(), session.config)
 
     def loader(self) -> float:
         with closing(self._batches()) as batches:
@@ -50,19 +51,21 @@ class StageBench:
         with closing(self._batches()) as batches:
             return self._trained(batches)
 
-    def _batches(self) -> Generator[tuple[Step, Tensor]]:
-        return self.session.loader("train").training(self.plan.steps(), slice(None), self.stage.augment)
+    def _batches(self) -> Generator[tuple[Step, list[Tensor]]]:
+        return self.session.data.loader("train").views(self.plan.steps(), slice(None), self.stage.views)
 
-    def _trained(self, batches: Iterable[tuple[Step, Tensor]]) -> float:
+    def _trained(self, batches: Iterable[tuple[Step, list[Tensor]]]) -> float:
         session, stage = self.session, self.stage
-        network = session.starting_network(replace(stage, parent=None))
+        network = starting_network(session, replace(stage, parent=None))
         own = stage.teacher
         teacher = (
-            session.starting_network(replace(own, parent=None)).eval()
+            starting_network(session, replace(own, parent=None)).eval()
             if isinstance(own, Stage)
-            else session.teacher(stage)
+            else teacher_network(session, stage)
         )
-        updater = Updater(stage, network, session.objective(stage, teacher), session.config, session.group)
+        updater = Updater(
+            stage, network, build_objective(session, stage, network, teacher), session.config, session.group
+        )
         network.start_training(stage.update_bn)
         warm_up = 10 if session.group.device.type == "cuda" else 1
         return self._rate((updater.update(step, inputs) for step, inputs in batches), warm_up)
@@ -90,11 +93,11 @@ def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds:
     quiet = replace(recipe, config=recipe.config.model_copy(update={"trackers": []}))
     with tempfile.TemporaryDirectory() as folder:
         session = Session(quiet, shard_set, group, Path(folder), StopRequests())
-        benches = [StageBench(session, stage, seconds) for stage in recipe.stages if not stage.action]
+        benches = [StageBench(session, stage, seconds) for stage in recipe.stages if isinstance(stage, TrainingStage)]
         if not benches:
             raise UserError("This recipe has no stage that trains.")
         main = max(benches, key=lambda bench: bench.stage.epochs)
-        with advising_on_memory(recipe, 1):
+        with explaining_failures(recipe, 1):
             loader = main.loader() if only != "model" else None
             model = main.model() if only != "loader" else None
             rates = {} if only else {bench.stage.name: bench.end_to_end() for bench in benches}
@@ -116,11 +119,11 @@ def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds:
 
 def _images(session: Session, bench: StageBench) -> float:
     """A stage's work, in training images."""
-    splits, stage = session.shard_set.manifest.splits, bench.stage
+    splits, stage = session.data.shard_set.manifest.splits, bench.stage
     if stage.cache_features:
         return sum(split.images for split in splits.values())
     watched = splits["val"].images / session.config.val_every if "val" in splits else 0
-    evaluated = stage.epochs * watched + splits[session.shard_set.scored_split].images
+    evaluated = stage.epochs * watched + splits[session.data.shard_set.scored_split].images
     return stage.epochs * bench.plan.steps_per_epoch * session.config.batch_size + FORWARD_SHARE * evaluated
 
 
@@ -130,7 +133,7 @@ def _advice(session: Session, limit: str) -> list[str]:
         short_side = round(config.image_size * 10 / 7)
         options = {
             f"Use more cores: workers={usable_cores() - 1}.": session.group.workers(config) < usable_cores() - 1,
-            f"Shard again with --short-side {short_side}.": not 0 < session.train.record.short_side <= short_side,
+            f"Shard again with --short-side {short_side}.": not 0 < session.data.train.record.short_side <= short_side,
             "If the set is on a network file system, copy it with --cache DIR.": True,
             "Decode on the GPU: gpu_decode=true.": on_gpu
             and not config.gpu_decode

@@ -1,70 +1,79 @@
 """One optimiser step on one global batch."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.replica import Replica
-from longtail.trainer.engine.graphs import Graphed
+from longtail.trainer.engine.graphs import Backward, Graphed
+from longtail.trainer.engine.hooks import Hook, LossState, WeightAverage
+from longtail.trainer.engine.optimizers import build_optimizer, trained_parameters
 from longtail.trainer.model.network import Network
 from longtail.trainer.objective.objective import Objective, Targets
-from longtail.trainer.plan.plan import Step
+from longtail.trainer.plan.plan import Position, Step
 from longtail.trainer.plan.seeds import Purpose, seed_torch
-from longtail.trainer.recipe.stages import Stage
+from longtail.trainer.recipe.stages import TrainingStage
+from longtail.trainer.run.checkpoints import AVERAGE
 from longtail.trainer.settings.schema import Config
+
+LOSS = "loss"
+
+
+class Learner(nn.Module):
+    """The network and what its loss learns, as the one module that DDP and DeepSpeed wrap."""
+
+    def __init__(self, network: Network, objective: Objective) -> None:
+        super().__init__()
+        self.network, self.loss, self._objective = network, objective.state, objective
+
+    def forward(self, views: Sequence[Tensor], targets: Targets, position: Sequence[int]) -> Tensor:
+        return self._objective.forward(self.network, views, targets, Position(*position))
 
 
 class Updater:
     def __init__(
-        self, stage: Stage, network: Network, objective: Objective, config: Config, group: ProcessGroup
+        self, stage: TrainingStage, network: Network, objective: Objective, config: Config, group: ProcessGroup
     ) -> None:
         self.objective, self.group = objective, group
         self.local = group.slice_of(config.batch_size)
         self.micro_batch = group.micro_batch(config)
-        network.freeze(stage.freeze)
+        learner = Learner(network, objective)
+        every = {name.removeprefix("network."): parameter for name, parameter in learner.named_parameters()}
+        parameters = trained_parameters(stage, every)
         if config.compile:
+            torch.compiler.reset()  # an earlier stage's graph would be reused without this stage's hooks
             network.backbone.compile()
-        self.optimizer = _optimizer(stage, network, len(objective.counts), config.fused_optimizer)
-        self.replica = Replica(group, network, self.optimizer, config)
-        self._gradients: Callable[[Tensor, Targets], Tensor] = (
-            Graphed(self._backward) if config.cuda_graphs else self._backward
-        )
+        self.optimizer = build_optimizer(stage, parameters, len(objective.counts), config.fused_optimizer)
+        self.replica = Replica(group, learner, parameters, self.optimizer, config, stage.optimizer.clip_norm)
+        self.average = WeightAverage(network, stage.optimizer.ema) if stage.optimizer.ema else None
+        self.hooks: dict[str, Hook] = {LOSS: LossState(objective)} | ({AVERAGE: self.average} if self.average else {})
+        self._gradients: Backward = Graphed(self._backward) if config.cuda_graphs else self._backward
 
-    def update(self, step: Step, inputs: Tensor) -> Tensor:
+    def update(self, step: Step, views: Sequence[Tensor]) -> Tensor:
         """Returns this process's share of the loss, still on the device."""
         for members in self.optimizer.param_groups:
-            members["lr"] = step.lr * members["rate"]
+            members["lr"] = step.lr * members["lr_factor"]
         seed_torch(step.random(Purpose.DROPOUT), self.group.device, self.group.rank)
-        loss = self._gradients(inputs, self.objective.targets(step.labels, step.random(Purpose.TARGETS)))
+        for hook in self.hooks.values():
+            hook.before_step(step)
+        targets = self.objective.targets(step.labels, step.random(Purpose.TARGETS), self.local)
+        loss = self._gradients(views, targets, step.position)
         self.replica.step()
+        for hook in self.hooks.values():
+            hook.after_step()
         return loss
 
-    def _backward(self, inputs: Tensor, targets: Targets) -> Tensor:
+    def _backward(self, views: Sequence[Tensor], targets: Targets, position: Position) -> Tensor:
         self.optimizer.zero_grad()
         denominators = self.objective.denominators(targets)
-        losses = []
-        for start in range(0, len(inputs), self.micro_batch):
+        losses, count = [], len(views[0])
+        for start in range(0, count, self.micro_batch):
             rows = slice(start, start + self.micro_batch)
-            own = {name: column[self.local][rows] for name, column in targets.items()}
-            with self.replica.accumulating(is_last=rows.stop == len(inputs)):
-                loss = (self.objective.forward(self.replica.model, inputs[rows], own) / denominators).sum()
+            own = self.objective.micro_batch(targets, self.local, rows)
+            with self.replica.accumulating(is_last=rows.stop == count):
+                loss = (self.replica.model([view[rows] for view in views], own, position) / denominators).sum()
                 self.replica.backward(loss)
             losses.append(loss.detach())
         return torch.stack(losses).sum()
-
-
-def _optimizer(stage: Stage, network: Network, outputs: int, fused: bool) -> torch.optim.Optimizer:
-    settings = stage.optimizer
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in network.named_parameters():
-        if parameter.requires_grad:
-            holds_prior = name == "head.bias" and stage.loss.initial_bias(outputs) is not None
-            rate = settings.backbone_rate if name.startswith("backbone.") else 1.0
-            groups.setdefault((rate, 0.0 if holds_prior else settings.weight_decay), []).append(parameter)
-    listed = [{"params": members, "rate": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
-    if settings.kind == "adamw":
-        return torch.optim.AdamW(listed, stage.lr, betas=(settings.momentum, 0.999), fused=fused or None)
-    nesterov = settings.nesterov and settings.momentum > 0
-    return torch.optim.SGD(listed, stage.lr, settings.momentum, nesterov=nesterov, fused=fused or None)

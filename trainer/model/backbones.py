@@ -1,8 +1,7 @@
-"""Backbones by name: the CIFAR ResNets, ResNet-10, ResNet-50 and any of timm's."""
+"""Backbones by name: the CIFAR ResNets, ResNet-10, ResNet-50, any of timm's, and a user's own module."""
 
 import re
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ from torch import Tensor, nn
 
 from longtail.common.errors import UserError, suggest
 from longtail.trainer.model.cifar_resnet import CifarResNet
+from longtail.trainer.model.user_backbone import UserBackbone
+from longtail.trainer.settings import user_code
 from longtail.trainer.settings.base import Settings
 from longtail.trainer.settings.schema import Config
 
@@ -20,9 +21,12 @@ RESNETS: dict[str, tuple[str, Settings]] = {
 NORM_GROUPS = 8
 LARGEST_OWN_SIZE = 384  # DINOv2's 518 pixels cost five times as much as 224, for little
 USUAL_SIZE = 224
+FITS = {"center": "crop", "border": "pad", "squash": "squash"}  # by timm's crop_mode
 
 
 class Backbone(nn.Module):
+    """Normalised images to a feature map, and that to one vector of `width` features. `net` has timm's methods."""
+
     def __init__(self, net: Any, image_size: int) -> None:
         super().__init__()
         self.net = net
@@ -34,8 +38,10 @@ class Backbone(nn.Module):
             probe = torch.linspace(-2, 2, 3 * image_size**2).reshape(1, 3, image_size, image_size)
             feature_map = net.eval().forward_features(probe)
             features = self.pool(feature_map)
+        net.train().eval()  # drops what layers cached from these weights, such as TinyViT's attention biases
         self.width: int = features.shape[1]
-        self.is_convolutional = feature_map.ndim == 4 and getattr(net, "output_fmt", "NCHW") == "NCHW"
+        is_grid = isinstance(feature_map, Tensor) and feature_map.ndim == 4  # CrossViT's, for one, is a list
+        self.is_convolutional = is_grid and getattr(net, "output_fmt", "NCHW") == "NCHW"
         # Told from the structure, since a probe's values would make the answer depend on the weights.
         self.pools_by_mean = isinstance(net, CifarResNet) or type(net).__name__ == "ResNet"
 
@@ -46,18 +52,14 @@ class Backbone(nn.Module):
         return self.net.forward_head(feature_map, pre_logits=True)
 
 
-def check_backbone(model: str, pretrained: bool | str, norm: str) -> None:
-    if isinstance(pretrained, str) and not Path(pretrained).is_file():
-        raise UserError(f"pretrained={pretrained} is not a file. Give true, false or a file of weights.")
-    if model.startswith("timm/"):
+def check_backbone(model: str, norm: str) -> None:
+    if model.startswith("timm/") or user_code.is_user_code(model):
         if norm != "batch":
-            raise UserError("norm=group is for the built-in ResNets. A timm backbone keeps its own layers.")
-        _timm_defaults(model)
+            raise UserError("norm=group is for the built-in ResNets. Any other backbone keeps its own layers.")
+        user_code.find(model) if user_code.is_user_code(model) else _timm_defaults(model)
     elif model not in RESNETS and _cifar_depth(model) is None:
         names = ["cifar_resnet8", "cifar_resnet20", "cifar_resnet32", *RESNETS, "timm/NAME"]
         raise UserError(f"There is no model '{model}'. {suggest(model, names)} (Any depth 6n+2, or timm/NAME.)")
-    elif pretrained:
-        raise UserError(f"{model} has no pretrained weights. Set pretrained=false, or try model=timm/resnet50.a1_in1k.")
 
 
 def pretrained_settings(model: str) -> Settings:
@@ -70,6 +72,7 @@ def pretrained_settings(model: str) -> Settings:
     return {
         "image_size": size if size <= LARGEST_OWN_SIZE else USUAL_SIZE,
         "preprocessing": {
+            "fit": FITS[defaults.crop_mode or "center"],
             "crop_fraction": min(1, defaults.crop_pct),
             "interpolation": interpolation,
             "mean": defaults.mean,
@@ -78,10 +81,13 @@ def pretrained_settings(model: str) -> Settings:
     }
 
 
-def build_backbone(model: str, norm: str, image_size: int, pretrained: bool | str = False) -> Backbone:
+def build_backbone(model: str, norm: str, image_size: int, **timm_options: Any) -> Backbone:
+    """With random weights, unless `timm_options` or the user's own function load some."""
     norm_layer = nn.BatchNorm2d if norm == "batch" else partial(nn.GroupNorm, NORM_GROUPS)
     if depth := _cifar_depth(model):
         return Backbone(CifarResNet(depth, norm_layer), image_size)
+    if user_code.is_user_code(model):
+        return Backbone(UserBackbone(model), image_size)
     import timm
 
     if model in RESNETS:
@@ -90,21 +96,16 @@ def build_backbone(model: str, norm: str, image_size: int, pretrained: bool | st
             timm.create_model(name, num_classes=0, zero_init_last=False, norm_layer=norm_layer, **options), image_size
         )
     options = {"img_size": image_size} if getattr(_timm_defaults(model), "fixed_input_size", False) else {}
-    if isinstance(pretrained, str):
-        options["pretrained_cfg_overlay"] = {"file": pretrained, "custom_load": False}
     try:
-        net = timm.create_model(model.removeprefix("timm/"), pretrained=bool(pretrained), num_classes=0, **options)
+        net = timm.create_model(model.removeprefix("timm/"), num_classes=0, **options, **timm_options)
         return Backbone(net, image_size)
     except Exception as error:  # timm, the hub and the weight readers each raise their own
-        way_out = " Without a network, give a file of its weights as pretrained=FILE." if pretrained is True else ""
         cause = str(error).strip().split("\n")[0][:300]
-        raise UserError(
-            f"Cannot build {model} at image_size={image_size} with pretrained={pretrained}: {cause}{way_out}"
-        ) from None
+        raise UserError(f"Cannot build {model} at image_size={image_size}: {cause}") from None
 
 
 def inspect_backbone(config: Config) -> Backbone:
-    """An untrained backbone, to ask questions of."""
+    """An untrained backbone, for checking a recipe against."""
     return build_backbone(config.model, config.norm, config.image_size)
 
 

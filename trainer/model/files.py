@@ -2,20 +2,20 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
-import torch
-import xxhash
 from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.common.files import write_atomically
+from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.model.network import Architecture, Network
 from longtail.trainer.settings.base import Settings, Strict
 
-VERSION = 1
+VERSION = 2  # version 1 lacks only keys whose defaults say what it meant
+EXTRAS_PREFIX = "longtail/"
 MODEL = "model.safetensors"
 Tensors = dict[str, Tensor]
 
@@ -40,13 +40,17 @@ class ModelMetadata(Strict):
         return np.arange(len(self.classes)) if every else np.flatnonzero(self.train_counts)
 
     @property
+    def trained_classes(self) -> list[str]:
+        return [name for name, count in zip(self.classes, self.train_counts, strict=True) if count]
+
+    @property
     def output_classes(self) -> list[str]:
         return [self.classes[label] for label in self.output_ids]
 
 
 def write_tensors(path: Path, tensors: Tensors, description: Settings) -> None:
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    header = {"version": VERSION, "checksum": _checksum(copies, description), "description": description}
+    header = {"version": VERSION, "checksum": tensors_checksum(copies, description), "description": description}
     write_atomically(path, safetensors.torch.save(copies, {"longtail": json.dumps(header)}))
 
 
@@ -54,12 +58,12 @@ def read_tensors(path: Path) -> tuple[Tensors, Settings]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["longtail"])
-            if header["version"] != VERSION:
+            if header["version"] not in range(1, VERSION + 1):
                 raise UserError(
-                    f"{path} has model format {header['version']}; this longtail reads {VERSION}. Upgrade it."
+                    f"{path} has model format {header['version']}; this longtail reads up to {VERSION}. Upgrade it."
                 )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dictionary)
-        if _checksum(tensors, header["description"]) == header["checksum"]:
+        if tensors_checksum(tensors, header["description"]) == header["checksum"]:
             return tensors, header["description"]
     except (safetensors.SafetensorError, KeyError, ValueError):
         pass
@@ -77,35 +81,52 @@ def model_file(run: Path) -> Path:
     raise UserError(f"{run} has no {MODEL}. If the run is unfinished, its command continues it.")
 
 
-def save_model(path: Path, network: Network, metadata: ModelMetadata) -> None:
-    write_tensors(path, network.state_dict(), metadata.model_dump(mode="json"))
+def is_saved_model(path: Path) -> bool:
+    """Whether this is a run's folder or a file of longtail's, as against another library's weights."""
+    try:
+        with safetensors.safe_open(model_file(path), "pt") as file:
+            return "longtail" in (file.metadata() or {})
+    except safetensors.SafetensorError:
+        return path.is_dir()
+
+
+class StoredModel(NamedTuple):
+    metadata: ModelMetadata
+    weights: Tensors
+    extras: Tensors  # arrays that describe the model and are not its weights
+
+    def network(self) -> Network:
+        return restore_network(self.metadata.architecture, self.weights)
+
+
+def save_model(path: Path, network: Network, metadata: ModelMetadata, extras: Tensors | None = None) -> None:
+    tensors = network.state_dict() | {EXTRAS_PREFIX + name: value for name, value in (extras or {}).items()}
+    write_tensors(path, tensors, metadata.model_dump(mode="json"))
+
+
+def read_model(run: Path) -> StoredModel:
+    tensors, description = read_tensors(model_file(run))
+    if "classes" not in description:
+        raise UserError(f"{run} is a checkpoint, not a model. Give the run's folder.")
+    names = [name for name in tensors if name.startswith(EXTRAS_PREFIX)]
+    extras = {name.removeprefix(EXTRAS_PREFIX): tensors.pop(name) for name in names}
+    return StoredModel(ModelMetadata.model_validate(description), tensors, extras)
 
 
 def read_metadata(run: Path) -> ModelMetadata:
-    return _read_model(run)[1]
+    return read_model(run).metadata
 
 
 def load_model(run: Path) -> tuple[Network, ModelMetadata]:
-    tensors, metadata = _read_model(run)
-    return restore_network(metadata.architecture, tensors), metadata
+    stored = read_model(run)
+    return stored.network(), stored.metadata
 
 
 def restore_network(architecture: Architecture, tensors: Tensors) -> Network:
     network = Network.untrained(architecture)
-    network.load_state_dict(tensors)
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split()[5:])[:300]
+        raise UserError(f"The stored weights do not fit {architecture.model} as it is built now: {cause}") from None
     return network.eval()
-
-
-def _read_model(run: Path) -> tuple[Tensors, ModelMetadata]:
-    tensors, description = read_tensors(model_file(run))
-    if "classes" not in description:
-        raise UserError(f"{run} is a checkpoint, not a model. Give the run's folder.")
-    return tensors, ModelMetadata.model_validate(description)
-
-
-def _checksum(tensors: Tensors, description: Any) -> str:
-    checksum = xxhash.xxh3_64(json.dumps(description).encode())
-    for name in sorted(tensors):
-        checksum.update(f"{name}{tuple(tensors[name].shape)}".encode())
-        checksum.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
-    return checksum.hexdigest()

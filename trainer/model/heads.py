@@ -1,6 +1,8 @@
 """Classifiers on a backbone's features. Each can fold itself into one matrix and bias."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +11,21 @@ from torch import Tensor, nn
 
 from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import Backbone
-from longtail.trainer.settings.parts import Part
+from longtail.trainer.settings.parts import Part, register
 
 
 class Output(NamedTuple):
-    logits: Tensor
-    features: Tensor
+    """What a network gives for a batch of images."""
+
+    logits: Tensor  # images × classes
+    features: Tensor  # images × width
     heads: Tensor  # heads × images × classes; the logits are their sum
     scale: float = 1.0  # of a cosine head
+    extras: Mapping[str, Tensor] = MappingProxyType({})  # whatever else a network gives its loss, a row for each image
+
+    def rows(self, rows: slice) -> "Output":
+        extras = {name: values[rows] for name, values in self.extras.items()}
+        return Output(self.logits[rows], self.features[rows], self.heads[:, rows], self.scale, extras)
 
 
 class Classifier(nn.Module):
@@ -105,7 +114,9 @@ class ThreeHeadClassifier(Classifier):
 
 
 class Head(Part):
-    """A recipe's word for a classifier."""
+    """The settings of a classifier, as a stage's `head` gives them."""
+
+    keeps_previous_weights: ClassVar[bool] = False
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
         raise NotImplementedError
@@ -114,6 +125,7 @@ class Head(Part):
         """Raise a UserError if this head cannot follow `previous`."""
 
 
+@register("linear")
 class Linear(Head):
     unit_features: bool = False
 
@@ -121,6 +133,7 @@ class Linear(Head):
         return LinearClassifier(backbone.width, outputs, self.unit_features)
 
 
+@register("cosine")
 class Cosine(Head):
     scale: PositiveFloat = 30.0
 
@@ -128,7 +141,10 @@ class Cosine(Head):
         return CosineClassifier(backbone.width, outputs, self.scale)
 
 
+@register("lws")
 class LearnableWeightScaling(Head):
+    keeps_previous_weights = True
+
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
         return ScaledClassifier(*(previous or LinearClassifier(backbone.width, outputs)).folded())
 
@@ -137,16 +153,9 @@ class LearnableWeightScaling(Head):
             raise UserError("an lws head scales a linear head that an earlier stage has trained.")
 
 
+@register("three-head")
 class ThreeHead(Head):
     shared: bool = True
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
         return ThreeHeadClassifier(backbone, outputs, self.shared)
-
-
-HEADS: dict[str, type[Head]] = {
-    "linear": Linear,
-    "cosine": Cosine,
-    "lws": LearnableWeightScaling,
-    "three-head": ThreeHead,
-}

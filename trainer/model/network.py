@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longtail.trainer.model.backbones import Backbone, build_backbone
-from longtail.trainer.model.heads import HEADS, Classifier, Head, Output
+from longtail.trainer.model.heads import Classifier, Head, Output
+from longtail.trainer.model.structures import Structure
 from longtail.trainer.settings.base import Settings, Strict
 from longtail.trainer.settings.images import Preprocessing
 from longtail.trainer.settings.parts import build_part
@@ -16,6 +17,7 @@ from longtail.trainer.settings.parts import build_part
 
 class Architecture(Strict):
     model: str
+    network: Settings = {"name": "plain"}
     norm: str
     image_size: int
     preprocessing: Preprocessing
@@ -34,6 +36,15 @@ class Blend(NamedTuple):
         return torch.lerp(partners, values, self.shares.to(values.dtype).view(-1, *[1] * (values.ndim - 1)))
 
 
+class StageBlender:
+    """A forward hook that stays in place, since a compiled backbone would not notice one that comes and goes."""
+
+    blend: Blend | None = None
+
+    def __call__(self, module: nn.Module, inputs: object, result: Tensor) -> Tensor:
+        return self.blend(result) if self.blend else result
+
+
 class Network(nn.Module):
     gain: Tensor
     shift: Tensor
@@ -42,6 +53,7 @@ class Network(nn.Module):
         super().__init__()
         self.architecture, self.backbone, self.head = architecture, backbone, head
         self.autocast: torch.dtype | None = None
+        self._blenders: dict[str, StageBlender] = {}
         # For a whole row of pixels: a CPU is several times slower on runs of three values.
         statistics = torch.tensor([architecture.preprocessing.mean, architecture.preprocessing.std])
         mean, std = statistics.repeat(1, architecture.image_size)
@@ -51,7 +63,8 @@ class Network(nn.Module):
     @classmethod
     def untrained(cls, architecture: Architecture) -> "Network":
         backbone = build_backbone(architecture.model, architecture.norm, architecture.image_size)
-        head = build_part(Head, HEADS, architecture.head, "head").build(backbone, architecture.outputs, None)
+        backbone = build_part(Structure, architecture.network, "network").build(backbone)
+        head = build_part(Head, architecture.head, "head").build(backbone, architecture.outputs, None)
         return cls(architecture, backbone, head)
 
     def normalised(self, pixels: Tensor) -> Tensor:
@@ -64,7 +77,11 @@ class Network(nn.Module):
         return rows.unflatten(2, (size, 3)).permute(0, 3, 1, 2)
 
     def forward(self, inputs: Tensor, blend: Blend | None = None) -> Output:
-        """`inputs` are pixels, or features that this backbone gave earlier."""
+        """`inputs` are pixels, several crops of each image to average over, or features from this backbone."""
+        if inputs.ndim == 5:
+            crops, by_image = self(inputs.flatten(0, 1)), (-1, inputs.shape[1])
+            logits, features = (values.unflatten(0, by_image).mean(1) for values in (crops.logits, crops.features))
+            return Output(logits, features, crops.heads.unflatten(1, by_image).mean(2), crops.scale)
         if inputs.ndim == 2:
             return self.head(inputs, inputs[:, :, None, None])
 
@@ -75,8 +92,9 @@ class Network(nn.Module):
             if self.autocast:  # the head and the loss stay in float32; a CUDA graph cannot hold cached casts
                 stack.enter_context(torch.autocast(inputs.device.type, self.autocast, cache_enabled=False))
             if blend and blend.place.startswith("stage"):
-                stage = self.backbone.net.get_submodule(self.backbone.stage_names[int(blend.place[5:]) - 1])
-                stack.enter_context(stage.register_forward_hook(lambda module, given, result: blend(result)))
+                blender = self._blender(blend.place)
+                blender.blend = blend
+                stack.callback(setattr, blender, "blend", None)
             feature_map = self.backbone(at("input", self.normalised(inputs)))
             features = at("features", self.backbone.pool(feature_map)).to(self.gain.dtype)
         if self.head.reads_map and self.backbone.pools_by_mean:
@@ -89,10 +107,12 @@ class Network(nn.Module):
             )
         return output
 
-    def freeze(self, what: str) -> None:
-        for parameter in self.backbone.parameters():
-            # Norms' scales and all biases are the parameters of one dimension.
-            parameter.requires_grad_(what == "nothing" or (what == "all-but-norms" and parameter.ndim == 1))
+    def _blender(self, place: str) -> StageBlender:
+        if place not in self._blenders:
+            self._blenders[place] = StageBlender()
+            stage = self.backbone.net.get_submodule(self.backbone.stage_names[int(place.removeprefix("stage")) - 1])
+            stage.register_forward_hook(self._blenders[place])
+        return self._blenders[place]
 
     def start_training(self, update_bn: bool) -> None:
         self.train()

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -12,7 +13,7 @@ from longtail.trainer.model.heads import Output
 from longtail.trainer.objective.losses import Batch, Beta, Loss, class_weights
 from longtail.trainer.objective.three_head import ThreeHeadLoss
 from longtail.trainer.settings.base import Share
-from longtail.trainer.settings.parts import Part
+from longtail.trainer.settings.parts import Part, register
 
 
 class Distillation(Part):
@@ -25,6 +26,12 @@ class Distillation(Part):
     def label_weight(self) -> float:
         """What the student's own loss is multiplied by."""
         return 1.0
+
+    def prior(self, own: np.ndarray, teacher: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The student's prior up to a factor: between its own loss's and its target's, as the two are weighted."""
+        target = self.target(torch.from_numpy(np.log(teacher)), torch.from_numpy(counts).double()).numpy()
+        share = self.alpha / (self.alpha + self.label_weight)
+        return np.exp((1 - share) * np.log(own) + share * (target - target.max()))
 
     def target(self, softened: Tensor, counts: Tensor) -> Tensor:
         """The logits of the target distribution, from the teacher's logits over the temperature."""
@@ -45,6 +52,7 @@ class Distillation(Part):
         """Raise a UserError if this cannot work with the student's loss or the teacher's head."""
 
 
+@register("kd")
 class Plain(Distillation):
     alpha: Share = 0.5
     power: PositiveFloat = 1.0
@@ -57,10 +65,12 @@ class Plain(Distillation):
         return self.power * softened
 
 
+@register("dive")
 class Dive(Plain):
     power: PositiveFloat = 0.5
 
 
+@register("bkd")
 class Balanced(Distillation):
     balances = True
     beta: Beta = 0.9999
@@ -69,6 +79,7 @@ class Balanced(Distillation):
         return softened + class_weights(counts, "cb", 1, self.beta).log()
 
 
+@register("graded")
 class Graded(Distillation):
     """Each of the teacher's three heads into the student's. The cuts and the reduction are those of its loss."""
 
@@ -88,6 +99,3 @@ class Graded(Distillation):
     def _taught(self, labels: Tensor, counts: Tensor, loss: Loss) -> Tensor:
         owned = cast(ThreeHeadLoss, loss).ownership(labels, counts)
         return owned if self.images == "own" else torch.ones_like(owned)
-
-
-DISTILLATIONS: dict[str, type[Distillation]] = {"kd": Plain, "dive": Dive, "bkd": Balanced, "graded": Graded}

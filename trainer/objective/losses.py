@@ -1,49 +1,109 @@
 """What a loss is, and the class weights that several share."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from longtail.trainer.model.heads import Output
+from longtail.trainer.plan.plan import Position
 from longtail.trainer.settings.parts import Part
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
 Weighting = Literal["none", "cs", "cb"]
 
 
+Sum = Callable[[Tensor], Tensor]
+
+
 @dataclass(frozen=True)
 class Batch:
-    """What a loss may use beside logits and labels."""
+    """What a loss may use beside logits and labels. It covers one micro-batch of one process.
 
-    counts: Tensor  # training images of each class, as floats
+    Attributes:
+        counts: The training images of each class, as floats.
+        output: The network's `logits` and `features` for the first view of each image.
+        noise: Images × classes, uniform in [0, 1), if the loss sets `needs_noise`.
+        views: The output for every view, if the stage has further `views`. The first is `output`.
+        state: The module that the loss's `build` returned.
+        position: The step's `epoch` (from 1), the schedule's `epochs`, their ratio `progress`, and its `step`.
+        sum_over_processes: Adds a tensor up over all processes, without gradient. Each must call it equally often.
+    """
+
+    counts: Tensor
     output: Output
-    noise: Tensor | None = None  # images × classes, uniform in [0, 1), if the loss asks for it
+    noise: Tensor | None = None
+    views: tuple[Output, ...] = ()
+    state: Any = None
+    position: Position = Position()  # noqa: RUF009 (immutable)
+    sum_over_processes: Sum = Tensor.detach
 
 
 class Loss(Part):
-    """Give `per_sample`, and `class_weights` for a weighted mean. The engine reduces over the global batch."""
+    """The base of every loss. Subclass it, declare its settings as fields, and write `per_sample`.
+
+    The engine reduces over the global batch, so the gradient is the same on any number of processes and micro-batches.
+
+    Class attributes:
+        needs_head: The head that the loss needs, such as "cosine".
+        needs_noise: Whether `batch.noise` is drawn.
+        balances: Set it if the loss aims at equal classes and has no `prior_shift`. `--prior` relies on it.
+    """
 
     needs_head: ClassVar[str | None] = None
     needs_noise: ClassVar[bool] = False
-    # For a loss that aims at equal classes but has no exact prior of its own.
     balances: ClassVar[bool] = False
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        """The loss of each image. Under mixing it is called twice: with each image's label, and with its partner's.
+
+        Args:
+            logits: Images × classes, in float32.
+            labels: A class id for each image.
+            batch: Class counts, features, the loss's state and more.
+
+        Returns:
+            One value for each image, not reduced.
+        """
         raise NotImplementedError
 
     def class_weights(self, counts: Tensor) -> Tensor:
+        """A weight for each class, given its training images. The loss is the mean under these weights."""
         return torch.ones_like(counts)
 
+    def build(self, counts: Tensor, width: int) -> nn.Module | None:
+        """A module for what the loss learns or remembers, which `per_sample` finds as `batch.state`.
+
+        It is made anew for each run. Its parameters are optimised with the network's, and they and its buffers are
+        checkpointed. It carries over into a stage that `continues` with the same loss.
+
+        Args:
+            counts: The training images of each class.
+            width: The number of features that the backbone gives.
+        """
+        return None
+
+    def before_step(self, state: Any, position: Position) -> None:
+        """Called before each step's first micro-batch, with the module from `build`."""
+
+    def after_step(self, state: Any, sum_over_processes: Sum) -> None:
+        """Called after each optimiser step, with the module from `build`.
+
+        A checkpoint holds the first process's state. To keep it equal in all, collect in `per_sample`, and add up here
+        with `sum_over_processes(tensor)`.
+        """
+
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
-        """Terms × images. The loss is the sum over terms of summed numerators over summed denominators."""
+        """For a loss of several terms: terms × images. Each term is its summed numerators over its denominators."""
         return (self.class_weights(batch.counts)[labels] * self.per_sample(batch.output.logits, labels, batch))[None]
 
     def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:
+        """Terms × images, from the labels of the whole global batch."""
         return self.class_weights(counts)[labels][None]
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray:

@@ -8,10 +8,11 @@ from pydantic import Field, PositiveFloat
 from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import inspect_backbone
 from longtail.trainer.settings.base import Share
-from longtail.trainer.settings.parts import Part
+from longtail.trainer.settings.parts import Part, register
 from longtail.trainer.settings.schema import Config
 
 
+@register("none")
 class Mixing(Part):
     """The base mixes nothing."""
 
@@ -33,6 +34,7 @@ class Mixing(Part):
         """Raise a UserError if the model cannot be mixed so."""
 
 
+@register("mixup")
 class Mixup(Mixing):
     pairs_images = True
     alpha: PositiveFloat = 1.0
@@ -41,6 +43,7 @@ class Mixup(Mixing):
         return float(random.beta(self.alpha, self.alpha))
 
 
+@register("manifold-mixup")
 class ManifoldMixup(Mixup):
     at: Annotated[str, Field(pattern=r"^(features|logits|stage[1-9][0-9]?)$")] = "features"
 
@@ -55,6 +58,7 @@ class ManifoldMixup(Mixup):
                 raise UserError(f"mixing.at={self.at}, but {config.model} has {stages} stages.")
 
 
+@register("remix")
 class Remix(Mixup):
     kappa: Annotated[float, Field(ge=1)] = 3.0
     tau: Share = 0.5
@@ -63,6 +67,3 @@ class Remix(Mixup):
         yields = (counts >= self.kappa * partner_counts) & (lam < self.tau)
         prevails = (self.kappa * counts <= partner_counts) & (1 - lam < self.tau)
         return np.select([yields, prevails], [0.0, 1.0], lam)
-
-
-MIXINGS: dict[str, type[Mixing]] = {"none": Mixing, "mixup": Mixup, "manifold-mixup": ManifoldMixup, "remix": Remix}

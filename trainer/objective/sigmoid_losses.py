@@ -9,8 +9,10 @@ from torch import Tensor
 
 from longtail.trainer.objective.losses import Batch, WeightedLoss, Weighting
 from longtail.trainer.objective.softmax_losses import is_label
+from longtail.trainer.settings.parts import register
 
 
+@register("focal")
 class Focal(WeightedLoss):
     gamma: NonNegativeFloat = 2.0
     # With many classes the first steps diverge unless every sigmoid starts near 1/C. Unset: on above 100 classes.
@@ -29,10 +31,12 @@ class Focal(WeightedLoss):
         return -math.log(classes - 1) if wanted else None
 
 
+@register("cb-focal")
 class ClassBalancedFocal(Focal):
     weights: Weighting = "cb"
     gamma: NonNegativeFloat = 1.0
 
 
+@register("cb-sigmoid")
 class ClassBalancedSigmoid(ClassBalancedFocal):
     gamma: NonNegativeFloat = 0.0

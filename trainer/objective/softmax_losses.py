@@ -11,6 +11,7 @@ from torch import Tensor
 
 from longtail.trainer.objective.losses import Batch, Loss, WeightedLoss, Weighting
 from longtail.trainer.settings.base import Share
+from longtail.trainer.settings.parts import register
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -21,23 +22,28 @@ def is_label(logits: Tensor, labels: Tensor) -> Tensor:
     return labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
 
 
+@register("ce")
 class CrossEntropy(Loss):
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         return cross_entropy(logits, labels)
 
 
+@register("cs-ce")
 class CostSensitive(WeightedLoss, CrossEntropy):
     weights: Weighting = "cs"
 
 
+@register("sqrt-cs-ce")
 class SquareRootCostSensitive(CostSensitive):
     power: float = 0.5
 
 
+@register("cb-ce")
 class ClassBalanced(CostSensitive):
     weights: Weighting = "cb"
 
 
+@register("ldam")
 class Ldam(WeightedLoss):
     needs_head = "cosine"
     max_margin: NonNegativeFloat = 0.5
@@ -47,6 +53,7 @@ class Ldam(WeightedLoss):
         return cross_entropy(logits - batch.output.scale * margins * is_label(logits, labels), labels)
 
 
+@register("cdt")
 class ClassDependentTemperatures(Loss):
     balances = True
     gamma: NonNegativeFloat = 0.2
@@ -55,6 +62,7 @@ class ClassDependentTemperatures(Loss):
         return cross_entropy(logits / (batch.counts.max() / batch.counts) ** self.gamma, labels)
 
 
+@register("logit-adjustment", "balanced-softmax")
 class LogitAdjustment(Loss):
     tau: float = 1.0
 
@@ -65,6 +73,7 @@ class LogitAdjustment(Loss):
         return counts.astype(float) ** -self.tau
 
 
+@register("label-smoothing")
 class LabelSmoothing(Loss):
     epsilon: Share = 0.1
 
@@ -72,6 +81,7 @@ class LabelSmoothing(Loss):
         return F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.epsilon)
 
 
+@register("label-aware-smoothing")
 class LabelAwareSmoothing(Loss):
     eps_head: Share = 0.4
     eps_tail: Share = 0.1
@@ -86,6 +96,7 @@ class LabelAwareSmoothing(Loss):
         return (1 - epsilon) * cross_entropy(logits, labels) - epsilon * logits.log_softmax(1).mean(1)
 
 
+@register("seql")
 class SoftmaxEqualisation(Loss):
     needs_noise = True
     balances = True
@@ -100,6 +111,7 @@ class SoftmaxEqualisation(Loss):
         return cross_entropy(logits.masked_fill(dropped, -math.inf), labels)
 
 
+@register("influence-balanced")
 class InfluenceBalanced(Loss):
     balances = True
     alpha: PositiveFloat = 1000.0

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.trainer.settings.parts import Part
+from longtail.trainer.settings.parts import Part, register
 
 
+@register("classes")
 class Task(Part):
     """The base predicts the classes."""
 
@@ -25,6 +26,7 @@ class Task(Part):
         return images
 
 
+@register("rotation")
 class Rotation(Task):
     predicts_classes = False
 
@@ -39,6 +41,3 @@ class Rotation(Task):
         for quarters in (1, 2, 3):
             turned = torch.where(labels[:, None, None, None] == quarters, images.rot90(quarters, (2, 3)), turned)
         return turned
-
-
-TASKS: dict[str, type[Task]] = {"classes": Task, "rotation": Rotation}

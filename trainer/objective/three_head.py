@@ -11,8 +11,10 @@ from longtail.common.errors import UserError
 from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.softmax_losses import cross_entropy
 from longtail.trainer.settings.base import Share
+from longtail.trainer.settings.parts import register
 
 
+@register("three-head")
 class ThreeHeadLoss(Loss):
     needs_head = "three-head"
     balances = True

@@ -2,17 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from longtail.common.errors import UserError
-from longtail.trainer.plan.samplers import Pool
+from longtail.trainer.plan.samplers import Pool, Sampler
 from longtail.trainer.plan.schedules import lr_factor
 from longtail.trainer.plan.seeds import Purpose, generator
+from longtail.trainer.settings.schema import Schedule
 
-if TYPE_CHECKING:
-    from longtail.trainer.recipe.stages import Stage
+
+class Position(NamedTuple):
+    """Where a step lies in its schedule, which stages that continue one another share."""
+
+    epoch: int = 1  # counted from 1
+    epochs: int = 1  # the schedule's length
+    step: int = 0  # within the epoch, counted from 0
+
+    @property
+    def progress(self) -> float:
+        return self.epoch / self.epochs
 
 
 @dataclass(frozen=True)
@@ -24,35 +35,52 @@ class Step:
     lr: float
     address: tuple[int, int, int]  # seed, stream and epoch of the lineage
     number: int  # within its epoch
+    position: Position = Position()  # noqa: RUF009 (immutable)
 
     def random(self, purpose: Purpose, view: int = 0) -> np.random.Generator:
         """This step's generator for one purpose. Each view of the images has its own."""
         return generator(*self.address, purpose, self.number + (view << 32))
 
 
+@dataclass(kw_only=True)
 class Plan:
-    def __init__(self, stage: "Stage", pool: Pool, seed: int, batch_size: int) -> None:
-        self.stage, self.pool, self.seed, self.batch_size = stage, pool, seed, batch_size
-        self.steps_per_epoch = stage.sampler.length(pool.counts) // batch_size
-        self.total_steps = stage.epochs * self.steps_per_epoch
+    sampler: Sampler
+    pool: Pool
+    batch_size: int
+    seed: int
+    stream: int
+    epochs: int
+    epochs_before: int  # along the lineage of the weights
+    base_lr: float
+    schedule: Schedule
+    clock_start: int  # the schedule's epochs that earlier stages have used
+    clock_length: int
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        return self.sampler.length(self.pool.counts) // self.batch_size
+
+    @property
+    def total_steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Step]:
         """The steps of one of the stage's epochs, counted from 0."""
-        stage = self.stage
-        address = (self.seed, stage.stream, stage.epochs_before + epoch)
-        clock = stage.clock_start + epoch
-        order = stage.sampler.draw(self.pool, (clock + 1) / stage.clock_length, generator(*address, Purpose.ORDER))
-        if len(order) != stage.sampler.length(self.pool.counts):
-            raise UserError(f"The {stage.sampler.name} sampler drew {len(order)} rows, which is not its length().")
+        address = (self.seed, self.stream, self.epochs_before + epoch)
+        position = Position(self.clock_start + epoch + 1, self.clock_length)
+        order = self.sampler.draw(self.pool, position.progress, generator(*address, Purpose.ORDER))
+        if len(order) != self.sampler.length(self.pool.counts):
+            raise UserError(f"The {self.sampler.name} sampler drew {len(order)} rows, which is not its length().")
         for number in range(first_step, self.steps_per_epoch):
             rows = order[number * self.batch_size : (number + 1) * self.batch_size]
-            yield Step(rows, self.pool.labels[rows], self.lr(epoch, number), address, number)
+            labels = self.pool.labels[rows]
+            yield Step(rows, labels, self.lr(epoch, number), address, number, position._replace(step=number))
 
     def lr(self, epoch: int, number: int) -> float:
-        stage, middle = self.stage, (number + 0.5) / self.steps_per_epoch
-        return stage.lr * lr_factor(stage.schedule, stage.clock_start + epoch, middle, stage.clock_length)
+        middle = (number + 0.5) / self.steps_per_epoch
+        return self.base_lr * lr_factor(self.schedule, self.clock_start + epoch, middle, self.clock_length)
 
     def steps(self, done: int = 0) -> Iterator[Step]:
         first_epoch, first_step = divmod(done, self.steps_per_epoch)
-        for epoch in range(first_epoch, self.stage.epochs):
+        for epoch in range(first_epoch, self.epochs):
             yield from self.epoch(epoch, first_step if epoch == first_epoch else 0)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from longtail.trainer.settings.parts import Part
+from longtail.trainer.settings.parts import Part, register
 
 
 class Pool:
@@ -45,6 +45,7 @@ class Sampler(Part):
         return pool.draw(self.probabilities(pool.counts, progress), self.length(pool.counts), random)
 
 
+@register("instance")
 class Instance(Sampler):
     draws_by_class = False
 
@@ -55,26 +56,31 @@ class Instance(Sampler):
         return random.permutation(self.length(pool.counts))
 
 
+@register("class-balanced")
 class ClassBalanced(Sampler):
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return np.ones(len(counts))
 
 
+@register("square-root")
 class SquareRoot(Sampler):
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return np.sqrt(counts)
 
 
+@register("reversed")
 class Reversed(Sampler):
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return 1 / counts
 
 
+@register("progressive")
 class Progressive(Sampler):
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return (1 - progress) * counts / counts.sum() + progress / len(counts)
 
 
+@register("bbn-sampling")
 class Bilateral(Sampler):
     """BBN's two halves, interleaved: every slice holds both, and mixing pairs one of each."""
 
@@ -88,6 +94,7 @@ class Bilateral(Sampler):
         return np.stack([half.draw(pool, progress, random) for half in (Instance(), Reversed())], axis=1).ravel()
 
 
+@register("over-sampling")
 class OverSampling(ClassBalanced):
     def per_class(self, counts: np.ndarray) -> int:
         return int(counts.max())
@@ -103,18 +110,7 @@ class OverSampling(ClassBalanced):
         )
 
 
+@register("under-sampling")
 class UnderSampling(OverSampling):
     def per_class(self, counts: np.ndarray) -> int:
         return int(counts.min())
-
-
-SAMPLERS: dict[str, type[Sampler]] = {
-    "instance": Instance,
-    "class-balanced": ClassBalanced,
-    "square-root": SquareRoot,
-    "progressive": Progressive,
-    "reversed": Reversed,
-    "bbn-sampling": Bilateral,
-    "over-sampling": OverSampling,
-    "under-sampling": UnderSampling,
-}

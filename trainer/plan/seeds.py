@@ -1,6 +1,7 @@
-"""Every random choice has an address. No generator is ever saved."""
+"""Each random choice is seeded by its place in the run, so no generator's state is ever saved."""
 
 from enum import IntEnum
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,10 +16,22 @@ class Purpose(IntEnum):
     BACKBONE = 5
     HEAD = 6
     GENERATION = 7
+    LOSS = 8
 
 
 def generator(seed: int, stream: int, epoch: int, purpose: Purpose, position: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, stream, epoch, purpose, position])
+
+
+def uniform_rows(random: np.random.Generator, rows: range, columns: int) -> np.ndarray:
+    """These rows of the float32 matrix that `random` would draw next, without drawing the rows above them."""
+    skipped, bits = rows.start * columns, cast(np.random.PCG64, random.bit_generator)
+    if skipped and bits.state["has_uint32"]:  # each step of the generator gives two values, and one is waiting
+        skipped -= 1
+    if rows.start:
+        bits.advance(skipped // 2)
+        random.random(skipped % 2, np.float32)
+    return random.random((len(rows), columns), np.float32)
 
 
 def seed_torch(random: np.random.Generator, device: torch.device, offset: int = 0) -> None:

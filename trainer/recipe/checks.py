@@ -7,7 +7,10 @@ import numpy as np
 from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import check_backbone
 from longtail.trainer.model.files import read_metadata
-from longtail.trainer.recipe.stages import Stage
+from longtail.trainer.model.structures import Structure
+from longtail.trainer.model.weights import check_weights
+from longtail.trainer.recipe.stages import ActionStage, Stage, TrainingStage
+from longtail.trainer.settings.parts import build_part
 from longtail.trainer.settings.schema import Config
 
 
@@ -16,21 +19,33 @@ def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classe
         raise UserError(f"Only the class '{classes[0]}' has training images. Training needs two classes or more.")
     if config.groups.tail_up_to >= config.groups.head_from:
         raise UserError("groups.tail_up_to must be below groups.head_from.")
-    check_backbone(config.model, config.pretrained, config.norm)
+    check_backbone(config.model, config.norm)
+    check_weights(config)
+    build_part(Structure, config.network, "network").check(config)
     if not stages[-1].task.predicts_classes:
         raise UserError(f"The last stage, '{stages[-1].name}', does not learn the classes. Add one that does.")
     for stage in stages:
         try:
-            _check_stage(config, stage, counts)
-            _check_teacher(stage, classes)
+            if stage.new_head:
+                stage.head.check(stage.parent.head if stage.parent and stage.parent.task == stage.task else None)
+            if isinstance(stage, ActionStage):
+                stage.action.check(config, stage.head, stage.new_head)
+            elif isinstance(stage, TrainingStage):
+                _check_training(config, stage, counts)
+                _check_teacher(stage, classes)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
 
 
+def images_kept_together(stages: list[Stage]) -> int:
+    """A micro-batch must be a multiple of this."""
+    return 2 if any(stage.mixing.pairs_images for stage in stages if isinstance(stage, TrainingStage)) else 1
+
+
 def check_division(config: Config, stages: list[Stage], processes: int) -> None:
     """That `processes` can share each batch."""
-    pairs = any(stage.mixing.pairs_images for stage in stages)
-    unit = processes * config.accumulate * (2 if pairs else 1)
+    together = images_kept_together(stages)
+    pairs, unit = together > 1, processes * config.accumulate * together
     if config.batch_size % unit:
         below = config.batch_size // unit * unit
         sizes = " or ".join(f"batch_size={size}" for size in (below, below + unit) if size)
@@ -42,7 +57,7 @@ def check_division(config: Config, stages: list[Stage], processes: int) -> None:
 
 def warnings(stages: list[Stage], counts: np.ndarray) -> list[str]:
     found = []
-    for stage in stages:
+    for stage in (stage for stage in stages if isinstance(stage, TrainingStage)):
         resamples = not np.allclose(stage.sampler.probabilities(counts, 1), counts / counts.sum())
         if resamples and np.ptp(np.log(stage.loss.prior_shift(counts))) > 1e-9:
             found.append(
@@ -52,12 +67,7 @@ def warnings(stages: list[Stage], counts: np.ndarray) -> list[str]:
     return found
 
 
-def _check_stage(config: Config, stage: Stage, counts: np.ndarray) -> None:
-    if stage.new_head:
-        stage.head.check(stage.parent.head if stage.parent and stage.parent.task == stage.task else None)
-    if stage.action:
-        stage.action.check(config, stage)
-        return
+def _check_training(config: Config, stage: TrainingStage, counts: np.ndarray) -> None:
     if (length := stage.sampler.length(counts)) < config.batch_size:
         raise UserError(
             f"an epoch has {length} images, fewer than one batch of {config.batch_size}. "
@@ -67,22 +77,26 @@ def _check_stage(config: Config, stage: Stage, counts: np.ndarray) -> None:
         raise UserError(f"the {stage.loss.name} loss needs head={stage.loss.needs_head}, not {stage.head.name}.")
     stage.loss.check(counts)
     stage.mixing.check(config)
+    if config.cuda_graphs and any(part.follows_progress for part in (stage.loss, stage.mixing)):
+        raise UserError("cuda_graphs=true replays one step, so it cannot follow the progress as this method does.")
+    if stage.freeze == "all-but-adapters" and config.network["name"] == "plain":
+        raise UserError("freeze=all-but-adapters needs a network that has adapters.")
     if stage.schedule.decay == "cosine" and stage.schedule.milestones:
         raise UserError("a cosine schedule has no milestones. Set schedule.decay=step, or schedule.milestones=[].")
     if not stage.task.predicts_classes and (stage.loss.name != "ce" or stage.mixing.pairs_images or stage.distill):
         raise UserError(f"the {stage.task.name} task takes the ce loss, with no mixing or teacher.")
-    if stage.generated and not (stage.generated.action and stage.generated.action.makes_images):
+    if stage.generated and not (isinstance(stage.generated, ActionStage) and stage.generated.action.makes_images):
         raise UserError(f"'{stage.generated.name}' generates no images.")
     if stage.generated and not stage.sampler.draws_by_class:
         raise UserError(f"the {stage.sampler.name} sampler would never draw the generated images. Try class-balanced.")
     needs_images = stage.generated or stage.distill or stage.mixing.pairs_images or not stage.task.predicts_classes
-    if stage.cache_features and (needs_images or not stage.keeps_backbone):
+    if stage.cache_features and (needs_images or len(stage.views) > 1 or not stage.keeps_backbone):
         raise UserError(
-            "cache_features needs freeze=backbone and update_bn=false, and no mixing, teacher or new images."
+            "cache_features needs freeze=backbone and update_bn=false, and no mixing, teacher, views or new images."
         )
 
 
-def _check_teacher(stage: Stage, classes: list[str]) -> None:
+def _check_teacher(stage: TrainingStage, classes: list[str]) -> None:
     if stage.distill is None or stage.teacher is None:
         return
     if isinstance(stage.teacher, Path):

@@ -12,34 +12,47 @@ from longtail.trainer.settings.base import Settings
 
 CONFIGS = Path(longtail.configs.__file__).parent
 MAX_FILE_BYTES = 1 << 20
-MAX_VALUES = 100_000  # YAML aliases can blow a small file up
+MAX_VALUES = 100_000  # with aliases spelt out, which can blow a small file up
+CHARACTERS_PER_VALUE = 100
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        pending, values = [node], 0
+        while pending:
+            item = pending.pop()
+            if isinstance(item, yaml.MappingNode):
+                _check_keys(item)
+                pending += (part for pair in item.value for part in pair)
+            elif isinstance(item, yaml.SequenceNode):
+                pending += item.value
+            values += len(item.value) // CHARACTERS_PER_VALUE if isinstance(item, yaml.ScalarNode) else len(item.value)
+            if values > MAX_VALUES:
+                raise yaml.MarkedYAMLError(problem=f"it holds more than the limit of {MAX_VALUES:,} values")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+def _check_keys(node: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
+        if key.value in seen:
+            raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+        seen.add(key.value)
 
 
 def parse_yaml(text: str | bytes, where: str) -> Any:
     try:
-        value = yaml.load(text, _Loader)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{where}{line}: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{where} is not valid YAML: {error}") from None
-    pending = [value]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return value
-        item = pending.pop()
-        pending += item.values() if isinstance(item, dict) else item if isinstance(item, list) else []
-    raise UserError(f"{where} holds more than the limit of {MAX_VALUES:,} values.")
 
 
 def built_in(kind: str) -> dict[str, Path]:

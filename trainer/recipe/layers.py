@@ -1,6 +1,6 @@
-"""Laying settings over one another, and scaling lengths and rates with `epochs` and `lr`.
+"""Laying settings over one another, and scaling lengths and learning rates with `epochs` and `lr`.
 
-A length or a later stage's rate is a number, which holds for the `epochs` or `lr` in force where it is written, or a
+A length or a later stage's `lr` is a number, which holds for the `epochs` or `lr` in force where it is written, or a
 percentage of them.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from longtail.common.errors import UserError, suggest
 from longtail.trainer.settings.base import Settings
-from longtail.trainer.settings.parts import plugin_file
+from longtail.trainer.settings.user_code import OBJECT_PREFIX, file_of
 
 PART_KEYS = ("action", "head", "task", "sampler", "mixing", "loss", "distill")
 SWITCH_WITHOUT_MILESTONES = 2 / 3
@@ -30,8 +30,17 @@ def apply_layer(settings: Settings, layer: Settings, folder: Path) -> None:
         key, value = _nested(dotted, value)
         if key == "stages":
             _merge_stages(settings, value, folder)
-        elif key == "pretrained" and isinstance(value, str):
-            settings[key] = str((folder / Path(value).expanduser()).resolve())
+        elif key in ("pretrained", "start") and isinstance(value, str):
+            settings[key] = _absolute(value, folder)
+        elif key == "start" and value is not None:
+            raise UserError(f"start must be a finished run or a model's file, not {value}. Write it as ./{value}.")
+        elif key == "code":
+            names = map(str, value if isinstance(value, list) else [value])
+            settings[key] = [_absolute(name, folder) for name in names if not name.startswith(OBJECT_PREFIX)]
+        elif key == "model" and file_of(str(value)):
+            settings[key] = _absolute(value, folder)
+        elif key == "network":
+            _merge_part(settings, key, _part(value, folder, []))
         else:
             _merge(settings, key, value)
 
@@ -102,24 +111,30 @@ def _merge_stages(settings: Settings, value: Any, folder: Path) -> None:
             for dotted, change in copy.deepcopy(changes).items():
                 key, change = _nested(dotted, change)
                 if key in PART_KEYS:
-                    change = _part(change, folder, stages)
-                    if (
-                        isinstance(change, dict)
-                        and stage.get(key)
-                        and change.get("name", stage[key].get("name")) != stage[key].get("name")
-                    ):
-                        # Another part has other settings, but a student keeps its teacher.
-                        stage[key] = {k: v for k, v in stage[key].items() if k == "teacher"}
-                _merge(stage, key, change)
+                    _merge_part(stage, key, _part(change, folder, stages))
+                else:
+                    _merge(stage, key, change)
+
+
+def _merge_part(holder: Settings, key: str, change: Any) -> None:
+    before = holder.get(key)
+    if isinstance(change, dict) and isinstance(before, dict) and change.get("name") not in (None, before.get("name")):
+        # Another part has other settings, but a student keeps its teacher.
+        holder[key] = {name: value for name, value in before.items() if name == "teacher"}
+    _merge(holder, key, change)
+
+
+def _absolute(path: str, folder: Path) -> str:
+    return str((folder / Path(path).expanduser()).resolve())
 
 
 def _part(value: Any, folder: Path, stages: list[Settings]) -> Any:
     part = {"name": value} if isinstance(value, str) else value
     if isinstance(part, dict):
-        if plugin_file(str(part.get("name"))):
+        if file_of(str(part.get("name"))):
             part["name"] = str(folder.resolve() / part["name"])
         if "teacher" in part and all(part["teacher"] != stage["name"] for stage in stages):
-            part["teacher"] = str((folder / Path(str(part["teacher"])).expanduser()).resolve())
+            part["teacher"] = _absolute(str(part["teacher"]), folder)
     return part
 
 

@@ -12,12 +12,14 @@ from longtail.common.files import file_sha256
 from longtail.data_prep.manifest import Manifest
 from longtail.trainer.model.backbones import pretrained_settings
 from longtail.trainer.model.files import model_file
+from longtail.trainer.model.weights import source_model, source_settings
 from longtail.trainer.recipe.checks import check_recipe
-from longtail.trainer.recipe.documents import built_in, flattened, lineage, parse_override
+from longtail.trainer.recipe.documents import CONFIGS, built_in, flattened, lineage, parse_override
 from longtail.trainer.recipe.layers import PART_KEYS, apply_layer, resolve_lengths
-from longtail.trainer.recipe.stages import Stage, resolve_stages
+from longtail.trainer.recipe.linking import link_stages
+from longtail.trainer.recipe.stages import ActionStage, Stage, TrainingStage
+from longtail.trainer.settings import user_code
 from longtail.trainer.settings.base import Settings, validated
-from longtail.trainer.settings.parts import plugin_file
 from longtail.trainer.settings.schema import Config, StageConfig
 
 TINY_SIDE = 64
@@ -29,6 +31,8 @@ class Recipe:
     config: Config
     stages: list[Stage]
     counts: np.ndarray  # of the classes that have training images
+    checksums: dict[str, str]  # of the user's files and code that the run depends on
+    imports: dict[str, str]  # likewise of the modules that those files import from beside them
 
     def settings(self) -> Settings:
         """The configuration with every part's settings spelt out. It reruns as a recipe."""
@@ -37,22 +41,13 @@ class Recipe:
         settings["stages"] = []
         for stage in self.stages:
             own = written[stage.name].model_dump(mode="json", exclude_defaults=True)
-            parts = {key: getattr(stage, key) for key in (["action"] if stage.action else PART_KEYS)}
-            parts["head"] = stage.head if "head" in own else None
-            settings["stages"].append(own | {key: part.model_dump(mode="json") for key, part in parts.items() if part})
+            implied = {"head", *(["task"] if isinstance(stage, ActionStage) else [])} - own.keys()
+            parts = {key: part.model_dump(mode="json") for key, part in stage.parts.items() if key not in implied}
+            settings["stages"].append(own | parts)
         return settings
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.settings(), sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
-
-    def outside_files(self, stages: Sequence[Stage]) -> dict[str, str]:
-        """The checksum of each file of the user's that the backbone or `stages` depend on."""
-        files = [Path(self.config.pretrained)] if isinstance(self.config.pretrained, str) else []
-        for stage in stages:
-            files += [model_file(stage.teacher)] if isinstance(stage.teacher, Path) else []
-            parts = (getattr(stage, key) for key in PART_KEYS)
-            files += [file for part in parts if part and (file := plugin_file(part.name))]
-        return {str(file): file_sha256(file) for file in files}
 
 
 def default_preset(manifest: Manifest) -> str:
@@ -72,14 +67,20 @@ def load_recipe(name: str, manifest: Manifest, preset: str | None = None, overri
     preset = str(changes.pop("preset", preset or (named[-1] if named else default_preset(manifest))))
     presets = lineage("preset", preset)
 
-    preset_layers = [(document, file.parent) for file, document in presets]
     blocks = _block_names([file.stem for file, _ in presets], counts)
+    preset_layers = [(document, file.parent) for file, document in presets]
     recipe_layers = [layer for file, document in recipes for layer in _layers(document, file, blocks)]
-    settings = _merged([*preset_layers, *recipe_layers, (changes, Path())])
-    if settings.get("pretrained"):
-        # A pretrained backbone's own preprocessing beats the preset's, but not what the user writes.
-        own = (pretrained_settings(str(settings.get("model"))), Path())
-        settings = _merged([*preset_layers, own, *recipe_layers, (changes, Path())])
+    shipped = [layer for layer in recipe_layers if layer[1].is_relative_to(CONFIGS)]
+    own = [*recipe_layers[len(shipped) :], (changes, Path())]
+    settings = _merged([*preset_layers, *shipped, *own])
+    code = _run_user_files(settings)
+    # What a backbone was trained with beats the preset, and what a whole model was trained with beats a shipped recipe.
+    if source := source_model(settings.get("start"), settings.get("pretrained")):
+        taken = source_settings(source) | ({"pretrained": False} if settings.get("start") else {})
+        settings = _merged([*preset_layers, *shipped, (taken, Path()), *own])
+    elif settings.get("pretrained"):
+        taken = pretrained_settings(str(settings.get("model")))
+        settings = _merged([*preset_layers, (taken, Path()), *shipped, *own])
     if not settings.get("stages"):
         raise UserError(f"{name} has no 'stages'. List them, or start from a built-in recipe with 'extends: NAME'.")
     settings.setdefault("recipe", recipes[-1][0].stem)
@@ -87,15 +88,43 @@ def load_recipe(name: str, manifest: Manifest, preset: str | None = None, overri
 
     resolve_lengths(settings)
     unknown = {key: settings.pop(key) for key in list(settings) if key not in Config.model_fields}
+    if isinstance(settings.get("network"), dict):
+        settings["network"].setdefault("name", "plain")
     stages = [_stage_config(stage) for stage in settings["stages"]]
     config = validated(Config, settings | {"stages": stages})
-    recipe = Recipe(config, resolve_stages(config), counts)
+    linked = link_stages(config)
+    imports = {module: found for name in code for module, found in user_code.imported_checksums(name).items()}
+    recipe = Recipe(config, linked, counts, _checksums(config, linked), imports)
     if unknown:
         raise _unknown_key(next(iter(unknown)), recipe)
     check_recipe(
         recipe.config, recipe.stages, counts, [manifest.classes[label] for label in np.flatnonzero(all_counts)]
     )
     return recipe
+
+
+def _run_user_files(settings: Settings) -> list[str]:
+    """Each file anew for each recipe, so that nothing is left in it from another run. Returns the names in them."""
+    parts = [settings.get("network"), *(stage.get(key) for stage in settings.get("stages", []) for key in PART_KEYS)]
+    names = [str(settings.get("model")), *(str(part.get("name")) for part in parts if isinstance(part, dict))]
+    for file in dict.fromkeys([*map(Path, settings.get("code", [])), *filter(None, map(user_code.file_of, names))]):
+        user_code.run_file(file)
+    return names
+
+
+def _checksums(config: Config, stages: list[Stage]) -> dict[str, str]:
+    teachers = [stage.teacher for stage in stages if isinstance(stage, TrainingStage)]
+    models = [
+        model_file(Path(path)) for path in (config.start, config.pretrained, *teachers) if isinstance(path, str | Path)
+    ]
+    found = {str(file): file_sha256(file) for file in models}
+    for name in (
+        config.model,
+        config.network["name"],
+        *(part.name for stage in stages for part in stage.parts.values()),
+    ):
+        found |= user_code.checksums(name)
+    return found
 
 
 def _block_names(presets: list[str], counts: np.ndarray) -> list[str]:
@@ -136,6 +165,6 @@ def _unknown_key(key: str, recipe: Recipe) -> UserError:
     """`temperature=5` is no misspelling: the key is right, but lives further down."""
     places = [dotted for dotted in flattened(recipe.settings()) if dotted.endswith(f".{key}")]
     if not places and key in StageConfig.model_fields:
-        places = [f"stages.{stage.name}.{key}" for stage in recipe.stages if not stage.action]
+        places = [f"stages.{stage.name}.{key}" for stage in recipe.stages if isinstance(stage, TrainingStage)]
     hint = f"Did you mean {' or '.join(map(repr, places))}?" if places else suggest(key, Config.model_fields)
     return UserError(f"Unknown key '{key}'. {hint}")

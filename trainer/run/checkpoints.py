@@ -13,6 +13,7 @@ from longtail.trainer.model.network import Architecture, Network
 from longtail.trainer.settings.base import Settings
 
 KEPT_WITHIN_STAGES = 2
+AVERAGE = "ema"
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Progress:
     seconds: float = 0.0  # likewise
     scaler: Settings = field(default_factory=dict)
     scores: Settings | None = None  # once the stage has ended
+    scored_on: str = ""  # a digest of the images and groups behind `scores`
 
 
 @dataclass
@@ -34,25 +36,31 @@ class Checkpoint:
     optimizer: Tensors
     draws: np.ndarray  # epochs × classes
     progress: Progress
+    hooks: Tensors = field(default_factory=dict)  # each hook's state, under its name
 
-    def network(self) -> Network:
-        return restore_network(self.architecture, self.weights)
+    def network(self, averaged: bool = True) -> Network:
+        """With the moving average of the weights if the stage kept one, unless it is to go on training."""
+        return restore_network(self.architecture, self.weights | (under(self.hooks, AVERAGE) if averaged else {}))
 
     def write(self, path: Path) -> None:
-        tensors = {f"model/{name}": value for name, value in self.weights.items()}
-        tensors |= {f"optimizer/{name}": value for name, value in self.optimizer.items()}
+        tensors = named("model", self.weights) | named("optimizer", self.optimizer) | named("hooks", self.hooks)
         description = {"architecture": self.architecture.model_dump(mode="json"), "progress": asdict(self.progress)}
         write_tensors(path, tensors | {"draws": torch.from_numpy(self.draws)}, description)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         tensors, description = read_tensors(path)
-
-        def under(prefix: str) -> Tensors:
-            return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
-
         architecture, progress = Architecture(**description["architecture"]), Progress(**description["progress"])
-        return cls(architecture, under("model/"), under("optimizer/"), tensors["draws"].numpy(), progress)
+        weights, optimizer, hooks = (under(tensors, prefix) for prefix in ("model", "optimizer", "hooks"))
+        return cls(architecture, weights, optimizer, tensors["draws"].numpy(), progress, hooks)
+
+
+def named(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}/{name}": value for name, value in tensors.items()}
+
+
+def under(tensors: Tensors, prefix: str) -> Tensors:
+    return {name.partition("/")[2]: value for name, value in tensors.items() if name.startswith(f"{prefix}/")}
 
 
 class Checkpoints:
@@ -62,6 +70,9 @@ class Checkpoints:
 
     def end_of(self, stage: str) -> Path:
         return self.folder / f"{self._prefixes[stage]}.end.safetensors"
+
+    def read_end(self, stage: str) -> Checkpoint:
+        return Checkpoint.read(self.end_of(stage))
 
     def save(self, stage: str, checkpoint: Checkpoint) -> None:
         """Nothing is removed until the new one is on disk."""

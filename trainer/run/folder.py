@@ -1,53 +1,36 @@
-"""Whose a run folder is. The same command continues it; any other is refused with the difference."""
+"""Claiming a run's folder. The same command continues the run in it; any other is refused with the difference."""
 
-import json
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from longtail.common.errors import UserError
-from longtail.common.files import UNFINISHED_SUFFIX, locked, read_json, write_atomically, write_json
+from longtail.common.files import UNFINISHED_SUFFIX, locked, write_atomically, write_json
 from longtail.data_prep.manifest import Manifest
 from longtail.trainer.distributed.stopping import STOP
-from longtail.trainer.recipe.documents import flattened
-from longtail.trainer.settings.base import Settings
-from longtail.trainer.settings.schema import Execution
+from longtail.trainer.run.identity_file import IDENTITY, Identity, differences, identity, read_identity
+from longtail.trainer.run.results import RESULTS
 
 if TYPE_CHECKING:
     from longtail.trainer.recipe.resolve import Recipe
 
-VERSION = 1
-IDENTITY = "run.json"
+CONFIG = "config.yaml"
 LOCK = ".lock"
 DIFFERENCES_SHOWN = 8
 LOCK_PATIENCE_SECONDS = 5  # for a run that is just saving and leaving
 
 
-def identity(recipe: "Recipe", manifest: Manifest) -> Settings:
-    """Everything that defines the result."""
-    free = {"recipe", "preset", *Execution.model_fields}
-    settings = flattened({key: value for key, value in recipe.settings().items() if key not in free})
-    settings["stages"] = [stage.name for stage in recipe.stages]
-    settings["training images"] = manifest.splits["train"].fingerprint
-    return json.loads(json.dumps(settings | recipe.outside_files(recipe.stages)))
-
-
-def check_owner(folder: Path, wanted: Settings) -> None:
+def check_owner(folder: Path, wanted: Identity) -> None:
     if not (folder / IDENTITY).is_file():
         check_unused(folder, "a longtail run")
-        return
-    stored = read_json(folder / IDENTITY)
-    if not isinstance(stored, dict) or stored.get("version") != VERSION:
-        raise UserError(f"{folder / IDENTITY} is not from this longtail. Upgrade, or give another --out.")
-    found = stored["identity"]
-    keys = sorted(found.keys() | wanted.keys(), key=lambda key: (key.count("."), key))
-    lines = [
-        f"  {key}: {found.get(key)} there, {wanted.get(key)} now" for key in keys if found.get(key) != wanted.get(key)
-    ]
-    if lines:
-        listing = "\n".join(lines[:DIFFERENCES_SHOWN])
-        raise UserError(f"{folder} holds a different run:\n{listing}\nGive another --out, or that run's own settings.")
+    elif lines := differences(read_identity(folder), wanted):
+        listing = "".join(f"  {line}\n" for line in lines[:DIFFERENCES_SHOWN])
+        raise UserError(
+            f"{folder} holds a different run:\n{listing}Give another --out. To continue that run with its own "
+            f"settings, give {folder / CONFIG} as the recipe."
+        )
 
 
 def check_unused(folder: Path, expected: str) -> None:
@@ -69,8 +52,26 @@ def claimed(folder: Path, recipe: "Recipe", manifest: Manifest) -> Iterator[None
     ):
         check_owner(folder, wanted)
         (folder / STOP).unlink(missing_ok=True)
-        if not (folder / IDENTITY).exists():
-            write_json(folder / IDENTITY, {"version": VERSION, "identity": wanted}, indent=1)
-        if not (folder / "results.json").exists():
-            write_atomically(folder / "config.yaml", recipe.to_yaml())
-        yield
+        is_new = not (folder / IDENTITY).exists()
+        is_changed = is_new or wanted.training_images != read_identity(folder).training_images
+        if is_changed:
+            write_json(folder / IDENTITY, wanted.model_dump(), indent=1)
+        if is_changed or not (folder / RESULTS).exists():
+            write_atomically(folder / CONFIG, recipe.to_yaml())
+        try:
+            yield
+        except (UserError, OSError):
+            if is_new:
+                _release_if_untrained(folder, recipe.config.trackers)
+            raise
+
+
+def _release_if_untrained(folder: Path, trackers: Sequence[str]) -> None:
+    """A start that failed leaves the folder free for the corrected command."""
+    metrics = folder / "metrics.jsonl"
+    if (folder / "checkpoints").exists() or (metrics.exists() and metrics.stat().st_size):
+        return
+    for name in trackers:
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for name in (metrics.name, "train.log", CONFIG, IDENTITY):
+        (folder / name).unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """Settings that refuse unknown keys, and one clear message for a wrong one."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -28,7 +28,8 @@ def validated(model: type[Model], values: Settings, where: str = "") -> Model:
     if fault["type"] == "extra_forbidden":
         for parent in parents:
             if isinstance(parent, str):
-                model = model.model_fields[parent].annotation  # type: ignore[assignment]
+                annotation: Any = model.model_fields[parent].annotation
+                model = (*get_args(annotation), annotation)[0]  # of a list, its items
         raise UserError(f"Unknown key '{key}'. {suggest(str(last), model.model_fields) or 'It takes no settings.'}")
     if fault["type"] == "missing":
         raise UserError(f"The key '{key}' is needed.")

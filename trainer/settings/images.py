@@ -1,27 +1,15 @@
 """How images are prepared for a network."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_serializer, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from longtail.trainer.settings.base import Share, Strict
 
 MAX_MAGNITUDE = 30
-FORMAT_1_KEYS = (
-    *("crop", "min_area", "padding", "mirror", "jitter", "randaugment_ops", "randaugment_magnitude", "cutout"),
-    *("crop_fraction", "interpolation", "mean", "std"),
-)
 
 
-class _Stored(Strict):
-    @model_serializer(mode="wrap")
-    def _without_later_defaults(self, dump: Any) -> Any:
-        """A stored run is compared key by key, and knows nothing of later keys."""
-        fields = type(self).model_fields
-        return {key: value for key, value in dump(self).items() if key in FORMAT_1_KEYS or value != fields[key].default}
-
-
-class Augment(_Stored):
+class Augment(Strict):
     """Random changes to a training image, in the order in which they are made. docs/images.md describes each."""
 
     crop: Literal["resized", "pad"] = "resized"
@@ -42,7 +30,7 @@ class Augment(_Stored):
     cutout_fill: Literal["grey", "black"] = "grey"
 
 
-class Preprocessing(_Stored):
+class Preprocessing(Strict):
     """How an image becomes a network's square input. It is stored with the model. docs/images.md describes each key."""
 
     fit: Literal["crop", "pad", "squash"] = "crop"

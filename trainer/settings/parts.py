@@ -1,51 +1,48 @@
-"""The parts that a stage is made of, built by name or from a user's own file."""
+"""The parts that a stage is made of, and the one registry of their names."""
 
-import importlib.util
-import sys
-from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
-from types import ModuleType
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
 
 from longtail.common.errors import UserError, suggest
-from longtail.common.files import digest
+from longtail.trainer.settings import user_code
 from longtail.trainer.settings.base import Settings, Strict, validated
 
 
 class Part(Strict):
-    """A loss, sampler, head and so on. Its fields are its settings in a recipe."""
+    """A loss, sampler, head and so on. Its fields are its settings in a recipe, checked like any other."""
 
+    # Whether it acts on the schedule's length, so that `compare` must not share epochs between runs of two lengths.
+    follows_progress: ClassVar[bool] = False
     name: str = ""
 
 
 AnyPart = TypeVar("AnyPart", bound=Part)
+_registry: dict[type, dict[str, type]] = defaultdict(dict)
 
 
-def plugin_file(name: str) -> Path | None:
-    """The file of a part named `FILE.py:CLASS`."""
-    file, colon, _ = name.rpartition(".py:")
-    return Path(f"{file}.py") if colon else None
+def register(*names: str) -> Callable[[type[AnyPart]], type[AnyPart]]:
+    """Give a built-in part its names in a recipe. Its kind is the base class that derives from `Part`."""
+
+    def add(part: type[AnyPart]) -> type[AnyPart]:
+        kind = next(base for base in part.__mro__ if Part in base.__bases__)
+        _registry[kind].update(dict.fromkeys(names, part))
+        return part
+
+    return add
 
 
-def build_part(base: type[AnyPart], known: Mapping[str, type[AnyPart]], settings: Settings, where: str) -> AnyPart:
-    name = str(settings.get("name", ""))
-    if file := plugin_file(name):
-        if not file.is_file():
-            raise UserError(f"{where}: {file} does not exist.")
-        found = vars(_import(file, file.read_bytes()))
-        known = {key: value for key, value in found.items() if isinstance(value, type) and issubclass(value, base)}
-        name = name.rpartition(":")[2]
+def registered(kind: type[AnyPart]) -> dict[str, type[AnyPart]]:
+    return _registry[kind]
+
+
+def build_part(kind: type[AnyPart], settings: Settings, where: str) -> AnyPart:
+    name, known = str(settings.get("name", "")), registered(kind)
+    if user_code.is_user_code(name):
+        part = user_code.find(name)
+        if not (isinstance(part, type) and issubclass(part, kind)):
+            raise UserError(f"{where}: {name.rpartition(':')[2]} is not a subclass of {kind.__name__}.")
+        return validated(part, settings, where)
     if name not in known:
-        raise UserError(f"{where}: there is no {base.__name__.lower()} '{name}'. {suggest(name, known)}")
+        raise UserError(f"{where}: there is no {kind.__name__.lower()} '{name}'. {suggest(name, known)}")
     return validated(known[name], settings, where)
-
-
-@cache
-def _import(file: Path, source: bytes) -> ModuleType:
-    spec = importlib.util.spec_from_loader(f"longtail_plugin_{digest(str(file))}", loader=None)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    module.__file__ = str(file)
-    exec(compile(source, file, "exec"), vars(module))
-    return module

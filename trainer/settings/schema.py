@@ -1,4 +1,4 @@
-"""Every key of a recipe."""
+"""Every key of a recipe. A new key's default must be the old behaviour, since stored runs are read with it."""
 
 from typing import Annotated, Literal
 
@@ -7,6 +7,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from longtail.data_prep.groups import HEAD_FROM, TAIL_UP_TO
 from longtail.trainer.settings.base import Settings, Strict
 from longtail.trainer.settings.images import Augment, Preprocessing
+
+MAX_EPOCHS = 100_000
+Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 
 
 class Schedule(Strict):
@@ -17,12 +20,25 @@ class Schedule(Strict):
     warmup: NonNegativeInt = 0
 
 
+class ParameterGroup(Strict):
+    """What differs for the parameters whose names match a shell pattern, such as `backbone.*.norm1.*`."""
+
+    match: str
+    trained: bool | None = None
+    rate: PositiveFloat | None = None  # times the stage's learning rate
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+
+
 class Optimizer(Strict):
     kind: Literal["sgd", "adamw"] = "sgd"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     nesterov: bool = True
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
-    backbone_rate: PositiveFloat = 1.0  # times the stage's rate
+    backbone_rate: PositiveFloat = 1.0  # times the stage's learning rate
+    decay_norms: bool = True  # whether weight decay reaches norms' scales and all biases
+    groups: list[ParameterGroup] = []  # a later match overrides an earlier one
+    clip_norm: PositiveFloat | None = None
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 class Groups(Strict):
@@ -34,10 +50,10 @@ class StageConfig(Strict):
     name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,49}$")]
     action: Settings | None = None
     start: str = "previous"
-    epochs: PositiveInt | None = None
+    epochs: Epochs | None = None
     continues: bool = False
     head: Settings | None = None
-    freeze: Literal["nothing", "backbone", "all-but-norms"] = "nothing"
+    freeze: Literal["nothing", "backbone", "all-but-norms", "all-but-adapters"] = "nothing"
     update_bn: bool = True
     cache_features: bool = False
     task: Settings = {"name": "classes"}
@@ -51,12 +67,13 @@ class StageConfig(Strict):
     schedule: Settings = {}
     optimizer: Settings = {}
     augment: Settings = {}
+    views: list[Settings] = []  # further views of each image, each with what differs from `augment`
 
 
 class Execution(Strict):
     """What does not define the result, and so may change when a run continues."""
 
-    description: str = ""
+    code: list[str] = []  # files that define the parts of a teacher or a starting model
     accumulate: PositiveInt = 1
     workers: NonNegativeInt | None = None
     checkpoint_steps: PositiveInt | None = None
@@ -70,22 +87,34 @@ class Execution(Strict):
     gpu_decode: bool = False
 
 
-class Config(Execution):
+class Reporting(Strict):
+    """What names a run or shapes its scores, but not its weights."""
+
     recipe: str
     preset: str
+    description: str = ""
+    groups: Groups = Groups()
+    scored_split: str | None = None  # by default test, or else val
+
+
+class Config(Execution, Reporting):
+    """A run's settings. Those declared here define its weights."""
+
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     model: str
+    network: Settings = {"name": "plain"}
     pretrained: bool | str = False
+    start: str | None = None
+    refit: bool = False
     norm: Literal["batch", "group"] = "batch"
     sync_bn: bool | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     image_size: Annotated[int, Field(ge=4, le=4096)]
     batch_size: PositiveInt
-    epochs: Annotated[int, Field(ge=1, le=100_000)]
+    epochs: Epochs
     lr: PositiveFloat
     schedule: Schedule
     optimizer: Optimizer = Optimizer()
     augment: Augment = Augment()
     preprocessing: Preprocessing = Preprocessing()
-    groups: Groups = Groups()
     stages: Annotated[list[StageConfig], Field(min_length=1)]

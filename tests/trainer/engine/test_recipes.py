@@ -99,10 +99,10 @@ def test_finetuning_starts_from_a_local_file_and_tunes_lightly(cli, photo_set, t
 
 
 def test_a_linear_probe_reads_each_image_once(photo_set, tmp_path, monkeypatch):
-    images, original = [], Loader.evaluation
+    images, original = [], Loader.centres
     monkeypatch.setattr(Loader, "training", None)
     monkeypatch.setattr(
-        Loader, "evaluation", lambda self, batches: images.extend(map(len, batches)) or original(self, batches)
+        Loader, "centres", lambda self, batches: images.extend(map(len, batches)) or original(self, batches)
     )
     run = train("linear-probe", photo_set, tmp_path, "pretrained=false", "epochs=3")
     assert sum(images) == 65 + 6 + 12

@@ -4,10 +4,10 @@ import torch
 
 from longtail.trainer.model.heads import Output
 from longtail.trainer.model.network import Architecture, Blend, Network
-from longtail.trainer.objective.losses import Batch
-from longtail.trainer.objective.registry import LOSSES
+from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.tasks import Rotation
 from longtail.trainer.settings.images import Preprocessing
+from longtail.trainer.settings.parts import registered
 
 
 def network(model="cifar_resnet8", head="linear", outputs=10, size=32):
@@ -43,13 +43,14 @@ def test_mixing_with_share_0_swaps_neighbours_at_any_place(place, head):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("name", "settings"), [*((name, {}) for name in LOSSES), ("focal", {"gamma": 0}), ("focal", {"gamma": 0.5})]
+    ("name", "settings"),
+    [*((name, {}) for name in registered(Loss)), ("focal", {"gamma": 0}), ("focal", {"gamma": 0.5})],
 )
 def test_extreme_logits_have_finite_gradients(name, settings, dtype):
     heads = torch.tensor([[[100, -100, 0], [-100, 100, 100]]] * 3, dtype=dtype, requires_grad=True)
     output = Output(heads[0], torch.ones(2, 4, dtype=dtype), heads)
     batch = Batch(torch.tensor([90, 9, 1], dtype=dtype), output, torch.zeros(2, 3))
-    LOSSES[name](**settings).numerators(torch.tensor([0, 0]), batch).sum().backward()
+    registered(Loss)[name](**settings).numerators(torch.tensor([0, 0]), batch).sum().backward()
     assert heads.grad.isfinite().all()
 
 

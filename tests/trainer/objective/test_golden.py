@@ -11,13 +11,14 @@ import torch
 from longtail.data_prep.sharding.selection import cut_long_tail
 from longtail.trainer.actions.head_actions import TauNorm
 from longtail.trainer.model.heads import CosineClassifier, LinearClassifier, Output, ScaledClassifier
-from longtail.trainer.objective.distillation import DISTILLATIONS
-from longtail.trainer.objective.mixing import MIXINGS
+from longtail.trainer.objective.distillation import Distillation
+from longtail.trainer.objective.losses import Loss
+from longtail.trainer.objective.mixing import Mixing
 from longtail.trainer.objective.objective import Objective
-from longtail.trainer.objective.registry import LOSSES
 from longtail.trainer.objective.tasks import Task
-from longtail.trainer.plan.samplers import SAMPLERS
+from longtail.trainer.plan.samplers import Sampler
 from longtail.trainer.plan.schedules import lr_factor
+from longtail.trainer.settings.parts import registered
 from longtail.trainer.settings.schema import Schedule
 from tests.helpers import ROOT
 
@@ -37,20 +38,20 @@ def assert_matches(found, expected):
 
 
 def loss_named(name, **settings):
-    return LOSSES[name.replace("_", "-")](**settings)
+    return registered(Loss)[name.replace("_", "-")](**settings)
 
 
 def parts_of(method, settings):
     """The loss, mixing and distillation that a case describes."""
-    mixing, distill = MIXINGS["none"](), None
+    mixing, distill = registered(Mixing)["none"](), None
     if method in ("mixup", "remix"):
         loss = loss_named(settings.pop("base", "ce"))
-        mixing = MIXINGS[method](**settings)
+        mixing = registered(Mixing)[method](**settings)
     elif method in ("dive", "bkd"):
         loss = loss_named(settings.pop("base", "ce"))
-        distill = DISTILLATIONS[method](teacher="", **settings)
+        distill = registered(Distillation)[method](teacher="", **settings)
     elif method == "graded_distillation":
-        distill = DISTILLATIONS["graded"](
+        distill = registered(Distillation)["graded"](
             teacher="", temperature=settings.pop("temperature"), alpha=settings.pop("alpha")
         )
         loss = loss_named("three_head", **settings)
@@ -104,7 +105,7 @@ def test_golden_head(case):
     else:
         head = LinearClassifier(*weight.shape[::-1])
         head.weight.data, head.bias.data = weight, bias
-        {"tau_norm": TauNorm}[case["method"]](**case["params"]).run(None, None, SimpleNamespace(head=head))
+        {"tau_norm": TauNorm}[case["method"]](**case["params"]).run(None, SimpleNamespace(head=head))
     assert_matches(head(features, None).logits.detach(), case["output"])
 
 
@@ -112,7 +113,7 @@ def test_golden_head(case):
 def test_golden_sampler(case):
     name = case["method"].replace("_", "-").replace("sqrt", "square-root")
     progress = case["params"].get("epoch", 1) / case["params"].get("epochs", 1)
-    assert_matches(SAMPLERS[name]().probabilities(COUNTS, progress), case["class_probabilities"])
+    assert_matches(registered(Sampler)[name]().probabilities(COUNTS, progress), case["class_probabilities"])
 
 
 @pytest.mark.parametrize("case", GOLDEN["lr_schedules"], ids=lambda case: case["name"])

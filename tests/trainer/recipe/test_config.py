@@ -10,12 +10,13 @@ from longtail.data_prep.manifest import Manifest, SplitRecord
 from longtail.data_prep.sharding.selection import long_tail_counts
 from longtail.trainer.compare.study import plan_study
 from longtail.trainer.model import backbones
-from longtail.trainer.objective.registry import LOSSES
-from longtail.trainer.plan.samplers import SAMPLERS
+from longtail.trainer.objective.losses import Loss
+from longtail.trainer.plan.samplers import Sampler
 from longtail.trainer.plan.schedules import lr_factor
 from longtail.trainer.recipe.checks import check_division, warnings
 from longtail.trainer.recipe.documents import built_in
 from longtail.trainer.recipe.resolve import load_recipe
+from longtail.trainer.settings.parts import registered
 
 
 def manifest(classes=100, imbalance=50, side=32, dataset=None):
@@ -99,11 +100,11 @@ def test_the_preset_follows_the_set_and_published_settings_follow_its_imbalance(
 
 
 def test_any_loss_or_sampler_can_be_the_second_stage():
-    for loss in LOSSES:
+    for loss in registered(Loss):
         first, second = load("drw", f"stages.reweight.loss={loss}").stages
         assert second.loss.name == loss
         assert first.head.name == (second.loss.needs_head or "linear")
-    assert all(load("drs", f"stages.1.sampler={name}").stages[1].sampler.name == name for name in SAMPLERS)
+    assert all(load("drs", f"stages.1.sampler={name}").stages[1].sampler.name == name for name in registered(Sampler))
 
 
 def test_a_teacher_and_its_student_have_different_streams():

@@ -1,0 +1,181 @@
+"""Training from Python."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from longtail.common.errors import UserError
+from longtail.data_prep.shard_set import ShardSet
+from longtail.launch.running import Processes, compare_here, process_count, train_here
+from longtail.trainer.compare.study import plan_study
+from longtail.trainer.distributed.stopping import StopRequests
+from longtail.trainer.engine.job import Job
+from longtail.trainer.run.results import read_results
+from longtail.trainer.settings import user_code
+from longtail.trainer.settings.parts import Part
+
+if TYPE_CHECKING:
+    from longtail.trainer.report.comparison import Comparison
+
+AnyPath = str | os.PathLike[str]
+# Runs in two threads would draw from torch's one generator, and neither could be repeated.
+_one_at_a_time = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder. It serves as a path wherever a run is wanted.
+
+    Attributes:
+        folder: Where it lies.
+        finished: False if it was stopped; the same call then continues it.
+    """
+
+    folder: Path
+    finished: bool = True
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """What `results.json` holds, such as `top1`, `tail` and `per_class`."""
+        return read_results(self.folder)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def train(
+    recipe: AnyPath,
+    *overrides: str,
+    data: AnyPath | ShardSet,
+    out: AnyPath,
+    preset: AnyPath | None = None,
+    cache: AnyPath | None = None,
+    processes: Processes = None,
+    zero: int | None = None,
+    stop: StopRequests | None = None,
+    **settings: Any,
+) -> Run:
+    """Train a recipe through all its stages. The same call continues an unfinished run.
+
+    Args:
+        recipe: A name from `longtail recipes`, or a YAML file.
+        overrides: Settings as on the command line, such as "stages.0.loss=focal".
+        data: A shard set, or its folder or URL.
+        out: The run's folder. Creating the file `STOP` in it makes the run save and return.
+        preset: A preset's name or file. By default the one that suits the set.
+        cache: A local folder to copy the set to first.
+        processes: How many to launch, or "all" for one on each GPU. By default this process trains.
+        zero: Use DeepSpeed with this ZeRO stage, 1 or 2.
+        stop: Further ways to stop, through which the command line passes signals.
+        settings: Any key of a recipe, such as `epochs=5` or `stages={"train": {"loss": MyLoss(margin=2)}}`. A part
+            may be a class or an instance. `model` may be a `torch.nn.Module` from normalised images
+            (batch × 3 × size × size) to features (batch × width), or a function that builds one.
+
+    Returns:
+        The run.
+
+    Raises:
+        UserError: For a mistake in the settings or the data, or if `out` holds another run.
+    """
+    job = Job(os.fspath(recipe), _location(data), _text(preset), _path(cache), (*overrides, *_as_overrides(settings)))
+    with _exclusively():
+        return Run(Path(out), train_here(job, Path(out), process_count(processes), zero, stop or StopRequests()))
+
+
+def compare(
+    *recipes: AnyPath,
+    data: AnyPath | ShardSet,
+    out: AnyPath,
+    seeds: int = 1,
+    table: AnyPath | None = None,
+    vary: Mapping[str, Sequence[Any]] | Sequence[str] = (),
+    split: str | None = None,
+    preset: AnyPath | None = None,
+    cache: AnyPath | None = None,
+    processes: Processes = None,
+    zero: int | None = None,
+    stop: StopRequests | None = None,
+    **settings: Any,
+) -> "Comparison | None":
+    """Train recipes times seeds into one table. Epochs that they have in common are trained once.
+
+    Args:
+        recipes: Names or YAML files, among which may stand overrides such as "epochs=20".
+        data: A shard set, or its folder or URL.
+        out: The comparison's folder, which gets the tables and a run's folder for each recipe and seed.
+        seeds: Runs of each recipe, counting up from `seed`.
+        table: A list of recipes, by name or file.
+        vary: A row for each value of each key, as `{"lr": [0.1, 0.01]}` or `["lr=0.1,0.01"]`.
+        split: The split to score, such as "val" for choosing settings. By default test, or else val.
+        preset, cache, processes, zero, stop, settings: As for `train`.
+
+    Returns:
+        The table, or None if the comparison was stopped. Each of its `rows` has a `title`, the `runs` that finished
+        (results by folder), their `mean(key)`, and the `failures` of the others.
+
+    Raises:
+        UserError: If no recipe can run, or if `out` holds something else.
+    """
+    if isinstance(vary, Mapping):
+        vary = [f"{key}={','.join(map(_as_yaml, values))}" for key, values in vary.items()]
+    words = [
+        *(os.fspath(recipe) for recipe in recipes),
+        *_as_overrides(settings | ({"scored_split": split} if split else {})),
+    ]
+    study = plan_study(words, _text(table), vary, seeds, _text(preset))
+    with _exclusively():
+        count = process_count(processes)
+        return compare_here(study, _location(data), _path(cache), Path(out), count, zero, stop or StopRequests())
+
+
+@contextmanager
+def _exclusively() -> Iterator[None]:
+    """The caller's own random state and gradient mode neither reach the run nor suffer from it."""
+    import torch
+
+    with _one_at_a_time, torch.random.fork_rng(devices=[]), torch.enable_grad():
+        yield
+
+
+def _as_overrides(settings: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={_as_yaml(value)}" for key, value in settings.items()]
+
+
+def _as_yaml(value: Any) -> str:
+    return json.dumps(value, default=_as_setting, ensure_ascii=False)
+
+
+def _as_setting(value: Any) -> Any:
+    """An object as a recipe would write it."""
+    from torch import nn
+
+    from longtail.trainer.model.user_backbone import add_module
+
+    if isinstance(value, Part):
+        return value.model_dump(mode="json") | {"name": user_code.add_object(type(value))}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, nn.Module):
+        return add_module(value)
+    if callable(value):
+        return user_code.add_object(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    raise UserError(f"A {type(value).__name__} cannot be a setting.")
+
+
+def _location(data: AnyPath | ShardSet) -> str:
+    return str(data.folder) if isinstance(data, ShardSet) else os.fspath(data)
+
+
+def _text(path: AnyPath | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _path(path: AnyPath | None) -> Path | None:
+    return None if path is None else Path(path)

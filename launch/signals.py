@@ -1,0 +1,46 @@
+"""Signals and exit statuses of the commands that train."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from longtail.common.errors import UserError
+from longtail.common.terminal import say
+from longtail.trainer.distributed.stopping import StopRequests, lost_peer
+
+SECONDS_FOR_RANK_0 = 10
+
+
+@contextmanager
+def interruptible() -> Iterator[StopRequests]:
+    """For a command that the user runs. After a signal it saves, and ends with the status that shells expect."""
+    with StopRequests().listening() as stop:
+        yield stop
+    if stop.signal:
+        sys.exit(128 + stop.signal)
+
+
+@contextmanager
+def as_member() -> Iterator[StopRequests]:
+    """For a launched process. A mistake is told once, and a scheduler's signal is no failure."""
+    try:
+        with StopRequests().listening() as stop:
+            yield stop
+    except (UserError, OSError):
+        if not is_main_process():
+            time.sleep(SECONDS_FOR_RANK_0)  # if rank 0 has the same to say, the launcher ends this process first
+        raise
+    except RuntimeError as error:
+        if not lost_peer(error):
+            raise
+        say("error: Another process of this run has ended. The same command continues from the last checkpoint.")
+        sys.exit(1)
+    if stop.signal == signal.SIGINT and "WORLD_SIZE" not in os.environ:
+        sys.exit(128 + stop.signal)
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"

@@ -1,0 +1,54 @@
+"""Which parameters a stage trains, and the optimiser for them."""
+
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from longtail.common.errors import UserError
+from longtail.trainer.recipe.stages import TrainingStage
+
+Parameters = dict[str, nn.Parameter]
+
+
+def trained_parameters(stage: TrainingStage, parameters: Parameters) -> Parameters:
+    """Sets `requires_grad` by the stage's `freeze` and its optimiser's `groups`, and returns those that learn."""
+    for name, parameter in parameters.items():
+        if name.startswith("backbone."):
+            kept = {"nothing": True, "backbone": False, "all-but-adapters": "adapter" in name}
+            parameter.requires_grad_(kept.get(stage.freeze, "adapter" in name or _is_norm_or_bias(parameter)))
+    for group in stage.optimizer.groups:
+        matches = [parameter for name, parameter in parameters.items() if fnmatchcase(name, group.match)]
+        if not matches:
+            examples = ", ".join(list(parameters)[:: max(1, len(parameters) // 3)])
+            raise UserError(f"optimizer.groups: '{group.match}' matches no parameter. Their names are like {examples}.")
+        for parameter in matches if group.trained is not None else ():
+            parameter.requires_grad_(bool(group.trained))
+    trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+    if not trained:
+        raise UserError(f"Stage '{stage.name}' leaves no parameter to train.")
+    return trained
+
+
+def build_optimizer(stage: TrainingStage, parameters: Parameters, outputs: int, fused: bool) -> torch.optim.Optimizer:
+    """Each of its groups has an `lr_factor`, by which the step's learning rate is to be multiplied."""
+    settings = stage.optimizer
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        holds_prior = name == "head.bias" and stage.loss.initial_bias(outputs) is not None
+        is_spared = holds_prior or (not settings.decay_norms and _is_norm_or_bias(parameter))
+        factor = settings.backbone_rate if name.startswith("backbone.") else 1.0
+        decay = 0.0 if is_spared else settings.weight_decay
+        for group in settings.groups:
+            if fnmatchcase(name, group.match):
+                factor, decay = group.rate or factor, decay if group.weight_decay is None else group.weight_decay
+        groups.setdefault((factor, decay), []).append(parameter)
+    listed = [{"params": own, "lr_factor": factor, "weight_decay": decay} for (factor, decay), own in groups.items()]
+    if settings.kind == "adamw":
+        return torch.optim.AdamW(listed, stage.lr, betas=(settings.momentum, 0.999), fused=fused or None)
+    nesterov = settings.nesterov and settings.momentum > 0
+    return torch.optim.SGD(listed, stage.lr, settings.momentum, nesterov=nesterov, fused=fused or None)
+
+
+def _is_norm_or_bias(parameter: nn.Parameter) -> bool:
+    return parameter.ndim <= 1

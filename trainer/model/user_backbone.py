@@ -1,0 +1,51 @@
+"""A user's own module as a backbone, and naming the code that a stored model needs."""
+
+import copy
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from longtail.common.errors import UserError
+from longtail.common.files import digest
+from longtail.trainer.model.checksums import tensors_checksum
+from longtail.trainer.settings import user_code
+
+
+class UserBackbone(nn.Module):
+    """Gives timm's methods to a module that turns images into features, or into a feature map to average."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name, self.module = name.rpartition(":")[2], user_code.find(name)()
+        if not isinstance(self.module, nn.Module):
+            raise UserError(f"model={self.name} must return a torch.nn.Module, not {type(self.module).__name__}.")
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        features = self.module(images)
+        if not isinstance(features, Tensor) or features.ndim not in (2, 4):
+            found = f"shape {tuple(features.shape)}" if isinstance(features, Tensor) else type(features).__name__
+            raise UserError(f"{self.name} must give images × width, or images × width × rows × columns, not {found}.")
+        return features
+
+    def forward_head(self, feature_map: Tensor, pre_logits: bool = True) -> Tensor:
+        return feature_map.mean((2, 3)) if feature_map.ndim == 4 else feature_map
+
+
+def add_module(module: nn.Module) -> str:
+    """Make a ready module known as a backbone. Training works on copies, so the user's own stays as it is."""
+    original = copy.deepcopy(module).cpu()
+    checksum = digest([str(type(module)), tensors_checksum(original.state_dict())])
+    return user_code.add_object(lambda: copy.deepcopy(original), checksum, type(module).__name__)
+
+
+def allow_code(code: Iterable[user_code.Code]) -> None:
+    """Let stored models use these files, classes, functions or modules."""
+    for item in [code] if isinstance(code, str | os.PathLike) else code:
+        if isinstance(item, str | os.PathLike):
+            user_code.run_file(Path(item))
+        elif isinstance(item, nn.Module):
+            add_module(item)
+        else:
+            user_code.add_object(item)

@@ -1,0 +1,147 @@
+"""Where a new network's backbone gets its weights: nowhere, timm's hub, a file, or a model of longtail's."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import nn
+
+from longtail.common.errors import UserError
+from longtail.trainer.model.backbones import Backbone, build_backbone
+from longtail.trainer.model.files import Tensors, is_saved_model, read_metadata, read_model
+from longtail.trainer.model.hub import fetch_weights
+from longtail.trainer.model.structures import Structure
+from longtail.trainer.settings import user_code
+from longtail.trainer.settings.base import Settings
+from longtail.trainer.settings.parts import build_part
+from longtail.trainer.settings.schema import Config
+
+PLAIN = {"name": "plain"}
+
+
+def source_model(start: str | None, pretrained: object) -> Path | None:
+    """The model of longtail's that new networks begin from, if any."""
+    if start:
+        return Path(start)
+    if isinstance(pretrained, str) and not Path(pretrained).exists():
+        raise UserError(f"pretrained={pretrained} is not a file. Give true, false, a run or a file of weights.")
+    return Path(pretrained) if isinstance(pretrained, str) and is_saved_model(Path(pretrained)) else None
+
+
+def source_settings(source: Path) -> Settings:
+    """The settings that a run takes over from the model that it begins from."""
+    architecture = read_metadata(source).architecture
+    kept = {"model", "norm", "image_size", "preprocessing", *(() if architecture.network == PLAIN else ["network"])}
+    return architecture.model_dump(mode="json", include=kept)
+
+
+def check_weights(config: Config) -> None:
+    if config.start and config.pretrained:
+        raise UserError("Give start or pretrained, not both: each sets the backbone's weights.")
+    if source := source_model(config.start, config.pretrained):
+        theirs = read_metadata(source).architecture
+        pairs = {
+            "model": (_family(theirs.model), _family(config.model)),
+            "norm": (theirs.norm, config.norm),
+            "network": (theirs.network, theirs.network if theirs.network == PLAIN else config.network),
+        }
+        for key, (stored, wanted) in pairs.items():
+            if stored != wanted:
+                raise UserError(f"{source} has {key}={stored}, so its weights do not fit {wanted}. Leave {key} out.")
+    elif config.pretrained is True and not (config.model.startswith("timm/") or user_code.is_user_code(config.model)):
+        raise UserError(
+            f"{config.model} has no pretrained weights. Set pretrained=false, or try model=timm/resnet50.a1_in1k."
+        )
+
+
+def initial_backbone(config: Config, classes: int) -> tuple[Backbone, Settings]:
+    """The backbone of a new network, and the settings of the structure that is built around it."""
+    if source := source_model(config.start, config.pretrained):
+        stored = read_model(source)
+        backbone, architecture = stored.network().backbone, stored.metadata.architecture
+        if architecture.image_size != config.image_size:
+            _resize(backbone, config)
+        if architecture.network != PLAIN:
+            return backbone, architecture.network
+    elif isinstance(config.pretrained, str):
+        backbone = _from_file(config, Path(config.pretrained))
+    else:
+        backbone = _from_hub(config)
+    structure = build_part(Structure, config.network, "network").for_classes(classes)
+    return structure.build(backbone), structure.model_dump(mode="json")
+
+
+def _from_hub(config: Config) -> Backbone:
+    shape = (config.model, config.norm, config.image_size)
+    if not config.pretrained or user_code.is_user_code(config.model):
+        return build_backbone(*shape)
+    overlay = {"file": str(fetch_weights(config.model)), "custom_load": False}
+    return build_backbone(*shape, pretrained=True, pretrained_cfg_overlay=overlay)
+
+
+def _from_file(config: Config, file: Path) -> Backbone:
+    weights, shape = _read_weights(file), (config.model, config.norm, config.image_size)
+    if config.model.startswith("timm/"):  # timm renames and resizes the tensors, but keeps quiet about missing ones
+        with _missing_keys() as reports:
+            overlay = {"state_dict": weights, "custom_load": False}
+            backbone = build_backbone(*shape, pretrained=True, pretrained_cfg_overlay=overlay)
+        missing = reports[-1]
+    else:
+        backbone = build_backbone(*shape)
+        try:
+            missing = getattr(backbone.net, "module", backbone.net).load_state_dict(weights, strict=False).missing_keys
+        except RuntimeError as error:
+            raise UserError(f"{file} does not fit {config.model}: {' '.join(str(error).split()[5:])[:300]}") from None
+    if missing:
+        raise UserError(
+            f"{file} leaves {len(missing)} of the {len(backbone.state_dict())} tensors of {config.model} unset, such "
+            f"as {missing[0]}. Set model to the one that the file is for."
+        )
+    return backbone
+
+
+def _read_weights(file: Path) -> Tensors:
+    """By content, since a file in the hub's cache has no suffix."""
+    import timm
+
+    with file.open("rb") as opened:
+        is_safetensors = opened.read(9).endswith(b"{")
+    try:
+        weights = safetensors.torch.load_file(file) if is_safetensors else timm.models.load_state_dict(str(file))
+        weights = timm.models.clean_state_dict(weights)
+    except Exception as error:  # each reader raises its own
+        raise UserError(f"{file} is not a file of weights: {str(error).strip().partition(chr(10))[0][:200]}") from None
+    if not weights:
+        raise UserError(f"{file} holds no weights.")
+    return weights
+
+
+@contextmanager
+def _missing_keys() -> Iterator[list[list[str]]]:
+    """What `load_state_dict` finds missing in the modules that are built within this block."""
+    reports: list[list[str]] = []
+
+    def record(module: nn.Module, result: Any) -> None:
+        reports.append(result.missing_keys)
+
+    def watch(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        stack.enter_context(parent.register_load_state_dict_post_hook(record))
+
+    with ExitStack() as stack:
+        stack.enter_context(nn.modules.module.register_module_module_registration_hook(watch))
+        yield reports
+
+
+def _resize(backbone: Backbone, config: Config) -> None:
+    """A transformer's position embeddings are resampled; a convolutional network takes any size as it is."""
+    if getattr(backbone.net, "pretrained_cfg", {}).get("fixed_input_size"):
+        if not hasattr(backbone.net, "set_input_size"):
+            raise UserError(f"A trained {config.model} cannot change its image size. Leave image_size out.")
+        backbone.net.set_input_size((config.image_size, config.image_size))
+
+
+def _family(model: str) -> str:
+    """The same network, whichever weights timm's tag names and wherever the user's file now lies."""
+    return model.rpartition(":")[2] if user_code.is_user_code(model) else model.partition(".")[0]

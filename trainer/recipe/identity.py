@@ -1,0 +1,53 @@
+"""What defines a run's weights, as one canonical dump. It decides who may continue a run, and which epochs are shared.
+
+Every field counts unless it belongs to `Execution` or `Reporting`. Outside files count by their content.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from longtail.trainer.model.files import MODEL
+from longtail.trainer.model.structures import Structure
+from longtail.trainer.recipe.stages import Stage
+from longtail.trainer.settings import user_code
+from longtail.trainer.settings.base import Settings
+from longtail.trainer.settings.parts import build_part
+from longtail.trainer.settings.schema import Config, Execution, Reporting
+
+Checksums = Mapping[str, str]  # by the path of a file, or the name of an object from Python
+
+
+def run_dump(config: Config, checksums: Checksums) -> Settings:
+    """The settings of the run as a whole."""
+    left_out = {"stages", *Execution.model_fields, *Reporting.model_fields}
+    values = {key: value for key, value in config if key not in left_out}
+    return _canonical(values | {"network": build_part(Structure, config.network, "network")}, checksums)
+
+
+def stage_dump(stage: Stage, checksums: Checksums) -> Settings:
+    """A stage with all that it inherits. Other stages appear by name."""
+    return _canonical({field.name: getattr(stage, field.name) for field in fields(stage)}, checksums)
+
+
+def _canonical(value: Any, checksums: Checksums) -> Any:
+    if isinstance(value, Stage):
+        return value.name
+    if isinstance(value, BaseModel):
+        value = value.model_dump(mode="json")
+    if isinstance(value, dict):
+        return {key: _canonical(item, checksums) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_canonical(item, checksums) for item in value]
+    return _by_content(str(value), checksums) if isinstance(value, str | Path) else value
+
+
+def _by_content(text: str, checksums: Checksums) -> str:
+    if user_code.is_user_code(text):
+        checksum = checksums.get(str(user_code.file_of(text) or text), "")
+        return f"{Path(text).name} with checksum {checksum[:16]}"
+    checksum = checksums.get(text) or checksums.get(f"{text}/{MODEL}", "")
+    return f"a file with checksum {checksum[:16]}" if checksum else text
