@@ -1,0 +1,156 @@
+"""Small trained modules inside a frozen transformer: AdaptFormer and LoRA."""
+
+from typing import Annotated, Any, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from longtail.common.errors import UserError
+from longtail.trainer.model.backbones import Backbone
+from longtail.trainer.model.structures import Structure
+from longtail.trainer.settings.parts import register
+
+MAX_RANK = 4096
+
+
+def adaptable_blocks(backbone: nn.Module) -> list[Any]:
+    """Its pre-norm transformer blocks. They are known by exact type, since a subclass may wire its layers otherwise."""
+    from timm.models import beit, eva, swin_transformer, vision_transformer
+
+    known = (vision_transformer.Block, eva.EvaBlock, beit.Block, swin_transformer.SwinTransformerBlock)
+    return [module for module in backbone.modules() if type(module) in known]
+
+
+class Bottleneck(nn.Module):
+    """AdaptFormer's branch. It starts at zero, so the backbone starts as it was."""
+
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.norm, self.down, self.up = nn.LayerNorm(width), nn.Linear(width, rank), nn.Linear(rank, width)
+        self.scale = nn.Parameter(torch.ones(1))
+        nn.init.normal_(self.down.weight, std=(3 * width) ** -0.5)
+        for parameter in (self.down.bias, self.up.weight, self.up.bias):
+            nn.init.zeros_(parameter)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.scale * self.up(F.relu(self.down(self.norm(tokens))))
+
+
+class AdaptedMlp(nn.Module):
+    """A block's MLP with a bottleneck beside it.
+
+    It takes over the block's norm and layer scale, because the bottleneck reads the tokens before the one and is
+    added after the other.
+    """
+
+    def __init__(self, block: Any, rank: int) -> None:
+        super().__init__()
+        self.norm2, self.mlp = block.norm2, block.mlp
+        self.ls2, self.gamma_2 = getattr(block, "ls2", nn.Identity()), getattr(block, "gamma_2", None)
+        self.adapter = Bottleneck(len(block.norm2.weight), rank)
+
+    @classmethod
+    def insert(cls, block: Any, rank: int) -> None:
+        block.mlp, block.norm2, block.ls2 = cls(block, rank), nn.Identity(), nn.Identity()
+        if block.mlp.gamma_2 is not None:  # the layer scale of BEiT and EVA, by which their blocks multiply
+            del block.gamma_2
+            block.gamma_2 = 1.0
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        branch = self.ls2(self.mlp(self.norm2(tokens)))
+        return (branch if self.gamma_2 is None else self.gamma_2 * branch) + self.adapter(tokens)
+
+
+class LowRank(nn.Module):
+    """LoRA's change to one projection. It starts at zero."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.A = nn.Parameter(torch.empty(inputs, rank).uniform_(-(rank**-0.5), rank**-0.5))
+        self.B = nn.Parameter(torch.zeros(rank, outputs))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return (tokens @ self.A / len(self.B)) @ self.B
+
+
+class AdaptedLinear(nn.Module):
+    """A linear layer that gives the stacked `projections`, such as "qkv", with LoRA on the queries and values."""
+
+    def __init__(self, linear: nn.Linear, projections: str, rank: int) -> None:
+        super().__init__()
+        self.weight, self.bias, self.projections = linear.weight, linear.bias, projections
+        shape = linear.in_features, linear.out_features // len(projections)
+        self.adapter = nn.ModuleDict({name: LowRank(*shape, rank) for name in projections if name != "k"})
+
+    @classmethod
+    def insert(cls, block: Any, rank: int) -> None:
+        attention = block.attn
+        if attention.qkv is None:
+            attention.q_proj, attention.v_proj = cls(attention.q_proj, "q", rank), cls(attention.v_proj, "v", rank)
+            return
+        attention.qkv = cls(attention.qkv, "qkv", rank)
+        if hasattr(attention, "qkv_bias_separate"):  # or BEiT and EVA read the layer's weight without calling it
+            attention.qkv_bias_separate = True
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        parts = F.linear(tokens, self.weight, self.bias).chunk(len(self.projections), -1)
+        named = zip(self.projections, parts, strict=True)
+        return torch.cat([part if name == "k" else part + self.adapter[name](tokens) for name, part in named], -1)
+
+
+class Adapters(Structure):
+    """Adds a module of `rank` to every transformer block.
+
+    Without a `rank`, it is LIFT's (Shi et al. 2024): the largest power of two that keeps the adapters about as small
+    as the head. `classes` records the number of classes for that rule, so that a stored model is built alike.
+    """
+
+    rank: Annotated[int, Field(ge=1, le=MAX_RANK)] | None = None
+    classes: PositiveInt | None = None
+
+    def for_classes(self, classes: int) -> Self:
+        return self if self.rank or self.classes else self.model_copy(update={"classes": classes})
+
+    def build(self, backbone: Backbone) -> Backbone:
+        blocks = adaptable_blocks(backbone)
+        if not blocks:
+            raise UserError(
+                f"network={self.name} needs a transformer of timm's ViT, EVA, BEiT or Swin blocks, and this model has "
+                "none. Choose one, or take the finetune recipe as it is, which tunes any backbone."
+            )
+        rank = self.rank or 2 ** max(0, ((self.classes or 1) // (2 * len(blocks))).bit_length() - 1)
+        for block in blocks:
+            self.insert(block, rank)
+        return backbone
+
+    def insert(self, block: nn.Module, rank: int) -> None:
+        raise NotImplementedError
+
+
+@register("adaptformer")
+class AdaptFormer(Adapters):
+    """AdaptFormer (Chen et al. 2022) as LIFT has it: a norm, a bottleneck and a learnt scale beside each MLP."""
+
+    def insert(self, block: nn.Module, rank: int) -> None:
+        AdaptedMlp.insert(block, rank)
+
+
+@register("lora")
+class Lora(Adapters):
+    """LoRA (Hu et al. 2022) as LIFT has it: a change of low rank to the queries and to the values."""
+
+    def insert(self, block: nn.Module, rank: int) -> None:
+        AdaptedLinear.insert(block, rank)
+
+
+@register("adaptformer-if-possible")
+class AdaptFormerIfPossible(AdaptFormer):
+    """AdaptFormer on a backbone that takes it. Any other stays as it is."""
+
+    def build(self, backbone: Backbone) -> Backbone:
+        return super().build(backbone) if adaptable_blocks(backbone) else backbone
+
+    def notice(self, backbone: Backbone) -> str | None:
+        return None if adaptable_blocks(backbone) else "This backbone takes no adapters, so it is tuned without them."
