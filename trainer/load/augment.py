@@ -1,14 +1,14 @@
 """Augmentation of a batch on its device. Every choice is drawn for the global batch, then sliced."""
 
-from collections.abc import Callable
-
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from longtail.trainer.load.colours import greyscale, jittered
 from longtail.trainer.load.operations import GREY, apply_operations
 from longtail.trainer.load.policies import autoaugment, randaugment
+from longtail.trainer.load.rows import change_rows
 from longtail.trainer.load.transfer import to_device
 from longtail.trainer.load.warps import matrices, warped
 from longtail.trainer.settings.images import Augment
@@ -35,17 +35,18 @@ def augmented(
     def by_chance(probability: float) -> np.ndarray:
         return np.flatnonzero(uniform(1) < probability)
 
-    side, choices = images.shape[1], uniform(3)
+    side, every_row, choices = images.shape[1], np.arange(len(images)), uniform(3)
     if augment.crop == "pad" and augment.padding:
         offsets = (choices[:, 1:] * (2 * augment.padding + 1)).astype(np.int64)
         images, background = _shifted(images, augment.padding, offsets), BLACK
     images = images.permute(0, 3, 1, 2)
     if augment.mirror:
-        _change_rows(images, np.flatnonzero(choices[:, 0] < 0.5), lambda chosen: chosen.flip(3))
+        change_rows(images, np.flatnonzero(choices[:, 0] < 0.5), lambda chosen, _: chosen.flip(3))
     if augment.vertical_flip:
-        _change_rows(images, by_chance(0.5), lambda chosen: chosen.flip(2))
+        change_rows(images, by_chance(0.5), lambda chosen, _: chosen.flip(2))
     if augment.rotation:
-        images.copy_(_rotated(images, augment.rotation * (2 * uniform(1)[:, 0] - 1), background))
+        degrees = augment.rotation * (2 * uniform(1)[:, 0] - 1)
+        change_rows(images, every_row, lambda chosen, rows: _rotated(chosen, degrees[rows], background))
     if augment.autoaugment:
         for operations in autoaugment(uniform(5), augment.autoaugment, side):
             apply_operations(images, *operations)
@@ -54,23 +55,16 @@ def augmented(
         magnitudes = augment.randaugment_magnitude + (deviation and random.normal(0, deviation, total)[local])
         apply_operations(images, *randaugment(uniform(2), magnitudes, side))
     if augment.jitter or augment.hue:
-        factors = 1 + augment.jitter * (2 * uniform(3) - 1)
-        turns = augment.hue * (2 * uniform(1)[:, 0] - 1) if augment.hue else None
-        rows = by_chance(augment.jitter_probability) if augment.jitter_probability < 1 else np.arange(len(images))
-        _change_rows(images, rows, lambda some: jittered(some, factors[rows], None if turns is None else turns[rows]))
+        amounts = 1 + augment.jitter * (2 * uniform(3) - 1)
+        if augment.hue:
+            amounts = np.hstack([amounts, augment.hue * (2 * uniform(1) - 1)])
+        picked = by_chance(augment.jitter_probability) if augment.jitter_probability < 1 else every_row
+        change_rows(images, picked, lambda chosen, rows: jittered(chosen, amounts[rows]))
     if augment.greyscale:
-        _change_rows(images, by_chance(augment.greyscale), greyscale)
+        change_rows(images, by_chance(augment.greyscale), lambda chosen, _: greyscale(chosen))
     if augment.cutout:
         _cut_out(images, augment.cutout, uniform(2), GREY if augment.cutout_fill == "grey" else 0)
     return images
-
-
-def _change_rows(images: Tensor, rows: np.ndarray, change: Callable[[Tensor], Tensor]) -> None:
-    if not len(rows):
-        return
-    packed, index = images.permute(0, 2, 3, 1), to_device(rows, images.device)
-    changed = change(packed.index_select(0, index).permute(0, 3, 1, 2))
-    packed.index_copy_(0, index, changed.permute(0, 2, 3, 1))
 
 
 def _shifted(images: Tensor, padding: int, offsets: np.ndarray) -> Tensor:
@@ -84,7 +78,8 @@ def _shifted(images: Tensor, padding: int, offsets: np.ndarray) -> Tensor:
 
 def _rotated(images: Tensor, degrees: np.ndarray, background: tuple[int, ...]) -> Tensor:
     fill = to_device(np.array(background, np.float32), images.device)[:, None, None]
-    return warped(images.contiguous(), matrices("rotate", degrees, images.shape[-1]), "bilinear", fill).round_()
+    inverse = matrices("rotate", degrees, images.shape[-1])
+    return warped(images.contiguous(), inverse, "bilinear", fill).round_().to(torch.uint8)
 
 
 def _cut_out(images: Tensor, share: float, centres: np.ndarray, fill: int) -> None:

@@ -11,17 +11,17 @@ LUMA = (0.299, 0.587, 0.114)
 HUE_OFFSETS = np.array([5, 3, 1], np.float32)
 
 
-def jittered(images: Tensor, factors: np.ndarray, hue_turns: np.ndarray | None) -> Tensor:
-    """Scales brightness, contrast and saturation by the three columns of `factors`, and then turns the hue."""
-    brightness, contrast, saturation = to_device(factors.T, images.device)[:, :, None, None, None]
+def jittered(images: Tensor, amounts: np.ndarray) -> Tensor:
+    """Scales brightness, contrast and saturation by three columns of `amounts`. A fourth turns the hue."""
+    brightness, contrast, saturation = to_device(amounts.T[:3], images.device)[:, :, None, None, None]
     colour = images.contiguous().mul(brightness).clamp_(0, 255)
     colour = torch.lerp(_grey(colour).mean((2, 3), keepdim=True), colour, contrast).clamp_(0, 255)
     colour = torch.lerp(_grey(colour), colour, saturation).clamp_(0, 255)
-    return (colour if hue_turns is None else _turned(colour, hue_turns)).round_().to(torch.uint8)
+    return (_turned(colour, amounts[:, 3]) if amounts.shape[1] > 3 else colour).round_().to(torch.uint8)
 
 
 def greyscale(images: Tensor) -> Tensor:
-    return _grey(images).round_().to(torch.uint8).expand_as(images)
+    return _grey(images.contiguous()).round_().to(torch.uint8).expand_as(images)
 
 
 def _grey(colour: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from longtail.trainer.load.rows import change_rows
 from longtail.trainer.load.transfer import to_device
 from longtail.trainer.load.warps import WARPS, matrices, warped
 
@@ -27,13 +28,17 @@ TABLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def apply_operations(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> None:
     """Change images × 3 × side × side bytes in place, each by the operation that `names` gives it."""
-    groups = [np.flatnonzero(np.isin(names, kind)) for kind in KERNELS]
-    packed, index = images.permute(0, 2, 3, 1), to_device(np.concatenate(groups), images.device)
-    chosen = packed.index_select(0, index).permute(0, 3, 1, 2).contiguous()
-    for kernel, rows, some in zip(KERNELS.values(), groups, chosen.split(list(map(len, groups))), strict=True):
-        if len(rows):
-            some.copy_(kernel(some, names[rows], amounts[rows]))
-    packed.index_copy_(0, index, chosen.permute(0, 2, 3, 1))
+    kernels = list(KERNELS.values())
+    kinds = np.select([np.isin(names, kind) for kind in KERNELS], list(range(len(kernels))), default=-1)
+
+    def change(chosen: Tensor, rows: np.ndarray) -> Tensor:
+        planar = chosen.contiguous()
+        for kind, start, count in zip(*np.unique(kinds[rows], return_index=True, return_counts=True), strict=True):
+            some, own = planar[start : start + count], rows[start : start + count]
+            some.copy_(kernels[kind](some, names[own], amounts[own]))
+        return planar
+
+    change_rows(images, np.argsort(kinds)[np.count_nonzero(kinds < 0) :], change)
 
 
 def _warp(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:

@@ -155,7 +155,7 @@ def test_autoaugment_draws_like_torchvisions():
 def test_jitter_is_torchvisions_four_adjustments():
     random = np.random.default_rng(0)
     factors, turns = random.uniform(0.2, 1.8, (30, 3)).astype(np.float32), random.uniform(-0.5, 0.5, 30)
-    ours = jittered(copies(30), factors, turns.astype(np.float32))
+    ours = jittered(copies(30), np.column_stack([factors, turns]).astype(np.float32))
     for found, (brightness, contrast, saturation), turn in zip(ours, factors.tolist(), turns.tolist(), strict=True):
         expected = tv.adjust_contrast(tv.adjust_brightness(IMAGE / 255, brightness), contrast)
         assert (found - 255 * tv.adjust_hue(tv.adjust_saturation(expected, saturation), turn)).abs().max() < 0.6
