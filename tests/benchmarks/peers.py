@@ -20,8 +20,9 @@ def endless(loader):
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
-def photo_transform(size):
-    return transforms.Compose([transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *AS_TENSOR])
+def photo_transform(size, normalise):
+    ending = AS_TENSOR if normalise else [transforms.PILToTensor()]
+    return transforms.Compose([transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *ending])
 
 
 def data_loader(images, batch_size, workers):
@@ -29,8 +30,32 @@ def data_loader(images, batch_size, workers):
     return DataLoader(images, batch_size, shuffle=True, drop_last=True, num_workers=workers, **options)
 
 
-def image_folder(folder, batch_size, workers=0, size=224):
-    return endless(data_loader(datasets.ImageFolder(folder, photo_transform(size)), batch_size, workers))
+def image_folder(folder, batch_size, workers=0, size=224, normalise=True):
+    return endless(data_loader(datasets.ImageFolder(folder, photo_transform(size, normalise)), batch_size, workers))
+
+
+def torchvision_v2(folder, batch_size):
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    transform = v2.Compose([v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()])
+    images = datasets.ImageFolder(folder, transform, loader=lambda path: decode_image(path, "RGB"))
+    return endless(data_loader(images, batch_size, 0))
+
+
+def dali(folder, batch_size):
+    """Its CPU pipeline, which decodes only the crop. It reads nothing ahead, so it works only while it is timed."""
+    from nvidia.dali import fn, pipeline_def
+
+    waiting = {"exec_async": False, "exec_pipelined": False, "exec_dynamic": False, "prefetch_queue_depth": 1}
+
+    @pipeline_def(batch_size=batch_size, num_threads=1, device_id=None, **waiting)
+    def crops():
+        files, labels = fn.readers.file(file_root=str(folder), random_shuffle=True, initial_fill=batch_size)
+        images = fn.decoders.image_random_crop(files, device="cpu", random_area=[0.08, 1], num_attempts=10)
+        return fn.flip(fn.resize(images, size=[224, 224]), horizontal=fn.random.coin_flip()), labels
+
+    return iter(crops().run, None)
 
 
 def stock_webdataset(shards, batch_size):
@@ -41,13 +66,12 @@ def stock_webdataset(shards, batch_size):
         stream.shuffle(100)
         .decode("pil")
         .to_tuple("jpg", "cls")
-        .map_tuple(photo_transform(224), int)
+        .map_tuple(photo_transform(224, normalise=False), int)
         .batched(batch_size)
     )
 
 
 def stock_ffcv(beton, batch_size):
-    """It stops at uint8, as ours does: both leave normalisation to the GPU."""
     from ffcv import transforms as steps
     from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
     from ffcv.loader import Loader, OrderOption
@@ -62,14 +86,33 @@ def stock_ffcv(beton, batch_size):
     return Loader(str(beton), batch_size, num_workers=1, order=OrderOption.RANDOM, pipelines=pipelines)
 
 
+def cifar_transform(*ending):
+    crop = transforms.RandomCrop(32, padding=4, pad_if_needed=True)
+    return transforms.Compose([crop, transforms.RandomHorizontalFlip(), *ending])
+
+
+def three_cifar_views():
+    """Contrastive training's views, as uint8."""
+    policy = transforms.AutoAugment(transforms.AutoAugmentPolicy.CIFAR10, fill=128)
+    first = cifar_transform(policy, transforms.PILToTensor(), transforms.RandomErasing(1, (0.25, 0.25), (1, 1)))
+    other = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(32),
+            transforms.RandomHorizontalFlip(),
+            transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
+            transforms.RandomGrayscale(0.2),
+            transforms.PILToTensor(),
+        ]
+    )
+    return lambda image: (first(image), other(image), other(image))
+
+
 class CifarInMemory(Dataset):
     """What torchvision's CIFAR10 does, over the images of a split."""
 
-    def __init__(self, split):
+    def __init__(self, split, transform=None):
         self.pixels, self.labels = np.stack([split.pixels(row) for row in range(len(split))]), split.labels
-        self.transform = transforms.Compose(
-            [transforms.RandomCrop(32, padding=4, pad_if_needed=True), transforms.RandomHorizontalFlip(), *AS_TENSOR]
-        )
+        self.transform = transform or cifar_transform(*AS_TENSOR)
 
     def __len__(self):
         return len(self.labels)

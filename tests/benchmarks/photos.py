@@ -1,7 +1,7 @@
 import itertools
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.samples import picture
 
@@ -21,3 +21,13 @@ def repeated_photos(given, top, count):
         (top / "photos" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         (top / "photos" / str(number % 2) / f"{number}.jpg").symlink_to(file)
     return top / "photos"
+
+
+def rescaled_photos(given, out, long_side):
+    """Class folders at another size. Enlarged photos are smooth, so a high quality keeps them from being tiny."""
+    for file in sorted(given.glob("*/*")):
+        with Image.open(file) as image:
+            (out / file.parent.name).mkdir(parents=True, exist_ok=True)
+            rescaled = ImageOps.contain(image.convert("RGB"), (long_side, long_side), Image.Resampling.BICUBIC)
+            rescaled.save(out / file.parent.name / f"{file.stem}.jpg", quality=97)
+    return out

@@ -37,6 +37,7 @@ class Preprocessing(Strict):
     crop_fraction: Annotated[float, Field(gt=0, le=1)] = 0.875
     five_crops: bool = False
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    resizer: Literal["pillow", "torch"] = "pillow"
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
 

@@ -99,7 +99,9 @@ def test_training_fits_an_image_as_evaluation_does(photo_set, fit, augment):
     assert (trained - fitted).abs().mean() < (trained - cropped).abs().mean() / 4
 
 
-@pytest.mark.parametrize("settings", [{}, {"fit": "pad"}, {"fit": "squash"}, {"five_crops": True}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"resizer": "torch"}, {"fit": "pad"}, {"fit": "squash"}, {"five_crops": True}]
+)
 @pytest.mark.parametrize(("size", "workers"), [(32, 0), (66, 1)])
 def test_evaluation_sees_what_predict_sees(photo_set, settings, size, workers):
     store, preprocessing = ShardSet(photo_set).split("train"), Preprocessing(**settings)

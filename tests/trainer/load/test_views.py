@@ -65,9 +65,20 @@ def test_a_box_past_the_edges_is_filled_with_the_mean_colour():
 
 
 @pytest.mark.parametrize("pixels", [NOISE, NOISE.transpose(1, 0, 2)], ids=["wide", "tall"])
-def test_five_crops_are_torchvisions(pixels):
+@pytest.mark.parametrize("resizer", ["pillow", "torch"])
+def test_five_crops_are_torchvisions(pixels, resizer):
     *corners, centre = transforms.FiveCrop(56)(transforms.Resize(64)(Image.fromarray(pixels)))
-    assert difference(evaluation_view(pixels, 56, Preprocessing(five_crops=True)), np.stack([centre, *corners])) <= 1
+    assert (
+        difference(
+            evaluation_view(pixels, 56, Preprocessing(five_crops=True, resizer=resizer)), np.stack([centre, *corners])
+        )
+        <= 1
+    )
+
+
+def test_a_thin_strip_is_not_enlarged_whole(monkeypatch):
+    monkeypatch.setattr("torch.nn.functional.interpolate", None)  # it would take 12 GB
+    assert (centre_view(np.full((1, 60_000, 3), 7, np.uint8), 224, Preprocessing(resizer="torch")) == 7).all()
 
 
 def test_five_crops_of_a_whole_image_are_refused():
@@ -86,10 +97,14 @@ def test_whole_images_are_fitted_as_timm_fits_them(fit, mode):
 
 @pytest.mark.parametrize("fit", FITS)
 @pytest.mark.parametrize("shape", [(150, 211), (150, 37), (1, 200), (9, 9)])
-def test_the_manuals_pillow_code_follows_the_description(fit, shape):
+@pytest.mark.parametrize("resizer", ["pillow", "torch"])
+def test_the_manuals_pillow_code_follows_the_description(fit, shape, resizer):
     page = (ROOT / "docs" / "images.md").read_text()
     exec(page.split("```python\n")[1].split("```")[0], snippet := {})
-    pixels, preprocessing = NOISE[: shape[0], : shape[1]], Preprocessing(fit=fit, interpolation="bicubic")
+    pixels, preprocessing = (
+        NOISE[: shape[0], : shape[1]],
+        Preprocessing(fit=fit, interpolation="bicubic", resizer=resizer),
+    )
     description = json.loads(json.dumps(describe_preprocessing(32, preprocessing)))
     assert (
         difference(centre_view(pixels, 32, preprocessing), snippet["fitted"](Image.fromarray(pixels), description)) <= 2
