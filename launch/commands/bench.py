@@ -25,15 +25,24 @@ def bench(
     cache: Cache = None,
     only: Annotated[Literal["loader", "model"] | None, Option(help="Measure this alone.")] = None,
     seconds: Annotated[float, Option(min=0, help="For each measurement.")] = 5,
+    processes: Annotated[
+        int | None, Option(min=1, help="Measure one of this many on this machine. Default: one for each GPU.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure the loader, the model and both together, and estimate the run's length."""
+    import torch
+
+    from longtail.common.machine import usable_cores
     from longtail.data_prep.staging import open_job_set
     from longtail.trainer.engine.bench import bench_recipe
 
-    checked, _ = Job(recipe, data, preset, cache, tuple(overrides or ())).checked(processes=1)
-    say(f"Measuring {checked.config.recipe} with preset {checked.config.preset} on one process.")
-    found = bench_recipe(checked, open_job_set(data, cache), only, seconds)
+    processes = processes or max(1, torch.cuda.device_count())
+    torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // processes)))
+    checked, _ = Job(recipe, data, preset, cache, tuple(overrides or ())).checked(processes=processes)
+    which = "one process" if processes == 1 else f"one of {processes} processes"
+    say(f"Measuring {checked.config.recipe} with preset {checked.config.preset} on {which}.")
+    found = bench_recipe(checked, open_job_set(data, cache), only, seconds, processes)
     if as_json:
         show_json(found)
         return
@@ -43,7 +52,8 @@ def bench(
     )
     if found["limit"]:
         show("\n".join([f"The {found['limit']} is the limit.", *(f"  {advice}" for advice in found["advice"])]))
-        show(f"The whole run would take about {timedelta(seconds=round(found['estimated_seconds']))} (h:mm:ss).")
+        length = timedelta(seconds=round(found["estimated_seconds"]))
+        show(f"The whole run would take about {length} (h:mm:ss){f' on {processes} processes' * (processes > 1)}.")
 
 
 COMMANDS = {"bench": bench}

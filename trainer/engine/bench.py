@@ -20,6 +20,7 @@ from longtail.trainer.engine.failures import explaining_failures
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.starting import build_objective, starting_network, teacher_network
 from longtail.trainer.engine.update import Updater
+from longtail.trainer.load.workers import REQUESTS_AHEAD
 from longtail.trainer.plan.plan import Step
 from longtail.trainer.recipe.resolve import Recipe
 from longtail.trainer.recipe.stages import Stage, TrainingStage
@@ -40,7 +41,7 @@ class StageBench:
     def loader(self) -> float:
         with closing(self._batches()) as batches:
             # What the workers read ahead while starting up would flatter the rate.
-            return self._rate(batches, warm_up=2 + 4 * self.session.group.workers(self.session.config))
+            return self._rate(batches, warm_up=2 + REQUESTS_AHEAD * self.session.group.workers(self.session.config))
 
     def model(self) -> float:
         with closing(self._batches()) as batches:
@@ -86,18 +87,24 @@ class StageBench:
         return count * self.session.config.batch_size / (now() - started)
 
 
-def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds: float) -> Settings:
-    """The three rates of the recipe's longest stage, on one process."""
-    group = ProcessGroup()
-    group.check(recipe.config)
-    quiet = replace(recipe, config=recipe.config.model_copy(update={"trackers": []}))
+def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds: float, processes: int = 1) -> Settings:
+    """The three rates of the recipe's longest stage, for one of `processes` that would share this machine.
+
+    It gets that process's part of the batch and of the cores. The estimate leaves out the exchange of gradients.
+    """
+    group, config = ProcessGroup(), recipe.config
+    group.check(config)
+    spare_cores = max(1, usable_cores() // processes - 1)
+    workers = min(group.workers(config), spare_cores) if config.workers is None else config.workers
+    share = {"trackers": [], "workers": workers, "batch_size": config.batch_size // processes}
+    quiet = replace(recipe, config=config.model_copy(update=share))
     with tempfile.TemporaryDirectory() as folder:
         session = Session(quiet, shard_set, group, Path(folder), StopRequests())
         benches = [StageBench(session, stage, seconds) for stage in recipe.stages if isinstance(stage, TrainingStage)]
         if not benches:
             raise UserError("This recipe has no stage that trains.")
         main = max(benches, key=lambda bench: bench.stage.epochs)
-        with explaining_failures(recipe, 1):
+        with explaining_failures(recipe, processes):
             loader = main.loader() if only != "model" else None
             model = main.model() if only != "loader" else None
             rates = {} if only else {bench.stage.name: bench.end_to_end() for bench in benches}
@@ -105,15 +112,16 @@ def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds:
     return {
         "stage": main.stage.name,
         "device": group.device.type,
-        "workers": group.workers(recipe.config),
+        "processes": processes,
+        "workers": workers,
         "loader_images_per_s": loader,
         "model_images_per_s": model,
         "end_to_end_images_per_s": rates.get(main.stage.name),
         "limit": limit,
-        "estimated_seconds": sum(_images(session, bench) / rates[bench.stage.name] for bench in benches)
+        "estimated_seconds": sum(_images(session, bench) / rates[bench.stage.name] for bench in benches) / processes
         if rates
         else None,
-        "advice": _advice(session, limit) if limit else [],
+        "advice": _advice(session, limit, spare_cores) if limit else [],
     }
 
 
@@ -127,14 +135,15 @@ def _images(session: Session, bench: StageBench) -> float:
     return stage.epochs * bench.plan.steps_per_epoch * session.config.batch_size + FORWARD_SHARE * evaluated
 
 
-def _advice(session: Session, limit: str) -> list[str]:
+def _advice(session: Session, limit: str, spare_cores: int) -> list[str]:
     config, on_gpu = session.config, session.group.device.type == "cuda"
     if limit == "loader":
         short_side = round(config.image_size * 10 / 7)
         options = {
-            f"Use more cores: workers={usable_cores() - 1}.": session.group.workers(config) < usable_cores() - 1,
+            f"Use more cores: workers={spare_cores}.": session.group.workers(config) < spare_cores,
             f"Shard again with --short-side {short_side}.": not 0 < session.data.train.record.short_side <= short_side,
             "If the set is on a network file system, copy it with --cache DIR.": True,
+            "Load faster for evaluation: preprocessing.resizer=torch.": config.preprocessing.resizer != "torch",
             "Decode on the GPU: gpu_decode=true.": on_gpu
             and not config.gpu_decode
             and config.augment.crop == "resized",

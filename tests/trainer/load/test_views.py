@@ -102,7 +102,7 @@ def test_the_manuals_pillow_code_follows_the_description(fit, shape, resizer):
     page = (ROOT / "docs" / "images.md").read_text()
     exec(page.split("```python\n")[1].split("```")[0], snippet := {})
     pixels, preprocessing = (
-        NOISE[: shape[0], : shape[1]],
+        NOISE[: shape[0], : shape[1]] // 2 + 64,
         Preprocessing(fit=fit, interpolation="bicubic", resizer=resizer),
     )
     description = json.loads(json.dumps(describe_preprocessing(32, preprocessing)))
