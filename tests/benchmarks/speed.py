@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
@@ -32,16 +33,16 @@ ENGINE_STEPS = 20
 SHARDED_PHOTOS = 1080  # enough for the job to outlast its start
 
 
-def first_stage(shard_set, folder, recipe, preset, *overrides):
+def last_stage(shard_set, folder, recipe, preset, *overrides):
     checked = load_recipe(recipe, shard_set.manifest, preset, overrides)
     session = Session(checked, shard_set, ProcessGroup(), folder, StopRequests())
     session.log.say = lambda message: None
-    return Training(session, checked.stages[0], None)
+    return Training(session, replace(checked.stages[-1], parent=None), None)
 
 
 def engine(cifar, top):
     """The engine's own loop, with a step of the bare one before each of its steps."""
-    training = first_stage(cifar, top, "ce", "cifar")
+    training = last_stage(cifar, top, "ce", "cifar")
     bare = peers.PlainLoop(training.config.model, 32, len(cifar.classes), torch.device("cpu"))
     ready, marks = (torch.randn(128, 3, 32, 32).to(memory_format=torch.channels_last), torch.zeros(128).long()), []
     batches = training.batches()
@@ -65,7 +66,7 @@ def engine(cifar, top):
 def fine_tuning(photos, top):
     def steps(precision):
         settings = ("pretrained=false", "image_size=98", "batch_size=32", f"precision={precision}")
-        training = first_stage(photos, top, "finetune", "photos", "model=vit_small_patch14_dinov2", *settings)
+        training = last_stage(photos, top, "finetune", "photos", *settings)
         updater = training.updater
         training.network.start_training(True)
         return some_batches((updater.update(step, views) for step, views in training.batches()), 1, 32)
@@ -77,7 +78,7 @@ def fine_tuning(photos, top):
 def samplers(photos, top):
     settings = ("model=cifar_resnet8", "batch_size=54", "epochs=999")
     contestants = {
-        f"loading for {recipe}": some_batches(first_stage(photos, top, recipe, "inat2018", *settings).batches(), 5, 54)
+        f"loading for {recipe}": some_batches(last_stage(photos, top, recipe, "inat2018", *settings).batches(), 5, 54)
         for recipe in ("class-balanced", "ce")
     }
     report(race(contestants), *contestants)

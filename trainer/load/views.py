@@ -91,5 +91,5 @@ def _by_pillow(pixels: np.ndarray, height: int, width: int, interpolation: str, 
 
 def _by_torch(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
     # Torch's vectorised antialiasing takes packed channels-last bytes; any other layout is three times slower.
-    packed = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+    packed = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     return F.interpolate(packed, (height, width), mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
