@@ -4,15 +4,23 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 def cache_folder() -> Path:
     """Where copies of remote sets and computed features are kept. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longtail"
+
+
+@cache
+def has_native_bf16() -> bool:
+    """Whether the processor multiplies bfloat16 itself, as x86 does from Zen 4 and Sapphire Rapids on."""
+    return CPU_INFO.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(CPU_INFO.read_text().split())
 
 
 def usable_cores() -> int:

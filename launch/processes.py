@@ -4,8 +4,9 @@ import logging
 import os
 import signal
 import socket
-import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from longtail.common.errors import UserError, require_extra, suggest
@@ -13,6 +14,7 @@ from longtail.common.machine import usable_cores
 from longtail.common.terminal import say
 
 CONFIGURATIONS = Path(__file__).parent / "accelerate"
+LAUNCHER_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def configuration(name: str) -> Path:
@@ -41,17 +43,36 @@ def launch(module: str, arguments: Sequence[str], processes: int, zero: int | No
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("OMP_NUM_THREADS", str(1 if gpus else max(1, usable_cores() // processes)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     flags = [*launcher_flags(processes, 1, zero), f"--main_process_port={port}"]
     try:
-        launch_command(launch_command_parser().parse_args([*flags, "-m", module, *arguments]))
+        with _process_restored():
+            os.environ.setdefault("OMP_NUM_THREADS", str(1 if gpus else max(1, usable_cores() // processes)))
+            launch_command(launch_command_parser().parse_args([*flags, "-m", module, *arguments]))
+    except SystemExit as end:  # the launcher's answer to a signal, once the processes have saved
+        if end.code == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise
     except ChildFailedError as error:  # a process that failed by itself has said why
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
                 say(f"error: Process {rank} was ended by {failure.signal_name()}. The same command continues the run.")
         return 1
     return 0
+
+
+@contextmanager
+def _process_restored() -> Iterator[None]:
+    """The launcher sets variables and signal handlers, which must not outlast it in a notebook."""
+    environment = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in LAUNCHER_SIGNALS}
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        for number, handler in handlers.items():
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)

@@ -50,7 +50,7 @@ class Resources:
 def batch_script(
     resources: Resources, module: str, arguments: Sequence[str], out: Path, done_file: str, has_secret: bool = False
 ) -> str:
-    """The job runs `python -m module arguments`, and requeues itself until `done_file` is in `out`.
+    """The job runs `python -m module arguments`, and requeues itself until it has written `done_file` in `out`.
 
     With `has_secret`, it takes the whole URL of its set from where `keep_secret` puts it.
     """
@@ -97,6 +97,7 @@ def batch_script(
         out=out.resolve(),
         own_log=LOG if logs_itself else None,
         done_file=done_file,
+        script=SCRIPT,
         stop_variable=JOB_STOP_VARIABLE,
         scratch_variable=SCRATCH_VARIABLE,
         secret_variable=SECRET_URL_VARIABLE,

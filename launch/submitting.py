@@ -14,10 +14,11 @@ from longtail.launch.running import COMPARER, TRAINER, study_arguments
 from longtail.trainer.compare.study import Study
 from longtail.trainer.distributed.stopping import STOP
 from longtail.trainer.engine import job as jobs
-from longtail.trainer.model.backbones import build_backbone
-from longtail.trainer.model.hub import fetch_weights
+from longtail.trainer.model.weights import initial_backbone
+from longtail.trainer.recipe.resolve import Recipe
 from longtail.trainer.report.pages import REPORT
-from longtail.trainer.run.folder import check_owner, claimed, identity
+from longtail.trainer.run.folder import check_owner, claimed
+from longtail.trainer.run.identity_file import identity
 from longtail.trainer.run.results import RESULTS, read_results, show_scores
 from longtail.trainer.settings.schema import Config
 
@@ -37,7 +38,7 @@ def submit_run(job: jobs.Job, out: Path, resources: slurm.Resources, dry_run: bo
         show_scores(read_results(out))
     else:
         slurm.require_sbatch()
-        _fetch_weights([config])
+        _fetch_weights([recipe])
         with claimed(out, recipe, manifest):
             _submit(script, job.data, out)
 
@@ -49,15 +50,15 @@ def submit_study(
 
     manifest, public = checked_manifest(data), without_secrets(data)
     runs = compare.check_study(study, manifest, out, resources.processes)
-    configs = [run.recipe.config for run in runs if run.recipe]
-    resources = _with_cpus(resources, configs, data, manifest)
+    recipes = [run.recipe for run in runs if run.recipe]
+    resources = _with_cpus(resources, [recipe.config for recipe in recipes], data, manifest)
     arguments = study_arguments(out.resolve(), public, cache)
     script = slurm.batch_script(resources, COMPARER, arguments, out, REPORT, has_secret=public != data)
     if dry_run:
         print(script, end="")
         return
     slurm.require_sbatch()
-    _fetch_weights(configs)
+    _fetch_weights(recipes)
     compare.begin_study(study, runs, out)
     _submit(script, data, out)
 
@@ -79,13 +80,12 @@ def _with_cpus(resources: slurm.Resources, configs: Sequence[Config], data: str,
     return replace(resources, cpus_per_node=cpus * resources.gpus_per_node)
 
 
-def _fetch_weights(configs: Sequence[Config]) -> None:
-    """Now, since compute nodes often have no network. A file of weights is loaded, to see that it fits."""
-    for config in {(config.model, config.pretrained): config for config in configs if config.pretrained}.values():
-        if config.pretrained is True:
-            fetch_weights(config.model)
-        else:
-            build_backbone(config.model, config.norm, config.image_size, config.pretrained)
+def _fetch_weights(recipes: Sequence[Recipe]) -> None:
+    """Fetch and check each set of weights before the job waits in line. Compute nodes often have no network."""
+    distinct = {(recipe.config.model, recipe.config.pretrained, recipe.config.start): recipe for recipe in recipes}
+    for (_, pretrained, start), recipe in distinct.items():
+        if pretrained or start:
+            initial_backbone(recipe.config, len(recipe.counts))
 
 
 def _submit(script: str, data: str, out: Path) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import longtail
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.detect import read_source
-from longtail.trainer.engine import job as jobs
 from longtail.trainer.result.predictor import Predictor
 from longtail.trainer.run.results import read_results
 from tests.samples import class_folders, photo_size
@@ -48,7 +48,7 @@ class Checks:
 
     def train(self, recipe, *overrides):
         out = self.folder / "-".join((recipe, *overrides))
-        jobs.train(jobs.Job(recipe, str(self.data), overrides=(*BASE, *overrides)), out)
+        longtail.train(recipe, *BASE, *overrides, data=self.data, out=out, processes=1)
         return out
 
     def agree(self, recipe, *options, tolerance=WEIGHTS_APART):

@@ -35,6 +35,7 @@ def submit(
     seeds: Seeds = 1,
     table: Table = None,
     vary: Vary = None,
+    split: Annotated[str | None, Option(help="The split to score. Choose settings on val. Default: test.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check everything and print the script.")] = False,
 ) -> None:
     """Run a recipe as a SLURM job that outlasts time limits and pre-emption. Several recipes make a comparison."""
@@ -56,11 +57,12 @@ def submit(
         zero,
         stage,
     )
-    recipes, overrides = split_words(words or ())
+    words = [*(words or ()), *([f"scored_split={split}"] if split else [])]
+    recipes, overrides = split_words(words)
     if len(recipes) == 1 and seeds == 1 and not table and not vary:
         submit_run(Job(recipes[0], data, preset, cache, tuple(overrides)), out, resources, dry_run)
     else:
-        submit_study(plan_study(words or (), table, vary or (), seeds, preset), data, cache, out, resources, dry_run)
+        submit_study(plan_study(words, table, vary or (), seeds, preset), data, cache, out, resources, dry_run)
 
 
 def accelerate_config(

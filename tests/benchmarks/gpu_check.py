@@ -22,12 +22,12 @@ from pathlib import Path
 
 import torch
 
+import longtail
 from longtail.common.files import read_json, write_json
 from longtail.common.machine import usable_cores
 from longtail.data_prep.shard_set import ShardSet
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.detect import read_source
-from longtail.trainer.engine import job as jobs
 from longtail.trainer.engine.bench import bench_recipe
 from longtail.trainer.recipe.resolve import load_recipe
 from longtail.trainer.run.results import read_results
@@ -64,7 +64,7 @@ def cifar(options, found, top):
     seconds = {}
     for recipe in ("ce", "ldam-drw"):
         started = time.perf_counter()
-        jobs.train(jobs.Job(recipe, options.data, "cifar", overrides=tuple(settings)), top / recipe)
+        longtail.train(recipe, *settings, data=options.data, out=top / recipe, preset="cifar", processes=1)
         seconds[recipe] = time.perf_counter() - started
         yield recipe, {"seconds": seconds[recipe], "top1": read_results(top / recipe)["top1"]}
     shard_set = ShardSet(options.data)

@@ -146,7 +146,8 @@ def test_a_copy_mends_itself(tiny_set, tmp_path, name):
     file.write_bytes(file.read_bytes()[:100])
     assert_whole(open_set(str(tiny_set), tmp_path), tiny_set)
     file.write_bytes(file.read_bytes()[::-1])
-    assert not (copy := open_set(str(tiny_set), tmp_path)).damaged_files()
+    copy = open_set(str(tiny_set), tmp_path)
+    assert not copy.damaged_files()
     assert_whole(copy, tiny_set)
 
 

@@ -4,6 +4,8 @@ import os
 import re
 
 import pytest
+import timm
+from safetensors.torch import save_file
 
 from longtail.data_prep.shard_set import ShardSet
 from longtail.launch import sizing, slurm
@@ -28,8 +30,9 @@ def sinfo(tmp_path, monkeypatch):
 
 
 def test_a_comparison_fetches_each_models_weights_once(cli, sinfo, tiny_set, tmp_path, monkeypatch):
-    fetched = []
-    monkeypatch.setattr("longtail.launch.submitting.fetch_weights", fetched.append)
+    fetched, file = [], tmp_path / "model.safetensors"
+    save_file(timm.create_model("test_resnet").state_dict(), file)
+    monkeypatch.setattr("longtail.trainer.model.weights.fetch_weights", lambda model: fetched.append(model) or file)
     words = ("ce", "drw", "model=timm/test_resnet.r160_in1k", "pretrained=true", "batch_size=8", "image_size=32")
     cli("submit", *words, "--data", tiny_set, "--out", tmp_path / "all", *NODE, "--cpus-per-node=2")
     assert fetched == ["timm/test_resnet.r160_in1k"]

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
-from longtail.common.machine import usable_cores
+from longtail.common.machine import has_native_bf16, usable_cores
 from longtail.trainer.distributed import zero
 from longtail.trainer.distributed.hosts import reachable_interface
 from longtail.trainer.load.loader import MAX_WORKERS
@@ -26,6 +27,8 @@ from longtail.trainer.settings.schema import Config
 Result = TypeVar("Result")
 PATIENCE = timedelta(hours=6)  # one node may still be staging the set; a dead process is noticed at once
 SYNC_BN_BELOW = 16
+# Families of large matrix products. EfficientNet and MobileNet, which are mostly depthwise, gain nothing.
+FASTER_IN_CPU_BF16 = re.compile(r"timm/(vit_|deit|swin_|convnext_|resnet\d)")
 _JOINING = threading.Lock()
 
 
@@ -58,6 +61,12 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+def _gains_from_cpu_bf16(config: Config) -> bool:
+    """Only when tuning. A network trained from scratch on a CPU is small, and stays exactly repeatable in fp32."""
+    is_tuned = bool(config.pretrained or config.start) and FASTER_IN_CPU_BF16.match(config.model) is not None
+    return is_tuned and has_native_bf16() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 class ProcessGroup:
     """The group of processes that this one was launched in. It may be made again for each run, on any thread."""
 
@@ -75,6 +84,7 @@ class ProcessGroup:
         is_sharded = self.accelerator.distributed_type == "DEEPSPEED"
         self.zero_stage: int | None = self.accelerator.deepspeed_plugin.zero_stage if is_sharded else None
         self._check_joined(os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true")
+        self.keeps_cpu_fp32 = False  # set for a run of format 1, to which `precision=auto` meant fp32 on any CPU
         torch.backends.cudnn.benchmark = True
         if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, whatever a container's quota
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
@@ -121,7 +131,7 @@ class ProcessGroup:
         if (from_launcher := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
             return str(from_launcher)
         if self.device.type != "cuda":
-            return "fp32"
+            return "bf16" if not self.keeps_cpu_fp32 and _gains_from_cpu_bf16(config) else "fp32"
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return "bf16"
         return "fp16" if self.zero_stage is None and not config.cuda_graphs else "fp32"
