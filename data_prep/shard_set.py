@@ -20,7 +20,8 @@ MAX_OPEN_SHARDS = max(16, os.sysconf("SC_OPEN_MAX") // 8)
 
 def damaged(path: Path) -> UserError:
     return UserError(
-        f"{path} is damaged or missing. Copy it again, or mend it with the `longtail shard` command that made it."
+        f"{path} is damaged or missing. Copy it again, or mend it with the `longtail shard` command that made it. "
+        "If it is in a cache, delete it: the same command fetches it again."
     )
 
 

@@ -34,7 +34,8 @@ _SIGN = np.random.RandomState(1).choice([-1.0, 1.0], _SIDE**2)
 _ONES = np.unpackbits(np.arange(1 << 16, dtype=np.uint16)[:, None].view(np.uint8), axis=1).sum(1, dtype=np.uint8)
 _THUMBNAIL_TABLES, _DETAIL_TABLES = 8, 12
 _NEIGHBOURS = 3
-_PAIRS_AT_ONCE = 1 << 16
+_ROW_BITS = 26
+_AT_ONCE = 1 << 14  # rows, few enough to stay in the processor's cache
 
 
 def _blur(sigma: float) -> np.ndarray:
@@ -72,12 +73,13 @@ def seen_among(query: np.ndarray, known: np.ndarray) -> np.ndarray:
     if not len(query) or not len(known):
         return seen
     for query_keys, known_keys in zip(_keys(query), _keys(known), strict=True):
-        order = np.argsort(known_keys, kind="stable")
-        places = np.searchsorted(known_keys[order], query_keys)
+        (known_keys, order), (query_keys, query_order) = sort_keys(known_keys), sort_keys(query_keys)
+        places = np.searchsorted(known_keys, query_keys)
         for shift in range(-_NEIGHBOURS, _NEIGHBOURS):
-            others = order[(places + shift).clip(0, len(known) - 1)]
-            rows = np.flatnonzero(~seen & _are_near(query_keys, known_keys[others]))
-            seen[rows] = _match(query, rows, known, others[rows])
+            others = (places + shift).clip(0, len(known) - 1)
+            wanted = ~seen[query_order] & _are_near(query_keys, known_keys[others])
+            rows = query_order[wanted]
+            seen[rows] = _match(query, rows, known, order[others[wanted]])
     return seen
 
 
@@ -86,8 +88,7 @@ def copies(signatures: np.ndarray) -> np.ndarray:
     records = records_of(signatures)
     pairs = np.empty(0, np.int64)
     for keys in _keys(records):
-        order = np.argsort(keys, kind="stable")
-        keys = keys[order]
+        keys, order = sort_keys(keys)
         for shift in range(1, _NEIGHBOURS + 1):
             places = np.flatnonzero(_are_near(keys[:-shift], keys[shift:]))
             first, second = order[places], order[places + shift]
@@ -104,10 +105,18 @@ def differing_bits(detail: np.ndarray, other: np.ndarray) -> np.ndarray:
     return _ONES[(detail ^ other).reshape(-1, 2 * _BITS // 8).view(np.uint16)].sum(1, dtype=np.uint8)
 
 
+def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Keys of up to 38 bits in order, and their rows. Sorting both as one number is far quicker than argsort."""
+    if len(keys) > 1 << _ROW_BITS:
+        return np.sort(keys), np.argsort(keys, kind="stable")
+    packed = np.sort(keys.astype(np.uint64) << np.uint64(_ROW_BITS) | np.arange(len(keys), dtype=np.uint64))
+    return packed >> np.uint64(_ROW_BITS), (packed & np.uint64((1 << _ROW_BITS) - 1)).astype(np.intp)
+
+
 def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
     """Locality-sensitive hashing: sorted by any one of these keys, copies are likely to lie side by side.
 
-    A key is a bucket above 16 bits of brightness. Only the nearest few rows are compared, so the time is that of
+    A key is 24 bits of bucket above 14 bits of brightness. Only the nearest few rows are compared, so the time is that of
     sorting, however alike the images are.
     """
     random = np.random.RandomState(0)
@@ -115,9 +124,12 @@ def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
 
     def key(columns: np.ndarray) -> np.ndarray:
         bucket = np.zeros(len(records), np.uint64)
-        for column in columns:
-            bucket = (bucket ^ bucket >> np.uint64(29) ^ column) * np.uint64(0x9E3779B97F4A7C15)
-        return bucket >> np.uint64(16) << np.uint64(16) | brightness
+        for start in range(0, len(records), _AT_ONCE):
+            part = bucket[start : start + _AT_ONCE]
+            for column in columns[:, start : start + _AT_ONCE]:
+                part ^= part >> np.uint64(29) ^ column
+                part *= np.uint64(0x9E3779B97F4A7C15)
+        return bucket >> np.uint64(40) << np.uint64(14) | brightness
 
     yield key(records.view(np.uint64).reshape(len(records), SIGNATURE_BYTES // 8).T)
     ninths = records["grey"].reshape(-1, 3, 2, 3, 2).sum((2, 4), dtype=np.uint16).reshape(-1, 9).T.copy()
@@ -134,29 +146,35 @@ def _are_near(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def _match(records: np.ndarray, rows: np.ndarray, others: np.ndarray, other_rows: np.ndarray) -> np.ndarray:
     same = np.zeros(len(rows), bool)
-    for start in range(0, len(rows), _PAIRS_AT_ONCE):
-        part = slice(start, start + _PAIRS_AT_ONCE)
-        same[part] = _are_one_image(records[rows[part]], others[other_rows[part]])
+    for start in range(0, len(rows), _AT_ONCE):
+        one, other = records.take(rows[start : start + _AT_ONCE]), others.take(other_rows[start : start + _AT_ONCE])
+        alike = np.flatnonzero(_details_agree(one, other))
+        same[start + alike] = _thumbnails_agree(one.take(alike), other.take(alike))
     return same
 
 
-def _are_one_image(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The limits are a little above the errors that resizing and JPEG leave in real photos."""
-    side, subject_side = (np.minimum(one[name], other[name]).clip(1) for name in ("side", "subject_side"))
-    # Under 16 pixels, resizing changes an image more than one digit differs from the next.
-    resized = (one["side"] != other["side"]) & (side >= 16)
-
-    grey = one["grey"].astype(np.float32)
-    error = np.abs(grey - other["grey"])
-    limit = 1 + np.minimum(grey.std(1), 40) * (0.02 + resized * 2 / side)
-    same = ((error**2).mean(1) <= limit**2) & (error.max(1) <= 3 * limit)
-    same &= np.abs(one["colour"].astype(np.int16) - other["colour"]).max(1) <= 2 + limit
-
-    # More bits flip where detail is faint or has few pixels. Without a plain background, the thumbnail says enough.
+# The limits of the next two are a little above the errors that resizing and JPEG leave in real photos.
+def _details_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """More bits flip where detail is faint or has few pixels. Without a plain background, thumbnails say enough."""
+    side, resized = _smaller_side(one, other)
+    subject_side = np.minimum(one["subject_side"], other["subject_side"]).clip(1)
     faintness = 500 / np.maximum(one["strength"][:, 1], other["strength"][:, 1]).clip(1)
     smallness = np.minimum(np.where(resized, 600, 200) / subject_side, np.where(subject_side < side / 2, 9, 24))
-    flips = differing_bits(one["detail"], other["detail"])
-    return same & (flips <= 5 + faintness + smallness + 10 * (subject_side / side) ** 2)
+    return differing_bits(one["detail"], other["detail"]) <= 5 + faintness + smallness + 10 * (subject_side / side) ** 2
+
+
+def _thumbnails_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    side, resized = _smaller_side(one, other)
+    grey = one["grey"].astype(np.float32)
+    error, colour_error = np.abs(grey - other["grey"]), np.abs(one["colour"].astype(np.int16) - other["colour"])
+    limit = 1 + np.minimum(grey.std(1), 40) * (0.02 + resized * 2 / side)
+    return ((error**2).mean(1) <= limit**2) & (error.max(1) <= 3 * limit) & (colour_error.max(1) <= 2 + limit)
+
+
+def _smaller_side(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """And whether to allow for resizing. Under 16 pixels, that changes more than tells one digit from the next."""
+    side = np.minimum(one["side"], other["side"]).clip(1)
+    return side, (one["side"] != other["side"]) & (side >= 16)
 
 
 def _thumbnail(pixels: np.ndarray, box: tuple[float, float, float, float]) -> np.ndarray:

@@ -16,6 +16,15 @@ from longtail.data_prep.images import RegularImage
 from longtail.data_prep.manifest import INDEX_ROW, JPEG, StoredFile
 
 BLOCK = tarfile.BLOCKSIZE
+_BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
+_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
+
+
+def member_header(name: str, size: int) -> bytes:
+    """What `tarfile` writes for a short name, in a tenth of its time: an image has three, and may be written twice."""
+    name_field, size_field = name.encode(), b"%011o" % size
+    checksum = b"%06o" % (_BLANK_SUM + sum(name_field) + sum(size_field))
+    return b"".join((name_field, _BLANK[len(name_field) : 124], size_field, _BLANK[135:148], checksum, _BLANK[154:]))
 
 
 class TarWriter:
@@ -42,9 +51,7 @@ class TarWriter:
         self._member(f"{key:09d}.json", json.dumps({"source": source}).encode())
 
     def _member(self, name: str, data: bytes) -> None:
-        header = tarfile.TarInfo(name)
-        header.size = len(data)
-        self.write(b"".join((header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % BLOCK))))
+        self.write(b"".join((member_header(name, len(data)), data, bytes(-len(data) % BLOCK))))
 
     def write(self, blocks: bytes) -> None:
         self._sha256.update(blocks)

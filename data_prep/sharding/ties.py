@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from longtail.data_prep.signatures import copies, differing_bits, records_of
+from longtail.data_prep.signatures import copies, differing_bits, records_of, sort_keys
 
 BURST_GAP = 10  # seconds from one frame to the next
 MOST_FRAMES_A_SECOND = 30  # more than this share a time only when the camera's clock was not running
@@ -13,7 +13,7 @@ MOST_LOOK_ALIKES = 30
 _MOST_THUMBNAIL_DISTANCE = 0.3  # relative to the thumbnails' contrast
 _MOST_DIFFERING_BITS = 36
 _TABLES, _NEIGHBOURS, _KEY_BITS = 12, 2, 24
-_ROWS_AT_ONCE = 1 << 16
+_ROWS_AT_ONCE = 1 << 14
 
 
 def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, seconds: np.ndarray) -> np.ndarray:
@@ -80,13 +80,14 @@ def _look_alikes(labels: np.ndarray, signatures: np.ndarray) -> Iterator[np.ndar
     random = np.random.RandomState(0)
     for _ in range(_TABLES):
         planes = np.array([random.permutation(36) % 2 * 2 - 1 for _ in range(_KEY_BITS)], np.float32)
-        keys = labels.astype(np.int64)
-        for byte in np.packbits(thumbnails @ planes.T > 0, axis=1).T:
-            keys = keys << 8 | byte
-        order = usable[np.argsort(keys[usable], kind="stable")]
+        keys = labels.astype(np.int64) % (1 << 14) << _KEY_BITS
+        for start in range(0, len(keys), _ROWS_AT_ONCE):
+            sides = np.packbits(thumbnails[start : start + _ROWS_AT_ONCE] @ planes.T > 0, axis=1)
+            keys[start : start + _ROWS_AT_ONCE] |= sides @ [1 << 16, 1 << 8, 1]
+        order = usable[sort_keys(keys[usable])[1]]
         for start in range(0, len(order), _ROWS_AT_ONCE):
             rows = order[start : start + _ROWS_AT_ONCE + _NEIGHBOURS]
-            bits = detail[rows]
+            bits = detail.take(rows, axis=0)
             for shift in range(1, _NEIGHBOURS + 1):
                 near = differing_bits(bits[:-shift], bits[shift:]) <= _MOST_DIFFERING_BITS
                 first, second = rows[:-shift][near], rows[shift:][near]
