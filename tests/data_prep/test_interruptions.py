@@ -181,7 +181,7 @@ def test_mending_keeps_a_holdout_that_was_chosen_by_other_rules(cli, tmp_path, m
 
 def test_a_write_that_fails_leaves_the_set_intact(cli, tmp_path):
     out = tmp_path / "set"
-    cli("shard", fill(tmp_path / "in", {"a": 2, "b": 2}), "--out", out)
+    cli("shard", fill(tmp_path / "in", {"ant": 2, "bee": 2}), "--out", out)
     before = contents(out)
     command = ["shard", fill(tmp_path / "more", COUNTS), "--out", out, "--split", "test"]
     full = run_process(
