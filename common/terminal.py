@@ -2,8 +2,10 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
@@ -14,6 +16,8 @@ from rich.text import Text
 from longtail.common.errors import UserError
 
 PIPE_WIDTH = 10_000  # nothing is wrapped or cut short in a file
+FIRST_LINE_AFTER = 10  # seconds of work, where progress is logged in lines
+SECONDS_BETWEEN_LINES = 60
 
 
 def printable(text: str) -> str:
@@ -42,17 +46,40 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_col
     Console(width=None if sys.stdout.isatty() else PIPE_WIDTH).print(table)
 
 
+def _count_and_rate(done: float, total: float | None, rate: float | None) -> str:
+    count = f"{min(done, total):,.0f}/{total:,.0f}" if total else f"{done:,.0f}"
+    return f"{count} images, {rate:,.{0 if rate >= 10 else 1}f}/s" if rate else f"{count} images"
+
+
 class _CountAndRate(ProgressColumn):
     def render(self, task: Task) -> Text:
-        rate = f", {task.speed:,.0f}/s" if task.speed else ""
-        return Text(f"{task.completed:,.0f}/{task.total:,.0f} images{rate}")
+        return Text(_count_and_rate(task.completed, task.total, task.speed))
+
+
+class _ProgressLines:
+    """Progress for a log file or a pipe. Short work says nothing."""
+
+    def __init__(self, title: str, total: int | None, done: int) -> None:
+        self.title, self.total, self.done, self._done_before = title, total, done, done
+        self._started = time.monotonic()
+        self._due = self._started + FIRST_LINE_AFTER
+
+    def __call__(self, count: int) -> None:
+        self.done += count
+        if (now := time.monotonic()) >= self._due and count:
+            self._due = now + SECONDS_BETWEEN_LINES
+            rate = (self.done - self._done_before) / (now - self._started)
+            line = f"{self.title}: {_count_and_rate(self.done, self.total, rate)}"
+            if self.total:
+                line += f", {timedelta(seconds=round(max(0, self.total - self.done) / rate))} left"
+            say(line)
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0, visible: bool = True) -> Iterator[Callable[[int], None]]:
-    """A bar of images, with rate and time left, on a terminal only. Yields the function that advances it."""
+def progress(title: str, total: int | None, done: int = 0, visible: bool = True) -> Iterator[Callable[[int], None]]:
+    """Images done, rate and time left: a bar on a terminal, else a line a minute. Yields what advances it."""
     if not (visible and sys.stderr.isatty()):
-        yield lambda count: None
+        yield _ProgressLines(title, total, done) if visible else lambda count: None
         return
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), _CountAndRate(), TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:

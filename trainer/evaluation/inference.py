@@ -9,9 +9,52 @@ from torch import Tensor
 
 from longtail.common.terminal import progress
 from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.load.transfer import to_device
 
 ROWS_PER_EXCHANGE = 8192
 Batches = Callable[[Iterable[np.ndarray]], Generator[Tensor]]
+
+
+class SharedResult:
+    """One value for each of `count` images, in a single tensor. Each is put in by one process."""
+
+    def __init__(self, count: int, group: ProcessGroup) -> None:
+        self.count, self.group = count, group
+        self._values: Tensor | None = None
+
+    def put(self, rows: np.ndarray, values: Tensor) -> None:
+        """Copies `values`: a ViT's features are a view that would keep all its tokens alive."""
+        if self._values is None:
+            self._values = values.new_zeros(self.count, *values.shape[1:], device=self.group.device)
+        self._values[to_device(rows, self.group.device)] = values.to(self.group.device)
+
+    def take(self, rows: np.ndarray) -> Tensor:
+        assert self._values is not None
+        return self._values[to_device(rows, self.group.device)]
+
+    def joined(self) -> Tensor:
+        """What all the processes have put in. Every process calls this, once."""
+        group, values = self.group, self._values
+        shape, dtype = next(filter(None, group.gather(None if values is None else (values.shape, values.dtype))))
+        values = torch.zeros(shape, dtype=dtype, device=group.device) if values is None else values
+        for rows in values.split(ROWS_PER_EXCHANGE) if group.size > 1 else ():
+            rows.copy_(group.sum_on_device(rows))  # each row is zero in all processes but one
+        return values
+
+
+def local_batches(
+    batches: Batches, rows: np.ndarray, batch_size: int, group: ProcessGroup, may_stop: Callable[[], object], title: str
+) -> Generator[tuple[np.ndarray, Tensor]]:
+    """This process's share of `rows`, batch by batch, each with its inputs. All call `may_stop` equally often."""
+    local = rows[group.slice_of(len(rows))]
+    requests = [local[start : start + batch_size] for start in range(0, len(local), batch_size)]
+    with closing(batches(requests)) as inputs, progress(title, len(rows), visible=group.is_main) as advance:
+        pending = zip(requests, inputs, strict=True)
+        for _ in range(0, len(rows), batch_size * group.size):
+            may_stop()
+            if batch := next(pending, None):
+                yield batch
+                advance(len(batch[0]) * group.size)
 
 
 @torch.no_grad()
@@ -24,21 +67,9 @@ def infer(
     may_stop: Callable[[], object] = lambda: None,
     title: str = "Evaluating",
 ) -> Tensor:
-    """`compute` of each of `count` rows, in order, on every process's device. All call `may_stop` equally often."""
-    local = np.arange(count)[group.slice_of(count)]
-    requests = [local[start : start + batch_size] for start in range(0, len(local), batch_size)]
-    result, pending = None, iter(requests)
-    with closing(batches(requests)) as inputs, progress(title, count, visible=group.is_main) as advance:
-        for _ in range(0, count, batch_size * group.size):
-            may_stop()
-            if (batch := next(inputs, None)) is not None:
-                # Copied out at once: a ViT's features are a view that would keep all its tokens alive.
-                values, first = compute(batch), int(next(pending)[0])
-                result = values.new_zeros(count, *values.shape[1:]) if result is None else result
-                result[first : first + len(values)] = values
-                advance(len(values) * group.size)
-    shape, dtype = next(filter(None, group.gather(None if result is None else (result.shape, result.dtype))))
-    result = torch.zeros(shape, dtype=dtype, device=group.device) if result is None else result
-    for rows in result.split(ROWS_PER_EXCHANGE) if group.size > 1 else ():
-        rows.copy_(group.sum_on_device(rows))  # each row is zero in all processes but one
-    return result
+    """`compute` of each of `count` rows, in order, on every process's device."""
+    result = SharedResult(count, group)
+    with closing(local_batches(batches, np.arange(count), batch_size, group, may_stop, title)) as own:
+        for rows, inputs in own:
+            result.put(rows, compute(inputs))
+    return result.joined()
