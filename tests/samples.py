@@ -3,6 +3,7 @@
 import csv
 import io
 import tarfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,13 @@ def write_tar(path, members):
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+def write_zip(path, members, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
     return path
 
 

@@ -1,76 +1,175 @@
-"""JSON annotations: COCO style, and BagofTricks-LT's."""
+"""JSON and JSON Lines as a table: COCO style, BagofTricks-LT's, or plain records."""
 
 import json
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from longtail.common.errors import UserError
-from longtail.data_prep.manifest import Reject
-from longtail.data_prep.sources.catalog import Catalog, Entry, Origin, without_repeats
-from longtail.data_prep.sources.label_files import class_id, clean_path, read_text
+from longtail.data_prep.sources.folders import is_image_name
+from longtail.data_prep.sources.label_files import JSON_LINES_SUFFIXES, MAX_CLASS_ID, as_integer, class_id, decode
+from longtail.data_prep.sources.sheets import cell_text
+from longtail.data_prep.sources.tables import SEVERAL, NoLabels, Table, check_cells
+from longtail.data_prep.sources.wording import quoted
+from longtail.data_prep.sources.words import split_names_among
 
-# Dropping the other fields as they are parsed halves the memory that iNaturalist's file needs.
-USED_FIELDS = (
-    "images",
-    "annotations",
-    "categories",
-    "num_classes",
-    "id",
-    "file_name",
-    "fpath",
-    "image_id",
-    "category_id",
-    "name",
-)
+MAX_FIELD_DEPTH = 4
+_GEOMETRY = ("segmentation", "bbox", "keypoints")  # most of a COCO file, and of no use here
+
+Record = dict[str, Any]
 
 
-def load_json(file: Path) -> Any:
+def parse_json(name: str, text: str) -> Any:
     try:
-        return json.loads(read_text(file), object_hook=lambda item: {k: item[k] for k in USED_FIELDS if k in item})
+        return json.loads(text, object_pairs_hook=_record)
     except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}") from None
+        raise UserError(f"{name} is not valid JSON: {error}") from None
     except RecursionError:
-        raise UserError(f"{file} is nested too deeply to be an annotation file.") from None
+        raise UserError(f"{name} is nested too deeply to be a label file.") from None
 
 
-def read_annotations(file: Path, origin: Origin, split: str | None = None) -> Catalog:
-    document = load_json(file)
-    if not isinstance(document, dict) or "annotations" not in document:
-        raise UserError(f"{file} has no 'annotations'. Expected COCO-style or BagofTricks-LT JSON.")
-    paths: dict[str, str] = {}
-    for place, (image_id, name) in _records(file, document.get("images", []), "images", "id", "file_name"):
-        if paths.setdefault(str(image_id), clean_path(str(name))) != clean_path(str(name)):
-            raise UserError(f"{file}, {place}: the id {image_id} is already that of {paths[str(image_id)]}.")
-
-    def rows() -> Iterator[tuple[str, Entry]]:
-        image_field = "image_id" if paths else "fpath"
-        for place, (image, label) in _records(file, document["annotations"], "annotations", image_field, "category_id"):
-            if paths and str(image) not in paths:
-                raise UserError(f"{file}, {place}: no image has the id {image}.")
-            path = paths[str(image)] if paths else clean_path(str(image))
-            yield place, Entry(path, class_id(label, f"{file}, {place}"), split, origin)
-
-    entries = without_repeats(file, rows())
-    names = category_names(file, document.get("categories", []))
-    if "num_classes" in document:
-        names = {i: str(i) for i in range(class_id(document["num_classes"], f"{file}, num_classes"))} | names
-    if names and (stray := next((entry for entry in entries if entry.label not in names), None)):
-        raise UserError(f"{file}: {stray.source} has category_id {stray.label}, which is not among its classes.")
-    unlabelled = sorted(set(paths.values()) - {entry.source for entry in entries})
-    return Catalog(entries, names, rejected=[Reject(source=path, reason="has no annotation") for path in unlabelled])
+def _record(pairs: list[tuple[str, Any]]) -> Record:
+    record: Record = {}
+    for key, value in pairs:
+        if key not in _GEOMETRY and (earlier := record.setdefault(key, value)) is not value and earlier != value:
+            raise ValueError(f"one object gives {quoted(key)} two values.")
+    return record
 
 
-def category_names(file: Path, categories: object) -> dict[int, str]:
-    records = _records(file, categories, "categories", "id", "name")
-    return {class_id(label, f"{file}, {place}"): str(name) for place, (label, name) in records}
+def json_table(name: str, data: bytes) -> Table:
+    text = decode(name, data)
+    first_line, _, rest = text.lstrip().partition("\n")
+    if name.lower().endswith(JSON_LINES_SUFFIXES) or (first_line.rstrip().endswith("}") and rest.lstrip()[:1] == "{"):
+        lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+        records = (parse_json(f"{name}, line {number}", line) for number, line in lines.items())
+        return records_table(name, records, list(lines), "line {}")
+    document = parse_json(name, text)
+    del text, rest, first_line
+    if isinstance(document, dict) and "annotations" in document and ("images" in document or _has_ids(document)):
+        return _annotations_table(name, document)
+    found = list(_records_in(name, document))
+    return records_table(name, found, range(1, len(found) + 1), "record {}")
 
 
-def _records(file: Path, records: object, title: str, *fields: str) -> Iterator[tuple[str, list[Any]]]:
+def records_table(name: str, records: Iterable[Any], numbers: Sequence[object], unit: str) -> Table:
+    """A column for each field. A nested field is titled `outer.inner`, and the items of a list have no titles."""
+    if not numbers:
+        raise NoLabels(f"{name} lists no images.")
+    columns: dict[str | int, list[str]] = {}
+    for row, record in enumerate(records):
+        fields: Iterable[tuple[str | int, Any]]
+        if isinstance(record, dict):
+            fields = _flattened(record, "", MAX_FIELD_DEPTH)
+        else:
+            fields = enumerate(record if isinstance(record, list) else [record])
+        for key, value in fields:
+            if key not in columns:
+                check_cells(name, (len(columns) + 1) * len(numbers))
+                columns[key] = [""] * len(numbers)
+            columns[key][row] = value.strip() if isinstance(value, str) else field_text(value)
+    return Table(name, [key if isinstance(key, str) else "" for key in columns], list(columns.values()), numbers, unit)
+
+
+def field_text(value: Any) -> str:
+    if isinstance(value, list):
+        return SEVERAL.join(cell_text(item) for item in value if not isinstance(item, list | dict))
+    return "" if isinstance(value, dict | bytes) else cell_text(value)
+
+
+def _flattened(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict) and depth:
+            yield from _flattened(value, f"{prefix}{key}.", depth - 1)
+        else:
+            yield prefix + key, value
+
+
+def _records_in(name: str, document: Any) -> Iterator[Any]:
+    """The records of a list, of a list in an object, or of an object keyed by split, by class or by image."""
+    if isinstance(document, list):
+        yield from document
+        return
+    if not isinstance(document, dict):
+        raise NoLabels(f"{name} holds neither a list nor an object.")
+    lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
+    splits = split_names_among(lists)
+    if len(splits) > 1 and 2 * len(splits) >= len(lists):
+        for key, split in splits.items():
+            for record in lists[key]:
+                yield [*record, split] if isinstance(record, list) else _as_record(record, "path") | {"split": split}
+    elif any(map(is_image_name, document)) or not lists:
+        if len(document) == 1 and isinstance(inner := next(iter(document.values())), dict):
+            document = inner
+        yield from ({"path": key} | _as_record(value, "label") for key, value in document.items())
+    elif len(lists) > 1 and all(isinstance(items[0], str) for items in lists.values()):
+        yield from ({"path": path, "label": label} for label, paths in lists.items() for path in paths)
+    else:
+        yield from max(lists.values(), key=lambda items: (isinstance(items[0], dict | list), len(items)))
+
+
+def _as_record(value: Any, key: str) -> Record:
+    return value if isinstance(value, dict) else {key: value}
+
+
+def _has_ids(document: Record) -> bool:
+    annotations = document["annotations"]
+    first = annotations[0] if isinstance(annotations, list) and annotations else None
+    return "num_classes" in document or "categories" in document or (isinstance(first, dict) and "fpath" in first)
+
+
+def _annotations_table(name: str, document: Record) -> Table:
+    """A row for each annotation, with the fields of its image, and one for each image that has none."""
+    images: dict[str, Record] = {}
+    for at, image in _checked(name, document.get("images", []), "images", "id"):
+        if images.setdefault(_id(image["id"]), image).get("file_name") != image.get("file_name"):
+            raise UserError(f"{name}, images[{at}]: the id {quoted(image['id'])} is already another image's.")
+    link = "image_id" if images else "fpath"
+    records, numbers = [], []
+    for at, annotation in _checked(name, document["annotations"], "annotations", link, "category_id"):
+        if images and _id(annotation[link]) not in images:
+            raise UserError(f"{name}, annotations[{at}]: no image has the id {quoted(annotation[link])}.")
+        annotation.pop("id", None)
+        records.append((images.get(_id(annotation[link]), {}), annotation))
+        numbers.append(f"annotations[{at}]")
+    annotated = {_id(annotation[link]) for _, annotation in records}
+    for at, (key, image) in enumerate(images.items()):
+        if key not in annotated:
+            records.append((image, {"category_id": None}))
+            numbers.append(f"images[{at}]")
+
+    table = records_table(name, (image | annotation for image, annotation in records), numbers, "{}")
+    label = table.roles["label"] = table.titles.index("category_id")
+    if path := table.titled("filename", "fpath"):
+        table.roles["path"] = path[0]
+    categories = {
+        _id(c["id"]): str(c["name"])
+        for _, c in _checked(name, document.get("categories", []), "categories", "id", "name")
+    }
+    if all(key.isdecimal() and int(key) <= MAX_CLASS_ID for key in categories):
+        count = class_id(document.get("num_classes", 0), f"{name}, num_classes")
+        table.class_names[label] = {i: str(i) for i in range(count)} | {int(k): v for k, v in categories.items()}
+    else:  # ids such as `n01440764` cannot be the set's own
+        table.columns[label] = [categories.get(_id(cell), cell) for cell in table.columns[label]]
+    return table
+
+
+def category_names(name: str, categories: object) -> dict[int, str]:
+    records = _checked(name, categories, "categories", "id", "name")
+    return {class_id(record["id"], f"{name}, categories[{at}]"): str(record["name"]) for at, record in records}
+
+
+def _id(value: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    if isinstance(value, int):
+        return str(value)
+    text = cell_text(value)
+    return text if text.startswith("0") or (number := as_integer(text)) is None else str(number)
+
+
+def _checked(name: str, records: object, title: str, *fields: str) -> Iterator[tuple[int, Record]]:
     if not isinstance(records, list):
-        raise UserError(f"{file}: '{title}' must be a list.")
-    for position, record in enumerate(records):
+        raise UserError(f"{name}: '{title}' must be a list.")
+    for at, record in enumerate(records):
         for field in fields:
             if not isinstance(record, dict) or record.get(field) is None:
-                raise UserError(f"{file}: {title}[{position}] has no '{field}'.")
-        yield f"{title}[{position}]", [record[field] for field in fields]
+                raise UserError(f"{name}: {title}[{at}] has no '{field}'.")
+        yield at, record

@@ -1,24 +1,35 @@
-"""Images read from tar archives in one pass. Nothing is ever unpacked, so a member's name is only a name."""
+"""Images read from tar and zip archives. Nothing is ever unpacked, so a member's name is only a name."""
 
 import gzip
+import lzma
+import posixpath
 import tarfile
+import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from longtail.common.errors import UserError
 from longtail.data_prep.images import MAX_FILE_BYTES, BadImage
 from longtail.data_prep.sources.catalog import Item, Origin, file_stamp, item_of_bytes
 
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
+MAX_MEMBERS = 20_000_000
+MAX_RATIO = 100  # images hardly compress, and label files 5 to 30 times
+SMALL_ARCHIVE_BYTES = 64 << 20
+MAX_HEADER_BYTES = 1 << 20
+TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB"
+
 Member = tuple[tarfile.TarInfo, Callable[[], bytes]]
 
 
 class Archive(Origin):
-    """`key` gives the part that a listed path and the archive's own name for it have in common."""
+    """A tar, read in one pass. `key` gives the part that a listed path and the tar's own name for it have in common."""
 
     def __init__(self, path: Path, key: Callable[[str], str], nested: bool = False) -> None:
         self.path, self.key, self.nested = path, key, nested
@@ -33,33 +44,97 @@ class Archive(Origin):
             wanted[self.key(source)].append(position)
         for member, read in members(self.path, self.nested):
             if positions := wanted.pop(self.key(member.name), None):
-                if member.size > MAX_FILE_BYTES:
-                    yield from (
-                        Item(position, partial(_refuse, "larger than the limit of 1 GiB")) for position in positions
-                    )
+                if member.size > MAX_FILE_BYTES or not member.isfile():
+                    reason = TOO_LARGE if member.isfile() else "a link, which is not followed inside an archive"
+                    yield from (refused_item(position, reason) for position in positions)
                 else:
                     data = read()
                     yield from (item_of_bytes(position, data) for position in positions)
         for positions in wanted.values():
-            yield from (Item(position, partial(_refuse, f"not in {self.path.name}")) for position in positions)
+            yield from (refused_item(position, f"not in {self.path.name}") for position in positions)
+
+
+class Zip(Origin):
+    def __init__(self, path: Path) -> None:
+        self.path, self._stamp = path, file_stamp(path)
+        try:
+            with _naming(path):
+                self._zip = zipfile.ZipFile(path, metadata_encoding="utf-8")
+        except UnicodeDecodeError:
+            raise UserError(f"The names in {path} are not UTF-8. Unpack it, and shard the folder.") from None
+        files = [file for file in self._zip.infolist() if not file.filename.endswith(("/", "\\"))]
+        _check_limits(path, path.stat().st_size, len(files), sum(file.file_size for file in files))
+        # Only for these two methods does zipfile stop at a member's declared size.
+        if any(file.flag_bits & 1 or file.compress_type not in (0, zipfile.ZIP_DEFLATED) for file in files):
+            raise UserError(f"{path} has a password or an unusual compression. Unpack it, and shard the folder.")
+        self._files = files
+        self._by_name = {posixpath.normpath(file.filename.replace("\\", "/").strip()): file for file in files}
+
+    def names(self) -> list[str]:
+        return [file.filename for file in self._files]
+
+    def size(self, name: str) -> int:
+        return self._by_name[name].file_size
+
+    def read(self, name: str) -> bytes:
+        with _naming(self.path), self._zip.open(self._by_name[name]) as file:
+            return file.read(self.size(name) + 1)
+
+    def stamp(self, source: str) -> str:
+        return self._stamp
+
+    def items(self, sources: dict[int, str]) -> Iterator[Item]:
+        for position, source in sources.items():
+            if source not in self._by_name:
+                yield refused_item(position, f"not in {self.path.name}")
+            elif self.size(source) > MAX_FILE_BYTES:
+                yield refused_item(position, TOO_LARGE)
+            else:
+                try:
+                    yield item_of_bytes(position, self.read(source))
+                except UserError:
+                    yield refused_item(position, f"damaged in {self.path.name}")
 
 
 def members(path: Path, nested: bool = False) -> Iterator[Member]:
-    """Each file in the archive and a function that reads it. With `nested`, the files of the tars in it instead."""
-    with _naming(path), tarfile.open(path) as archive:
-        for member in _files(archive):
-            if nested and member.name.endswith(".tar"):
-                with tarfile.open(fileobj=archive.extractfile(member), mode="r:") as inner:
-                    yield from ((file, partial(_read, path, inner, file)) for file in _files(inner))
-            else:
+    """Each file or link in a tar and a function that reads it. With `nested`, those of the tars in it instead."""
+    packed_size = path.stat().st_size
+    with _naming(path), tarfile.open(path, tarinfo=_BoundedHeader) as archive:
+        for count, member in enumerate(_headers(archive), start=1):
+            _check_limits(path, packed_size, count, member.offset_data + member.size)
+            if nested and member.isfile() and member.name.endswith(".tar"):
+                with tarfile.open(fileobj=archive.extractfile(member), mode="r:", tarinfo=_BoundedHeader) as inner:
+                    yield from ((file, partial(_read, path, inner, file)) for file in _headers(inner) if file.isfile())
+            elif member.isfile() or member.islnk() or member.issym():
                 yield member, partial(_read, path, archive, member)
 
 
-def _files(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+def refused_item(position: int, reason: str) -> Item:
+    return Item(position, partial(_refuse, reason))
+
+
+class _BoundedHeader(tarfile.TarInfo):
+    """tarfile reads a long name or an extended header whole, whatever size it claims."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        extended = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE, b"X")
+        if self.size < 0 or (self.type in extended and self.size > MAX_HEADER_BYTES):
+            raise tarfile.ReadError
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+def _check_limits(path: Path, packed_size: int, files: int, unpacked_size: int) -> None:
+    if files > MAX_MEMBERS or unpacked_size > max(SMALL_ARCHIVE_BYTES, MAX_RATIO * packed_size):
+        raise UserError(
+            f"{path} is over the limit for an archive: {MAX_MEMBERS:,} files that unpack to {MAX_RATIO} times its "
+            "size. It may be cut short. If it is whole and you trust it, unpack it."
+        )
+
+
+def _headers(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     while member := archive.next():
         vars(archive)["members"].clear()  # or tarfile keeps every header of a 120 GB archive
-        if member.isfile():
-            yield member
+        yield member
 
 
 def _read(path: Path, archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
@@ -69,10 +144,11 @@ def _read(path: Path, archive: tarfile.TarFile, member: tarfile.TarInfo) -> byte
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
+    damage = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError)
     try:
         yield
-    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile):
-        raise UserError(f"{path} is cut short, damaged or not a tar archive. Download or copy it again.") from None
+    except (*damage, NotImplementedError, RecursionError):
+        raise UserError(f"{path} is cut short, damaged or not an archive. Download or copy it again.") from None
 
 
 def _refuse(reason: str) -> bytes:

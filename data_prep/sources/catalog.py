@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -95,6 +95,10 @@ class Catalog:
     rejected: list[Reject] = field(default_factory=list)  # such as an image with no label, or with several
     rejected_earlier: list[Reject] = field(default_factory=list)
     sets: list[Manifest] = field(default_factory=list)  # of the shard sets among the sources
+    published_ids: bool = False  # other label files may give these classes by their ids alone
+    reading: dict[str, str] = field(default_factory=dict)  # where the images, labels, splits and groups were found
+    notes: list[str] = field(default_factory=list)  # what else the user should know of the reading
+    label_option: str | None = None  # the option that would confirm the labels, if they were inferred
 
 
 def listed_file(root: Path, written: str) -> Path:
@@ -122,18 +126,3 @@ def split_name(written: str) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,49}", name):
         raise UserError(f"'{written}' cannot name a split. Use train, val, test, or up to 50 letters, digits, - and _.")
     return SPLIT_NAMES.get(name, name)
-
-
-def without_repeats(file: Path, rows: Iterable[tuple[str, Entry]]) -> list[Entry]:
-    """The entries of (place in the file, entry) rows, each image once per split. Two labels for one are refused."""
-    first_seen: dict[str, tuple[str, Entry]] = {}
-    entries: dict[tuple[str, str | None], Entry] = {}
-    for place, entry in rows:
-        earlier_place, earlier = first_seen.setdefault(entry.source, (place, entry))
-        if earlier.label != entry.label:
-            raise UserError(
-                f"{file}: {entry.source} is labelled '{earlier.label}' at {earlier_place} "
-                f"and '{entry.label}' at {place}. An image has one label."
-            )
-        entries.setdefault((entry.source, entry.split), entry)
-    return list(entries.values())

@@ -7,8 +7,16 @@ from collections.abc import Sequence
 
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.catalog import Catalog
+from longtail.data_prep.sources.label_files import as_integer
+from longtail.data_prep.sources.wording import clipped, quoted
 
 INVISIBLE = re.compile("[\0\u200b\u2060\ufeff]")
+# What R, pandas, databases and spreadsheets write for a missing value. Letter case counts: `Nan` is a place.
+_MISSING = re.compile(r"NA|<NA>|NaN|nan|NAN|NaT|NULL|null|\\N|(?i:#?n/a|n\.a\.)|#[A-Z/0_]{2,12}[!?]|#NA|#NV|Err:\d+")
+
+
+def is_missing_mark(cell: str) -> bool:
+    return _MISSING.fullmatch(cell) is not None
 
 
 def clean_name(written: str) -> str:
@@ -20,13 +28,24 @@ def clean_name(written: str) -> str:
 def class_table(catalog: Catalog, existing: Sequence[str], keep_case: bool) -> tuple[list[str], dict[int | str, int]]:
     """The class names by id, beginning with `existing`, and the id of each of the catalog's labels."""
     labels = {entry.label for entry in catalog.entries}
+    names: dict[int | str, str]
     if all(isinstance(label, int) for label in labels):
-        own = _names_by_id(catalog.names, max(map(int, labels | catalog.names.keys())) + 1)
-        if _is_unnamed(existing) or _is_unnamed(own):
-            return [*existing, *own[len(existing) :]], {label: int(label) for label in labels}
-        names: dict[int | str, str] = {label: own[int(label)] for label in labels}
+        ids = sorted(map(int, labels))
+        own = _names_by_id(catalog.names, max([*ids, *catalog.names], default=-1) + 1)
+        if not existing or (_is_unnamed(existing) and (_is_unnamed(own) or _names_ids(catalog, own))):
+            return _unique([*existing, *own[len(existing) :]]), {label: label for label in ids}
+        if _is_unnamed(own) and ids_are_positions(ids, existing):
+            if ids[-1] >= len(existing):
+                raise UserError(
+                    f"The source has class ids from {ids[0]} to {ids[-1]}, but the set's {len(existing):,} classes "
+                    f"count from 0 ({quoted(existing[0])}) to {len(existing) - 1}. Write class names in it instead."
+                )
+            return list(existing), {label: label for label in ids}
+        by_id = _names_ids(catalog, own) and _are_numbers(existing)
+        names = {label: str(label) if by_id else own[label] for label in ids}
     else:
         names = {label: clean_name(str(label)) for label in (*labels, *catalog.empty_classes)}
+    names = _respelt(names, existing)
 
     new = sorted(set(names.values()) - set(existing))
     if all(re.fullmatch("[0-9]{1,18}", name) for name in new):
@@ -35,14 +54,43 @@ def class_table(catalog: Catalog, existing: Sequence[str], keep_case: bool) -> t
         spellings = {name.casefold(): name for name in existing}
         for name in new:
             if (other := spellings.setdefault(name.casefold(), name)) != name:
-                example = next((f" (as for {e.source})" for e in catalog.entries if names[e.label] == name), "")
+                example = next(
+                    (f" (as for {clipped(e.source)})" for e in catalog.entries if names[e.label] == name), ""
+                )
                 raise UserError(
-                    f"The classes '{other}' and '{name}'{example} differ only in letter case. "
+                    f"The classes {quoted(other)} and {quoted(name)}{example} differ only in letter case. "
                     "Spell them alike, or pass --keep-case if they are two classes."
                 )
     classes = [*existing, *new]
-    ids = {name: label for label, name in enumerate(classes)}
-    return classes, {label: ids[name] for label, name in names.items()}
+    positions = {name: label for label, name in reversed(list(enumerate(classes)))}
+    return classes, {label: positions[name] for label, name in names.items()}
+
+
+def ids_are_positions(ids: Sequence[int], existing: Sequence[str]) -> bool:
+    """Whether bare ids count through the existing classes. They do not if those are numbers themselves."""
+    return not _are_numbers(existing) and not set(ids) <= set(map(as_integer, existing))
+
+
+def _respelt(names: dict[int | str, str], existing: Sequence[str]) -> dict[int | str, str]:
+    """`1`, `1.0` and `001` are one class, spelt as the set first spelt it."""
+    known = set(existing)
+    spellings = {number: name for name in reversed(existing) if (number := as_integer(name)) is not None}
+    for name in sorted(set(names.values()), key=lambda name: (len(name), name)):
+        if (number := as_integer(name)) is not None:
+            spellings.setdefault(number, name)
+    return {
+        label: name if name in known or (number := as_integer(name)) is None else spellings[number]
+        for label, name in names.items()
+    }
+
+
+def _names_ids(catalog: Catalog, own: Sequence[str]) -> bool:
+    """Whether the catalog gives names to ids that a source without names may share."""
+    return catalog.published_ids and not _are_numbers(own)
+
+
+def _are_numbers(classes: Sequence[str]) -> bool:
+    return all(as_integer(name) is not None for name in classes)
 
 
 def _is_unnamed(classes: Sequence[str]) -> bool:
@@ -50,6 +98,10 @@ def _is_unnamed(classes: Sequence[str]) -> bool:
 
 
 def _names_by_id(given: dict[int, str], count: int) -> list[str]:
-    names = [clean_name(given.get(label, "")) or str(label) for label in range(count)]
-    uses = Counter(names)
-    return [name if uses[name] == 1 else f"{name} ({label})" for label, name in enumerate(names)]
+    return _unique([clean_name(given.get(label, "")) or str(label) for label in range(count)])
+
+
+def _unique(names: list[str]) -> list[str]:
+    while len(uses := Counter(names)) < len(names):
+        names = [name if uses[name] == 1 else f"{name} ({label})" for label, name in enumerate(names)]
+    return names

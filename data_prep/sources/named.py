@@ -1,4 +1,4 @@
-"""iNaturalist 2018, ImageNet-LT and CIFAR, as their makers publish them."""
+"""iNaturalist 2018, ImageNet-LT, Places-LT and CIFAR, as their makers publish them."""
 
 import contextlib
 import sys
@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from longtail.common.errors import UserError
-from longtail.common.terminal import say
 from longtail.data_prep.images import encode_png
-from longtail.data_prep.sources.annotations import category_names, load_json, read_annotations
+from longtail.data_prep.sources.annotations import category_names, parse_json
 from longtail.data_prep.sources.archives import Archive
 from longtail.data_prep.sources.catalog import Catalog, Entry, Files, Held, Origin
-from longtail.data_prep.sources.label_files import read_text
-from longtail.data_prep.sources.tables import list_entries
+from longtail.data_prep.sources.entries import catalog_of, table_of
+from longtail.data_prep.sources.label_files import read_bytes, read_text
+from longtail.data_prep.sources.locating import Locator
+from longtail.data_prep.sources.options import NONE, ReadOptions
+from longtail.data_prep.sources.places import Unchecked
 
 LISTS_HOME = "https://github.com/facebookresearch/classifier-balancing (under data/)"
 INAT_HOME = "https://github.com/visipedia/inat_comp/tree/master/2018"
+PLACES_HOME = "http://places2.csail.mit.edu"
 
 
 def read_inat2018(root: Path) -> Catalog:
@@ -28,29 +31,24 @@ def read_inat2018(root: Path) -> Catalog:
         origin = Archive(archive, key=partial(_last_parts, 2))
     else:
         raise UserError(f"{root} has neither train_val2018/ nor train_val2018.tar.gz. See {INAT_HOME}.")
-    catalog = Catalog([], dataset="inat2018", short_side=0)
+    catalog = _official("inat2018", root)
     for split in ("train", "val"):
-        if file := _find(root, f"{split}2018.json", f"{split}2018.json.tar.gz"):
-            part = read_annotations(file, origin, split)
-            catalog.entries += part.entries
-            catalog.rejected += part.rejected
-            catalog.names |= part.names
-        elif file := _find(root, f"iNaturalist18_{split}.txt"):
-            catalog.entries += list_entries(file, read_text(file), origin, split)
+        if file := _find(root, f"{split}2018.json", f"{split}2018.json.tar.gz", f"iNaturalist18_{split}.txt"):
+            _add_split(catalog, file, origin, split)
         else:
             raise UserError(
                 f"{root} has no {split}2018.json or {split}2018.json.tar.gz (from {INAT_HOME}), "
                 f"and no iNaturalist18_{split}.txt (from {LISTS_HOME})."
             )
     if file := _find(root, "categories.json", "categories.json.tar.gz"):
-        catalog.names |= category_names(file, load_json(file))
+        catalog.names |= category_names(str(file), parse_json(str(file), read_text(file)))
     else:
-        say(f"{root} has no categories.json (from {INAT_HOME}), so the classes lack their real names.")
+        catalog.notes.append(f"{root} has no categories.json (from {INAT_HOME}), so the classes lack their real names.")
     return catalog
 
 
 def read_imagenet_lt(root: Path) -> Catalog:
-    catalog = Catalog([], dataset="imagenet-lt", short_side=0)
+    catalog = _official("imagenet-lt", root)
     unplaced = Files(root.joinpath)
     for split in ("train", "val", "test"):
         file = _find(root, f"ImageNet_LT_{split}.txt", f"ImageNet_LT_{split}_flat.txt")
@@ -59,7 +57,7 @@ def read_imagenet_lt(root: Path) -> Catalog:
                 f"{root} has no ImageNet_LT_{split}.txt. The three lists are not in ImageNet's archives: "
                 f"get them from {LISTS_HOME} and put them there."
             )
-        catalog.entries += list_entries(file, read_text(file), unplaced, split)
+        _add_split(catalog, file, unplaced, split)
     for entry in catalog.entries:
         if entry.split == "train" and isinstance(entry.label, int):
             catalog.names.setdefault(entry.label, _last_parts(1, entry.source).partition("_")[0])
@@ -87,10 +85,62 @@ def _ilsvrc_origin(root: Path, part: str, wnids: dict[str, str]) -> Origin:
     raise UserError(f"{root} has neither {part}/ nor ILSVRC2012_img_{part}.tar. Get it from https://image-net.org.")
 
 
+def read_places_lt(root: Path) -> Catalog:
+    """The lists name the images as Places365's "easy" layout does. Its other layouts are read too."""
+    catalog = _official("places-lt", root)
+    for split in ("train", "val", "test"):
+        if (file := _find(root, f"Places_LT_{split}.txt")) is None:
+            raise UserError(
+                f"{root} has no Places_LT_{split}.txt. The three lists are not in Places365's archives: "
+                f"get them from {LISTS_HOME} and put them there."
+            )
+        _add_split(catalog, file, Files(root.joinpath), split)
+    for entry in catalog.entries:
+        if entry.split == "train" and isinstance(entry.label, int):
+            catalog.names.setdefault(entry.label, _places_key(entry.source).partition("/")[0])
+    # The val list is drawn from Places365's training images, and the test list is Places365's val.
+    origins = {is_val: _places_origin(root, is_val) for is_val in (False, True)}
+    catalog.entries = [entry._replace(origin=origins["Places365_val" in entry.source]) for entry in catalog.entries]
+    return catalog
+
+
+def _places_origin(root: Path, is_val: bool) -> Origin:
+    easy = "val" if is_val else "train"
+    others = ("val_256", "val_large") if is_val else ("data_256", "data_large")
+    folder = next((root / n for n in (easy, f"places365_standard/{easy}", *others) if (root / n).is_dir()), None)
+
+    def locate(source: str) -> Path:
+        assert folder
+        scene, _, name = _places_key(source).rpartition("/")
+        nested = f"{scene[:1]}/{scene.replace('-', '/')}/{name}"
+        places = (folder / _last_parts(2, source), folder / scene / name, folder / nested)
+        return next((place for place in places if place.exists()), places[0])
+
+    if folder:
+        return Files(locate)
+    tars = (
+        [f"{name}.tar" for name in others] if is_val else [f"train_{s}_places365standard.tar" for s in (256, "large")]
+    )
+    if archive := _find(root, "places365standard_easyformat.tar", *tars):
+        return Archive(archive, key=_places_key)
+    raise UserError(
+        f"{root} has none of {easy}/, {others[0]}/, places365standard_easyformat.tar and {tars[0]}. See {PLACES_HOME}."
+    )
+
+
+def _places_key(path: str) -> str:
+    """`scene/file` in every layout: `train/bakery-shop/1.jpg` is `data_256/b/bakery/shop/1.jpg`."""
+    *folders, name = path.split("/")
+    if name.startswith("Places365_val") or not folders:
+        return name
+    is_nested = len(folders) > 2 and len(folders[-3]) == 1 and folders[-2].startswith(folders[-3])
+    return f"{'-'.join(folders[-2:]) if is_nested else folders[-1]}/{name}"
+
+
 def read_cifar(name: str, root: Path) -> Catalog:
     from torchvision import datasets
 
-    catalog = Catalog([], dataset=name, short_side=0)
+    catalog = _official(name, root)
     for split in ("train", "test"):
         try:
             with contextlib.redirect_stdout(sys.stderr):
@@ -111,9 +161,26 @@ def _cifar_image(pixels: Any, source: str) -> bytes:
 NAMED_SETS: dict[str, Callable[[Path], Catalog]] = {
     "inat2018": read_inat2018,
     "imagenet-lt": read_imagenet_lt,
+    "places-lt": read_places_lt,
     "cifar10": partial(read_cifar, "cifar10"),
     "cifar100": partial(read_cifar, "cifar100"),
 }
+
+
+def _official(name: str, root: Path) -> Catalog:
+    reading = {"images": f"the files in {root}", "labels": "the official ids", "splits": "the official ones"}
+    return Catalog([], dataset=name, short_side=0, published_ids=True, reading=reading)
+
+
+def _add_split(catalog: Catalog, file: Path, origin: Origin, split: str) -> None:
+    locator = Locator(Unchecked(file.parent, origin))
+    table = table_of(str(file), read_bytes(file), locator)
+    part = catalog_of(table, locator, ReadOptions(split=split, split_column=NONE, group_column=NONE))
+    if not part.published_ids:
+        raise UserError(f"{file} has no class ids, so it is not the published file.")
+    catalog.entries += [entry._replace(split=split) for entry in part.entries]
+    catalog.rejected += part.rejected
+    catalog.names |= part.names
 
 
 def _find(root: Path, *names: str) -> Path | None:

@@ -15,7 +15,7 @@ from longtail.common.errors import UserError
 SEPARATORS = "\t;|,"  # on a tie the first wins: a comma is the likeliest to stand inside a cell
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 ROWS_SAMPLED = 200
-MAX_CELLS = 50_000_000
+MAX_CELLS = 100_000_000
 MAX_SHEET_ROWS = 1 << 20  # Excel's own
 MAX_WORKBOOK_BYTES = 1 << 30
 MAX_WORKBOOK_RATIO = 100  # real workbooks unpack to 5 to 30 times their size
@@ -25,6 +25,7 @@ SMALL_WORKBOOK_BYTES = 4 << 20
 class Row(NamedTuple):
     number: int
     cells: list[str]  # stripped, and without the empty ones at the end
+    width: int = 0  # with them, in a text table
 
 
 def likely_separators(text: str) -> list[str]:
@@ -43,9 +44,9 @@ def text_rows(name: str, text: str, separator: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     start = 1
     try:
-        for cells in reader:
-            if cells := trimmed([cell.strip() for cell in cells]):
-                yield Row(start, cells)
+        for written in reader:
+            if cells := trimmed([cell.strip() for cell in written]):
+                yield Row(start, cells, len(written))
             start = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{name}, line {start}: {error}. Is a quotation mark left open?") from None
@@ -69,7 +70,7 @@ def workbook_sheets(name: str, data: bytes) -> dict[str, list[Row]]:
                     if number > MAX_SHEET_ROWS or cells_read > MAX_CELLS:
                         raise UserError(
                             f"{name} is over the limit of {MAX_SHEET_ROWS:,} rows or {MAX_CELLS:,} cells "
-                            "for a workbook. Save its labels as CSV."
+                            "for a workbook. Keep only the rows and columns that are needed."
                         )
                     if cells := trimmed(["" if value is None else cell_text(value) for value in values]):
                         rows.append(Row(number, cells))

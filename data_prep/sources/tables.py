@@ -1,30 +1,27 @@
-"""Spreadsheets (CSV, TSV) and `path label` lists."""
+"""Any label file as one table of text."""
 
-import csv
-import io
-import re
-from collections.abc import Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from longtail.common.errors import UserError
-from longtail.data_prep.images import SUFFIXES
-from longtail.data_prep.sources.catalog import Catalog, Entry, Origin, split_name, without_repeats
-from longtail.data_prep.sources.classes import clean_name
-from longtail.data_prep.sources.label_files import class_id, clean_path, is_integer, read_text
-from longtail.data_prep.sources.sheets import WORKBOOK_SUFFIXES, likely_separators, text_rows, workbook_sheets
+from longtail.data_prep.sources.label_files import read_bytes, read_text
+from longtail.data_prep.sources.sheets import (
+    MAX_CELLS,
+    WORKBOOK_SUFFIXES,
+    likely_separators,
+    text_rows,
+    workbook_sheets,
+)
+from longtail.data_prep.sources.wording import quoted, some
+from longtail.data_prep.sources.words import words_of
 
-SEPARATORS = ",;\t|"
-MAX_TITLE_ROWS = 50
-# The first name of each column wins over the others.
-COLUMN_NAMES = {
-    "path": ("path", "file", "filename", "filepath", "fpath", "image", "imagepath", "imagefile", "photo"),
-    "label": ("label", "labels", "class", "classname", "category", "species"),
-    "split": ("split", "subset"),
-    "group": ("group", "groupid"),
-}
-_SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(SUFFIXES))
-_LIST_LINE = re.compile(rf"(.*(?:{_SUFFIX})\"?)\s+(\S.*)", re.IGNORECASE)
+SEVERAL = "\x1f"  # parts the values of a cell that held a list
+
+
+class NoLabels(UserError):
+    """A file that names no images, or gives them no labels. Inside a folder, such a file is passed over."""
 
 
 def read_rows(file: Path) -> list[list[str]]:
@@ -37,117 +34,91 @@ def read_rows(file: Path) -> list[list[str]]:
         UserError: The file is not UTF-8 text or a workbook, or is over a limit.
     """
     if file.suffix.lower() in WORKBOOK_SUFFIXES:
-        rows = next(filter(None, workbook_sheets(str(file), file.read_bytes()).values()), [])
+        rows = next(filter(None, workbook_sheets(str(file), read_bytes(file)).values()), [])
     else:
         text = read_text(file)
         rows = list(text_rows(str(file), text, [*likely_separators(text), ","][0]))
     return [row.cells for row in rows]
 
 
-def read_table(file: Path, origin: Origin) -> Catalog:
-    text = read_text(file)
-    layout = _find_header(file, text)
-    if layout is None and file.suffix.lower() not in (".csv", ".tsv"):
-        return Catalog(list_entries(file, text, origin, None))
-    layout = layout or _without_header(file, text)
-    return Catalog(without_repeats(file, _table_entries(file, text, origin, *layout)))
+@dataclass
+class Table:
+    name: str
+    titles: list[str]  # empty where a column has none
+    columns: list[Sequence[str]]
+    numbers: Sequence[object]  # of each row in its file
+    unit: str = "line {}"
+    roles: dict[str, int] = field(default_factory=dict)  # the columns that the format itself gives a meaning
+    class_names: dict[int, dict[int, str]] = field(default_factory=dict)  # for each column of ids
+    integers_are_ids: bool = False
+    holds_images: bool = False  # its column of paths names images inside the same files
+    notes: list[str] = field(default_factory=list)
 
+    def __len__(self) -> int:
+        return len(self.numbers)
 
-def list_entries(file: Path, text: str, origin: Origin, split: str | None) -> list[Entry]:
-    """`path label` lines. Labels are class ids if they are integers, and otherwise names."""
+    def place(self, row: int) -> str:
+        return self.unit.format(self.numbers[row])
 
-    def rows() -> Iterator[tuple[str, Entry]]:
-        has_ids = None
-        for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-            line, where = line.strip(), f"{file}, line {number}"
-            if not line or (line.startswith("#") and not _LIST_LINE.fullmatch(line)):
-                continue
-            match = _LIST_LINE.fullmatch(line)
-            cells = match.groups() if match else line.rsplit(maxsplit=1)
-            path, label = clean_path(cells[0].strip('"')), cells[-1]
-            is_title = has_ids is None and not match and not _is_image_name(line) and origin.stamp(path) == "missing"
-            if is_title and number <= MAX_TITLE_ROWS:
-                continue
-            if len(cells) < 2 or _is_image_name(label):
-                raise UserError(f"{where}: expected a path, a space and a label, but found '{line[:200]}'.")
-            if has_ids is None:
-                has_ids = is_integer(label)
-            if not has_ids and is_integer(label):
-                raise UserError(f"{where}: '{label}' is a class id, but earlier lines have names. Use a CSV for names.")
-            yield f"line {number}", Entry(path, class_id(label, where) if has_ids else clean_name(label), split, origin)
+    def shown(self, column: int) -> str:
+        return quoted(self.titles[column]) if self.titles[column] else f"column {column + 1}"
 
-    return without_repeats(file, rows())
+    def described(self, column: int) -> str:
+        return f"column {quoted(self.titles[column]) if self.titles[column] else column + 1}"
 
+    def option(self, role: str, column: int) -> str:
+        """How to name a column on the command line."""
+        return f"--{role}-column {quoted(self.titles[column]) if self.titles[column] else column + 1}"
 
-Layout = tuple[str, int, list[str], dict[str, int]]  # separator, last line above the data, header, columns by role
+    def words(self, column: int) -> list[str]:
+        return words_of(self.titles[column])
 
+    def titled(self, *keys: str, among: Iterable[int] | None = None) -> list[int]:
+        columns = range(len(self.titles)) if among is None else among
+        return [column for column in columns if title_key(self.titles[column]) in keys]
 
-def _rows(file: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise UserError(f"{file}, line {reader.line_num}: {error}. Is a quotation mark left open?") from None
-
-
-def _find_header(file: Path, text: str) -> Layout | None:
-    for separator in SEPARATORS:
-        for number, cells in islice(_rows(file, text[: csv.field_size_limit()], separator), MAX_TITLE_ROWS):
-            titles = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-            found = {
-                role: [i for i, title in enumerate(titles) if title == names[0]]
-                or [i for i, title in enumerate(titles) if title in names]
-                for role, names in COLUMN_NAMES.items()
-            }
-            if found["path"] and found["label"]:
-                for role, columns in found.items():
-                    if len(columns) > 1:
-                        both = " and ".join(f"'{cells[i]}'" for i in columns)
-                        raise UserError(f"{file}, line {number}: {both} could each be the {role}. Name one '{role}'.")
-                return separator, number, cells, {role: columns[0] for role, columns in found.items() if columns}
-    return None
-
-
-def _without_header(file: Path, text: str) -> Layout:
-    """Two columns need no header, if the first plainly holds images."""
-    for separator in SEPARATORS:
-        for _, cells in islice(_rows(file, text, separator), 1):
-            if len(cells) == 2 and _is_image_name(cells[0]):
-                return separator, 0, ["path", "label"], {"path": 0, "label": 1}
-    raise UserError(f"{file} has no header row with the columns 'path' and 'label' ('split' and 'group' are optional).")
-
-
-def _table_entries(
-    file: Path, text: str, origin: Origin, separator: str, start: int, header: list[str], columns: dict[str, int]
-) -> Iterator[tuple[str, Entry]]:
-    rows = [(number, cells) for number, cells in _rows(file, text, separator) if number > start and cells != header]
-    names_splits = "split" in columns and any(
-        len(cells) > columns["split"] and cells[columns["split"]] for _, cells in rows
-    )
-    for number, cells in rows:
-        where = f"{file}, line {number}"
-        if len(cells) > len(header):
+    def named_by(self, role: str, name: str) -> int:
+        """The column that an option names, by its title or its number."""
+        found = [at for at, title in enumerate(self.titles) if title == name]
+        found = found or (self.titled(title_key(name)) if title_key(name) else [])
+        if not found and name.isdecimal() and 0 < int(name) <= len(self.titles):
+            found = [int(name) - 1]
+        if len(found) > 1:
             raise UserError(
-                f"{where} has more cells than the header. Put a cell with '{separator}' in quotation marks."
+                f"{self.name} has {len(found)} columns called {quoted(name)}. Give --{role}-column a number."
             )
-        row = {role: cells[column] if column < len(cells) else "" for role, column in columns.items()}
-        for role in ("path", "label", "split")[: 2 + names_splits]:
-            if not row[role]:
-                raise UserError(f"{where} has no {role}. Fill it in or delete the row.")
-            if "\n" in row[role]:
-                raise UserError(f"{where}: the {role} runs over several lines. Is a quotation mark left open above?")
-        try:
-            split = split_name(row["split"]) if names_splits else None
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-        group = clean_name(row.get("group", "")).casefold() or None
-        yield f"line {number}", Entry(clean_path(row["path"]), clean_name(row["label"]), split, origin, group)
+        if not found:
+            raise NoLabels(f"{self.name} has no column {quoted(name)} for --{role}-column. {self.overview()}")
+        return found[0]
+
+    def overview(self) -> str:
+        if any(self.titles):
+            return f"Its columns are {some(map(self.shown, range(len(self.titles))), 12)}."
+        return f"Its {len(self.titles)} columns have no titles, and count from 1."
+
+    def ambiguity(self, role: str, columns: Sequence[int]) -> UserError:
+        both = some((f"{self.shown(at)} (such as {quoted(self.example(at))})" for at in columns), 4)
+        return UserError(f"{self.name}: {both} could each be the {role}. Choose with {self.option(role, columns[0])}.")
+
+    def example(self, column: int) -> str:
+        return next(filter(None, self.columns[column]), "")
+
+    def divides(self, finer: int, coarser: int) -> bool:
+        """Whether each value of one column goes with a single value of the other."""
+        pairs = {pair for pair in zip(self.columns[finer], self.columns[coarser], strict=True) if all(pair)}
+        return max(Counter(value for value, _ in pairs).values(), default=0) == 1
 
 
-def _is_image_name(text: str) -> bool:
-    return text[text.rfind(".") :].lower() in SUFFIXES
+def title_key(title: str) -> str:
+    """`File Name`, `file_name` and `filename` are one title."""
+    return "".join(character for character in title.casefold() if character.isalnum())
+
+
+def check_cells(name: str, cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise UserError(f"{name} is over the limit of {MAX_CELLS:,} cells. Keep only the columns that are needed.")
+
+
+def columns_of(name: str, rows: Sequence[Sequence[str]], width: int) -> list[Sequence[str]]:
+    check_cells(name, len(rows) * width)
+    return [[row[at] if at < len(row) else "" for row in rows] for at in range(width)]

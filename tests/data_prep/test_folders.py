@@ -124,7 +124,6 @@ def test_nothing_is_overwritten(cli, tmp_path):
         ([], "does not exist"),
         (["train/a", "extra/a"], "is not train, val or test"),
         (["train", "test"], "has no class folders"),
-        (["wrapper/a", "wrapper/b"], "Did you mean"),
         (["train/Rose", "test/rose"], "differ only in letter case"),
     ],
 )

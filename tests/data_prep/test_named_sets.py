@@ -82,6 +82,35 @@ def test_imagenet_lt_from_the_tar_of_tars_and_from_folders(cli, tmp_path, flat_l
     }
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("is_easy", [False, True])
+def test_places_lt_in_both_of_its_layouts(cli, tmp_path, is_easy, packed):
+    scenes = ["airfield", "bakery-shop"]
+    lines = {
+        "train": [f"train/{scene}/0000000{at}.jpg" for scene in scenes for at in (1, 2)],
+        "val": [f"train/{scene}/00000003.jpg" for scene in scenes],
+        "test": [f"val/{scene}/Places365_val_0000000{at}.jpg" for at, scene in enumerate(scenes)],
+    }
+    images = {path: encoded(picture(1, at)) for at, path in enumerate(path for own in lines.values() for path in own)}
+    parts = {"places365standard_easyformat.tar": {f"places365_standard/{path}": data for path, data in images.items()}}
+    if not is_easy:
+        train = {f"data_256/{p[6]}/{p[6:].replace('-', '/')}": data for p, data in images.items() if p[0] == "t"}
+        val = {f"val_256/{p.split('/')[2]}": data for p, data in images.items() if p[0] == "v"}
+        parts = {"train_256_places365standard.tar": train, "val_256.tar": val}
+    for name, files in parts.items():
+        write_tar(tmp_path / name, files) if packed else unpack(tmp_path, files)
+    for split, paths in lines.items():
+        rows = [f"{path} {scenes.index(path.split('/')[1])}" for path in paths]
+        (tmp_path / f"Places_LT_{split}.txt").write_text("\n".join(rows))
+
+    printed = cli("shard", "places-lt", "--root", tmp_path, "--out", tmp_path / "set", "--workers", "1").out
+    made = ShardSet(tmp_path / "set")
+    assert made.classes == scenes
+    for name, paths in lines.items():
+        assert [made.split(name).read(row) for row in range(len(paths))] == [images[path] for path in paths]
+    assert "4 train images, not 62,500" in printed
+
+
 def test_missing_lists_say_where_to_get_them(cli, tmp_path):
     cli("shard", "imagenet-lt", "--root", tmp_path, "--out", tmp_path / "set", fails="classifier-balancing")
 

@@ -1,0 +1,190 @@
+"""Sets that come as many files with the images inside: WebDataset tars and Parquet."""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from longtail.common.errors import UserError
+from longtail.data_prep.manifest import Reject
+from longtail.data_prep.sources.annotations import records_table
+from longtail.data_prep.sources.archives import Archive
+from longtail.data_prep.sources.catalog import Catalog, Files, Origin
+from longtail.data_prep.sources.entries import catalog_of
+from longtail.data_prep.sources.folders import is_image_name
+from longtail.data_prep.sources.label_files import class_id
+from longtail.data_prep.sources.locating import Locator
+from longtail.data_prep.sources.options import NONE, ReadOptions
+from longtail.data_prep.sources.parquet import embedded_table
+from longtail.data_prep.sources.places import Packed, Unchecked
+from longtail.data_prep.sources.tables import Table
+from longtail.data_prep.sources.wording import counted, some
+from longtail.data_prep.sources.words import other_words, splits_in
+
+LABEL_MEMBERS = ("cls", "cls2", "json")
+
+
+def is_webdataset(tar: Packed) -> bool:
+    """Whether the images have labels beside them, under their own names."""
+    if any(name.lower().endswith((".cls", ".cls2")) for name in tar.kept):
+        return True
+    stems = {_first_dot(name) for name in tar.kept if name.lower().endswith(".json")}
+    images = [name for name in tar.names if is_image_name(name)]
+    in_one_folder = len({name.rpartition("/")[0] for name in images}) == 1
+    return in_one_folder and 2 * sum(_first_dot(name) in stems for name in images) > len(images)
+
+
+def read_webdataset(paths: Sequence[Path], tars: Iterable[Packed], options: ReadOptions) -> Catalog:
+    records: list[dict[str, Any]] = []
+    origins: dict[str, Origin] = {}
+    splits: dict[str, str | None] = {}
+    rejected, passed_over = [], 0
+    for tar, name, split in zip(tars, _distinct_names(paths), _splits_by_name(paths, options), strict=True):
+        origin = Archive(tar.path, key=partial(_member_key, f"{name}:"))
+        visible = [member for member in tar.names if not member.rpartition("/")[2].startswith(".")]
+        passed_over += len(tar.names) - len(visible)
+        for sample in _samples(tar, visible):
+            images = [member for suffix, member in sample.items() if suffix[:2] != "__" and is_image_name(member)]
+            record = _fields(tar, sample, name)
+            if len(images) == 1 and record:
+                source = f"{name}:{images[0]}"
+                records.append(record | {"member": source})
+                origins[source], splits[source] = origin, split
+            elif images or "cls" in record:
+                reason = f"has {len(images)} images, not one" if record else "has no .cls member"
+                rejected.append(Reject(source=f"{name}:{sample['__key__']}", reason=reason))
+    if not records:
+        raise UserError(f"{paths[0]} has no image with a .cls, .cls2 or .json member of the same name.")
+    table = records_table(some(map(str, paths), 2), records, [record["member"] for record in records], "{}")
+    table.roles["path"] = table.titles.index("member")
+    if "cls" in table.titles:
+        table.roles["label"] = table.titles.index("cls")
+        table.class_names[table.roles["label"]] = {}
+    catalog = _catalog(table, paths, origins, splits, options)
+    catalog.reading["images"] = f"WebDataset samples in {counted(len(paths), 'tar')}"
+    catalog.reading["labels"] = catalog.reading["labels"].replace("column 'cls'", "ids in .cls members")
+    catalog.rejected += rejected
+    catalog.passed_over = passed_over
+    return catalog
+
+
+def read_parquet(paths: Sequence[Path], column: str, options: ReadOptions) -> Catalog:
+    tables: list[Table] = []
+    origins: dict[str, Origin] = {}
+    splits: dict[str, str | None] = {}
+    for path, name, split in zip(paths, _distinct_names(paths), _splits_by_name(paths, options), strict=True):
+        table, origin = embedded_table(path, column, name)
+        if tables and (table.titles, table.class_names) != (tables[0].titles, tables[0].class_names):
+            raise UserError(f"{paths[0]} and {path} differ in their columns or classes. Give them as separate sources.")
+        tables.append(table)
+        origins |= dict.fromkeys(origin.rows, origin)
+        splits |= dict.fromkeys(origin.rows, split)
+    first = tables[0]
+    columns = [[cell for table in tables for cell in table.columns[at]] for at in range(len(first.titles))]
+    numbers = [number for table in tables for number in table.numbers]
+    whole = Table(first.name, first.titles, list(columns), numbers, first.unit, first.roles, first.class_names)
+    catalog = _catalog(whole, paths, origins, splits, options)
+    catalog.reading["images"] = f"column '{column}' of {counted(len(paths), 'Parquet file')}"
+    if "test" in splits.values() and not any(entry.split == "test" for entry in catalog.entries):
+        catalog.rejected = [reject for reject in catalog.rejected if splits.get(reject.source) != "test"]
+        count = sum(split == "test" for split in splits.values())
+        catalog.notes.append(f"test has no labels: its {counted(count, 'image')} are left out.")
+        if all(entry.split == "train" for entry in catalog.entries):
+            catalog.entries = [entry._replace(split=None) for entry in catalog.entries]
+    return catalog
+
+
+def _catalog(
+    table: Table, paths: Sequence[Path], origins: dict[str, Origin], splits: dict[str, str | None], options: ReadOptions
+) -> Catalog:
+    """The table's catalog, with each image's own origin, and its file's split."""
+    table.holds_images = True
+    catalog = catalog_of(table, Locator(Unchecked(paths[0], Files(Path))), options, "values")
+    catalog.entries = [
+        entry._replace(origin=origins[entry.source], split=splits[entry.source] or entry.split)
+        for entry in catalog.entries
+    ]
+    if any(splits.values()):
+        catalog.reading["splits"] = "the names of the files, or of their folders"
+    return catalog
+
+
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
+    """The files' names, with as many of their folders as tell them apart."""
+    if len({path.name for path in paths}) == len(paths):
+        return [path.name for path in paths]
+    absolute = [os.path.abspath(path) for path in paths]  # noqa: PTH100 (links keep their own names)
+    return [os.path.relpath(path, os.path.commonpath(absolute)) for path in absolute]
+
+
+def _splits_by_name(paths: Sequence[Path], options: ReadOptions) -> list[str | None]:
+    if options.split_column == NONE:
+        return [None] * len(paths)
+    mentions = [splits_in(path.name) for path in paths]
+    if len(set(map(frozenset, mentions))) > 1:  # a word in every name is the data set's, as in `test_kits-train`
+        everywhere = set.intersection(*mentions)
+        mentions = [own - everywhere or own for own in mentions]
+    splits: list[str | None] = []
+    for path, own in zip(paths, mentions, strict=True):
+        in_folder = set() if other_words(path.parent.name) else splits_in(path.parent.name)
+        own = (own & in_folder or own) if own else in_folder
+        if len(own) > 1 and options.split is None:
+            raise UserError(f"The name of {path} could mean {' or '.join(sorted(own))}. Say which with --split.")
+        splits.append(own.pop() if len(own) == 1 else None)
+    if None in splits and any(splits):
+        raise UserError(
+            f"{paths[splits.index(None)]} names no split, but the files beside it do. Shard it by itself with --split."
+        )
+    return splits
+
+
+def _samples(tar: Packed, names: list[str]) -> list[dict[str, str]]:
+    """Each sample's members by suffix. Its key ends at a name's first dot or, as in `2024.05.01.jpg`, at its last."""
+    from webdataset.tariterators import base_plus_ext, group_by_keys
+
+    def last_dot(name: str) -> tuple[str | None, str]:
+        key, _, suffix = name.rpartition(".")
+        return key or None, suffix
+
+    def grouped(keys: Any) -> list[dict[str, str]]:
+        ordered = sorted(names, key=lambda name: keys(name)[0] or "")
+        return list(group_by_keys(({"fname": name, "data": name, "__url__": ""} for name in ordered), keys=keys))
+
+    def whole(samples: list[dict[str, str]]) -> int:
+        return sum(
+            any(suffix in LABEL_MEMBERS for suffix in sample) and any(is_image_name(f".{key}") for key in sample)
+            for sample in samples
+        )
+
+    try:
+        return max(grouped(base_plus_ext), grouped(last_dot), key=whole)
+    except ValueError as error:
+        raise UserError(f"{tar.path} holds {str(error.args[0]).partition(': duplicate')[0]} twice.") from None
+
+
+def _fields(tar: Packed, sample: dict[str, str], name: str) -> dict[str, Any]:
+    """What a sample's `.json` says, and its class id as `cls`. No other member is decoded: it might be a pickle."""
+    from webdataset.autodecode import basichandlers
+
+    fields: dict[str, Any] = {}
+    for suffix, member in sample.items():
+        kind = suffix.rpartition(".")[2]
+        if kind in ("cls", "cls2") and member in tar.kept and (kind == "cls" or "cls" not in sample):
+            fields["cls"] = class_id(tar.kept[member].decode(errors="replace"), f"{name}:{member}")
+        elif kind == "json" and member in tar.kept:
+            try:
+                value = basichandlers(kind, tar.kept[member])
+            except (ValueError, RecursionError):
+                raise UserError(f"{name}:{member} is not valid JSON.") from None
+            fields = (value if isinstance(value, dict) else {"label": value}) | fields
+    return fields
+
+
+def _first_dot(name: str) -> str:
+    folder, _, file = name.rpartition("/")
+    return f"{folder}/{file.partition('.')[0]}"
+
+
+def _member_key(prefix: str, name: str) -> str:
+    return name.removeprefix(prefix)

@@ -1,0 +1,60 @@
+"""What a cell of labels says: one class, none, or several."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+
+from longtail.data_prep.sources.classes import clean_name, is_missing_mark
+from longtail.data_prep.sources.label_files import as_integer
+from longtail.data_prep.sources.tables import SEVERAL
+from longtail.data_prep.sources.wording import quoted, some
+
+_SHORT_MARKS = ("-", "--", "?", "??", ".", "na", "\u2013", "\u2014")
+_DOUBTFUL_NAMES = ("none", "unknown", "unlabeled", "unlabelled", "missing", "tbd", "-1")
+_LIST = re.compile(r"\[\s*(['\"0-9].*)?\]")
+
+
+def classes_in(cells: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """The classes that each distinct cell names."""
+    names = {cell: _names(cell) for cell in cells}
+    single = {own[0] for own in names.values() if len(own) == 1}
+    lengths = Counter(len(name) for name in single if as_integer(name) is None)
+    shortest: dict[int, str] = {}
+    for name in sorted(single, key=lambda name: (len(name), name)):
+        if (number := as_integer(name)) is not None:
+            shortest.setdefault(number, name.partition(".")[0])
+
+    def classes(name: str) -> list[str]:
+        # Among many characters or syllables, `?` and `na` are classes like the others.
+        if is_missing_mark(name) or (name in _SHORT_MARKS and lengths[len(name)] < 10):
+            return []
+        if (number := as_integer(name)) is not None:
+            return [shortest.get(number, name)]
+        for separators, enough in (("[;|]", any), (",", all)):
+            parts = [part.strip() for part in re.split(separators, name) if part.strip()]
+            if len(parts) > 1 and enough(part in single for part in parts):
+                return parts
+        return [name]
+
+    return {cell: tuple(dict.fromkeys(c for name in own for c in classes(name))) for cell, own in names.items()}
+
+
+def doubts_about(classes: Collection[str]) -> list[str]:
+    """Names that may not be classes. They are kept, since `tiger shark` may well stand beside `tiger` and `shark`."""
+    notes = []
+    compounds = sorted(name for name in classes if " " in name and all(word in classes for word in name.split()))
+    if compounds:
+        verb = "is" if len(compounds) == 1 else "are each"
+        notes.append(
+            f"{some(map(quoted, compounds), 3)} {verb} made of other classes' names, and taken as a class of its own: "
+            "longtail learns one label for each image."
+        )
+    if doubtful := sorted(name for name in classes if name.lower() in _DOUBTFUL_NAMES):
+        notes.append(f"{some(map(quoted, doubtful))} is taken as a class. If it marks images with no label, empty it.")
+    return notes
+
+
+def _names(cell: str) -> list[str]:
+    if _LIST.fullmatch(cell):  # as pandas writes a list
+        return [name for part in cell[1:-1].split(",") if (name := clean_name(part.strip(" '\"")))]
+    return [name for part in cell.split(SEVERAL) if (name := clean_name(part))]

@@ -1,0 +1,53 @@
+"""A list such as `path label`, whose columns are parted by spaces although paths and names may hold spaces too."""
+
+import io
+import re
+from collections.abc import Iterator
+
+from longtail.data_prep.images import SUFFIXES
+from longtail.data_prep.sources.catalog import SPLIT_NAMES
+from longtail.data_prep.sources.sheets import Row
+
+_SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(SUFFIXES))
+_PATH_END = re.compile(rf"(?:{_SUFFIX})\"?(?=\s|$)", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+
+
+def list_readings(text: str) -> Iterator[list[Row]]:
+    """The ways to part the lines, the likeliest first."""
+    lines = [
+        (number, line)
+        for number, written in enumerate(io.StringIO(text, newline=None), start=1)
+        if (line := written.strip()) and not (line.startswith("#") and not _PATH_END.search(line))
+    ]
+    rows = [Row(number, _path_and_rest(line)) for number, line in lines]
+    has_header = len(rows) > 1 and not _PATH_END.search(lines[0][1]) and _PATH_END.search(lines[1][1])
+    if has_header and len({len(line.split()) for _, line in lines}) == 1:
+        yield [Row(number, line.split()) for number, line in lines]
+    yield _with_columns(rows)
+    yield _with_columns([Row(number, line.split(maxsplit=1)) for number, line in lines])
+    yield [Row(number, line.split()) for number, line in lines]
+    yield [Row(number, line.rsplit(maxsplit=1)) for number, line in lines]
+
+
+def _path_and_rest(line: str) -> list[str]:
+    end = max((match.end() for match in _PATH_END.finditer(line)), default=len(line))
+    return [cell for cell in (line[:end].strip('"'), line[end:].strip()) if cell]
+
+
+def _with_columns(rows: list[Row]) -> list[Row]:
+    """Part the text after the path, if every line ends in numbers or a split. `Boeing 737` stays one name."""
+    rests = {row.cells[1]: row.cells[1].split() for row in rows if len(row.cells) > 1}
+    if not rests:
+        return rows
+    extra = min(_columns_at_end(words) for words in rests.values())
+    is_name = [len(words) > 1 and words[-1].isdecimal() and not _NUMBER.fullmatch(words[0]) for words in rests.values()]
+    if extra == 0 or (extra == 1 and any(is_name)):
+        return rows
+    parted = {rest: [*filter(None, [" ".join(words[:-extra])]), *words[-extra:]] for rest, words in rests.items()}
+    return [Row(row.number, [row.cells[0], *parted[row.cells[1]]]) if row.cells[1:] else row for row in rows]
+
+
+def _columns_at_end(words: list[str]) -> int:
+    is_column = [bool(_NUMBER.fullmatch(word)) or word.lower() in SPLIT_NAMES for word in reversed(words)]
+    return [*is_column, False].index(False)

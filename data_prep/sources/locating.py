@@ -1,0 +1,121 @@
+"""From a path or id as a label file writes it to the image that is meant."""
+
+import posixpath
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+from longtail.common.errors import UserError
+from longtail.data_prep.sources.folders import is_image_name
+from longtail.data_prep.sources.label_files import as_integer, clean_path
+from longtail.data_prep.sources.places import Place
+from longtail.data_prep.sources.wording import clipped, quoted, some
+from longtail.data_prep.sources.words import split_in, split_names_among
+
+
+class Locator:
+    """Finds images in `place` for a label file that lies in its folder `base`.
+
+    `scope` limits them to some of its images. `split` is the one that the file's name mentions.
+    """
+
+    def __init__(
+        self, place: Place, base: str = "", scope: Collection[str] | None = None, split: str | None = None
+    ) -> None:
+        self.place, self.base, self.scope, self.split = place, base, scope, split
+        self._folder_splits: dict[str, str | None] = {}
+
+    def as_written(self, cell: str) -> str | None:
+        path = clean_path(cell)
+        for name in dict.fromkeys((self.default(cell), path, self.default(path.lstrip("/")), path.lstrip("/"))):
+            if self.place.has(name) if self.scope is None else name in self.scope:
+                return name
+        return None
+
+    def default(self, cell: str) -> str:
+        """The name to report for an image that is not found."""
+        return clean_path(posixpath.join(self.base, clean_path(cell))) if self.base else clean_path(cell)
+
+    def candidates(self, cell: str) -> list[str]:
+        """The images whose path ends as the cell does, or the reverse, in any letter case and with any extension added.
+
+        That covers an id, a bare file name, a URL, and a path from another machine.
+        """
+        path = _folded(clean_path(cell.partition("?")[0] if "://" in cell else cell)).lstrip("/")
+        folder, _, name = path.rpartition("/")
+        stem, suffix = posixpath.splitext(name) if is_image_name(name) else (name, "")
+        found = []
+        for image in self._by_stem.get(_stem_key(stem), ()):
+            own_folder, _, own_name = _folded(image).rpartition("/")
+            is_same_place = _ends_with(own_folder, folder) or _ends_with(folder, own_folder)
+            if is_same_place and own_name.endswith(suffix):
+                found.append(image)
+        exact = [image for image in found if _folded(_stem(image)) == stem]
+        return exact or found
+
+    def search(self, cell: str, split: str | None, row: Iterable[str]) -> str | None:
+        """The one image that a cell means. Its split, or a folder that its `row` names, settles a choice."""
+        if name := self.as_written(cell):
+            return name
+        found = self.candidates(cell)
+        if split := split or self.split:
+            own = [image for image in found if self._split_of(image) == split]
+            # Val images often lie among the training images, but neither lie among the test images.
+            found = own or [image for image in found if split == "test" or self._split_of(image) != "test"]
+        if len(found) > 1 and self.base:
+            found = [image for image in found if image.startswith(f"{self.base}/")] or found
+        if len(found) > 1:
+            cells = {_folded(other) for other in row} | set(_folded(clean_path(cell)).split("/"))
+            shared = {image: len(cells.intersection(_folded(image).split("/")[:-1])) for image in found}
+            most = max(shared.values())
+            # Some downloads hold one folder twice, in two letter cases.
+            found = list({_folded(image): image for image in reversed(found) if shared[image] == most}.values())
+        if len(found) > 1:
+            in_one_folder = len({posixpath.dirname(image) for image in found}) == 1
+            remedy = "Write the whole file name."
+            if not in_one_folder:
+                remedy = "Write its folder too, or shard this file with the right folder as --root."
+            raise UserError(f"{quoted(cell)} could be any of {some(map(self.place.shown, sorted(found)), 3)}. {remedy}")
+        return found[0] if found else None
+
+    def why_none(self, cell: str, root_given: bool) -> str:
+        """What to tell a user for whose label file no image was found."""
+        images = self.place.listing.images
+        holds = f"holds other images, such as {clipped(images[0])}" if images else "holds no images"
+        remedy = "Check the paths, and --root." if root_given else "Say where they lie with --root."
+        return f"None of the images exists, such as {clipped(cell)}: {self.place.path.absolute()} {holds}. {remedy}"
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for image in self.place.listing.images if self.scope is None else self.scope:
+            index[_stem_key(_folded(_stem(image)))].append(image)
+        return index
+
+    def _split_of(self, image: str) -> str | None:
+        folder = posixpath.dirname(image)
+        if folder not in self._folder_splits:
+            parts = folder.split("/")
+            splits = [*split_names_among(parts).values(), split_in(parts[0])]
+            self._folder_splits[folder] = splits[0]
+        return self._folder_splits[folder]
+
+
+def _folded(text: str) -> str:
+    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text).casefold()
+
+
+def _stem(image: str) -> str:
+    name = image.rpartition("/")[2]
+    return name.rpartition(".")[0] or name
+
+
+def _stem_key(stem: str) -> str:
+    """A spreadsheet turns the id `007` into 7, and pandas into 7.0."""
+    number = as_integer(stem)
+    return stem if number is None else str(number)
+
+
+def _ends_with(folder: str, end: str) -> bool:
+    return not end or folder == end or folder.endswith(f"/{end}")

@@ -1,0 +1,23 @@
+"""What the user can say to override a reading."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+NONE = "none"  # as --split-column or --group-column: there is no such column
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    root: Path | None = None
+    split: str | None = None
+    path_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+    group_column: str | None = None
+    class_depth: int | None = None
+    keep_case: bool = False
+    used: set[str] = field(default_factory=set, compare=False)  # readers add each option that had an effect
+
+    def unused(self) -> list[str]:
+        names = ("root", "path_column", "label_column", "split_column", "group_column", "class_depth")
+        return [f"--{n.replace('_', '-')}" for n in names if getattr(self, n) is not None and n not in self.used]

@@ -1,0 +1,139 @@
+"""Parquet files: a table of paths, or Hugging Face's layout with the images inside."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from longtail.common.errors import UserError, require_extra
+from longtail.data_prep.sources.annotations import field_text
+from longtail.data_prep.sources.archives import refused_item
+from longtail.data_prep.sources.catalog import Item, Origin, file_stamp, item_of_bytes
+from longtail.data_prep.sources.label_files import check_size
+from longtail.data_prep.sources.options import ReadOptions
+from longtail.data_prep.sources.tables import NoLabels, Table, check_cells
+from longtail.data_prep.sources.wording import quoted, some
+
+IMAGES_PER_BATCH = 32
+MAX_GROUP_BYTES = 4 << 30
+MAX_EXPANSION = 1000  # cells for each byte of a file: real tables have less than one
+
+
+class Embedded(Origin):
+    """The images in a column of a Parquet file. `rows` gives each source's row."""
+
+    def __init__(self, path: Path, column: str, rows: dict[str, int]) -> None:
+        self.path, self.column, self.rows, self._stamp = path, column, rows, file_stamp(path)
+
+    def stamp(self, source: str) -> str:
+        return self._stamp
+
+    def items(self, sources: dict[int, str]) -> Iterator[Item]:
+        wanted = defaultdict(list)
+        for position, source in sources.items():
+            wanted[self.rows[source]].append(position)
+        with _opened(str(self.path), self.path) as file:
+            batches = file.iter_batches(IMAGES_PER_BATCH, columns=[self.column], use_threads=False)
+            for row, value in enumerate(value for batch in batches for value in batch.column(0).to_pylist()):
+                data = value.get("bytes") if isinstance(value, dict) else value
+                for position in wanted.get(row, ()):
+                    yield item_of_bytes(position, data) if data else refused_item(position, "the row holds no image")
+
+
+def parquet_table(name: str, data: bytes) -> Table:
+    with _opened(name, data) as file:
+        return _table(name, file, len(data))
+
+
+def image_column(path: Path, options: ReadOptions) -> str | None:
+    """The column that holds the images themselves, if there is one."""
+    require_extra("pyarrow", "parquet")
+    from pyarrow import types
+
+    with _opened(str(path), path) as file:
+        columns = [
+            field.name
+            for field in file.schema_arrow
+            if _is_binary(field.type) or (types.is_struct(field.type) and any(_is_binary(f.type) for f in field.type))
+        ]
+        if columns and file.metadata.num_rows:
+            first = next(file.iter_batches(1, columns=columns, use_threads=False)).to_pylist()[0]
+            columns = [c for c in columns if not (isinstance(first[c], dict) and first[c].get("bytes") is None)]
+    if columns and options.path_column is not None:
+        options.used.add("path_column")
+        if options.path_column not in columns:
+            raise UserError(f"{path} holds its images in {some(map(quoted, columns))}. Give that as --path-column.")
+        return options.path_column
+    if len(columns) > 1 and "image" not in columns:
+        raise UserError(f"{path}: {some(map(quoted, columns))} could each be the image. Choose with --path-column.")
+    return "image" if "image" in columns else next(iter(columns), None)
+
+
+def embedded_table(path: Path, column: str, prefix: str) -> tuple[Table, Embedded]:
+    """The file's other columns, after one that names each row's image."""
+    with _opened(str(path), path) as file:
+        table = _table(str(path), file, path.stat().st_size)
+    names: Sequence[str] = [""] * len(table)
+    if f"{column}.path" in table.titles:
+        names = table.columns[table.titles.index(f"{column}.path")]
+    sources = [f"{prefix}:{row:06d} {name.rpartition('/')[2]}".strip() for row, name in enumerate(names)]
+    kept = [at for at, title in enumerate(table.titles) if title != f"{column}.path"]
+    table.class_names = {kept.index(at) + 1: own for at, own in table.class_names.items()}
+    table.titles = [column, *(table.titles[at] for at in kept)]
+    table.columns = [sources, *(table.columns[at] for at in kept)]
+    table.roles["path"] = 0
+    return table, Embedded(path, column, {source: row for row, source in enumerate(sources)})
+
+
+def _table(name: str, file: Any, size: int) -> Table:
+    """Every column but those of bytes, as text."""
+    leaves = [file.schema.column(at) for at in range(file.metadata.num_columns)]
+    wanted = [at for at, leaf in enumerate(leaves) if "BYTE_ARRAY" not in leaf.physical_type or _is_string(leaf)]
+    chunks = [file.metadata.row_group(group).column(at) for group in range(file.num_row_groups) for at in wanted]
+    cells = max(sum(chunk.num_values for chunk in chunks), file.metadata.num_rows)
+    check_cells(name, cells)
+    check_size(name, sum(chunk.total_uncompressed_size for chunk in chunks))
+    if cells > max(1_000_000, MAX_EXPANSION * size):
+        raise UserError(f"{name} is over the limit of {MAX_EXPANSION:,} cells for each byte of a Parquet file.")
+    if not file.metadata.num_rows:
+        raise NoLabels(f"{name} has no rows.")
+    read = file.read(columns=[leaves[at].path for at in wanted], use_threads=False).flatten()
+    columns = [[field_text(value) for value in column.to_pylist()] for column in read.columns]
+    table = Table(name, read.column_names, list(columns), range(1, file.metadata.num_rows + 1), "row {}")
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        for title, feature in json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"].items():
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+                table.class_names[table.titles.index(title)] = dict(enumerate(map(str, feature["names"])))
+    if len(table.class_names) == 1 and not table.titled("label"):
+        [table.roles["label"]] = table.class_names
+    return table
+
+
+def _is_binary(kind: Any) -> bool:
+    from pyarrow import types
+
+    return bool(types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind))
+
+
+def _is_string(leaf: Any) -> bool:
+    return bool(leaf.logical_type.type == "STRING")
+
+
+@contextmanager
+def _opened(name: str, source: Path | bytes) -> Iterator[Any]:
+    require_extra("pyarrow", "parquet")
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(pyarrow.BufferReader(source) if isinstance(source, bytes) else source) as file:
+            groups = (file.metadata.row_group(at) for at in range(file.num_row_groups))
+            if any(group.total_byte_size > MAX_GROUP_BYTES for group in groups):
+                raise UserError(f"{name} is over the limit of {MAX_GROUP_BYTES >> 30} GiB for a row group.")
+            yield file
+    except (pyarrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise UserError(f"{name} is cut short, damaged or not a Parquet file. Download or copy it again.") from None

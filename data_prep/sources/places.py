@@ -1,0 +1,173 @@
+"""A folder or an archive, seen alike as files with relative paths."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+
+from longtail.common.errors import UserError
+from longtail.data_prep.sources.archives import Archive, Zip, members
+from longtail.data_prep.sources.catalog import Files, Origin, listed_file
+from longtail.data_prep.sources.folders import ImageWalk, is_hidden, is_image_name
+from longtail.data_prep.sources.label_files import LABEL_SUFFIXES, check_size, clean_path, read_bytes
+
+SAMPLE_LABEL_SUFFIXES = (".cls", ".cls2")
+
+
+@dataclass
+class Listing:
+    images: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+    passed_over: int = 0
+
+
+class Place(ABC):
+    path: Path
+    origin: Origin
+
+    @property
+    @abstractmethod
+    def listing(self) -> Listing: ...
+
+    @abstractmethod
+    def has(self, name: str) -> bool:
+        """Whether `name` is a file that may be an image."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes:
+        """The bytes of a label file."""
+
+    def shown(self, name: str) -> str:
+        return str(self.path / name)
+
+
+class Folder(Place):
+    """With `searched`, a label file says which images count, so what cannot be listed is no fault."""
+
+    def __init__(self, path: Path, leave_out: Path | None = None, searched: bool = False) -> None:
+        self.path, self.origin = path, Files(partial(listed_file, path))
+        self._leave_out, self._searched = leave_out, searched
+
+    @cached_property
+    def listing(self) -> Listing:
+        return (_Search if self._searched else _ListingWalk)(self.path, self._leave_out).run()
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(listed_file(self.path, name))  # noqa: PTH113 (Path.is_file raises on a long name)
+
+    def read(self, name: str) -> bytes:
+        return read_bytes(self.path / name)
+
+
+class _ListingWalk(ImageWalk):
+    def __init__(self, top: Path, leave_out: Path | None) -> None:
+        super().__init__(leave_out)
+        self._top, self._depth, self._listing = top, len(top.parts), Listing()
+
+    def run(self) -> Listing:
+        self._listing.images = [self._relative(path) for path in self.images(self._top)]
+        self._listing.passed_over = self.passed_over
+        return self._listing
+
+    def is_image(self, path: Path) -> bool:
+        if path.suffix.lower() not in LABEL_SUFFIXES and super().is_image(path):
+            return True
+        self._listing.others.append(self._relative(path))
+        return False
+
+    def children(self, folder: Path) -> tuple[list[Path], list[Path]]:
+        folders, images = super().children(folder)
+        self._listing.folders += map(self._relative, folders)
+        return folders, images
+
+    def _relative(self, path: Path) -> str:
+        return "/".join(path.parts[self._depth :])
+
+
+class _Search(_ListingWalk):
+    def is_image(self, path: Path) -> bool:
+        return is_image_name(path.name)
+
+    def images(self, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+        with suppress(OSError, UserError):
+            yield from super().images(folder, above)
+
+
+class Packed(Place):
+    """A zip or tar archive. A tar can only be read in order, so its label files are kept as they pass."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.kept: dict[str, bytes] = {}
+        self._zip = Zip(path) if path.suffix.lower() == ".zip" else None
+        self.origin = self._zip or Archive(path, key=clean_path)
+        self.names = list(self._zip.names() if self._zip else self._tar_names())
+
+    def _tar_names(self) -> Iterator[str]:
+        kept_bytes = 0
+        for member, read in members(self.path):
+            if member.isfile() and member.name.lower().endswith(LABEL_SUFFIXES + SAMPLE_LABEL_SUFFIXES):
+                check_size(f"The text in {self.path}", kept_bytes := kept_bytes + member.size)
+                self.kept[member.name] = read()
+            yield member.name
+
+    @cached_property
+    def _members(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for member in self.names:
+            if clean_path(member) in found:
+                raise UserError(f"{self.path} holds {member} twice. Unpack it, and shard the folder.")
+            found[clean_path(member)] = member
+        return found
+
+    @cached_property
+    def listing(self) -> Listing:
+        listing = Listing()
+        for name in sorted(self._members):
+            if any(is_hidden(part) and part != ".." for part in name.split("/")):
+                listing.passed_over += 1
+            elif is_image_name(name) or ("." not in name.rpartition("/")[2] and self._is_among_images(name)):
+                listing.images.append(name)
+            else:
+                listing.others.append(name)
+        listing.passed_over += len(listing.others)
+        return listing
+
+    def _is_among_images(self, name: str) -> bool:
+        """A file without an extension cannot be looked into cheaply. Beside images, all but a README is tried."""
+        folder, _, file = name.rpartition("/")
+        return bool(folder) and folder in self._image_folders and not file.isupper()
+
+    @cached_property
+    def _image_folders(self) -> set[str]:
+        return {name.rpartition("/")[0] for name in self._members if is_image_name(name)}
+
+    def has(self, name: str) -> bool:
+        return name in self._members
+
+    def read(self, name: str) -> bytes:
+        if self._zip is None:
+            return self.kept.get(self._members[name], b"")
+        check_size(self.shown(name), self._zip.size(name))
+        return self._zip.read(name)
+
+
+class Unchecked(Place):
+    """Images whose names are known to be right: a published list's, or those that a container gave itself."""
+
+    def __init__(self, path: Path, origin: Origin) -> None:
+        self.path, self.origin = path, origin
+
+    @property
+    def listing(self) -> Listing:
+        return Listing()
+
+    def has(self, name: str) -> bool:
+        return is_image_name(name)
+
+    def read(self, name: str) -> bytes:
+        raise FileNotFoundError(name)

@@ -1,0 +1,53 @@
+"""The words in the names of files, folders and columns, and the splits that they name."""
+
+import re
+from collections.abc import Collection
+
+from longtail.data_prep.sources.catalog import SPLIT_NAMES
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Words that say nothing of a class: `Training Data` is as plain a split as `train`.
+FILLERS = word_set(
+    "image images img imgs jpg jpeg jpegs png photo photos pics pictures files data dataset set split input all"
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\da-zA-Z_]+")
+_JOINED = re.compile(r"\b(train|val|test)(set|data|list|images|val)\b")
+
+
+def words_of(name: str) -> list[str]:
+    """`seg_train2017`, `SegTrain` and `seg trainset` each begin with `seg` and `train`."""
+    return _JOINED.sub(r"\1 \2", " ".join(_WORD.findall(name)).lower()).split()
+
+
+def splits_in(name: str) -> set[str]:
+    """The splits that a name mentions. `train_val` is one pool of images, which a further word may divide."""
+    splits = " ".join(SPLIT_NAMES.get(word, "-") for word in words_of(name))
+    return set(splits.replace("train val", "-").split()) - {"-"} or ({"train"} if "train val" in splits else set())
+
+
+def split_in(name: str) -> str | None:
+    splits = splits_in(name)
+    return splits.pop() if len(splits) == 1 else None
+
+
+def other_words(name: str) -> tuple[str, ...]:
+    return tuple(word for word in words_of(name) if word not in SPLIT_NAMES and word not in FILLERS)
+
+
+def is_filler(name: str) -> bool:
+    """Whether a folder of this name holds images without naming their class."""
+    words = words_of(name)
+    return any(word in FILLERS for word in words) and not other_words(name)
+
+
+def split_names_among(names: Collection[str]) -> dict[str, str]:
+    """The split of each name that is one: `train_images`, or `seg_train` beside `seg_test`, but not `bullet_train`."""
+    mentions = {name: (split, other_words(name)) for name in names if (split := split_in(name))}
+    splits_with: dict[tuple[str, ...], set[str]] = {}
+    for split, rest in mentions.values():
+        splits_with.setdefault(rest, set()).add(split)
+    return {name: split for name, (split, rest) in mentions.items() if not rest or len(splits_with[rest]) > 1}
