@@ -1,6 +1,8 @@
 """JSON and JSON Lines as a table: COCO style, BagofTricks-LT's, or plain records."""
 
+import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from longtail.data_prep.sources.words import split_names_among
 
 MAX_FIELD_DEPTH = 4
 _GEOMETRY = ("segmentation", "bbox", "keypoints")  # most of a COCO file, and of no use here
+_TWO_RECORDS = re.compile(r"\s*[{\[][^\r\n]*+(?<=[}\]])\s+[{\[]")
 
 Record = dict[str, Any]
 
@@ -37,13 +40,12 @@ def _record(pairs: list[tuple[str, Any]]) -> Record:
 
 def json_table(name: str, data: bytes) -> Table:
     text = decode(name, data)
-    first_line, _, rest = text.lstrip().partition("\n")
-    if name.lower().endswith(JSON_LINES_SUFFIXES) or (first_line.rstrip().endswith("}") and rest.lstrip()[:1] == "{"):
-        lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    if _TWO_RECORDS.match(text) or (name.lower().endswith(JSON_LINES_SUFFIXES) and text.lstrip().startswith("{")):
+        lines = {at: line for at, line in enumerate(io.StringIO(text, newline=None), start=1) if line.strip()}
         records = (parse_json(f"{name}, line {number}", line) for number, line in lines.items())
         return records_table(name, records, list(lines), "line {}")
     document = parse_json(name, text)
-    del text, rest, first_line
+    del text
     if isinstance(document, dict) and "annotations" in document and ("images" in document or _has_ids(document)):
         return _annotations_table(name, document)
     found = list(_records_in(name, document))

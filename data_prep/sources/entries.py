@@ -18,7 +18,7 @@ from longtail.data_prep.sources.options import ReadOptions
 from longtail.data_prep.sources.parquet import parquet_table
 from longtail.data_prep.sources.path_columns import images_of, path_column
 from longtail.data_prep.sources.sheets import WORKBOOK_SUFFIXES
-from longtail.data_prep.sources.side_columns import find_groups, find_splits, possible_groups
+from longtail.data_prep.sources.side_columns import check_no_split_is_missed, find_groups, find_splits, possible_groups
 from longtail.data_prep.sources.tables import NoLabels, Table
 from longtail.data_prep.sources.wording import quoted, some
 
@@ -46,6 +46,9 @@ def catalog_of(
     free = [at for at in free if at not in labels.columns]
     groups = find_groups(table, free, labels.cells, options)
     unused = [at for at in free if at not in groups.columns and (table.titles[at] or any(table.columns[at]))]
+
+    if not splits.columns and options.split is None and options.split_column is None:
+        check_no_split_is_missed(table, unused)
 
     catalog = Catalog([], notes=list(table.notes))
     classes = _classes(table, labels, catalog)

@@ -97,7 +97,7 @@ def _table(name: str, rows: list[Row], column: int | None, names_image: NamesIma
         raise NoLabels(f"{name} is empty.")
 
     def is_data(row: Row) -> bool:
-        cell = row.cells[column] if column is not None and column < len(row.cells) else ""
+        cell = "" if column is None else _cell(row, column)
         return bool(cell) and (is_image_name(cell) or bool(names_image(cell)))
 
     first_found = next((at for at, row in enumerate(rows[: MAX_TITLE_ROWS + 2]) if is_data(row)), None)
@@ -133,9 +133,10 @@ def _header(above: Sequence[Row], data: Sequence[Row], column: int) -> tuple[Row
         return has_path + (len(keys) > 1 and any(map(is_label_title, row.cells)))
 
     def is_like_data(row: Row) -> bool:
-        return not known_titles(row) and any(
-            (at, cell) in values for at, cell in enumerate(row.cells) if cell and at != column
-        )
+        """Its image is missing, but it shares a value with the data, or has an id of the same form."""
+        shares_value = any((at, cell) in values for at, cell in enumerate(row.cells) if cell and at != column)
+        is_id = _has_digit(_cell(row, column)) and _form(_cell(row, column)) == _form(_cell(data[0], column))
+        return not known_titles(row) and (shares_value or is_id)
 
     start = next((at for at, row in enumerate(above) if is_like_data(row)), len(above))
     fits = {
@@ -146,7 +147,8 @@ def _header(above: Sequence[Row], data: Sequence[Row], column: int) -> tuple[Row
     if not fits:
         return None, start
     best = max(fits, key=lambda at: (fits[at][1] == 2, fits[at]))
-    return above[best], best + 1
+    has_units = best + 1 < start and re.fullmatch(r"([(\[].*[)\]]|-)?", _cell(above[best + 1], column))
+    return above[best], best + 1 + bool(has_units)
 
 
 def _checked_width(name: str, header: Row | None, body: Sequence[Row]) -> int:
@@ -168,14 +170,22 @@ def _footer(body: list[Row], column: int, is_data: Callable[[Row], bool]) -> lis
     """The last rows, such as `Total, 120`, if they look like no image's name and share no value with the data."""
     end = next((at + 1 for at in reversed(range(len(body))[-MAX_FOOTER_ROWS - 1 :]) if is_data(body[at])), len(body))
     values = {pair for row in body[max(0, end - 1000) : end] for pair in enumerate(row.cells) if pair[1]}
-    last = "".join(body[end - 1].cells[column : column + 1])
+    last = _cell(body[end - 1], column)
 
     def is_footer(row: Row) -> bool:
-        cell = "".join(row.cells[column : column + 1])
+        cell = _cell(row, column)
         looks_unlike = is_image_name(last) or not cell or " " in cell or (_has_digit(last) and not _has_digit(cell))
         return looks_unlike and values.isdisjoint(enumerate(row.cells))
 
     return body[end:] if all(map(is_footer, body[end:])) else []
+
+
+def _cell(row: Row, column: int) -> str:
+    return row.cells[column] if column < len(row.cells) else ""
+
+
+def _form(name: str) -> str:
+    return re.sub("[0-9a-f]+", "0", name)
 
 
 def _has_digit(text: str) -> bool:

@@ -77,9 +77,8 @@ class InnerFiles:
         has_splits = any(entry.split for entry in catalog.entries)
         splits: dict[str, tuple[str, str]] = {}
         for name, own in self._read(entries, "title").items():
-            listed = [entry for entry in own.entries if entry.source in entries]
-            self._compare_labels(name, own, listed, entries)
-            for entry in listed:
+            self._compare_labels(name, own, entries)
+            for entry in own.entries:
                 if entry.group:
                     entries[entry.source] = entries[entry.source]._replace(group=entry.group)
                 if entry.split and not has_splits:
@@ -112,15 +111,17 @@ class InnerFiles:
         catalog.entries = list(entries.values())
 
     def _read(self, images: Collection[str], evidence: Evidence) -> dict[str, Catalog]:
-        catalogs = {}
-        everything = set(images)
+        catalogs: dict[str, Catalog] = {}
+        if not images or not self._names:
+            return {}
+        wanted, everything = set(images), set(self.place.listing.images)
         by_part = defaultdict(set)
-        for image in images:
+        for image in everything:
             by_part[self.layout.parts[posixpath.dirname(image)]].add(image)
         parts = set(self.layout.parts.values()) - {""}
         for name in self._names:
             part = next((part for part in parts if name.startswith(f"{part}/")), None)
-            if not (scope := by_part[part] if part else everything):
+            if wanted.isdisjoint(scope := by_part[part] if part else everything):
                 continue
             split = split_in(posixpath.basename(name)) if self.options.split_column != NONE else None
             locator, shown = Locator(self.place, posixpath.dirname(name), scope, split), self.place.shown(name)
@@ -133,9 +134,9 @@ class InnerFiles:
                         raise
                     self.notes.append(f"Not used: {self.faults[name]}")
                 continue
-            if self.layout.classes and evidence != "title":  # it may also list the images of class folders
-                catalog.entries = [entry for entry in catalog.entries if entry.source in scope]
-                catalog.rejected = [reject for reject in catalog.rejected if reject.source in scope]
+            if self.layout.classes:
+                catalog.entries = [entry for entry in catalog.entries if entry.source in wanted]
+                catalog.rejected = [reject for reject in catalog.rejected if reject.source in wanted]
             catalog.entries = [self._with_split(entry, split) for entry in catalog.entries]
             if split and not catalog.reading["splits"] and not parts:
                 catalog.reading["splits"] = "its name"
@@ -150,9 +151,10 @@ class InnerFiles:
             return entry._replace(split=entry.split or of_file or of_folder)
         return entry._replace(split=of_folder)
 
-    def _compare_labels(self, name: str, own: Catalog, listed: list[Entry], entries: dict[str, Entry]) -> None:
+    def _compare_labels(self, name: str, own: Catalog, entries: dict[str, Entry]) -> None:
         if own.label_option is None or self.options.class_depth is not None:
             return
+        listed = own.entries
         pairs = Counter((entries[entry.source].label, entry.label) for entry in listed)
         agreeing: dict[int | str, int] = defaultdict(int)
         for (folder, _), count in pairs.items():

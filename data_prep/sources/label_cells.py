@@ -1,6 +1,7 @@
 """What a cell of labels says: one class, none, or several."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection
 
@@ -11,12 +12,15 @@ from longtail.data_prep.sources.wording import quoted, some
 
 _SHORT_MARKS = ("-", "--", "?", "??", ".", "na", "\u2013", "\u2014")
 _DOUBTFUL_NAMES = ("none", "unknown", "unlabeled", "unlabelled", "missing", "tbd", "-1")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([ ,.'][0-9]{3})+")
+_EXPONENT = re.compile(r"[0-9](\.[0-9]+)?[eE]\+0?[0-9]")
 _LIST = re.compile(r"\[\s*(['\"0-9].*)?\]")
 
 
 def classes_in(cells: Collection[str]) -> dict[str, tuple[str, ...]]:
     """The classes that each distinct cell names."""
-    names = {cell: _names(cell) for cell in cells}
+    plain = _plain_numbers(cells)
+    names = {cell: _names(plain.get(cell, cell)) for cell in cells}
     single = {own[0] for own in names.values() if len(own) == 1}
     lengths = Counter(len(name) for name in single if as_integer(name) is None)
     shortest: dict[int, str] = {}
@@ -52,6 +56,24 @@ def doubts_about(classes: Collection[str]) -> list[str]:
     if doubtful := sorted(name for name in classes if name.lower() in _DOUBTFUL_NAMES):
         notes.append(f"{some(map(quoted, doubtful))} is taken as a class. If it marks images with no label, empty it.")
     return notes
+
+
+def _plain_numbers(cells: Collection[str]) -> dict[str, str]:
+    """Whole numbers that a spreadsheet wrote as `1 001`, `1,001` or `1.001E+03`, if every label is a number."""
+    numbers = [unicodedata.normalize("NFKC", cell) for cell in cells]
+    # `1.000` is a thousand only beside numbers that are written without a point.
+    has_bare = any(number.isdecimal() for number in numbers)
+    plain = {}
+    for cell, number in zip(cells, numbers, strict=True):
+        if _GROUPED.fullmatch(number) and (has_bare or "." not in number):
+            plain[cell] = re.sub("[^0-9]", "", number)
+        elif _EXPONENT.fullmatch(number) and float(number).is_integer():
+            plain[cell] = str(int(float(number)))
+        elif as_integer(number.replace(",", ".")) is not None:
+            plain[cell] = number.replace(",", ".")
+        elif cell and not is_missing_mark(cell):
+            return {}
+    return plain
 
 
 def _names(cell: str) -> list[str]:

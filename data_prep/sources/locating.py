@@ -61,8 +61,9 @@ class Locator:
         found = self.candidates(cell)
         if split := split or self.split:
             own = [image for image in found if self._split_of(image) == split]
-            # Val images often lie among the training images, but neither lie among the test images.
-            found = own or [image for image in found if split == "test" or self._split_of(image) != "test"]
+            # Val images often lie among the training images, but a test folder shares no image with those.
+            barred = "test" if split != "test" else "train" if self._has_test_folder else ""
+            found = own or [image for image in found if self._split_of(image) != barred]
         if len(found) > 1 and self.base:
             found = [image for image in found if image.startswith(f"{self.base}/")] or found
         if len(found) > 1:
@@ -92,6 +93,10 @@ class Locator:
         for image in self.place.listing.images if self.scope is None else self.scope:
             index[_stem_key(_folded(_stem(image)))].append(image)
         return index
+
+    @cached_property
+    def _has_test_folder(self) -> bool:
+        return any(self._split_of(image) == "test" for images in self._by_stem.values() for image in images)
 
     def _split_of(self, image: str) -> str | None:
         folder = posixpath.dirname(image)

@@ -48,7 +48,7 @@ def path_column(table: Table, locator: Locator, options: ReadOptions) -> int:
     most = max(map(len, found.values()), default=0)
     if not most:
         likely = names or table.titled(*PATH_TITLES, among=columns) or (columns if len(columns) == 1 else [])
-        if likely:
+        if likely and table.example(likely[0]):
             raise NoLabels(f"{table.name}: {locator.why_none(table.example(likely[0]), options.root is not None)}")
         remedy = "Check --root" if options.root else "If the images lie elsewhere, say where with --root"
         raise NoLabels(

@@ -27,6 +27,7 @@ _GROUP_TITLES = frozenset(
     for end in ("", "id", "uuid", "uid", "no", "nr", "number", "name", "key", "code")
 ) | {f"id{word}" for word in _GROUP_WORDS}
 _PLACE_WORDS = word_set("location site station camera deployment hospital photographer user device plot farm")
+_OTHER_SPLITS = word_set("dev eval evaluation holdout heldout query gallery")
 _MOST_SPLITS = 20
 
 
@@ -61,11 +62,23 @@ def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
     return found[0]
 
 
+def check_no_split_is_missed(table: Table, unused: Sequence[int]) -> None:
+    """A column of `train` and one or two unknown words most likely keeps some images out of training."""
+    for column in unused:
+        values = sorted(set(table.columns[column]))
+        if 1 < len(values) <= 4 and any(value.lower() in SPLIT_NAMES for value in values):
+            raise UserError(
+                f"{table.name}: {table.shown(column)} holds {some(map(quoted, values))}, and may give the splits. "
+                f"Write train, val and test there, or pass --split-column {NONE}."
+            )
+
+
 def _holds_split_words(table: Table, column: int) -> bool:
     values = set(table.columns[column]) - {""}
     if len(values) > _MOST_SPLITS or title_key(table.titles[column]) in ("label", "labels", "class", "category"):
         return False
     splits = [split for value in values if "/" not in value and (split := split_in(value))]
+    splits += [value for value in values if "train" in splits and title_key(value) in _OTHER_SPLITS]
     if len(set(splits)) > 1:
         return 2 * len(splits) >= len(values)
     return set(splits) <= {"val", "test"} and all(value.lower() in SPLIT_NAMES for value in values)

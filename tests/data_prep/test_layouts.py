@@ -146,6 +146,11 @@ WITH_FILES = {
         {"train.csv": f"id,kind\n{ROWS}", "test.csv": "id\n0\n1", "sample_submission.csv": f"id,kind\n{ROWS}"},
         ONE_EACH,
     ),
+    "a table of train alone": (
+        ["train/oak", "train/elm", "test"],
+        {"labels.csv": f"id,kind\n{ROWS}"},
+        UNSPLIT,
+    ),
     "images and a table": (["images"], {"labels.csv": f"id,kind\n{ROWS}"}, ONE_EACH),
     "images in batches": (
         ["scans_part_1", "scans_part_2"],

@@ -166,6 +166,16 @@ def test_a_name_made_of_other_names_is_kept_and_remarked_on():
     assert "'tiger shark' is made of other classes' names" in reading.printed
 
 
+@pytest.mark.parametrize("spelling", ["1 001", "1,001", "1.001", "1.001E+03", "1001,0"])
+def test_a_spreadsheets_number_format_makes_no_class(spelling):
+    assert Reading(table("path;label", "{path};{x}", x=["7", spelling, "1001"])).classes == ["7", "1001"]
+
+
+def test_a_first_row_whose_image_is_missing_is_no_header():
+    write({"a.csv": "Foto,Vogel\n(id),(name)\n000,wren\n001,owl\n002,owl"})
+    assert Reading("a.csv").labels == {"000": "wren", IMAGES[0]: "owl", IMAGES[1]: "owl"}
+
+
 def test_one_number_spelt_in_several_ways_is_one_class():
     assert Reading(table("path,label", "{path},{x}", x=["1", "1.0", "01", "10.0", "2"])).classes == ["1", "2", "10"]
 
@@ -181,6 +191,7 @@ def test_one_number_spelt_in_several_ways_is_one_class():
         ("path,serial", "{path},s{n}", {}, "12 training images would be in 12 classes.*--label-column 'serial'"),
         ("path,label,split", "{path},{kind},{code}", {}, "do not say which images are for training"),
         ("path,label,split", "{path},{part},{part}", {}, "test shares no class with train"),
+        ("path,label,Teil", "{path},{kind},{odd}", {}, "'Teil' holds 'Probe' and 'train', and may give the splits"),
         ("path,a,b,c", "{path},1,1,0", {}, "a column for each class"),
         ("path,label", "{path},{kind}", {"label_column": "bird"}, "no column 'bird' for --label-column"),
         ("path,label", "{path},{kind}", {"class_depth": 2}, "--class-depth would have no effect"),
@@ -192,7 +203,7 @@ def test_one_number_spelt_in_several_ways_is_one_class():
 def test_two_readings_or_none_are_refused(header, row, options, message):
     turn = [path[6:9] for path in IMAGES[::-1]]
     with pytest.raises(UserError, match=message):
-        Reading(table(header, row, **MORE, part=SPLITS, turn=turn), **options)
+        Reading(table(header, row, **MORE, part=SPLITS, turn=turn, odd=["train", "Probe"]), **options)
 
 
 def test_options_settle_what_is_ambiguous():
