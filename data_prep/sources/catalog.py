@@ -100,6 +100,9 @@ class Catalog:
     notes: list[str] = field(default_factory=list)  # what else the user should know of the reading
     label_option: str | None = None  # the option that would confirm the labels, if they were inferred
 
+    def name_of(self, label: int | str) -> str:
+        return label if isinstance(label, str) else self.names.get(label, str(label))
+
 
 def listed_file(root: Path, written: str) -> Path:
     """macOS spells an accent as two characters and other systems as one, so a list may differ from the disk."""

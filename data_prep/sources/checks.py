@@ -33,12 +33,11 @@ def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool)
 
     count = len(present.get("train", ()))
     if catalog.label_option and count > MOST_CLASSES_PER_IMAGE * training_images >= 0.9 * FEWEST_IMAGES_JUDGED:
-        is_folders = catalog.label_option.startswith("--class-depth")
-        cause = "These folders may hold one image's files each" if is_folders else "That may be an id or a caption"
         raise UserError(
             f"{training_images:,} training images would be in {count:,} classes, such as "
             f"{_examples(classes, present['train'])}. The labels came from {catalog.reading.get('labels')}. "
-            f"{cause}: take the labels from elsewhere, or confirm them with {catalog.label_option}."
+            "Those are most likely ids or captions: take the labels from another column, folder level or file, "
+            f"or confirm them with {catalog.label_option}."
         )
     added = set(present)
     for name, record in manifest.splits.items():

@@ -13,6 +13,7 @@ from longtail.data_prep.sources.archives import Archive
 from longtail.data_prep.sources.catalog import Catalog, Files, Origin
 from longtail.data_prep.sources.entries import catalog_of
 from longtail.data_prep.sources.folders import is_image_name
+from longtail.data_prep.sources.label_columns import Evidence
 from longtail.data_prep.sources.label_files import class_id
 from longtail.data_prep.sources.locating import Locator
 from longtail.data_prep.sources.options import NONE, ReadOptions
@@ -89,7 +90,7 @@ def read_parquet(paths: Sequence[Path], column: str, options: ReadOptions) -> Ca
     if "test" in splits.values() and not any(entry.split == "test" for entry in catalog.entries):
         catalog.rejected = [reject for reject in catalog.rejected if splits.get(reject.source) != "test"]
         count = sum(split == "test" for split in splits.values())
-        catalog.notes.append(f"test has no labels: its {counted(count, 'image')} are left out.")
+        catalog.notes.append(f"test has no labels, and is left out ({counted(count, 'image')}).")
         if all(entry.split == "train" for entry in catalog.entries):
             catalog.entries = [entry._replace(split=None) for entry in catalog.entries]
     return catalog
@@ -100,7 +101,7 @@ def _catalog(
 ) -> Catalog:
     """The table's catalog, with each image's own origin, and its file's split."""
     table.holds_images = True
-    catalog = catalog_of(table, Locator(Unchecked(paths[0], Files(Path))), options, "values")
+    catalog = catalog_of(table, Locator(Unchecked(paths[0], Files(Path))), options, Evidence.VALUES)
     catalog.entries = [
         entry._replace(origin=origins[entry.source], split=splits[entry.source] or entry.split)
         for entry in catalog.entries

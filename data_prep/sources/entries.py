@@ -34,7 +34,7 @@ def table_of(name: str, data: bytes, locator: Locator) -> Table:
 
 
 def catalog_of(
-    table: Table, locator: Locator, options: ReadOptions, evidence: Evidence = "values or folders"
+    table: Table, locator: Locator, options: ReadOptions, evidence: Evidence = Evidence.VALUES | Evidence.CLASS_FOLDER
 ) -> Catalog:
     paths = path_column(table, locator, options)
     free = [at for at in range(len(table.columns)) if at != paths]
@@ -65,7 +65,7 @@ def catalog_of(
             for split, row in {splits.values[row]: row for row in rows}.items():
                 catalog.entries.append(Entry(image, label, split, locator.place.origin, groups.values[row]))
         else:
-            reason = _several(table, first_with, catalog.names) if first_with else _none(table, labels, rows[0])
+            reason = _several(table, first_with, catalog) if first_with else _none(table, labels, rows[0])
             catalog.rejected.append(Reject(source=image, reason=reason))
     if not catalog.entries:
         example = "".join(f" {reject.source}: {reject.reason}." for reject in catalog.rejected[:1])
@@ -144,9 +144,9 @@ def _none(table: Table, labels: Labels, row: int) -> str:
     return f"{table.place(row)} has no label in {posixpath.basename(table.name)}{mark}"
 
 
-def _several(table: Table, first_with: dict[int | str, int], names: dict[int, str]) -> str:
+def _several(table: Table, first_with: dict[int | str, int], catalog: Catalog) -> str:
     labels = [
-        f"{quoted(names.get(label, label) if isinstance(label, int) else label)} at {table.place(row)}"
+        f"{quoted(catalog.name_of(label))} at {table.place(row)}"
         for label, row in sorted(first_with.items(), key=lambda item: item[1])
     ]
     return f"has several labels: {some(labels, 3)}"

@@ -2,21 +2,20 @@
 
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from longtail.common.errors import UserError
-from longtail.data_prep.manifest import Reject
 from longtail.data_prep.sources.catalog import Catalog, Entry
 from longtail.data_prep.sources.entries import catalog_of, table_of
 from longtail.data_prep.sources.label_columns import Evidence
-from longtail.data_prep.sources.label_files import LABEL_SUFFIXES, decode
+from longtail.data_prep.sources.label_files import LABEL_SUFFIXES, as_integer
 from longtail.data_prep.sources.layout import Layout
 from longtail.data_prep.sources.locating import Locator
 from longtail.data_prep.sources.options import NONE, ReadOptions
 from longtail.data_prep.sources.places import Place
 from longtail.data_prep.sources.tables import NoLabels
-from longtail.data_prep.sources.wording import clipped, counted, quoted, some
-from longtail.data_prep.sources.words import split_in, splits_in, word_set, words_of
+from longtail.data_prep.sources.wording import clipped
+from longtail.data_prep.sources.words import split_in, word_set, words_of
 
 MOST_FILES_IN_A_FOLDER = 40  # more than this are notes on single images
 _NOT_LABELS = word_set("submission submissions readme license licence prediction predictions requirements")
@@ -25,124 +24,86 @@ _NOT_LABELS = word_set("submission submissions readme license licence prediction
 class InnerFiles:
     def __init__(self, place: Place, layout: Layout, options: ReadOptions) -> None:
         self.place, self.layout, self.options = place, layout, options
+        self.names = _candidates(place, layout)
         self.used: list[str] = []
-        self.faults: dict[str, str] = {}
-        self.notes: list[str] = []
-        names = [name for name in place.listing.others if name.lower().endswith(LABEL_SUFFIXES)]
-        stems = {image.rpartition(".")[0] for image in place.listing.images} if names else set()
-        names = [name for name in names if name.rpartition(".")[0] not in stems]
-        in_folder = Counter(map(posixpath.dirname, names))
-        self._names = [
-            name
-            for name in names
-            if in_folder[posixpath.dirname(name)] <= MOST_FILES_IN_A_FOLDER
-            and not _NOT_LABELS.intersection(words_of(posixpath.basename(name)))
-            and not any(
-                "/".join(name.split("/")[:end]) in layout.class_folders for end in range(1, name.count("/") + 1)
-            )
-        ]
+        self.faults: dict[str, UserError] = {}
 
     def unused(self) -> list[str]:
-        return [name for name in self._names if name not in self.used]
+        return [name for name in self.names if name not in self.used]
 
-    def label(self, images: Collection[str]) -> dict[str, Catalog]:
-        """What the files say of `images`, each image from one file. Files that disagree are refused."""
-        catalogs: dict[str, Catalog] = {}
-        first: dict[str, tuple[str, str, str | None]] = {}
-        # Lists of one split come first: `all.csv` adds nothing to `train.csv` and `test.csv`.
-        for name, catalog in sorted(
-            self._read(images, "values").items(), key=lambda item: not item[1].entries[0].split
-        ):
-            fresh = []
-            for entry in catalog.entries:
-                label = catalog.names.get(entry.label, entry.label) if isinstance(entry.label, int) else entry.label
-                other, other_label, other_split = first.setdefault(entry.source, (name, str(label), entry.split))
-                if other == name:
-                    fresh.append(entry)
-                elif other_label != str(label) or entry.split not in (None, other_split):
-                    raise UserError(
-                        f"{self.place.shown(other)} and {self.place.shown(name)} differ on the label or split of "
-                        f"{clipped(entry.source)}. Give the right files as the sources, with --root {self.place.path}."
-                    )
-            if fresh:
-                catalog.entries = fresh
-                catalog.reading = {k: f"{self.place.shown(name)}: {v}" for k, v in catalog.reading.items() if v}
-                catalogs[name] = catalog
-        self.used += [name for name in catalogs if name not in self.used]
+    def complaints(self, of_any_file: bool = False) -> list[str]:
+        """Why files were not used: those that do name images come first, or alone."""
+        faults = sorted(
+            (self.faults[n] for n in self.unused() if n in self.faults), key=lambda e: isinstance(e, NoLabels)
+        )
+        return [clipped(str(fault), 400) for fault in faults if of_any_file or not isinstance(fault, NoLabels)]
+
+    def label(self, images: Collection[str], classes: Collection[str] = ()) -> list[Catalog]:
+        """What the files say of `images`, each image from one file. `classes` are those that folders have given."""
+        catalogs = []
+        known = set(map(_class_key, classes))
+        first: dict[str, tuple[str, object, str | None]] = {}
+        # A column titled as the label is trusted before one that only looks like it, such as a patient's sex.
+        for evidence in (Evidence.TITLE, Evidence.VALUES):
+            wanted = [image for image in images if image not in first]
+            found = dict(self.read(wanted, evidence, strict=evidence == Evidence.TITLE and not self.layout.doubt))
+            # Lists of one split come first: `all.csv` adds nothing to `train.csv` and `test.csv`.
+            for name in sorted(found, key=lambda name: {"train": 0, None: 2}.get(found[name].entries[0].split, 1)):
+                catalog = found[name]
+                if evidence == Evidence.VALUES and known and not _fits(catalog, known):
+                    continue
+                catalog.entries = [entry for entry in catalog.entries if self._is_first(name, catalog, entry, first)]
+                if catalog.entries:
+                    known |= {_class_key(catalog.name_of(entry.label)) for entry in catalog.entries}
+                    catalog.reading = {key: f"{name}: {text}" for key, text in catalog.reading.items() if text}
+                    catalogs.append(catalog)
+                    self.used.append(name)
         return catalogs
 
-    def add_splits_and_groups(self, catalog: Catalog) -> None:
-        """Take from the files what class folders cannot say, such as a data set's official splits."""
-        entries = {entry.source: entry for entry in catalog.entries}
-        has_splits = any(entry.split for entry in catalog.entries)
-        splits: dict[str, tuple[str, str]] = {}
-        for name, own in self._read(entries, "title").items():
-            self._compare_labels(name, own, entries)
-            for entry in own.entries:
-                if entry.group:
-                    entries[entry.source] = entries[entry.source]._replace(group=entry.group)
-                if entry.split and not has_splits:
-                    other, split = splits.setdefault(entry.source, (name, entry.split))
-                    if split != entry.split and not _is_pool(name) and not _is_pool(other):
-                        raise UserError(
-                            f"{self.place.shown(other)} and {name} put {clipped(entry.source)} in different splits. "
-                            f"Give the right lists as the sources, or ignore them all with --split-column {NONE}."
-                        )
-                    if _is_pool(other):
-                        splits[entry.source] = (name, entry.split)
-            if own.reading["groups"]:
-                catalog.reading["groups"] = f"{name}: {own.reading['groups']}"
-                self.used.append(name)
-        if not has_splits and not splits and self.options.split_column != NONE:
-            splits = self._numbered_splits(entries)
-        if named := {split for _, split in splits.values()} - {"train"}:
-            lists = sorted({name for name, _ in splits.values()})
-            catalog.reading["splits"] = some(lists)
-            self.used += lists
-            lists_train = any(split == "train" for _, split in splits.values())
-            for source in list(entries):
-                if source in splits or not lists_train:
-                    rest = "train" if "val" in named else None
-                    entries[source] = entries[source]._replace(split=splits.get(source, ("", rest))[1])
-                else:
-                    catalog.rejected.append(
-                        Reject(source=entries.pop(source).source, reason=f"is not in {some(lists, 3)}")
-                    )
-        catalog.entries = list(entries.values())
-
-    def _read(self, images: Collection[str], evidence: Evidence) -> dict[str, Catalog]:
-        catalogs: dict[str, Catalog] = {}
-        if not images or not self._names:
-            return {}
+    def read(self, images: Collection[str], evidence: Evidence, strict: bool = False) -> Iterator[tuple[str, Catalog]]:
+        """What each unused file says of `images`. With `strict`, a fault in one that gives labels is an error."""
+        if not images or not self.unused():
+            return
         wanted, everything = set(images), set(self.place.listing.images)
-        by_part = defaultdict(set)
+        in_part = defaultdict(set)
         for image in everything:
-            by_part[self.layout.parts[posixpath.dirname(image)]].add(image)
-        parts = set(self.layout.parts.values()) - {""}
-        for name in self._names:
-            part = next((part for part in parts if name.startswith(f"{part}/")), None)
-            if wanted.isdisjoint(scope := by_part[part] if part else everything):
+            in_part[self.layout.parts[posixpath.dirname(image)]].add(image)
+        for name in self.unused():
+            scope = next((own for part, own in in_part.items() if part and name.startswith(f"{part}/")), everything)
+            if wanted.isdisjoint(scope):
                 continue
             split = split_in(posixpath.basename(name)) if self.options.split_column != NONE else None
-            locator, shown = Locator(self.place, posixpath.dirname(name), scope, split), self.place.shown(name)
+            locator = Locator(self.place, posixpath.dirname(name), scope, split)
             try:
-                catalog = catalog_of(table_of(shown, self.place.read(name), locator), locator, self.options, evidence)
+                table = table_of(self.place.shown(name), self.place.read(name), locator)
+                catalog = catalog_of(table, locator, self.options, evidence)
             except UserError as error:
-                self.faults[name] = clipped(str(error), 400)
-                if not isinstance(error, NoLabels):
-                    if evidence != "title" and not self.layout.batches:
-                        raise
-                    self.notes.append(f"Not used: {self.faults[name]}")
+                if strict and not isinstance(error, NoLabels):
+                    raise
+                self.faults[name] = error
                 continue
-            if self.layout.classes:
-                catalog.entries = [entry for entry in catalog.entries if entry.source in wanted]
-                catalog.rejected = [reject for reject in catalog.rejected if reject.source in wanted]
-            catalog.entries = [self._with_split(entry, split) for entry in catalog.entries]
-            if split and not catalog.reading["splits"] and not parts:
+            self.faults.pop(name, None)
+            is_wanted = any(entry.source in wanted for entry in catalog.entries)
+            # An image that is listed and missing stays in, so that sharding reports it.
+            others = everything - wanted
+            catalog.entries = [self._with_split(e, split) for e in catalog.entries if e.source not in others]
+            catalog.rejected = [reject for reject in catalog.rejected if reject.source not in others]
+            if split and not catalog.reading["splits"] and not any(in_part):
                 catalog.reading["splits"] = "its name"
-            if catalog.entries:
-                catalogs[name] = catalog
-        return catalogs
+            if is_wanted:
+                yield name, catalog
+
+    def _is_first(
+        self, name: str, catalog: Catalog, entry: Entry, first: dict[str, tuple[str, object, str | None]]
+    ) -> bool:
+        label = _class_key(catalog.name_of(entry.label))
+        other, other_label, other_split = first.setdefault(entry.source, (name, label, entry.split))
+        if other != name and (other_label != label or entry.split not in (None, other_split)):
+            raise UserError(
+                f"{self.place.shown(other)} and {self.place.shown(name)} differ on the label or split of "
+                f"{clipped(entry.source)}. Pass --root {self.place.path} and give the right files as the sources."
+            )
+        return other == name
 
     def _with_split(self, entry: Entry, of_file: str | None) -> Entry:
         """A list may draw val from the training folder, but the images of a test folder stay there."""
@@ -151,43 +112,35 @@ class InnerFiles:
             return entry._replace(split=entry.split or of_file or of_folder)
         return entry._replace(split=of_folder)
 
-    def _compare_labels(self, name: str, own: Catalog, entries: dict[str, Entry]) -> None:
-        if own.label_option is None or self.options.class_depth is not None:
-            return
-        listed = own.entries
-        pairs = Counter((entries[entry.source].label, entry.label) for entry in listed)
-        agreeing: dict[int | str, int] = defaultdict(int)
-        for (folder, _), count in pairs.items():
-            agreeing[folder] = max(agreeing[folder], count)
-        if differing := len(listed) - sum(agreeing.values()):
-            problem = (
-                f"{own.reading['labels']} of {self.place.shown(name)} labels {counted(differing, 'image')} "
-                "unlike the others in their class folder"
-            )
-            if 10 * differing > len(listed):
-                raise UserError(
-                    f"The {problem}. To take the labels from that file, pass {own.label_option}; "
-                    f"from folders such as {quoted(min(agreeing, key=str))}, --class-depth 1."
-                )
-            self.notes.append(f"The {problem}. To take the labels from that file, pass {own.label_option}.")
 
-    def _numbered_splits(self, images: Collection[str]) -> dict[str, tuple[str, str]]:
-        """CUB's and NABirds' layout: `images.txt` numbers the images, and `train_test_split.txt` marks train with 1."""
-        for name in self._names:
-            index = posixpath.join(posixpath.dirname(name), "images.txt")
-            if posixpath.basename(name) == "train_test_split.txt" and index in self._names:
-                paths, flags = (
-                    dict(line.strip().partition(" ")[::2] for line in decode(file, self.place.read(file)).splitlines())
-                    for file in (index, name)
-                )
-                locator = Locator(self.place, posixpath.dirname(name), images)
-                found = {locator.search(path, None, ()): flags.get(number) for number, path in paths.items() if path}
-                self.used.append(index)
-                return {i: (name, "train" if flag == "1" else "test") for i, flag in found.items() if i and flag}
-        return {}
+def _candidates(place: Place, layout: Layout) -> list[str]:
+    """The files that may speak of many images. One that is named after an image, or lies in a class, does not."""
+    names = [name for name in place.listing.others if name.lower().endswith(LABEL_SUFFIXES)]
+    stems = {_stem(image) for image in place.listing.images} if names else set()
+    in_folder = Counter(map(posixpath.dirname, names))
+    paired = Counter(posixpath.dirname(name) for name in names if _stem(name) in stems)
+    names = [name for name in names if _stem(name) not in stems or paired[posixpath.dirname(name)] < 3]
+    classes = set() if layout.doubt else layout.class_folders
+    return [
+        name
+        for name in names
+        if in_folder[posixpath.dirname(name)] - paired[posixpath.dirname(name)] <= MOST_FILES_IN_A_FOLDER
+        and not _NOT_LABELS.intersection(words_of(posixpath.basename(name)))
+        and not any("/".join(name.split("/")[:end]) in classes for end in range(1, name.count("/") + 1))
+    ]
 
 
-def _is_pool(name: str) -> bool:
-    """`trainval.txt` repeats `train.txt` and `val.txt`."""
-    words = words_of(posixpath.basename(name))
-    return splits_in(posixpath.basename(name)) == {"train"} and "val" in words
+def _stem(name: str) -> str:
+    return name.rpartition("/")[2].rpartition(".")[0]
+
+
+def _class_key(name: str) -> object:
+    number = as_integer(name)
+    return name.casefold() if number is None else number
+
+
+def _fits(catalog: Catalog, known: set[object]) -> bool:
+    """Whether labels that were only inferred go with the classes that are known, by name or as their ids."""
+    labels = {entry.label for entry in catalog.entries}
+    are_ids = all(isinstance(label, int) for label in labels) and len(labels) <= len(known)
+    return are_ids or any(_class_key(catalog.name_of(label)) in known for label in labels)

@@ -3,7 +3,8 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from enum import Flag, auto
+from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.label_files import as_integer
@@ -28,8 +29,14 @@ _OTHER_WORDS = word_set(
 )
 _FRACTION = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*")
 
-# How much it takes to call a column the label. Beside class folders, only its title is proof enough.
-Evidence = Literal["title", "values", "values or folders"]
+
+class Evidence(Flag):
+    """What may give the labels. A column's title always may."""
+
+    TITLE = 0
+    VALUES = auto()
+    CLASS_FOLDER = auto()  # the folder that each image lies in, if those look like classes
+    ANY_FOLDER = auto()  # for a file that is read for its splits or groups alone
 
 
 class Labels(NamedTuple):
@@ -64,12 +71,12 @@ def find_labels(
         return _column(table, _only(table, bare or titled))
 
     folders = [posixpath.basename(posixpath.dirname(image or "")) for image in images]
-    if evidence != "title" and (likely := _likely_by_values(table, free) or _last_resort(table, free)):
+    if Evidence.VALUES in evidence and (likely := _likely_by_values(table, free) or _last_resort(table, free)):
         like_folders = [at for at in likely if len(set(folders)) > 1 and _match(table.columns[at], folders)]
         return _column(table, _only(table, like_folders or likely))
     names = set(folders) - {""}
     are_classes = len(names) > 1 and not any(map(is_filler, names)) and not all(map(split_in, names))
-    if evidence == "title" or (evidence == "values or folders" and are_classes):
+    if Evidence.ANY_FOLDER in evidence or (Evidence.CLASS_FOLDER in evidence and are_classes):
         return Labels(folders, [], "the folder that each image lies in")
     remedy = " Name one with --label-column." if free else ""
     raise NoLabels(f"{table.name} has no column of labels. {table.overview()}{remedy}")

@@ -1,8 +1,9 @@
 """Which folders of a tree are splits, which are classes, and which only wrap the rest."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.options import NONE, ReadOptions
@@ -13,6 +14,14 @@ from longtail.data_prep.sources.words import is_filler, other_words, split_in, s
 Parts = tuple[str, ...]
 _NO_CLASS = ("unknown", "unlabeled", "unlabelled")
 _BATCH_WORDS = word_set("part batch chunk shard fold folder vol volume")
+_CONTAINERS = word_set("images imgs img jpegimages")
+
+
+class Doubt(Enum):
+    """Why a label file, if there is one, knows better than the class folders."""
+
+    BATCHES = auto()  # they are called `part_1`, `part_2`...
+    CONTAINER = auto()  # one is called `images`
 
 
 @dataclass
@@ -23,27 +32,35 @@ class Layout:
     classes: dict[str, str] = field(default_factory=dict)
     parts: dict[str, str] = field(default_factory=dict)  # the split's folder, or "" if there is none
     class_folders: set[str] = field(default_factory=set)
-    batches: bool = False  # the classes are called `part_1`, `part_2`..., so a label file would know better
+    strays: set[str] = field(default_factory=set)  # folders beside the splits that are none
+    doubt: Doubt | None = None
+    doubted: str = ""
     notes: list[str] = field(default_factory=list)
+
+    def is_stray(self, folder: str) -> bool:
+        return self.parts[folder] in self.strays
 
 
 def find_layout(place: Place, folders: Collection[str], options: ReadOptions) -> Layout:
     paths = {folder: tuple(part for part in folder.split("/") if part not in ("", "..")) for folder in sorted(folders)}
     depth, splits = _split_level(place, list(paths.values()), options)
     layout = Layout()
+    above = {parts[:depth] for parts in paths.values() if len(parts) > depth}  # several, if the classes lie above
     by_part: dict[str | None, dict[str, Parts]] = defaultdict(dict)
     for folder, parts in paths.items():
         name = parts[depth] if splits and len(parts) > depth else None
         layout.splits[folder] = splits.get(name or "")
         layout.parts[folder] = "/".join(parts[: depth + 1]) if name else ""
-        by_part[name][folder] = parts[:depth] + parts[depth + 1 :] if name else parts
+        by_part[name][folder] = parts[: depth if len(above) > 1 else 0] + parts[depth + 1 :] if name else parts
 
     deeper: dict[Parts, str] = {}
     for name in sorted(by_part, key=lambda name: (splits.get(name or "") != "train", name is None)):
         own = _unwrapped(by_part[name], set(layout.classes.values()))
         labelled = _labelled(own, is_alone=len(by_part) == 1, known=set(layout.classes.values()))
-        if name is not None and name not in splits and (labelled or len(set(splits.values())) == 1):
-            _refuse_stray(place, layout.parts[next(iter(own))], next(iter(splits)))
+        if name is not None and name not in splits:
+            layout.strays |= {layout.parts[folder] for folder in own}
+            if labelled:
+                raise UserError(_stray(place, layout.parts[labelled[0]], next(iter(splits))))
         for folder in labelled:
             layout.classes[folder] = label = _class_of(place, folder, own[folder], options)
             layout.class_folders.add("/".join(paths[folder][: _position(paths[folder], label) + 1]))
@@ -52,10 +69,9 @@ def find_layout(place: Place, folders: Collection[str], options: ReadOptions) ->
     if options.split_column == NONE and splits:
         options.used.add("split_column")
         layout.splits = dict.fromkeys(layout.splits)
-    names = set(layout.classes.values())
-    layout.batches = bool(names) and options.class_depth is None and all(map(_is_batch, names))
     if options.class_depth is None:
-        _check_classes(place, layout, deeper)
+        layout.doubt, layout.doubted = _doubt(set(layout.classes.values()), deeper)
+        layout.notes = _merging_notes(deeper)
     return layout
 
 
@@ -64,13 +80,10 @@ def _split_level(place: Place, paths: list[Parts], options: ReadOptions) -> tupl
     for depth in range(max(map(len, paths), default=0)):
         names = {parts[depth] for parts in paths if len(parts) > depth}
         nested = {parts[depth] for parts in paths if len(parts) > depth + 1}
-        splits = split_names_among(names)
-        mentioned = {name: split for name in names if (split := split_in(name))}
-        if len(set(mentioned.values())) > 1 and (len(mentioned) == len(names) and mentioned.keys() <= nested):
-            splits = mentioned
-        if not splits:
-            continue
+        splits = _splits_among(names, nested)
         others = len(names) - len(splits)
+        if not splits or (others and options.class_depth is not None and not splits.keys() & nested):
+            continue
         if len(set(splits.values())) > 1 and others <= 2 * len(splits):
             return depth, dict(sorted(splits.items()))
         is_everywhere = all(len(parts) > depth for parts in paths if len(parts) >= depth > 0)
@@ -85,14 +98,25 @@ def _split_level(place: Place, paths: list[Parts], options: ReadOptions) -> tupl
         ):
             name = min(splits, key=lambda name: (name not in nested, splits[name] == "train", name))
             above = next(parts[:depth] for parts in paths if len(parts) > depth)
-            _refuse_stray(place, "/".join((*above, min(names - splits.keys()))), name)
+            problem = _stray(place, "/".join((*above, min(names - splits.keys()))), name)
+            raise UserError(f"{problem} If {quoted(name)} is a class like the others, pass --class-depth 1.")
     return 0, {}
 
 
-def _refuse_stray(place: Place, stray: str, split: str) -> None:
-    raise UserError(
-        f"{place.shown(stray)} lies beside {split}/ but is not train, val or test. Move it, or shard each split's "
-        f"folder by itself with --split. If {quoted(split)} is a class like the others, pass --class-depth 1."
+def _splits_among(names: set[str], nested: set[str]) -> dict[str, str]:
+    """The split of each folder that is one. Beside `train`, `train_masks` is none, but `public_test` is."""
+    splits = split_names_among(names)
+    plain = {name: split for name, split in splits.items() if not other_words(name)}
+    splits = {name: split for name, split in splits.items() if name in plain or split not in plain.values()}
+    mentioned = {name: split for name in names if (split := split_in(name))}
+    are_distinct = len(names) == len(set(mentioned.values())) > 1
+    return mentioned if are_distinct and (names <= nested or plain.keys() & nested) else splits
+
+
+def _stray(place: Place, folder: str, split: str) -> str:
+    return (
+        f"{place.shown(folder)} lies beside {split}/ but is not train, val or test. "
+        "Move it, or shard each split's folder by itself with --split."
     )
 
 
@@ -140,18 +164,32 @@ def _is_batch(name: str) -> bool:
     return is_numbered and (bool(_BATCH_WORDS.intersection(words_of(name))) or is_filler(name))
 
 
-def _check_classes(place: Place, layout: Layout, deeper: dict[Parts, str]) -> None:
+def _doubt(names: set[str], deeper: dict[Parts, str]) -> tuple[Doubt | None, str]:
+    """Why the class folders may be none, and the one that shows it."""
+    if names and all(map(_is_batch, names)):
+        return Doubt.BATCHES, min(names)
+    subfolders = Counter(name for name, _ in {parts[:2] for parts in deeper})
+    for name in sorted(names):
+        if "".join(words_of(name)) in _CONTAINERS or (is_filler(name) and subfolders[name] > 1):
+            return Doubt.CONTAINER, name
+    return None, ""
+
+
+def refuse_container(place: Place, layout: Layout, complaints: list[str]) -> None:
+    folder = min(folder for folder in layout.class_folders if folder.rpartition("/")[2] == layout.doubted)
+    raise UserError(
+        f"{place.shown(folder)} lies beside other folders of images, but does not sound like a class. Shard it by "
+        f"itself, or give it as --root to a label file. If {quoted(layout.doubted)} is a class, pass --class-depth 1. "
+        + "".join(complaints[:1])
+    )
+
+
+def _merging_notes(deeper: dict[Parts, str]) -> list[str]:
     merged = set(deeper.values())
-    for name in sorted(merged):
-        if is_filler(name) and not layout.batches and len({parts[1] for parts in deeper if parts[0] == name}) > 1:
-            folder = min(folder for folder in layout.class_folders if folder.rpartition("/")[2] == name)
-            raise UserError(
-                f"{place.shown(folder)} holds folders of its own, and lies beside others. If those are the classes, "
-                f"shard it by itself. If {quoted(name)} is a class, pass --class-depth 1."
-            )
-    if len(deeper) > len(merged) and any(other_words(parts[-1]) or parts[-1].isdecimal() for parts in deeper):
-        layout.notes.append(
-            f"{counted(len(deeper), 'deeper folder')} were merged into {counted(len(merged), 'class')} "
-            f"({some(('/'.join(parts) for parts in deeper), 2)}). "
-            "To take the deepest folder as the class, pass --class-depth -1."
-        )
+    if len(deeper) == len(merged) or all(is_filler(parts[-1]) for parts in deeper):
+        return []
+    return [
+        f"{counted(len(deeper), 'deeper folder')} were merged into {counted(len(merged), 'class')} "
+        f"({some(('/'.join(parts) for parts in deeper), 2)}). "
+        "To take the deepest folder as the class, pass --class-depth -1."
+    ]

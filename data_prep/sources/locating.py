@@ -13,6 +13,9 @@ from longtail.data_prep.sources.places import Place
 from longtail.data_prep.sources.wording import clipped, quoted, some
 from longtail.data_prep.sources.words import split_in, split_names_among
 
+# Beside one of these there is often a JPEG of the same name, which is the one to read.
+_UNDECODED = (".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2")
+
 
 class Locator:
     """Finds images in `place` for a label file that lies in its folder `base`.
@@ -64,8 +67,10 @@ class Locator:
             # Val images often lie among the training images, but a test folder shares no image with those.
             barred = "test" if split != "test" else "train" if self._has_test_folder else ""
             found = own or [image for image in found if self._split_of(image) != barred]
+        found = [image for image in found if not image.lower().endswith(_UNDECODED)] or found
         if len(found) > 1 and self.base:
-            found = [image for image in found if image.startswith(f"{self.base}/")] or found
+            beside = (self.base, f"{self.base}/images")
+            found = [image for image in found if posixpath.dirname(image) in beside] or found
         if len(found) > 1:
             cells = {_folded(other) for other in row} | set(_folded(clean_path(cell)).split("/"))
             shared = {image: len(cells.intersection(_folded(image).split("/")[:-1])) for image in found}
@@ -90,7 +95,7 @@ class Locator:
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
         index = defaultdict(list)
-        for image in self.place.listing.images if self.scope is None else self.scope:
+        for image in self.place.listing.images if self.scope is None else sorted(self.scope):
             index[_stem_key(_folded(_stem(image)))].append(image)
         return index
 

@@ -68,11 +68,9 @@ def describe(source: str, catalog: Catalog, split: str | None) -> str:
         lines["splits"] = f"all in {split} (--split)" if split else "none named"
     rows = [(key, text) for key, text in lines.items() if text]
     for at, entry in enumerate(entries[:: max(1, -(-len(entries) // SAMPLES_SHOWN))]):
-        name = catalog.names.get(entry.label, entry.label) if isinstance(entry.label, int) else entry.label
+        name = clipped(catalog.name_of(entry.label))
         more = ", ".join(filter(None, [entry.split, entry.group and f"group {clipped(entry.group)}"]))
-        rows.append(
-            ("" if at else "such as", f"{clipped(entry.source)} -> {clipped(str(name))}" + f" ({more})" * bool(more))
-        )
+        rows.append(("" if at else "such as", f"{clipped(entry.source)} -> {name}" + f" ({more})" * bool(more)))
     if catalog.rejected:
         first = catalog.rejected[0]
         rows.append(("rejected", f"{len(catalog.rejected):,}, such as {clipped(first.source)}: {first.reason}"))

@@ -8,10 +8,11 @@ from longtail.data_prep.manifest import Reject
 from longtail.data_prep.sources.archives import ARCHIVE_SUFFIXES
 from longtail.data_prep.sources.catalog import SPLIT_NAMES, Catalog, Entry
 from longtail.data_prep.sources.inner_files import InnerFiles
-from longtail.data_prep.sources.layout import Layout, find_layout
+from longtail.data_prep.sources.layout import Doubt, Layout, find_layout, refuse_container
 from longtail.data_prep.sources.merging import merged
 from longtail.data_prep.sources.options import ReadOptions
 from longtail.data_prep.sources.places import Place
+from longtail.data_prep.sources.side_files import add_splits_and_groups
 from longtail.data_prep.sources.wording import counted, some
 
 
@@ -26,34 +27,43 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
         raise UserError(f"{place.path} holds no images{more}.")
     layout = find_layout(place, images_in, options)
     files = InnerFiles(place, layout, options)
-    if options.label_column is not None or (layout.batches and files.label(listing.images)):
-        layout.classes, layout.class_folders, layout.notes = {}, set(), []
-
     catalogs = []
-    if layout.classes:
-        catalogs.append(_class_folders(place, layout, images_in))
-        files.add_splits_and_groups(catalogs[0])
-    labelled_parts = {layout.parts[folder] for folder in layout.classes}
-    rest = [folder for folder in images_in if folder not in layout.classes]
-    # An image beside class folders, or beside the splits' folders, was most likely misplaced.
-    loose = [
-        f for f in rest if layout.parts[f] in labelled_parts or (not layout.parts[f] and any(layout.parts.values()))
-    ]
-    unlabelled = [image for folder in set(rest) - set(loose) for image in images_in[folder]]
-    catalogs += files.label(unlabelled).values()
+    if options.label_column is not None or layout.doubt:
+        catalogs = files.label([image for f in images_in if not layout.is_stray(f) for image in images_in[f]])
+        if catalogs or options.label_column is not None:
+            layout.classes, layout.notes = {}, []
+        elif layout.doubt == Doubt.CONTAINER:
+            refuse_container(place, layout, files.complaints())
+
+    class_parts = {layout.parts[folder] for folder in layout.classes}
+    has_splits = any(layout.parts.values())
+    loose: list[str] = []
+    unlabelled: list[str] = []
+    for folder in sorted(images_in.keys() - layout.classes.keys()):
+        # An image beside class folders, or beside the splits' folders, was most likely misplaced.
+        is_loose = layout.parts[folder] in class_parts or (has_splits and not layout.parts[folder])
+        (loose if is_loose else unlabelled).extend(images_in[folder])
     if not catalogs:
-        raise UserError(_why_unlabelled(place, layout.parts[rest[0]], files))
+        catalogs = [_class_folders(place, layout, images_in)] if layout.classes else []
+        wanted = [image for image in unlabelled if not layout.is_stray(posixpath.dirname(image))]
+        catalogs += files.label(wanted, set(layout.classes.values()))
+    if not catalogs:
+        folder = min(images_in, key=lambda folder: layout.splits[folder] != "train")
+        raise UserError(_why_unlabelled(layout.parts[folder], files))
 
     catalog = merged(catalogs, options.keep_case)
-    catalog.passed_over = listing.passed_over - len(files.used)
-    catalog.rejected += [Reject(source=i, reason="not in a class folder") for f in loose for i in images_in[f]]
-    catalog.notes = layout.notes + catalog.notes + files.notes
-    left_out = _account_for(unlabelled, catalog, layout, files)
-    _describe(place, catalog, layout, files)
-    is_plain_train = all(part.lower() in SPLIT_NAMES for part in labelled_parts) and not files.used and not left_out
-    if all(entry.split == "train" for entry in catalog.entries) and not is_plain_train:
+    named = {entry.source for entry in catalog.entries}
+    add_splits_and_groups(catalog, files)
+    catalog.passed_over = listing.passed_over - len(set(files.used))
+    catalog.rejected += [Reject(source=image, reason="not in a class folder") for image in loose if image not in named]
+    left_out = _account_for(unlabelled, named, catalog, files)
+    catalog.notes = [*layout.notes, *catalog.notes, *(f"Not used: {fault}" for fault in files.complaints())]
+    _describe(catalog, files)
+    # `train_images/` with its table is all there is to split, as is `train/` beside a test that has no labels.
+    splits = {entry.split for entry in catalog.entries}
+    is_plain = all(part.lower() in SPLIT_NAMES for part in class_parts) and not files.used and not left_out
+    if (splits == {"train"} and not is_plain) or (len(splits) == 1 and options.split and not has_splits):
         catalog.entries = [entry._replace(split=None) for entry in catalog.entries]
-        catalog.reading["splits"] = ""
     return catalog
 
 
@@ -71,40 +81,43 @@ def _class_folders(place: Place, layout: Layout, images_in: dict[str, list[str]]
     return Catalog(entries, empty_classes=[posixpath.basename(folder) for folder in empty])
 
 
-def _account_for(unlabelled: list[str], catalog: Catalog, layout: Layout, files: InnerFiles) -> list[str]:
+def _account_for(unlabelled: list[str], named: set[str], catalog: Catalog, files: InnerFiles) -> list[str]:
     """Leave out a split that has no labels at all, and reject the odd image without one. Returns those splits."""
-    named = {entry.source for entry in catalog.entries}
-    known = named | {reject.source for reject in catalog.rejected}
+    layout = files.layout
     part_of = {image: layout.parts[posixpath.dirname(image)] for image in unlabelled}
     sizes = Counter(part_of.values())
     left_out = sorted(sizes.keys() - {part for image, part in part_of.items() if image in named})
     split_of = {part: layout.splits[folder] for folder, part in layout.parts.items()}
+    inner = sorted({posixpath.dirname(image) for image, part in part_of.items() if posixpath.dirname(image) != part})
+    if layout.classes and (splits := [name for name in ("val", "test") if name in map(layout.splits.get, inner)]):
+        verb = "share" if splits[1:] else "shares"
+        catalog.notes.append(f"By their folders ({some(inner, 3)}), {some(splits)} {verb} no class with train.")
     for part in left_out:
         if split_of[part] == "train":
-            raise UserError(_why_unlabelled(files.place, part, files))
-        catalog.notes.append(f"{part} has no labels: its {counted(sizes[part], 'image')} are left out.")
+            raise UserError(_why_unlabelled(part, files))
+        problem = "is no split and has no class folders" if part in layout.strays else "has no labels"
+        catalog.notes.append(f"{part} {problem}, and is left out ({counted(sizes[part], 'image')}).")
+
     catalog.rejected = [reject for reject in catalog.rejected if part_of.get(reject.source) not in left_out]
-    catalog.rejected += [
-        Reject(source=image, reason=f"is not in {some(files.used, 2)}")
-        for image, part in sorted(part_of.items())
-        if image not in known and part not in left_out
-    ]
-    inner = sorted({posixpath.dirname(image) for image, part in part_of.items() if posixpath.dirname(image) != part})
-    if layout.classes and inner:
-        splits = sorted({layout.splits[folder] or layout.parts[folder] for folder in inner}, key=lambda s: s != "val")
-        verb = "shares" if len(splits) == 1 else "share"
-        catalog.notes.insert(
-            0, f"{some(splits)} {verb} no class with train by folder name: {some(inner)} are no classes."
-        )
+    # In any letter case, since some downloads hold one folder twice.
+    known = (
+        {source.lower() for source in (*named, *(reject.source for reject in catalog.rejected))} if part_of else set()
+    )
+    reason = f"is not in {some(dict.fromkeys(files.used), 2)}"
+    unlisted = [image for image, part in part_of.items() if image.lower() not in known and part not in left_out]
+    catalog.rejected += [Reject(source=image, reason=reason) for image in unlisted]
     return left_out
 
 
-def _describe(place: Place, catalog: Catalog, layout: Layout, files: InnerFiles) -> None:
-    reading = catalog.reading
+def _describe(catalog: Catalog, files: InnerFiles) -> None:
+    place, layout, reading = files.place, files.layout, catalog.reading
     if layout.classes:
+        example = min(
+            layout.class_folders, key=lambda folder: (not catalog.entries[0].source.startswith(folder), folder)
+        )
         from_files = f"; {reading['labels']}" if reading.get("labels") else ""
         reading["images"] = f"the files below {place.path}"
-        reading["labels"] = f"the names of folders such as {min(layout.class_folders)}{from_files}"
+        reading["labels"] = f"the names of folders such as {example}{from_files}"
         catalog.label_option = "--class-depth 1" if files.options.class_depth is None else None
     folders = {layout.parts[f].rpartition("/")[2]: split for f, split in layout.splits.items() if split}
     if used := {entry.split for entry in catalog.entries} & set(folders.values()):
@@ -113,7 +126,10 @@ def _describe(place: Place, catalog: Catalog, layout: Layout, files: InnerFiles)
     reading["not used"] = "; ".join(filter(None, [reading.get("not used"), some(files.unused())]))
 
 
-def _why_unlabelled(place: Place, part: str, files: InnerFiles) -> str:
+def _why_unlabelled(part: str, files: InnerFiles) -> str:
+    if complaints := files.complaints():
+        return complaints[0]
+    place = files.place
     if files.options.label_column is not None:
         problem = f"--label-column was given, but no label file in {place.path} has such a column for its images."
     else:
@@ -121,4 +137,4 @@ def _why_unlabelled(place: Place, part: str, files: InnerFiles) -> str:
             f"{place.shown(part)} has no class folders, and no label file for its images. "
             "Put each class's images in a folder named after it, or give a table of paths and labels."
         )
-    return " ".join([problem, *list(files.faults.values())[:2]])
+    return " ".join([problem, *files.complaints(of_any_file=True)[:2]])

@@ -40,6 +40,8 @@ LAYOUTS = {
     "images below classes": (["train/oak/images", "train/elm/images", "test/oak/images"], SPLIT),
     "only a top folder": (["trees/images/oak", "trees/images/elm"], UNSPLIT),
     "a pool": (["train_val2018/oak", "train_val2018/elm"], UNSPLIT),
+    "words of their own": (["train_mini/oak", "train_mini/elm", "test/oak"], SPLIT),
+    "a deep top folder": (["a/b/train/oak", "a/b/train/elm", "a/b/test"], UNSPLIT),
     "an unlabelled test": (["train/oak", "train/elm", "test"], UNSPLIT),
     "a test of unknowns": (["train/oak", "train/elm", "test/unknown"], UNSPLIT),
     "train alone": (["train/oak", "train/elm"], each("train/oak", "train/elm")),
@@ -60,7 +62,7 @@ def test_splits_and_classes_are_found_at_any_level(names, expected):
 def test_an_unlabelled_test_takes_one_line():
     folders("train/oak", "train/elm", "test", count=30)
     assert [line for line in Reading("d").printed.splitlines() if "test" in line] == [
-        "  note      test has no labels: its 30 images are left out."
+        "  note      test has no labels, and is left out (30 images)."
     ]
 
 
@@ -83,6 +85,7 @@ def test_a_taxonomy_is_merged_with_a_note_and_class_depth_chooses():
         (["oak", "elm", "test"], "If 'test' is a class like the others, pass --class-depth 1"),
         (["oak", "elm", "train/steam", "train/diesel"], "If 'train' is a class"),
         (["images/oak", "images/elm", "masks/oak"], "If 'images' is a class, pass --class-depth 1"),
+        (["images", "masks"], "If 'images' is a class, pass --class-depth 1"),
         ([f"scan{number}" for number in range(12)], "12 training images would be in 12 classes.*--class-depth 1"),
     ],
 )
@@ -96,6 +99,12 @@ def test_a_doubtful_layout_is_refused_until_confirmed(names, message):
 def test_one_image_a_class_is_fine_outside_training():
     folders(*(f"scan{number}" for number in range(12)), count=1)
     assert len(Reading("d", split="test").classes) == 12
+
+
+def test_masks_do_not_join_their_split():
+    folders("train/oak", "test/oak", "train_masks/oak", "test_masks/oak")
+    with pytest.raises(UserError, match="test_masks lies beside test/ but is not train, val or test"):
+        Reading("d")
 
 
 def test_a_split_with_other_classes_is_refused():
@@ -150,6 +159,21 @@ WITH_FILES = {
         ["train/oak", "train/elm", "test"],
         {"labels.csv": f"id,kind\n{ROWS}"},
         UNSPLIT,
+    ),
+    "details of the test images, but no labels": (
+        ["train", "test"],
+        {"train.csv": f"id,kind\n{ROWS}", "test.csv": "id,side\n0,north\n1,south"},
+        ONE_EACH,
+    ),
+    "labels and details in two tables": (
+        ["images"],
+        {"truth.csv": "id,oak,elm\n0,1,0\n1,0,1", "details.csv": "id,side\n0,north\n1,south"},
+        ONE_EACH,
+    ),
+    "specimen pictures beside the splits": (
+        ["train", "test", "legend"],
+        {f"{name}.csv": f"path,label\n{name}/0.jpg,oak\n{name}/1.jpg,elm" for name in ("train", "test", "legend")},
+        BOTH,
     ),
     "images and a table": (["images"], {"labels.csv": f"id,kind\n{ROWS}"}, ONE_EACH),
     "images in batches": (
