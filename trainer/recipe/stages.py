@@ -47,6 +47,10 @@ class Stage:
         """The class distribution that the network's probabilities assume once this stage has run."""
         raise NotImplementedError
 
+    def forward_passes(self, counts: np.ndarray, batch_size: int) -> int:
+        """How many training images it sends through a backbone, counting each view, branch and teacher."""
+        return int(counts.sum()) if self.uses_cached_features else 0
+
 
 @dataclass(kw_only=True)
 class ActionStage(Stage):
@@ -109,6 +113,12 @@ class TrainingStage(Stage):
             clock_start=self.clock_start,
             clock_length=self.clock_length,
         )
+
+    def forward_passes(self, counts: np.ndarray, batch_size: int) -> int:
+        if self.cache_features:
+            return super().forward_passes(counts, batch_size)
+        images = self.epochs * (self.sampler.length(counts) // batch_size) * batch_size
+        return images * (len(self.views) + bool(self.distill))
 
     def prior(self, counts: np.ndarray) -> np.ndarray:
         drawn = self.sampler.probabilities(counts, (self.clock_start + self.epochs) / self.clock_length)
