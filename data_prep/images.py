@@ -33,7 +33,8 @@ SUFFIXES = frozenset(
     for suffix in group.split()
 )
 _HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
-_MOST_SPARE_BYTES = 32  # that a careless encoder leaves after a JPEG's last block
+_WIPED = bytes(512)  # a disk's sector
+_MOST_SPARE_BYTES = 16  # that a careless encoder leaves after a JPEG's last block
 _MOST_CLIPPED = 0.05  # the share of an image's values that may lie above the white level
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _TURNS = {  # by EXIF orientation
@@ -238,9 +239,9 @@ def _is_damage(objection: str, jpeg: bytes) -> bool:
     spare = re.search(r"(\d+) extraneous bytes before marker", objection)
     if not spare:
         return bool(re.search("corrupt|premature", objection, re.IGNORECASE))
-    # Damage makes the decoder finish early, with data to spare. Zeros that it never reached are only padding.
-    zeros = len(jpeg) - 2 - len(jpeg[:-2].rstrip(b"\0"))
-    return abs(int(spare[1]) - zeros) > _MOST_SPARE_BYTES
+    # Damage makes the decoder finish early, with data to spare. One byte repeated, if never reached, is only padding.
+    unpadded = jpeg[:-2].rstrip(jpeg[-3:-2])
+    return abs(int(spare[1]) - (len(jpeg) - 2 - len(unpadded))) > _MOST_SPARE_BYTES or _WIPED in unpadded
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -104,7 +104,7 @@ SLIPS = {
     "an unknown JFIF version": lambda data: data[:11] + b"\2" + data[12:],
     "wrong scan parameters": lambda data: data.replace(b"\x03\x11\0\x3f\0", b"\x03\x11\0\0\0"),
     "padding": lambda data: data[:-2] + bytes(500) + data[-2:],
-    "a few spare bytes": lambda data: data[:-2] + b"twenty spare bytes.." + data[-2:],
+    "a few spare bytes": lambda data: data[:-2] + b"twelve bytes" + data[-2:],
     "no end mark": lambda data: data[:-2],
 }
 
