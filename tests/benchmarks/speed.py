@@ -124,9 +124,9 @@ def main(photos, cifar):
         plans()
         seql_noise()
         photo_set = sharded(photos, top / "photo-set", short_side=0)
-        samplers(photo_set, top / "runs")
-        fine_tuning(photo_set, top / "runs")
-        engine(sharded(cifar, top / "cifar"), top / "runs")
+        samplers(photo_set, top)
+        fine_tuning(photo_set, top)
+        engine(sharded(cifar, top / "cifar"), top)
 
 
 if __name__ == "__main__":
