@@ -9,10 +9,12 @@ from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.warm_start import take_over_head
 from longtail.trainer.model.files import load_model, read_metadata
 from longtail.trainer.model.network import Architecture, Network
+from longtail.trainer.model.structures import Structure
 from longtail.trainer.model.weights import initial_backbone
 from longtail.trainer.objective.objective import Objective
 from longtail.trainer.plan.seeds import Purpose, seed_torch
 from longtail.trainer.recipe.stages import Stage, TrainingStage
+from longtail.trainer.settings.parts import build_part
 
 
 def starting_network(session: Session, stage: Stage) -> Network:
@@ -27,6 +29,8 @@ def starting_network(session: Session, stage: Stage) -> Network:
         backbone, structure = previous.backbone, previous.architecture.network
     else:
         backbone, structure = initial_backbone(config, len(session.data.counts))
+        if notice := build_part(Structure, structure, "network").notice(backbone):
+            session.log.say(notice)
     seed_torch(session.random(stage, Purpose.HEAD), group.device)
     outputs = len(stage.task.counts(session.data.counts))
     head = stage.head.build(backbone, outputs, previous.head if previous else None)

@@ -24,5 +24,9 @@ class Structure(Part):
         """The backbone to train, given the named one with its starting weights."""
         return backbone
 
+    def notice(self, backbone: Backbone) -> str | None:
+        """What the user should know of the backbone that `build` gave. It is printed when a new network starts."""
+        return None
+
     def check(self, config: Config) -> None:
         """Raise a UserError if this cannot be built around `config.model`."""
