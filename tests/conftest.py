@@ -55,6 +55,14 @@ def no_reports(monkeypatch):
     monkeypatch.setattr("longtail.trainer.engine.finishing.write_report", lambda *arguments: None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """Tests leave the user's cache of sets and features alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def _sharded(folder, **style):
     source, out = samples.class_folders(folder / "source", **style), folder / "set"
     build_set(read_source(str(source), None, out), out, ShardOptions())

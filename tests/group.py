@@ -11,6 +11,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from longtail.common.errors import UserError
 from longtail.launch.signals import as_member
 from longtail.trainer.distributed import stopping
@@ -21,6 +23,7 @@ from longtail.trainer.load import generated
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__, "timm", "torch._dynamo", "longtail.trainer.report.charts"])
+FLOAT64 = {"LONGTAIL_TEST_FLOAT64": "1"}  # an environment in which rounding is too small to tip a ReLU
 PLACES = {
     "step": (update.Updater, "update"),
     "evaluation": (Evaluator, "predictions"),
@@ -73,6 +76,8 @@ def _member(rank, size, port, runs, fault, environment, log):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.update(environment)
+    if FLOAT64.keys() <= environment.keys():
+        torch.set_default_dtype(torch.float64)
     if size > 1:
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
@@ -91,7 +96,14 @@ def start_group(runs, size, log, fault=None, environment=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    arguments = (size, port, runs, fault, environment or {}, str(log))
+    arguments = (
+        size,
+        port,
+        runs,
+        fault,
+        {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]} | (environment or {}),
+        str(log),
+    )
     members = [CONTEXT.Process(target=_member, args=(rank, *arguments)) for rank in range(size)]
     for member in members:
         member.start()

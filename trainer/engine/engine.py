@@ -13,6 +13,7 @@ from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import STOP, Stopped, StopRequests
 from longtail.trainer.engine.failures import explaining_failures
 from longtail.trainer.engine.finishing import write_results
+from longtail.trainer.engine.refit import REFIT_FOLDER, RefitSet, refit_recipe
 from longtail.trainer.engine.scoring import has_current_results, scored_on, scored_split, stage_predictions
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.shipping import ship_model
@@ -30,6 +31,7 @@ from longtail.trainer.run.folder import claimed
 from longtail.trainer.run.log import check_trackers
 from longtail.trainer.run.results import RESULTS, read_results
 from longtail.trainer.settings.base import Settings
+from longtail.trainer.settings.schema import Config
 
 
 def run_recipe(
@@ -47,43 +49,83 @@ def run_recipe(
     with ExitStack() as stack:
         group.on_main(lambda: stack.enter_context(claimed(folder, recipe, shard_set.manifest)))
         stop.files.append(folder / STOP)
-        is_current = group.on_main(
-            lambda: (folder / MODEL).exists() and has_current_results(folder, recipe.config, shard_set)
-        )
-        if not is_current:
+        if not group.on_main(lambda: is_finished(folder, recipe.config, shard_set)):
             session = Session(recipe, shard_set, group, folder, stop)
             with closing(session.log), explaining_failures(recipe, group.size):
                 Engine(session, shared).run()
         return group.on_main(lambda: read_results(folder))
 
 
+def is_finished(folder: Path, config: Config, shard_set: ShardSet) -> bool:
+    """Whether the same command has nothing left to train, rebuild or score."""
+    return _is_trained(folder, config) and has_current_results(folder, config, shard_set)
+
+
+def _is_trained(folder: Path, config: Config) -> bool:
+    is_there = (folder / MODEL).exists() and (folder / RESULTS).exists()
+    return is_there and bool(read_results(folder).get("refit")) == config.refit
+
+
 class Engine:
-    def __init__(self, session: Session, shared: SharedEpochs | None) -> None:
+    def __init__(self, session: Session, shared: SharedEpochs | None, scores_stages: bool = True) -> None:
+        self.scores_stages = scores_stages
         self.session, self.group, self.say, self.shared = session, session.group, session.log.say, shared
         self.split = scored_split(session.config, session.data.shard_set)
         self._predictions: dict[str, Predictions] = {}
 
     def run(self) -> None:
         session, group, last = self.session, self.group, self.session.recipe.stages[-1]
-        model = session.folder / MODEL
-        # A finished run's model stays as it is: only its scores are out of date, and its checkpoints may be gone.
-        is_trained = group.on_main(lambda: model.exists() and (session.folder / RESULTS).exists())
+        is_trained = group.on_main(lambda: _is_trained(session.folder, session.config))
         self._announce()
         try:
             if is_trained:
                 self.say(f"The images or groups to score have changed, so the model is scored again on {self.split}.")
+            else:  # it marks the run as finished
+                group.on_main(lambda: (session.folder / RESULTS).unlink(missing_ok=True))
+            # A finished run's model stays as it is, and its checkpoints may be gone.
+            keeps_model = is_trained and not session.config.refit
             for stage in session.recipe.stages:
-                if not is_trained or group.on_main(session.checkpoints.end_of(stage.name).exists):
+                if not keeps_model or group.on_main(session.checkpoints.end_of(stage.name).exists):
                     self._run_stage(stage)
-            network = load_model(model)[0] if is_trained else session.checkpoints.read_end(last.name).network()
-            network = group.place(network, session.config)
+            network = self._shipped() if keeps_model else self._last_network()
             predictions = self._predictions.get(last.name) or stage_predictions(session, last, network, self.split)
-            if not is_trained:
+            more: Settings = {}
+            if session.config.refit:
+                predictions, more["refit"] = self._refit(network, predictions, is_trained)
+            elif not is_trained:
                 ship_model(session, network)
         except Stopped:
             self.say("Stopped. The same command continues the run.")
             raise
-        group.on_main(lambda: write_results(session, network, predictions))
+        group.on_main(lambda: write_results(session, network, predictions, **more))
+
+    def _shipped(self) -> Network:
+        return self.group.place(load_model(self.session.folder / MODEL)[0], self.session.config)
+
+    def _last_network(self) -> Network:
+        checkpoint = self.session.checkpoints.read_end(self.session.recipe.stages[-1].name)
+        return self.group.place(checkpoint.network(), self.session.config)
+
+    def _refit(self, first: Network, predictions: Predictions, is_trained: bool) -> tuple[Predictions, Settings]:
+        """Train again on `train` and `val`, and ship that model. `val` keeps the first model's predictions."""
+        session, last = self.session, self.session.recipe.stages[-1]
+        holdout = predictions if self.split == "val" else stage_predictions(session, last, first, "val")
+        refit_set, folder = RefitSet(session.data.shard_set), session.folder / REFIT_FOLDER
+        self.group.on_main(lambda: folder.mkdir(exist_ok=True))
+        again = Session(refit_recipe(session.recipe, refit_set), refit_set, self.group, folder, session.stop)
+        with closing(again.log):
+            if not is_trained:
+                self.say(f"Refitting on train and val, {len(again.data.train):,} images.")
+                engine = Engine(again, None, scores_stages=False)
+                for stage in again.recipe.stages:
+                    engine._run_stage(stage)
+                ship_model(again, engine._last_network())
+                self.group.on_main(lambda: (folder / MODEL).replace(session.folder / MODEL))
+                self.group.on_main(again.checkpoints.keep_stage_ends_only)
+            if is_scored := self.split not in ("train", "val"):
+                predictions = stage_predictions(again, last, self._shipped(), self.split)
+        scores = accuracies(holdout, session.config.groups)
+        return predictions, {"images": len(again.data.train), "scored": is_scored, "holdout": scores}
 
     def _run_stage(self, stage: Stage) -> None:
         session = self.session
@@ -159,7 +201,7 @@ class Engine:
 
     def _score(self, stage: Stage, network: Network, progress: Progress) -> None:
         scores: Settings = {}
-        if stage.task.predicts_classes:
+        if self.scores_stages and stage.task.predicts_classes:
             self._predictions[stage.name] = stage_predictions(self.session, stage, network, self.split)
             scores = accuracies(self._predictions[stage.name], self.session.config.groups)
         progress.scores, progress.scored_on = scores, scored_on(self.session)

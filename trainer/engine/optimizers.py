@@ -38,6 +38,7 @@ def build_optimizer(stage: TrainingStage, parameters: Parameters, outputs: int, 
         holds_prior = name == "head.bias" and stage.loss.initial_bias(outputs) is not None
         is_spared = holds_prior or (not settings.decay_norms and _is_norm_or_bias(parameter))
         factor = settings.backbone_rate if name.startswith("backbone.") else 1.0
+        factor = (settings.adapter_rate or factor) if "adapter" in name else factor
         decay = 0.0 if is_spared else settings.weight_decay
         for group in settings.groups:
             if fnmatchcase(name, group.match):

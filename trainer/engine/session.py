@@ -24,7 +24,7 @@ class Session:
     def __init__(
         self, recipe: Recipe, shard_set: ShardSet, group: ProcessGroup, folder: Path, stop: StopRequests
     ) -> None:
-        self.recipe, self.config, self.group, self.folder, self._stop = recipe, recipe.config, group, folder, stop
+        self.recipe, self.config, self.group, self.folder, self.stop = recipe, recipe.config, group, folder, stop
         self.data = RunData(shard_set, recipe.config, group, folder)
         self.checkpoints = Checkpoints(folder / "checkpoints", [stage.name for stage in recipe.stages])
         self.log = RunLog(folder, recipe.config, group.is_main)
@@ -42,7 +42,7 @@ class Session:
 
         The same exchange carries one `vote` from each process. Returns whether any voted yes.
         """
-        stop, votes = self.group.sum(np.array([self._stop.pending(self.group.is_main), vote], np.int64))
+        stop, votes = self.group.sum(np.array([self.stop.pending(self.group.is_main), vote], np.int64))
         if stop:
             raise Stopped
         return bool(votes)

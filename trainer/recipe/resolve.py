@@ -86,12 +86,21 @@ def load_recipe(name: str, manifest: Manifest, preset: str | None = None, overri
     settings.setdefault("recipe", recipes[-1][0].stem)
     settings["preset"] = presets[-1][0].stem if preset.lower() in built_in("preset") else str(presets[-1][0].resolve())
 
+    is_shipped_batch = not any("batch_size" in layer for layer, _ in own)
+    if is_shipped_batch and isinstance(size := settings.get("batch_size"), int) and size > counts.sum():
+        settings["batch_size"] = 1 << int(counts.sum()).bit_length() - 1  # the largest power of two that the set fills
     resolve_lengths(settings)
     unknown = {key: settings.pop(key) for key in list(settings) if key not in Config.model_fields}
     if isinstance(settings.get("network"), dict):
         settings["network"].setdefault("name", "plain")
     stages = [_stage_config(stage) for stage in settings["stages"]]
     config = validated(Config, settings | {"stages": stages})
+    if config.refit and "val" not in manifest.splits:
+        raise UserError("refit=true adds val to the training images, and this set has no val split.")
+    if config.scored_split not in (None, *manifest.splits):
+        raise UserError(
+            f"The set has no '{config.scored_split}' split to score. {suggest(config.scored_split, manifest.splits)}"
+        )
     linked = link_stages(config)
     imports = {module: found for name in code for module, found in user_code.imported_checksums(name).items()}
     recipe = Recipe(config, linked, counts, _checksums(config, linked), imports)

@@ -73,5 +73,5 @@ def _release_if_untrained(folder: Path, trackers: Sequence[str]) -> None:
         return
     for name in trackers:
         shutil.rmtree(folder / name, ignore_errors=True)
-    for name in (metrics.name, "train.log", CONFIG, IDENTITY):
+    for name in (metrics.name, "train.log", "trackers.json", CONFIG, IDENTITY):
         (folder / name).unlink(missing_ok=True)

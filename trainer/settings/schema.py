@@ -35,6 +35,7 @@ class Optimizer(Strict):
     nesterov: bool = True
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
     backbone_rate: PositiveFloat = 1.0  # times the stage's learning rate
+    adapter_rate: PositiveFloat | None = None  # likewise for any adapters; by default backbone_rate
     decay_norms: bool = True  # whether weight decay reaches norms' scales and all biases
     groups: list[ParameterGroup] = []  # a later match overrides an earlier one
     clip_norm: PositiveFloat | None = None

@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from tests.group import Fault, finish, run_group
+from tests.group import FLOAT64, Fault, finish, run_group
 from tests.helpers import NO_BATCH_NORM, assert_same_weights, contents, job, metrics, need_extra, results
 
 RECIPES = ["cs-ce", "drs", "remix", "seql", "bbn-sampling", "graded-distillation", "bag-of-tricks", "drw", "crt"]
-ROUNDING = 2e-5
+EXACT = 1e-10  # in float64
+ROUNDING = 2e-4  # in float32, which is all that DeepSpeed takes
 ZERO = {
     stage: {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": str(stage)} for stage in (1, 2, 3)
 }
@@ -21,7 +22,7 @@ def runs_of(data, folder, recipes, *overrides):
 @pytest.fixture(scope="module")
 def alone(tiny_set, tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    finish(runs_of(tiny_set, folder, RECIPES))
+    finish(runs_of(tiny_set, folder, RECIPES), 1, FLOAT64)
     return folder
 
 
@@ -29,17 +30,17 @@ def alone(tiny_set, tmp_path_factory):
 def test_processes_and_accumulation_give_the_same_weights(alone, tiny_set, tmp_path, size, accumulate):
     # With two images in a micro-batch, most hold no tail image.
     recipes = RECIPES if accumulate == 1 else ["cs-ce", "drs", "remix", "graded-distillation"]
-    finish(runs_of(tiny_set, tmp_path, recipes, f"accumulate={accumulate}"), size)
+    finish(runs_of(tiny_set, tmp_path, recipes, f"accumulate={accumulate}"), size, FLOAT64)
     for recipe in recipes:
         assert results(tmp_path / recipe)["world_size"] == size
-        assert_same_weights(alone / recipe, tmp_path / recipe, ROUNDING)
+        assert_same_weights(alone / recipe, tmp_path / recipe, EXACT)
         for ours, theirs in zip(metrics(tmp_path / recipe), metrics(alone / recipe), strict=True):
-            assert (ours["lr"], ours["loss"]) == (theirs["lr"], pytest.approx(theirs["loss"], rel=1e-4))
+            assert (ours["lr"], ours["loss"]) == (theirs["lr"], pytest.approx(theirs["loss"], rel=EXACT))
 
 
 def test_the_tolerance_would_notice_another_objective(alone):
     with pytest.raises(AssertionError, match="not close"):
-        assert_same_weights(alone / "cs-ce", alone / "seql", 50 * ROUNDING)
+        assert_same_weights(alone / "cs-ce", alone / "seql", 5 * ROUNDING)
 
 
 def test_evaluation_counts_each_image_once_on_three_processes(cli, tmp_path):
@@ -60,9 +61,11 @@ def test_evaluation_counts_each_image_once_on_three_processes(cli, tmp_path):
 
 
 def test_stopped_on_two_processes_and_finished_on_one(alone, tiny_set, tmp_path):
-    assert run_group(runs_of(tiny_set, tmp_path, ["drw"]), 2, Fault("stop-file", "plain", count=3)).statuses == [0, 0]
-    assert "Resuming plain at step 3" in finish(runs_of(tiny_set, tmp_path, ["drw"], "accumulate=2"))
-    assert_same_weights(alone / "drw", tmp_path / "drw", ROUNDING)
+    assert run_group(
+        runs_of(tiny_set, tmp_path, ["drw"]), 2, Fault("stop-file", "plain", count=3), FLOAT64
+    ).statuses == [0, 0]
+    assert "Resuming plain at step 3" in finish(runs_of(tiny_set, tmp_path, ["drw"], "accumulate=2"), 1, FLOAT64)
+    assert_same_weights(alone / "drw", tmp_path / "drw", EXACT)
 
 
 @pytest.mark.parametrize(("stage", "accumulate"), [(2, 1), (1, 2)])
@@ -79,15 +82,15 @@ def test_zero_matches_ddp_with_batch_norm_and_resumes(tiny_set, tmp_path, stage,
     for recipe in recipes:
         assert results(tmp_path / "zero" / recipe)["backend"] == f"deepspeed-zero{stage}"
         assert results(tmp_path / "ddp" / recipe)["backend"] == "ddp"
-        assert_same_weights(tmp_path / "ddp" / recipe, tmp_path / "zero" / recipe, 10 * ROUNDING)
+        assert_same_weights(tmp_path / "ddp" / recipe, tmp_path / "zero" / recipe, ROUNDING)
 
 
-def test_a_zero_checkpoint_continues_without_deepspeed(alone, tiny_set, tmp_path):
+def test_a_zero_checkpoint_continues_without_deepspeed(tiny_set, tmp_path):
     need_extra("deepspeed")
     runs = runs_of(tiny_set, tmp_path, ["drw"])
     assert run_group(runs, 2, Fault("term", "plain", count=5), ZERO[2]).statuses == [0, 0]
-    finish(runs)
-    assert_same_weights(alone / "drw", tmp_path / "drw", ROUNDING)
+    finish(runs + runs_of(tiny_set, tmp_path / "alone", ["drw"]))
+    assert_same_weights(tmp_path / "alone" / "drw", tmp_path / "drw", ROUNDING)
 
 
 def test_what_deepspeed_cannot_do_is_refused_before_training(tiny_set, tmp_path):

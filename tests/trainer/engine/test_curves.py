@@ -20,6 +20,11 @@ SHORT = ("epochs=2", "batch_size=12", "lr=0.004", "pretrained=false")
 TOLERANCE = 1e-3
 
 
+def short(recipe):
+    """Settings for a few steps. Adapters need a transformer."""
+    return (*SHORT, "model=timm/test_vit", "image_size=32") if recipe.startswith("lift") else SHORT
+
+
 def curve(run):
     """Each epoch's loss, and then the mean confidence on the test images, which also shows what actions did."""
     bins = results(run)["calibration"]["bins"]
@@ -29,7 +34,7 @@ def curve(run):
 
 @pytest.mark.parametrize("recipe", built_in("recipe"))
 def test_every_recipe_follows_its_pinned_curve(tiny_set, tmp_path, no_reports, recipe):
-    found = results(train(recipe, tiny_set, tmp_path, *SHORT))
+    found = results(train(recipe, tiny_set, tmp_path, *short(recipe)))
     assert curve(tmp_path) == pytest.approx(json.loads(PINNED.read_text())[recipe], rel=TOLERANCE)
     assert [row["train_count"] for row in found["per_class"]] == list(COUNTS.values())
     assert found["top1"] == found["stages"][-1]["top1"] == 100 * sum(row["correct"] for row in found["per_class"]) / 12
@@ -45,7 +50,7 @@ def pin(recipes):
         source = class_folders(top / "source")
         run_process(sys.executable, "-m", "longtail.launch.cli", "shard", source, "--out", top / "set", check=True)
         for recipe in recipes:
-            run = train(recipe, top / "set", top / recipe, *SHORT)
+            run = train(recipe, top / "set", top / recipe, *short(recipe))
             curves[recipe] = [float(f"{value:.7g}") for value in curve(run)]
     lines = (f" {json.dumps(recipe)}: {json.dumps(curves[recipe])}" for recipe in sorted(curves))
     PINNED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

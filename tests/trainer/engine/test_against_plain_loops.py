@@ -1,0 +1,235 @@
+"""Training as anyone would write it in PyTorch, matched step for step.
+
+The loops take only the random draws from longtail: the first weights, each step's rows, λ and the rotations.
+"""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from longtail.data_prep.shard_set import ShardSet
+from longtail.trainer.engine import training
+from longtail.trainer.engine.update import Updater
+from longtail.trainer.plan.seeds import Purpose
+from longtail.trainer.run.checkpoints import Checkpoint
+from tests.helpers import train
+from tests.samples import COUNTS
+
+pytestmark = pytest.mark.usefixtures("no_reports", "float64")
+
+LR, DECAY, EPOCHS, STEPS = 0.05, 0.01, 2, 4
+MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.25, 0.3)
+SETTINGS = (
+    *(f"epochs={EPOCHS}", "batch_size=16", f"lr={LR}", "pretrained=false", f"optimizer.weight_decay={DECAY}"),
+    "schedule={decay: cosine, milestones: [], warmup: 0}",
+    "augment={crop: pad, padding: 0, mirror: false, jitter: 0}",
+    f"preprocessing={{fit: crop, crop_fraction: 1, mean: {list(MEAN)}, std: {list(STD)}}}",
+)
+LOG_PRIOR = torch.tensor(list(COUNTS.values()), dtype=torch.float64).div(sum(COUNTS.values())).log()
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+class Plain(nn.Module):
+    """The same layers with an ordinary forward pass."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.net, self.head = network.backbone.net, network.head
+
+    def features(self, images):
+        return self.net.forward_features(images).mean((2, 3))
+
+    def forward(self, images):
+        return F.linear(self.features(images), self.head.weight, self.head.bias)
+
+
+class Recorded:
+    """A run of longtail, with each stage's first weights, steps and losses."""
+
+    def __init__(self, monkeypatch, data, out):
+        self.data, self.out, self.first, self.steps = data, out, {}, []
+        split = ShardSet(data).split("train")
+        pixels = np.stack([split.pixels(row) for row in range(len(split))])
+        self.images, self.labels = normalised(pixels), torch.from_numpy(split.labels)
+        start, update = training.starting_network, Updater.update
+
+        def starting(session, stage):
+            network = start(session, stage)
+            weights = {name: value.clone() for name, value in network.state_dict().items()}
+            self.first[stage.name] = Checkpoint(network.architecture, weights, {}, None, None)
+            return network
+
+        def updating(updater, step, views):
+            loss = update(updater, step, views)
+            self.steps.append((list(self.first)[-1], step, loss.item()))
+            return loss
+
+        monkeypatch.setattr(training, "starting_network", starting)
+        monkeypatch.setattr(Updater, "update", updating)
+
+    def train(self, recipe, *overrides):
+        train(recipe, self.data, self.out, *SETTINGS, *overrides)
+
+    def start(self, stage):
+        return Plain(self.first[stage].network()).train()
+
+    def end(self, stage):
+        return Plain(Checkpoint.read(next((self.out / "checkpoints").glob(f"*-{stage}.end.*"))).network())
+
+    def follow(self, stage, model, optimizer, loss_of, before_step=lambda: None, after_step=lambda: None):
+        """Train `model` on the stage's batches, expecting its loss at every step."""
+        steps = [(step, loss) for name, step, loss in self.steps if name == stage]
+        assert len(steps) == EPOCHS * STEPS
+        # Ours is read at the middle of each step, so torch's advances by half steps.
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * len(steps))
+        optimizer.step()  # without gradients it changes nothing, and the scheduler expects it
+        for step, ours in steps:
+            schedule.step()
+            loss = loss_of(self.images[step.rows], self.labels[step.rows], step.random(Purpose.TARGETS))
+            assert ours == pytest.approx(loss.item(), rel=1e-6)
+            optimizer.zero_grad()
+            loss.backward()
+            before_step()
+            optimizer.step()
+            after_step()
+            schedule.step()
+
+    def assert_ends_as(self, stage, model):
+        ours, theirs = (
+            {k: v for k, v in one.state_dict().items() if v.is_floating_point()} for one in (self.end(stage), model)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+
+
+@pytest.fixture
+def run(monkeypatch, tiny_set, tmp_path):
+    return Recorded(monkeypatch, tiny_set, tmp_path)
+
+
+def normalised(pixels):
+    return ((torch.from_numpy(pixels).double() / 255 - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, LR, momentum=0.9, nesterov=True, weight_decay=DECAY)
+
+
+def test_plain_training_and_then_adjusting_the_logits(run):
+    run.train("ce", "stages=[{name: train}, {name: adjust, action: adjust-logits}]")
+    model = run.start("train")
+    run.follow(
+        "train", model, sgd(model.parameters()), lambda images, labels, _: F.cross_entropy(model(images), labels)
+    )
+    run.assert_ends_as("train", model)
+    model.head.bias.data -= LOG_PRIOR
+    run.assert_ends_as("adjust", model)
+
+
+def test_mixup(run):
+    run.train("ce", "stages.train.mixing=mixup")
+    model = run.start("train")
+
+    def mixed(images, labels, random):
+        lam, partner = random.beta(1, 1), torch.arange(len(labels)) ^ 1
+        logits = model(lam * images + (1 - lam) * images[partner])
+        return lam * F.cross_entropy(logits, labels) + (1 - lam) * F.cross_entropy(logits, labels[partner])
+
+    run.follow("train", model, sgd(model.parameters()), mixed)
+    run.assert_ends_as("train", model)
+
+
+def test_distillation(run):
+    distill = "{name: kd, teacher: teacher, temperature: 3, alpha: 0.7}"
+    run.train("ce", f"stages=[{{name: teacher}}, {{name: student, start: scratch, distill: {distill}}}]")
+    teacher, student = run.end("teacher").eval(), run.start("student")
+
+    def distilled(images, labels, _):
+        logits, target = student(images), (teacher(images).detach() / 3).softmax(1)
+        divergence = F.kl_div((logits / 3).log_softmax(1), target, reduction="batchmean")
+        return 0.3 * F.cross_entropy(logits, labels) + 0.7 * 9 * divergence
+
+    run.follow("student", student, sgd(student.parameters()), distilled)
+    run.assert_ends_as("student", student)
+
+
+def test_rotation(run):
+    run.train("ce", "stages=[{name: rotation, task: rotation}, {name: train}]")
+    model = run.start("rotation")
+
+    def turned(images, labels, random):
+        turns = random.permutation(np.tile(np.arange(4), len(labels) // 4 + 1))[: len(labels)]
+        images = torch.stack([image.rot90(int(turn), (1, 2)) for image, turn in zip(images, turns, strict=True)])
+        return F.cross_entropy(model(images), torch.from_numpy(turns))
+
+    run.follow("rotation", model, sgd(model.parameters()), turned)
+    run.assert_ends_as("rotation", model)
+    torch.testing.assert_close(run.start("train").net.state_dict(), run.end("rotation").net.state_dict())
+
+
+def test_fine_tuning_from_class_means(run):
+    tune = "{name: tune, freeze: all-but-norms, update_bn: false, loss: logit-adjustment}"
+    stages = f"stages=[{{name: means, action: class-means, head: cosine}}, {tune}]"
+    run.train("ce", stages, "optimizer.kind=adamw", "optimizer.backbone_rate=0.1")
+    model = run.start("tune").eval()
+    features = F.normalize(model.features(run.images))
+    means = torch.stack([features[run.labels == label].mean(0) for label in range(len(COUNTS))])
+    torch.testing.assert_close(model.head.weight, F.normalize(means))
+
+    def adjusted(images, labels, _):
+        logits = 30 * F.normalize(model.features(images)) @ F.normalize(model.head.weight).T
+        return F.cross_entropy(logits + LOG_PRIOR, labels)
+
+    norms = [
+        parameter
+        for layer in model.net.modules()
+        if isinstance(layer, nn.BatchNorm2d)
+        for parameter in layer.parameters()
+    ]
+    groups = [{"params": norms, "lr": LR / 10}, {"params": model.head.parameters()}]
+    run.follow("tune", model, torch.optim.AdamW(groups, LR, weight_decay=DECAY), adjusted)
+    run.assert_ends_as("tune", model)
+
+
+def test_clipping_averaging_and_groups_of_parameters(run):
+    groups = "[{match: 'head.*', rate: 3}, {match: backbone.net.conv1.weight, trained: false}]"
+    run.train(
+        "ce", f"optimizer={{weight_decay: {DECAY}, clip_norm: 0.5, ema: 0.8, decay_norms: false, groups: {groups}}}"
+    )
+    model = run.start("train")
+    model.net.conv1.requires_grad_(False)
+    average = torch.optim.swa_utils.AveragedModel(
+        model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.8), use_buffers=True
+    )
+    average.update_parameters(model)
+    groups = [
+        {"params": [parameter], "lr": LR * (3 if "head" in name else 1), "weight_decay": DECAY * (parameter.ndim > 1)}
+        for name, parameter in model.named_parameters()
+    ]
+    run.follow(
+        "train",
+        model,
+        sgd(groups),
+        lambda images, labels, _: F.cross_entropy(model(images), labels),
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.5),
+        lambda: average.update_parameters(model),
+    )
+    run.assert_ends_as("train", average.module)
+
+
+def test_a_step_schedule_is_torchs(run):
+    run.train("ce", "epochs=5", "schedule={decay: step, milestones: [2, 4], factor: 0.3, warmup: 0}")
+    optimizer = sgd([nn.Parameter(torch.zeros(1))])
+    schedule, theirs = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4], 0.3), []
+    for _ in range(5):
+        theirs += schedule.get_last_lr() * STEPS
+        optimizer.step()
+        schedule.step()
+    assert [step.lr for _, step, _ in run.steps] == pytest.approx(theirs)
