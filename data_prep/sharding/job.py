@@ -55,8 +55,6 @@ def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
     short_side = catalog.short_side if options.short_side is None else options.short_side
     white_level = _white_level([manifest, *catalog.sets], options.white_level)
     stamps = [entry.origin.stamp(entry.source) for entry in entries]
-    if all(stamp == "missing" for stamp in stamps):
-        raise UserError(f"None of the images exists, such as {entries[0].source}. Say where they lie with --root.")
     job = _job_signature(entries, stamps, short_side, holdout)
     to_mend = _splits_made_before(manifest, entries, holdout, job, out)
     _check_other_splits(out, manifest, to_mend)

@@ -2,15 +2,20 @@ import json
 import shutil
 import tarfile
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.sharding import chunks
 from longtail.data_prep.sharding.splits import stored_file
 from longtail.data_prep.sharding.tar_writer import member_header
+from tests.data_prep.test_holdout import sides, sizes
 from tests.data_prep.test_images import with_secrets
+from tests.data_prep.test_signatures import saved_again, scene
 from tests.helpers import ROOT, contents
-from tests.samples import fill, picture
+from tests.samples import fill, picture, write_csv
 
 FORMAT_1 = ROOT / "tests" / "data" / "format-1" / "set"
 
@@ -32,6 +37,49 @@ def as_version_1(folder):
         del split["signatures"], split["groups"]
         split["sources"] = stored_file(folder / split["sources"]["name"]).model_dump()
     (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("with_old_photos", [False, True])
+def test_a_set_grows_without_touching_its_old_images(cli, tmp_path, monkeypatch, with_old_photos):
+    old, out, new = tmp_path / "old", tmp_path / "set", tmp_path / "new"
+    cli("shard", fill(tmp_path / "in", {"bee": 24, "cat": 10}), "--out", old)
+    cli("shard", fill(tmp_path / "test", {"bee": 2, "cat": 2}, first=900), "--out", old, "--split", "test")
+    if with_old_photos:
+        shutil.copytree(tmp_path / "in", new)
+    fill(new, {"ant": 10, "bee": 3, "cat": 3}, first=100)
+    before, processed, regularise = contents(old), [], chunks.regularise
+    monkeypatch.setattr(chunks, "regularise", lambda *arguments: processed.append(1) or regularise(*arguments))
+    cli("shard", old, new, "--out", out, "--workers", 1)
+
+    grown = ShardSet(out)
+    assert len(processed) == 16 + 34 * with_old_photos
+    assert contents(old) == before
+    assert stored_images(old) < stored_images(out)
+    assert grown.classes == ["bee", "cat", "ant"]
+    assert [grown.manifest.splits[name].counts for name in ("train", "val")] == [[24, 12, 9], [3, 1, 1]]
+    assert grown.split("test").record.fingerprint == ShardSet(old).split("test").record.fingerprint
+    assert np.array_equal(grown.split("test").signatures(), ShardSet(old).split("test").signatures())
+
+
+@pytest.mark.parametrize("tie", ["copy", "group"])
+def test_new_images_join_the_side_of_their_old_relatives(cli, tmp_path, tie):
+    for month in ("old", "new"):
+        (tmp_path / month).mkdir()
+        rows = [["path", "label", "group"]]
+        for family in range(12):
+            later = saved_again(scene(family), 1 / 2) if tie == "copy" else picture(family, 1)
+            (scene(family) if month == "old" else later).save(tmp_path / month / f"{family}-{month}.png")
+            rows.append([f"{family}-{month}.png", "ab"[family % 2], f"p{family}" if tie == "group" else ""])
+        write_csv(tmp_path / month / "labels.csv", rows)
+    cli("shard", tmp_path / "old" / "labels.csv", "--out", tmp_path / "first", "--holdout", 0.5)
+    cli("shard", tmp_path / "first", tmp_path / "new" / "labels.csv", "--out", tmp_path / "set")
+    assert sizes(tmp_path / "set") == {"train": 12, "val": 12}
+    assert sides(tmp_path / "set") == sides(tmp_path / "first")
+
+
+def test_a_set_without_val_grows_without_one(cli, tmp_path):
+    cli("shard", FORMAT_1, fill(tmp_path / "new", {"a": 10, "d": 10}, first=70), "--out", tmp_path / "set")
+    assert sizes(tmp_path / "set") == {"train": 28, "test": 3}
 
 
 def test_images_of_one_name_all_outlast_sharding_again(cli, tmp_path):
