@@ -28,6 +28,7 @@ from longtail.trainer.recipe.resolve import Recipe
 from longtail.trainer.recipe.stages import ActionStage, Stage, TrainingStage
 from longtail.trainer.run.checkpoints import Checkpoint, Progress
 from longtail.trainer.run.folder import claimed
+from longtail.trainer.run.identity_file import read_identity
 from longtail.trainer.run.log import check_trackers
 from longtail.trainer.run.results import RESULTS, read_results
 from longtail.trainer.settings.base import Settings
@@ -49,6 +50,7 @@ def run_recipe(
     with ExitStack() as stack:
         group.on_main(lambda: stack.enter_context(claimed(folder, recipe, shard_set.manifest)))
         stop.files.append(folder / STOP)
+        group.keeps_cpu_fp32 = group.on_main(lambda: read_identity(folder).version == 1)
         if not group.on_main(lambda: is_finished(folder, recipe.config, shard_set)):
             session = Session(recipe, shard_set, group, folder, stop)
             with closing(session.log), explaining_failures(recipe, group.size):

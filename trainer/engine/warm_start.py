@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 
 from longtail.common.errors import UserError
 from longtail.trainer.engine.session import Session
@@ -39,18 +39,24 @@ def take_over_head(session: Session, network: Network, source: Path) -> None:
     weight, bias = torch.zeros(head.weight.shape), torch.zeros(len(names))
     weight[known], bias[known] = their_weight[rows], their_bias[rows]
     if not known.all():
-        features, labels = session.training_features(network), session.data.pool().labels
-        means = class_means(features, labels, len(names))
-        typical = list(their_rows.values())
-        weight[~known] = means[~known] * their_weight[typical].norm(dim=1).mean()
-        if isinstance(head, LinearClassifier) and rows:
-            # All features lean towards any class's mean, so a new row would outbid the trained ones on every image.
-            centre = features.mean(0).cpu()
-            centre = centre / centre.norm() if head.unit_features else centre
-            bias[~known] = (weight[known] @ centre + bias[known]).mean() - weight[~known] @ centre
+        means = class_means(session.training_features(network), session.data.pool().labels, len(names))
+        trained_rows = list(their_rows.values())
+        weight[~known] = _like(their_weight[trained_rows], means)[~known]
+        bias[~known] = their_bias[trained_rows].mean()
     head.weight.copy_(weight)
     if isinstance(head, LinearClassifier):
         head.bias.copy_(bias)
+
+
+def _like(trained: torch.Tensor, means: torch.Tensor) -> torch.Tensor:
+    """Class means as rows beside trained ones: as long, and leaning as little towards what all images share.
+
+    A plain mean is close to every image's features, and would outbid the trained rows on all of them.
+    """
+    shared = F.normalize(means.mean(0), dim=0)
+    lean = (F.normalize(trained) @ shared).mean()
+    own = F.normalize(means - torch.outer(means @ shared, shared))
+    return trained.norm(dim=1).mean() * (lean * shared + (1 - lean**2).sqrt() * own)
 
 
 def _rows_for(head: Classifier, theirs: Classifier, session: Session, network: Network) -> tuple[torch.Tensor, ...]:
@@ -59,8 +65,8 @@ def _rows_for(head: Classifier, theirs: Classifier, session: Session, network: N
         return theirs.weight, torch.zeros(len(theirs.weight))
     weight, bias = theirs.folded()
     if isinstance(head, CosineClassifier):
-        return torch.nn.functional.normalize(weight), bias
+        return F.normalize(weight), bias
     if head.unit_features != theirs.unit_features:
-        length = float(np.mean(session.training_features(network).norm(dim=1).cpu().numpy()))
+        length = session.training_features(network).norm(dim=1).mean().item()
         weight = weight * length if head.unit_features else weight / length
     return weight, bias

@@ -88,4 +88,4 @@ def _from_version_1(flat: Settings) -> Identity:
             holder = holder.setdefault(parent, {})
         holder[last] = value
     settings["stages"] = [settings["stages"][name] for name in names]
-    return Identity(settings=settings, checksums=checksums, training_images={"train": training_images})
+    return Identity(version=1, settings=settings, checksums=checksums, training_images={"train": training_images})

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from longtail.data_prep.groups import HEAD_FROM, TAIL_UP_TO
-from longtail.trainer.settings.base import Settings, Strict
+from longtail.trainer.settings.base import Settings, Share, Strict
 from longtail.trainer.settings.images import Augment, Preprocessing
 
 MAX_EPOCHS = 100_000
@@ -18,6 +18,7 @@ class Schedule(Strict):
     milestones: list[PositiveInt] = []
     factor: PositiveFloat = 0.1
     warmup: NonNegativeInt = 0
+    warmup_from: Share = 1 / 3  # the share of the learning rate that a step schedule's warm-up rises from
 
 
 class ParameterGroup(Strict):
