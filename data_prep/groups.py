@@ -13,3 +13,19 @@ def class_groups(counts: np.ndarray, head_from: int = HEAD_FROM, tail_up_to: int
         "medium": (counts > tail_up_to) & (counts < head_from),
         "tail": (counts > 0) & (counts <= tail_up_to),
     }
+
+
+def group_support(
+    counts: np.ndarray, support: np.ndarray, head_from: int, tail_up_to: int
+) -> dict[str, dict[str, int]]:
+    """For all trained classes and for each group: its scored images, the classes that have any, and its classes."""
+    return {
+        name: {
+            "images": int(support[members].sum()),
+            "classes_scored": int(np.count_nonzero(support[members])),
+            "classes": int(members.sum()),
+        }
+        for name, members in (
+            {"all": (counts > 0) | (support > 0)} | class_groups(counts, head_from, tail_up_to)
+        ).items()
+    }

@@ -5,45 +5,64 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longtail.common.errors import UserError
 from longtail.common.terminal import show, show_json
-from longtail.launch.commands.options import AsJson, Cache, Data, Run
+from longtail.launch.commands.options import AsJson, Cache, Code, Run
 
 
 def evaluate(
     run: Run,
-    data: Data,
-    split: Annotated[str | None, Option(help="Default: test, or else val.")] = None,
+    data: Annotated[str, Option(help="A shard set or its URL, class folders, or a label file.")],
+    split: Annotated[
+        str | None, Option(help="A split's name, or all. Default: test, or else val, or else all.")
+    ] = None,
+    prior: Annotated[
+        str | None, Option(metavar="balanced|train|FILE", help="The class mix to predict with. Default: the model's.")
+    ] = None,
+    taxonomy: Annotated[Path | None, Option(help="A table of each class's coarser ranks, to score too.")] = None,
+    root: Annotated[Path | None, Option(help="Where a label file's images lie.")] = None,
+    path_column: Annotated[str | None, Option(help="A label file's column of images, by title or number.")] = None,
+    label_column: Annotated[str | None, Option(help="Its column of labels.")] = None,
+    split_column: Annotated[str | None, Option(help="Its column of splits, or none.")] = None,
+    class_depth: Annotated[int | None, Option(help="The level of folders that names the classes.")] = None,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out the images that cannot be read.")] = False,
     cache: Cache = None,
+    code: Code = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a run on any set with its classes, matched by name."""
-    from longtail.data_prep.staging import open_set
-    from longtail.trainer.result.evaluate import evaluate_run
+    """Score a model on labelled images, without those that trained it. Classes are matched by name."""
+    from longtail import scores
     from longtail.trainer.run.results import show_scores
 
-    (show_json if as_json else show_scores)(evaluate_run(run, open_set(data, cache), split))
+    results = scores.evaluate(
+        run,
+        data,
+        split=split,
+        prior=prior,
+        taxonomy=taxonomy,
+        root=root,
+        path_column=path_column,
+        label_column=label_column,
+        split_column=split_column,
+        class_depth=class_depth,
+        skip_bad=skip_bad,
+        cache=cache,
+        code=code or (),
+    )
+    (show_json if as_json else show_scores)(results)
 
 
 def report(
     runs: Annotated[list[Path], Argument(help="Finished runs.")],
-    out: Annotated[Path | None, Option(help="A new HTML file that sets the runs side by side.")] = None,
+    out: Annotated[Path | None, Option(help="A new HTML file, for one run's report or the table of several.")] = None,
 ) -> None:
     """Write each run's report.html again. Several runs are also shown as one table."""
-    from longtail.trainer.report.comparison import Comparison, Row
-    from longtail.trainer.report.pages import write_report
-    from longtail.trainer.run.results import read_results
+    from longtail.trainer.report.rewriting import rewrite_reports
 
-    results = {run: read_results(run) for run in runs}
-    if out and out.exists():
-        raise UserError(f"{out} exists already. Give a new file as --out.")
-    for run in runs:
-        show(f"Report: {write_report(run, results[run])}")
-    comparison = Comparison([Row(str(run), {run: results[run]}) for run in runs])
+    pages, comparison = rewrite_reports(runs, out)
     if len(runs) > 1:
         comparison.show()
-    if out:
-        comparison.write_page(out)
+    for page in pages:
+        show(f"Report: {page}")
 
 
 COMMANDS = {"eval": evaluate, "report": report}

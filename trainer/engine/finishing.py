@@ -5,54 +5,55 @@ import numpy as np
 from longtail.common.files import write_json
 from longtail.trainer.engine.scoring import scored_split
 from longtail.trainer.engine.session import Session
-from longtail.trainer.evaluation.scores import Predictions, accuracies, evaluation
+from longtail.trainer.evaluation.predictions import Predictions
+from longtail.trainer.evaluation.scores import accuracies, evaluation
+from longtail.trainer.evaluation.selection import splits_fingerprint
 from longtail.trainer.model.network import Network
 from longtail.trainer.report.examples import write_examples
 from longtail.trainer.report.pages import write_report
-from longtail.trainer.run.results import RESULTS, VERSION, read_results
+from longtail.trainer.report.predictions_file import write_predictions
+from longtail.trainer.run.results import RESULTS, DamagedResults, read_results
+from longtail.trainer.run.results_format import VERSION
 from longtail.trainer.settings.base import Settings
 
 
-def write_results(session: Session, network: Network, predictions: Predictions) -> None:
+def write_results(session: Session, network: Network, predictions: Predictions, refit: Settings | None = None) -> None:
     config, group, shard_set = session.config, session.group, session.data.shard_set
-    manifest, split = shard_set.manifest, scored_split(config, shard_set)
-    stages, seconds = _stage_summaries(session, predictions)
+    manifest, split = shard_set.manifest, shard_set.split(scored_split(config, shard_set))
+    has_checkpoints = all(session.checkpoints.end_of(stage.name).exists() for stage in session.recipe.stages)
     batch_norm_batch = group.micro_batch(config) * (group.size if group.syncs_bn(config) else 1)
     results = {
         "version": VERSION,
         **config.model_dump(include={"recipe", "preset", "model", "seed", "batch_size"}),
-        "split": split,
+        "split": split.name,
         "world_size": group.size,
         "backend": group.backend,
         "device": group.device.type,
         "precision": group.precision(config),
         "batch_norm_batch": batch_norm_batch if network.backbone.has_batch_norm else None,
         "fingerprint": manifest.fingerprint,
-        "dataset": manifest.dataset,
-        "differences": manifest.differences,
+        **manifest.model_dump(include={"dataset", "differences", "automatic_holdout"}),
         "total_epochs": sum(stage.epochs for stage in session.recipe.stages),
+        "forward_passes": sum(
+            stage.forward_passes(session.data.counts, config.batch_size) for stage in session.recipe.stages
+        ),
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "seconds": seconds,
         **evaluation(predictions, config.groups),
-        "stages": stages,
+        **(_history(session) if has_checkpoints else _earlier_history(session, predictions)),
+        "refit": refit,
     }
-    write_examples(session.folder, predictions, results, shard_set.split(split))
+    sources = split.sources()
+    write_predictions(session.folder, predictions, sources)
+    write_examples(session.folder, predictions, results, split, sources)
     write_report(session.folder, results)
     write_json(session.folder / RESULTS, results, indent=1)
     session.log.finished(results)
     session.checkpoints.keep_stage_ends_only()
 
 
-def _stage_summaries(session: Session, predictions: Predictions) -> tuple[list[Settings], float]:
-    """Each stage's record, and the seconds that all took."""
+def _history(session: Session) -> Settings:
+    """Each stage's record, the seconds that all took, and the last stage's score on val."""
     stages, seconds = [], 0.0
-    if not all(session.checkpoints.end_of(stage.name).exists() for stage in session.recipe.stages):
-        earlier = read_results(session.folder)  # without their checkpoints, only the last stage has a score
-        stages = [
-            {key: stage[key] for key in ("name", "epochs", "steps", "class_draws")} for stage in earlier["stages"]
-        ]
-        last = stages.pop() | accuracies(predictions, session.config.groups)
-        return [*(stage | {"top1": None} for stage in stages), last], earlier["seconds"]
     for stage in session.recipe.stages:
         checkpoint = session.checkpoints.read_end(stage.name)
         progress = checkpoint.progress
@@ -61,4 +62,30 @@ def _stage_summaries(session: Session, predictions: Predictions) -> tuple[list[S
         seconds += progress.seconds + sum(epoch["seconds"] for epoch in progress.epochs)
         summary = {"name": stage.name, "epochs": stage.epochs, "steps": progress.step, "top1": None}
         stages.append(summary | (progress.scores or {}) | {"class_draws": draws.tolist()})
-    return stages, seconds
+    return {"seconds": seconds, "val": _val(session, progress.epochs[-1] if progress.epochs else {}), "stages": stages}
+
+
+def _val(session: Session, last_epoch: Settings) -> Settings | None:
+    """None unless the epoch was validated on today's val images."""
+    manifest, fingerprint = session.data.shard_set.manifest, last_epoch.get("val_split_fingerprint")
+    if "val" not in manifest.splits or fingerprint != splits_fingerprint(manifest, ["val"]):
+        return None
+    scores = {key: last_epoch[f"val_{key}"] for key in ("balanced_top1", "images")}
+    return scores | {"interval": last_epoch["val_intervals"]["balanced_top1"]}
+
+
+def _earlier_history(session: Session, predictions: Predictions) -> Settings:
+    """Without their checkpoints the stages cannot be scored again, so only the last has a score."""
+    try:
+        earlier = read_results(session.folder)
+    except DamagedResults:
+        return {"seconds": 0.0, "val": None, "stages": []}
+    stages, classes = [], len(session.data.shard_set.classes)
+    for stage in earlier["stages"]:
+        draws = np.zeros(classes, np.int64)  # the set may have gained or lost classes that have no training images
+        draws[session.data.class_ids] = np.array(stage["class_draws"])[session.data.class_ids]
+        summary = {key: stage[key] for key in ("name", "epochs", "steps")}
+        stages.append(summary | {"top1": None, "class_draws": draws.tolist()})
+    if stages:
+        stages[-1] |= accuracies(predictions, session.config.groups)
+    return {"seconds": earlier["seconds"], "val": None, "stages": stages}

@@ -1,6 +1,6 @@
 """A network's predictions for a split."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import nullcontext
 
 import numpy as np
@@ -8,8 +8,10 @@ from torch import Tensor
 
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.features import FeatureCache
-from longtail.trainer.evaluation.inference import Batches, infer
-from longtail.trainer.evaluation.scores import Predictions, Scorer
+from longtail.trainer.evaluation.inference import infer
+from longtail.trainer.evaluation.predictions import Predictions, Scorer
+from longtail.trainer.evaluation.priors import Prior
+from longtail.trainer.evaluation.selection import Selection
 from longtail.trainer.load.loader import Loader
 from longtail.trainer.load.transfer import to_device
 from longtail.trainer.model.files import ModelMetadata
@@ -21,25 +23,42 @@ class Evaluator:
     def __init__(self, group: ProcessGroup, batch_size: int, may_stop: Callable[[], object] = lambda: None) -> None:
         self.group, self.batch_size, self.may_stop = group, batch_size, may_stop
         self.features = FeatureCache(group, batch_size, may_stop)
+        self._selections: dict[Hashable, Selection] = {}
+
+    def selection(self, key: Hashable, select: Callable[[], Selection]) -> Selection:
+        """Made by the main process the first time that `key` is asked for, and known to all from then on."""
+        if key not in self._selections:
+            self._selections[key] = self.group.on_main(select)
+        return self._selections[key]
 
     def predictions(
-        self, network: Network, metadata: ModelMetadata, loader: Loader, exact: bool = True, frozen: bool = False
+        self,
+        network: Network,
+        metadata: ModelMetadata,
+        loader: Loader,
+        selection: Selection,
+        exact: bool = True,
+        frozen: bool = False,
+        prior: Prior | None = None,
     ) -> Predictions:
         """With `exact`, in float32 as `predict` and exports run. With `frozen`, from the cached features."""
         self.group.broadcast_buffers(network)
         network.eval()
-        batches: Batches = loader.evaluation
-        if frozen and not network.architecture.preprocessing.five_crops:
-            features = self.features.of(network, loader, exact)
+        scorer, count = Scorer(metadata, self.group.device, prior), len(selection.rows)
+        if not count:
+            return scorer.predictions(None, selection)
+        is_cached = frozen and not network.architecture.preprocessing.five_crops
+        features = self.features.of(network, loader, exact) if is_cached else None
 
-            def batches(requests: Iterable[np.ndarray]) -> Generator[Tensor]:
-                yield from (features[to_device(rows, features.device)] for rows in requests)
-
-        scorer = Scorer(metadata, self.group.device)
+        def batches(requests: Iterable[np.ndarray]) -> Generator[Tensor]:
+            rows = (selection.rows[request] for request in requests)
+            if features is None:
+                return loader.evaluation(rows)
+            return (features[to_device(batch, features.device)] for batch in rows)
 
         def summarise(inputs: Tensor) -> Tensor:
             return scorer.summarise(network(inputs).logits)
 
         with exact_float32(network) if exact else nullcontext():
-            rows = infer(batches, len(loader.store), summarise, self.batch_size, self.group, self.may_stop)
-        return scorer.predictions(rows.cpu(), loader.store.labels)
+            summaries = infer(batches, count, summarise, self.batch_size, self.group, self.may_stop)
+        return scorer.predictions(summaries, selection)

@@ -1,122 +1,121 @@
-"""From predictions to accuracies, in percent. A group's accuracy is the mean over its classes."""
+"""From predictions to scores, in percent. A group's accuracy is the mean over its classes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from longtail.data_prep.groups import class_groups
-from longtail.trainer.evaluation.priors import PRIORS, distribution, logit_shift, prior_name
-from longtail.trainer.model.files import ModelMetadata
+from longtail.common.errors import UserError
+from longtail.data_prep.groups import class_groups, group_support
+from longtail.trainer.evaluation.intervals import effective_images, wilson_interval
+from longtail.trainer.evaluation.predictions import TOP, Predictions
+from longtail.trainer.evaluation.priors import distribution, prior_name
 from longtail.trainer.settings.base import Settings
 from longtail.trainer.settings.schema import Groups
 
 CALIBRATION_BINS = 10
 CONFUSIONS_KEPT = 12
-Z_95 = 1.96
+THRESHOLDS = (*(step / 20 for step in range(20)), 0.99)
 
-
-@dataclass(frozen=True)
-class Predictions:
-    """One entry for each image, in the metadata's class ids."""
-
-    metadata: ModelMetadata
-    labels: np.ndarray
-    predicted: np.ndarray
-    confidence: np.ndarray
-    by_prior: dict[str, np.ndarray]
-
-    def support_and_correct(self) -> tuple[np.ndarray, np.ndarray]:
-        classes = len(self.metadata.classes)
-        right = self.labels[self.labels == self.predicted]
-        return np.bincount(self.labels, minlength=classes), np.bincount(right, minlength=classes)
-
-
-class Scorer:
-    def __init__(self, metadata: ModelMetadata, device: torch.device) -> None:
-        self.metadata = metadata
-        self._shifts = torch.from_numpy(np.stack([logit_shift(metadata, prior) for prior in (None, *PRIORS)])).to(
-            device
-        )
-
-    def summarise(self, logits: Tensor) -> Tensor:
-        """Four numbers for each image, where all its logits would be thousands."""
-        best = (logits[:, None] + self._shifts).argmax(2)
-        return torch.column_stack([logits.softmax(1).amax(1), best.to(logits.dtype)])
-
-    def predictions(self, summaries: Tensor, labels: np.ndarray) -> Predictions:
-        predicted, *shifted = self.metadata.output_ids[summaries[:, 1:].long().numpy().T]
-        return Predictions(
-            self.metadata, labels, predicted, summaries[:, 0].numpy(), dict(zip(PRIORS, shifted, strict=True))
-        )
+# Each score's percentage and the number of images that it is as precise as, or None if it covers no image.
+Estimates = dict[str, tuple[float, float] | None]
 
 
 def accuracies(predictions: Predictions, groups: Groups) -> Settings:
-    support, correct = predictions.support_and_correct()
-    scores: Settings = {"top1": float(100 * correct.sum() / support.sum())}
-    for name, members in _scored_classes(predictions, groups, support).items():
-        scores[name] = float(100 * (correct[members] / support[members]).mean()) if members.any() else None
-    return scores
+    """The scores of an epoch or a stage, with their intervals and images. Empty if no image could be scored."""
+    if not len(predictions.labels):
+        return {}
+    return _with_intervals(_accuracies(predictions, groups)) | predictions.selection.summary()
 
 
 def evaluation(predictions: Predictions, groups: Groups) -> Settings:
     """Everything that results say about one split."""
     metadata = predictions.metadata
+    if broken := np.isnan(predictions.confidence).sum():
+        raise UserError(
+            f"The model's logits are not finite for {broken:,} of {len(predictions.labels):,} images, so it has no "
+            "score. Train it again with a lower lr, in a new --out."
+        )
     support, correct = predictions.support_and_correct()
-    scores = accuracies(predictions, groups)
-    intervals = {"top1": wilson_interval(scores["top1"], support.sum())}
-    for name, members in _scored_classes(predictions, groups, support).items():
-        if members.any():  # a mean of class accuracies is as precise as this many images would be
-            intervals[name] = wilson_interval(scores[name], members.sum() ** 2 / (1 / support[members]).sum())
-    return scores | {
-        "intervals": intervals,
+    predicted = np.bincount(predictions.predicted, minlength=len(support))
+    has_top5 = len(metadata.trained_classes) > TOP
+    estimates = _accuracies(predictions, groups) | {
+        "top5": _share((predictions.ranked == predictions.labels[:, None]).any(1)) if has_top5 else None,
+        "macro_precision": _class_mean(correct / np.maximum(predicted, 1), support, support > 0),
+        "macro_f1": _class_mean(2 * correct / np.maximum(support + predicted, 1), support, support > 0),
+    }
+    return {
+        **_with_intervals(estimates),
+        **predictions.selection.summary(),
+        "support": group_support(np.array(metadata.train_counts), support, **groups.model_dump()),
         "groups": groups.model_dump(),
         "prior": prior_name(metadata),
         "by_prior": {
-            name: _under_prior(replace(predictions, predicted=best), groups)
+            name: _under_prior(replace(predictions, ranked=best[:, None]), groups)
             for name, best in predictions.by_prior.items()
         },
         "calibration": _calibration(predictions),
+        "thresholds": _thresholds(predictions),
         "confusions": _confusions(predictions),
         "per_class": [
-            {"name": name, "train_count": count, "support": int(images), "correct": int(right)}
+            {"name": name, "train_count": count, "support": images, "correct": right}
             for name, count, images, right in zip(
-                metadata.classes, metadata.train_counts, support, correct, strict=True
+                metadata.classes, metadata.train_counts, support.tolist(), correct.tolist(), strict=True
             )
         ],
+        "predicted_counts": predicted.tolist(),
     }
 
 
-def wilson_interval(percent: float, images: float) -> list[float]:
-    share, spread = percent / 100, Z_95**2 / images
-    half = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return [float(np.clip(100 * (share + spread / 2 + sign * half) / (1 + spread), 0, 100)) for sign in (-1, 1)]
+def coarser_scores(predictions: Predictions, parents: np.ndarray) -> Settings:
+    """An image is right if its predicted class has the same parent as its label. `parents` is by class id."""
+    labels = parents[predictions.labels]
+    is_right = labels == parents[predictions.predicted]
+    support, correct = (np.bincount(chosen, minlength=parents.max() + 1) for chosen in (labels, labels[is_right]))
+    balanced = _class_mean(correct / np.maximum(support, 1), support, support > 0)
+    covered = {"images": len(labels), "classes_scored": int(np.count_nonzero(support)), "classes": len(support)}
+    return _with_intervals({"top1": _share(is_right), "balanced_top1": balanced}) | covered
 
 
-def _scored_classes(predictions: Predictions, groups: Groups, support: np.ndarray) -> dict[str, np.ndarray]:
+def _accuracies(predictions: Predictions, groups: Groups) -> Estimates:
+    support, correct = predictions.support_and_correct()
+    recall = correct / np.maximum(support, 1)
     members = class_groups(np.array(predictions.metadata.train_counts), groups.head_from, groups.tail_up_to)
-    return {"balanced_top1": support > 0} | {name: mask & (support > 0) for name, mask in members.items()}
+    return {"top1": _share(predictions.is_right)} | {
+        name: _class_mean(recall, support, mask & (support > 0))
+        for name, mask in ({"balanced_top1": support > 0} | members).items()
+    }
+
+
+def _share(is_right: np.ndarray) -> tuple[float, float] | None:
+    return (float(100 * is_right.sum() / len(is_right)), len(is_right)) if len(is_right) else None
+
+
+def _class_mean(shares: np.ndarray, support: np.ndarray, members: np.ndarray) -> tuple[float, float] | None:
+    return (float(100 * shares[members].mean()), effective_images(support[members])) if members.any() else None
+
+
+def _with_intervals(estimates: Estimates) -> Settings:
+    scores = {name: estimate and estimate[0] for name, estimate in estimates.items()}
+    return scores | {"intervals": {name: wilson_interval(*found) for name, found in estimates.items() if found}}
 
 
 def _under_prior(predictions: Predictions, groups: Groups) -> Settings:
     """Also the accuracy on traffic that is distributed like the training images."""
     support, correct = predictions.support_and_correct()
-    weights = distribution(predictions.metadata, "train") * (support > 0)
-    like_training = (
-        float(100 * (weights * correct / np.maximum(support, 1)).sum() / weights.sum()) if weights.any() else None
-    )
-    return accuracies(predictions, groups) | {"train_weighted_top1": like_training}
+    scored, like_training = support > 0, None
+    if (weights := distribution(predictions.metadata, "train")[scored]).any():
+        share = np.average(correct[scored] / support[scored], weights=weights)
+        like_training = float(100 * share), effective_images(support[scored], weights)
+    return _with_intervals(_accuracies(predictions, groups) | {"train_weighted_top1": like_training})
 
 
 def _calibration(predictions: Predictions) -> Settings:
     bins = np.minimum(predictions.confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
     images, confidence, right = (
-        np.bincount(bins, weights, CALIBRATION_BINS)
-        for weights in (None, predictions.confidence, predictions.labels == predictions.predicted)
+        np.bincount(bins, weights, CALIBRATION_BINS) for weights in (None, predictions.confidence, predictions.is_right)
     )
     return {
-        "error": float(100 * np.abs(confidence - right).sum() / images.sum()),
+        "error": float(100 * np.abs(confidence - right).sum() / len(bins)) if len(bins) else None,
         "bins": [
             {"images": int(n), "confidence": float(100 * sure / n), "accuracy": float(100 * hits / n)}
             for n, sure, hits in zip(images, confidence, right, strict=True)
@@ -125,10 +124,19 @@ def _calibration(predictions: Predictions) -> Settings:
     }
 
 
+def _thresholds(predictions: Predictions) -> list[Settings]:
+    """How many images reach each confidence, and how often those are right."""
+    rows, is_right = [], predictions.is_right
+    for threshold in THRESHOLDS:
+        if found := _share(is_right[predictions.confidence >= threshold]):
+            accuracy, images = found
+            answered = {"threshold": threshold, "images": images, "answered": 100 * images / len(is_right)}
+            rows.append(answered | {"accuracy": accuracy, "interval": wilson_interval(accuracy, images)})
+    return rows
+
+
 def _confusions(predictions: Predictions) -> list[Settings]:
-    wrong = predictions.labels != predictions.predicted
-    pairs, counts = np.unique(
-        np.column_stack([predictions.labels, predictions.predicted])[wrong], axis=0, return_counts=True
-    )
+    mistakes = np.column_stack([predictions.labels, predictions.predicted])[~predictions.is_right]
+    pairs, counts = np.unique(mistakes, axis=0, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:CONFUSIONS_KEPT]
     return [{"label": int(pairs[at, 0]), "predicted": int(pairs[at, 1]), "images": int(counts[at])} for at in commonest]

@@ -1,4 +1,4 @@
-"""The reports' charts, as PNG in base64, whose size does not grow with the number of classes."""
+"""The reports' charts, as SVG in base64, whose size does not grow with the number of classes."""
 
 import base64
 import io
@@ -6,17 +6,40 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from longtail.data_prep.groups import class_groups
+from longtail.trainer.run.remarks import FEW_IMAGES
 
 GROUP_COLOURS = {"head": "#0072b2", "medium": "#009e73", "tail": "#d55e00"}
 INK = "#333333"
 MANY_CLASSES = 200
 COUNT_BINS = 12
+FEW_EPOCHS = 3
+# Text is left to the browser, which is twice as fast as drawing it, and the same run gives the same bytes.
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "longtail", "text.parse_math": False, "font.size": 9}
+WATCHED = {"val_balanced_top1": "balanced", "val_head": "head", "val_medium": "medium", "val_tail": "tail"}
+
+
+def run_charts(results: dict[str, Any], epochs: list[dict[str, Any]]) -> dict[str, str | None]:
+    """By name. A chart is None if it would rest on too little to show anything."""
+    has_enough = results["images"] >= FEW_IMAGES
+    # The set's val split may have changed while the run was stopped.
+    latest = next((epoch["val_split_fingerprint"] for epoch in epochs[::-1] if "val_split_fingerprint" in epoch), None)
+    watched = [epoch for epoch in epochs if epoch.get("val_split_fingerprint", latest) == latest]
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        return {
+            "by_count": accuracy_by_count(results) if has_enough else None,
+            "draws": draws_by_class(results),
+            "loss": curves(epochs, {"loss": "loss"}, "training loss"),
+            "val": curves(watched, WATCHED, "val accuracy (%)"),
+            "calibration": calibration(results) if has_enough and results["calibration"]["bins"] else None,
+            "thresholds": accuracy_by_share(results) if has_enough and results["thresholds"] else None,
+        }
 
 
 def accuracy_by_count(results: dict[str, Any]) -> str:
@@ -24,7 +47,9 @@ def accuracy_by_count(results: dict[str, Any]) -> str:
     counts = np.array([row["train_count"] for row in scored])
     accuracy = np.array([100 * row["correct"] / row["support"] for row in scored])
     axes = _axes("training images of the class", "accuracy (%)")
-    dots: dict[str, Any] = {"s": 6, "alpha": 0.25} if len(scored) > MANY_CLASSES else {"s": 30}
+    dots: dict[str, Any] = (
+        {"s": 6, "alpha": 0.25, "rasterized": True} if len(scored) > MANY_CLASSES else {"s": 30, "alpha": 0.7}
+    )
     for name, members in class_groups(counts, **results["groups"]).items():
         if members.any():
             axes.scatter(
@@ -36,7 +61,7 @@ def accuracy_by_count(results: dict[str, Any]) -> str:
         axes.plot(*zip(*means, strict=True), color=INK, label="mean")
     axes.set(xscale="log", ylim=(-3, 103))
     _plain_log_ticks(axes.xaxis)
-    return _png(axes)
+    return _svg(axes)
 
 
 def draws_by_class(results: dict[str, Any]) -> str:
@@ -44,8 +69,9 @@ def draws_by_class(results: dict[str, Any]) -> str:
     order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     ranks = np.arange(1, len(order) + 1)
     axes = _axes("class, from commonest to rarest", "images per epoch")
+    steps = np.flatnonzero(np.diff(counts[order], prepend=0, append=0))
     axes.fill_between(
-        np.arange(len(order) + 1) + 0.5, 0.5, [*counts[order], 1], step="post", color="#dddddd", label="in the set"
+        steps + 0.5, 0.5, np.append(counts[order], 1)[steps], step="post", color="#dddddd", label="in the set"
     )
     for stage in results["stages"]:
         if stage["epochs"]:
@@ -61,13 +87,13 @@ def draws_by_class(results: dict[str, Any]) -> str:
     axes.set_ylim(bottom=0.5 * counts[order].min())
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _plain_log_ticks(axes.yaxis)
-    return _png(axes)
+    return _svg(axes)
 
 
 def curves(epochs: list[dict[str, Any]], series: dict[str, str], title: str) -> str | None:
     """Each of `series` (key to label) over the epochs, with the stages marked."""
     present = {key: label for key, label in series.items() if any(epoch.get(key) is not None for epoch in epochs)}
-    if not present:
+    if not present or len(epochs) < FEW_EPOCHS:
         return None
     axes = _axes("epoch", title)
     for number, (stage, group) in enumerate(groupby(epochs, key=lambda epoch: epoch["stage"])):
@@ -90,7 +116,7 @@ def curves(epochs: list[dict[str, Any]], series: dict[str, str], title: str) -> 
             style: dict[str, Any] = {"color": GROUP_COLOURS.get(label, INK), "marker": "." if len(points) < 30 else ""}
             axes.plot([x for x, _ in points], [y for _, y in points], label=None if number else label, **style)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return _png(axes)
+    return _svg(axes)
 
 
 def calibration(results: dict[str, Any]) -> str:
@@ -103,7 +129,23 @@ def calibration(results: dict[str, Any]) -> str:
     axes.plot(confidence, accuracy, color=INK, linewidth=1)
     axes.scatter(confidence, accuracy, s=8 + 120 * images / images.max(), color=INK, label="area: number of images")
     axes.set(xlim=(-3, 103), ylim=(-3, 103))
-    return _png(axes)
+    return _svg(axes)
+
+
+def accuracy_by_share(results: dict[str, Any]) -> str:
+    rows = results["thresholds"]
+    axes = _axes("images answered (%)", "accuracy of the answers (%)")
+    answered, accuracy = ([row[key] for row in rows] for key in ("answered", "accuracy"))
+    low, high = np.array([row["interval"] for row in rows]).T
+    axes.fill_between(answered, low, high, color="#dddddd", linewidth=0, label="95% interval")
+    axes.plot(answered, accuracy, color=INK, marker=".", linewidth=1, label="confidence threshold")
+    labelled = np.inf
+    for row in rows:
+        if row["answered"] < min(labelled - 8, 100):
+            place, labelled = (row["answered"], row["accuracy"]), row["answered"]
+            axes.annotate(f"{row['threshold']:g}", place, xytext=(2, 4), textcoords="offset points", fontsize=8)
+    axes.set(xlim=(-3, 103))
+    return _svg(axes)
 
 
 def _axes(across: str, up: str) -> Axes:
@@ -119,10 +161,10 @@ def _plain_log_ticks(axis: Any) -> None:
     multiples: Sequence[float] = (1, 2, 5) if high < 1000 * low else (1,)
     axis.set_major_locator(LogLocator(subs=multiples))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
 
 
-def _png(axes: Axes) -> str:
+def _svg(axes: Axes) -> str:
     if axes.get_legend_handles_labels()[1]:
         legend = axes.legend(
             loc="lower left",
@@ -136,5 +178,5 @@ def _png(axes: Axes) -> str:
             handle.set_alpha(1)
     file = io.BytesIO()
     figure: Any = axes.figure
-    figure.savefig(file, format="png")
+    figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
     return base64.b64encode(file.getvalue()).decode()

@@ -1,59 +1,44 @@
-"""Several runs as one table: the mean over seeds, and their standard deviation."""
+"""Several runs as one table, on a terminal, a page, and in Markdown, LaTeX and CSV."""
 
 import os
-import statistics
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 from urllib.parse import quote
 
 from longtail.common.files import write_atomically
 from longtail.common.terminal import show, show_table
 from longtail.trainer.report.pages import REPORT, render
+from longtail.trainer.report.rows import Difference, Row
 from longtail.trainer.report.tables import latex_text, markdown_text, to_csv, to_latex, to_markdown
-from longtail.trainer.run.results import SCORE_TITLES, percent
+from longtail.trainer.run.remarks import counted, remarks
+from longtail.trainer.run.results import SCORE_TITLES, interval_text, percent
 
-HEADER = ["recipe", *SCORE_TITLES.values(), "epochs", "parameters", "minutes", "seeds"]
+DIFFERENCES_SHOWN = ("top1", "balanced_top1")
+# Each column's key in the results, what divides it, and its format.
+COSTS = {
+    "epochs": ("total_epochs", 1, ".0f"),
+    "passes": ("forward_passes", 1, ",.0f"),
+    "parameters": ("parameters", 1, ",.0f"),
+    "minutes": ("seconds", 60, ".1f"),
+}
+LEGEND = (
+    "Accuracy in percent, with 95% intervals over images and seeds. Δ is the difference from the first row, paired "
+    "image by image: if its interval holds 0, these runs do not tell the two apart. sd is top-1's standard deviation "
+    "over seeds. Passes are the training images sent through a backbone, views and teachers included. Minutes are "
+    "what a run would take alone."
+)
 
 
-@dataclass
-class Row:
-    title: str
-    runs: dict[Path, dict[str, Any]]  # the results of each finished seed
-    failures: list[str] = field(default_factory=list)
+class Cell(NamedTuple):
+    value: str = ""
+    interval: str = ""
 
-    def mean(self, key: str) -> float | None:
-        return statistics.mean(values) if (values := self._values(key)) else None
-
-    def spread(self, key: str) -> float | None:
-        return statistics.stdev(values) if len(values := self._values(key)) > 1 else None
-
-    def cells(self) -> list[str]:
-        if not self.runs:
-            return [self.title, "failed", *[""] * (len(HEADER) - 2)]
-        scores = [
-            percent(self.mean(key)) + ("" if self.spread(key) is None else f" ± {self.spread(key):.1f}")
-            for key in SCORE_TITLES
-        ]
-        epochs, parameters, seconds = (self.mean(key) or 0 for key in ("total_epochs", "parameters", "seconds"))
-        return [self.title, *scores, f"{epochs:.0f}", f"{parameters:,.0f}", f"{seconds / 60:.1f}", str(len(self.runs))]
-
-    def numbers(self) -> dict[str, object]:
-        return {
-            "recipe": self.title,
-            **{
-                name: value
-                for key in SCORE_TITLES
-                for name, value in ((key, self.mean(key)), (f"{key}_sd", self.spread(key)))
-            },
-            **{key: self.mean(key) for key in ("total_epochs", "parameters", "seconds")},
-            "seeds": len(self.runs),
-            "fingerprint": " ".join(sorted(set(self._values("fingerprint")))),
-        }
-
-    def _values(self, key: str) -> list[Any]:
-        return [results[key] for results in self.runs.values() if results[key] is not None]
+    def __str__(self) -> str:
+        return f"{self.value} ({self.interval})" if self.interval else self.value
 
 
 @dataclass
@@ -61,39 +46,107 @@ class Comparison:
     rows: list[Row]
     missing: Sequence[str] = ()  # rows of a published table that have no recipe
 
+    @cached_property
+    def differences(self) -> list[dict[str, Difference]]:
+        """For each row, its paired differences from the first that has a finished run."""
+        first = next((row for row in self.rows if row.runs), None)
+        return [row.differences(first) if first and row is not first else {} for row in self.rows]
+
     def notes(self) -> list[str]:
-        results = [results for row in self.rows for results in row.runs.values()]
-        sets = sorted({f"{run['split']} of set {run['fingerprint']}" for run in results})
-        notes = (
-            [f"Accuracy in percent on {' and '.join(sets)}; ± is the standard deviation over seeds."] if sets else []
-        )
-        if len(sets) > 1:
+        finished = [row for row in self.rows if row.runs]
+        results = [results for row in finished for results in row.runs.values()]
+        scored = {f"{counted(run['images'], run['split'] + ' image')} of set {run['fingerprint']}" for run in results}
+        notes = [f"Scored on {' and '.join(sorted(scored))}. {LEGEND}"] if results else []
+        if len({run["split_fingerprint"] for run in results}) > 1:
             notes.append("These runs were not all scored on the same images.")
-        notes += sorted(
-            {f"The set differs from the published one: {text}." for run in results for text in run["differences"]}
-        )
+        elif len({run["images"] for run in results}) > 1:
+            notes.append("These runs left out different images. Δ covers those that both rows scored.")
+        if len(finished) > 1 and (unpaired := [row.title for row in finished if not row.answers]):
+            notes.append(f"No Δ can be given with {', '.join(unpaired)}: no predictions were saved.")
+        if any(len(row.runs) == 1 for row in finished):
+            notes.append("With one seed, an interval covers only the choice of images.")
+        titles = defaultdict(list)
+        for row in finished:
+            for remark in remarks(next(iter(row.runs.values()))):
+                titles[remark].append(row.title)
+        notes += [text if len(own) == len(finished) else f"{', '.join(own)}: {text}" for text, own in titles.items()]
         notes += [f"{row.title} failed: {failure}" for row in self.rows for failure in row.failures]
         if self.missing:
             notes.append(f"Missing, since they have no recipe: {'; '.join(self.missing)}.")
         return notes
 
     def show(self) -> None:
-        show_table(HEADER, [row.cells() for row in self.rows])
+        """As two tables, so that neither is wider than a terminal need be."""
+        header, cells = self._table
+        scores = [title for title in header if title in SCORE_TITLES.values()]
+        for titles in (scores, [title for title in header if title not in scores]):
+            rows = [[row.title, *(own[title] for title in titles)] for row, own in zip(self.rows, cells, strict=True)]
+            show_table(["recipe", *titles], rows)
+            show("")
         show("\n".join(self.notes()))
 
     def write(self, folder: Path) -> None:
-        cells, numbers, notes = [row.cells() for row in self.rows], [row.numbers() for row in self.rows], self.notes()
+        (titles, cells), notes = self._table, self.notes()
+        header = ["recipe", *titles]
+        rows = [[row.title, *(own[title] for title in titles)] for row, own in zip(self.rows, cells, strict=True)]
         write_atomically(
-            folder / "table.md", to_markdown(HEADER, cells) + "".join(f"\n{markdown_text(n)}\n" for n in notes)
+            folder / "table.md", to_markdown(header, rows) + "".join(f"\n{markdown_text(n)}\n" for n in notes)
         )
-        write_atomically(folder / "table.tex", to_latex(HEADER, cells) + "".join(f"% {latex_text(n)}\n" for n in notes))
+        write_atomically(folder / "table.tex", to_latex(header, rows) + "".join(f"% {latex_text(n)}\n" for n in notes))
+        numbers = [_numbers(row, differences) for row, differences in zip(self.rows, self.differences, strict=True)]
         write_atomically(folder / "table.csv", to_csv(list(numbers[0]), (list(row.values()) for row in numbers)))
-        self.write_page(folder / REPORT)
+        write_atomically(folder / REPORT, self.page(folder))
 
-    def write_page(self, path: Path) -> None:
+    def page(self, folder: Path) -> str:
+        """The table as a page, whose links hold if it is kept in `folder`."""
+
         def link(run: Path) -> str:
-            return quote(os.path.relpath(run / REPORT, path.parent))
+            return quote(os.fsencode(os.path.relpath(run / REPORT, folder)))
 
-        write_atomically(
-            path, render("comparison.html.j2", header=HEADER, rows=self.rows, notes=self.notes(), link=link)
+        header, cells = self._table
+        rows = zip(self.rows, cells, strict=True)
+        return render("comparison.html.j2", header=header, rows=rows, notes=self.notes(), link=link)
+
+    @cached_property
+    def _table(self) -> tuple[list[str], list[dict[str, Cell]]]:
+        """The titles of the columns that say anything, and each row's cells by title."""
+        cells = [_cells(row, differences) for row, differences in zip(self.rows, self.differences, strict=True)]
+        titles = [title for title in cells[0] if any(own[title].value for own in cells)]
+        models = {model for row in self.rows for model in row.values("model")}
+        return [title for title in titles if title != "model" or len(models) > 1], cells
+
+
+def _cells(row: Row, differences: dict[str, Difference]) -> dict[str, Cell]:
+    cells = {}
+    for key, title in SCORE_TITLES.items():
+        cells[title] = (
+            Cell() if row.mean(key) is None else Cell(percent(row.mean(key)), interval_text(row.interval(key)))
         )
+    if not cells["top-1"].value:
+        cells["top-1"] = Cell("no score" if row.runs else "failed")
+    for key in DIFFERENCES_SHOWN:
+        difference, (low, high) = differences.get(key, (None, (0, 0)))
+        shown = Cell() if difference is None else Cell(f"{difference:+z.1f}", f"{low:+z.1f} to {high:+z.1f}")
+        cells[f"Δ {SCORE_TITLES[key]}"] = shown
+    cells["model"] = Cell(" ".join(sorted(set(row.values("model")))))
+    cells["sd"] = Cell("" if (spread := row.spread("top1")) is None else percent(spread))
+    for title, (key, unit, style) in COSTS.items():
+        cells[title] = Cell("" if (mean := row.mean(key)) is None else format(mean / unit, style))
+    return cells | {"seeds": Cell(str(len(row.runs)))}
+
+
+def _numbers(row: Row, differences: dict[str, Difference]) -> dict[str, object]:
+    numbers: dict[str, object] = {"recipe": row.title}
+    for key in SCORE_TITLES:
+        numbers |= {key: row.mean(key), f"{key}_sd": row.spread(key)}
+    numbers |= {key: row.mean(key) for key in ("total_epochs", "parameters", "seconds")}
+    numbers |= {"seeds": len(row.runs), "fingerprint": " ".join(sorted(set(row.values("fingerprint"))))}
+    numbers |= {key: row.mean(key) for key in ("images", "classes_scored", "forward_passes")}
+    numbers["model"] = " ".join(sorted(set(row.values("model"))))
+    numbers["before_refitting"] = any(not refit["scored"] for refit in row.values("refit"))
+    for key in SCORE_TITLES:
+        difference, interval = differences.get(key, (None, None))
+        numbers[f"{key}_difference"] = difference
+        for name, ends in ((key, row.interval(key)), (f"{key}_difference", interval)):
+            numbers |= {f"{name}_low": ends and ends[0], f"{name}_high": ends and ends[1]}
+    return numbers

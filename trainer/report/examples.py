@@ -2,29 +2,70 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageOps
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from longtail.common.files import write_json
 from longtail.data_prep.shard_set import ImageStore
-from longtail.trainer.evaluation.scores import Predictions, wilson_interval
+from longtail.trainer.evaluation.intervals import wilson_interval
 from longtail.trainer.settings.base import Settings
+
+if TYPE_CHECKING:
+    from longtail.trainer.evaluation.predictions import Predictions
 
 EXAMPLES = "examples.json"
 WORST_CLASSES = 12
-PICTURES_PER_ROW = 5
+PICTURES_PER_ROW = 4
 THUMBNAIL_SIDE = 96
 
 
-def write_examples(folder: Path, predictions: Predictions, results: Settings, images: ImageStore) -> None:
+class Picture(BaseModel):
+    predicted: NonNegativeInt
+    jpeg: str  # in base64
+    source: str = ""  # version 1 stored none
+
+
+class Mistakes(BaseModel):
+    """Of one class, or of one class for another."""
+
+    label: NonNegativeInt
+    predicted: NonNegativeInt = 0
+    images: int = 0
+    pictures: list[Picture]
+
+
+class Examples(BaseModel):
+    worst: list[Mistakes]
+    confusions: list[Mistakes]
+
+
+def read_examples(run: Path, classes: int) -> Examples | None:
+    """None if the file is gone or damaged: a report is of use without it."""
+    try:
+        examples = Examples.model_validate_json((run / EXAMPLES).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+    rows = [*examples.worst, *examples.confusions]
+    ids = [max(row.label, row.predicted, *(picture.predicted for picture in row.pictures)) for row in rows]
+    return examples if max(ids, default=0) < classes else None
+
+
+def write_examples(
+    folder: Path, predictions: "Predictions", results: Settings, images: ImageStore, sources: Sequence[str]
+) -> None:
+    def picture(at: int) -> Settings:
+        row = int(predictions.selection.rows[at])
+        source = sources[row].encode(errors="backslashreplace").decode()
+        return {"predicted": int(predictions.predicted[at]), "source": source, "jpeg": thumbnail(images.pixels(row))}
+
     def surest_mistakes(chosen: np.ndarray) -> list[Settings]:
-        rows = np.flatnonzero(chosen & (predictions.labels != predictions.predicted))
-        rows = rows[np.argsort(-predictions.confidence[rows], kind="stable")[:PICTURES_PER_ROW]]
-        return [
-            {"predicted": int(predictions.predicted[row]), "jpeg": _thumbnail(images.pixels(int(row)))} for row in rows
-        ]
+        wrong = np.flatnonzero(chosen & ~predictions.is_right)
+        return list(map(picture, wrong[np.argsort(-predictions.confidence[wrong], kind="stable")[:PICTURES_PER_ROW]]))
 
     support, correct = predictions.support_and_correct()
     # By the interval's upper end, so that 0 of 1 does not rank below 2 of 50.
@@ -50,7 +91,8 @@ def write_examples(folder: Path, predictions: Predictions, results: Settings, im
     write_json(folder / EXAMPLES, examples)
 
 
-def _thumbnail(pixels: np.ndarray) -> str:
+def thumbnail(pixels: np.ndarray) -> str:
+    """A small square JPEG, in base64."""
     file = io.BytesIO()
     ImageOps.fit(Image.fromarray(pixels), (THUMBNAIL_SIDE, THUMBNAIL_SIDE)).save(file, "JPEG", quality=80)
     return base64.b64encode(file.getvalue()).decode()

@@ -1,37 +1,98 @@
 """`report.html`: one file that needs no network."""
 
+import base64
+import hashlib
 import json
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path, PurePath
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
-from longtail.common.files import read_json, write_atomically
-from longtail.trainer.run.results import SCORE_TITLES, percent
+from longtail.common.files import write_atomically
+from longtail.trainer.evaluation.intervals import wilson_interval
+from longtail.trainer.run.remarks import counted, remarks
+from longtail.trainer.run.results import FURTHER_TITLES, SCORE_TITLES, interval_text, percent, support_of
 
 REPORT = "report.html"
+THRESHOLDS_SHOWN = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def render(template: str, **values: Any) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined
+    page = _environment().get_template(template).render(titles=SCORE_TITLES, **values)
+    return page.encode(errors="backslashreplace").decode()
+
+
+def write_report(run: Path, results: dict[str, Any]) -> None:
+    write_atomically(run / REPORT, report_page(run, results))
+
+
+def report_page(run: Path, results: dict[str, Any]) -> str:
+    # Imported here, since commands that only name a report should not wait for Matplotlib.
+    from longtail.trainer.report.charts import run_charts
+    from longtail.trainer.report.examples import read_examples
+
+    script = (Path(__file__).parent / "sorting.js.j2").read_text(encoding="utf-8")
+    return render(
+        "report.html.j2",
+        results=results,
+        further_titles=FURTHER_TITLES,
+        remarks=remarks(results),
+        charts=run_charts(results, _epochs(run)),
+        thresholds=[row for row in results["thresholds"] if row["threshold"] in THRESHOLDS_SHOWN],
+        classes=list(_class_rows(results)),
+        examples=read_examples(run, len(results["per_class"])),
+        script=Markup(script),
+        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
     )
-    environment.filters |= {"percent": percent, "count": "{:,}".format}
-    return environment.get_template(template).render(titles=SCORE_TITLES, **values)
 
 
-def write_report(run: Path, results: dict[str, Any]) -> Path:
-    from longtail.trainer.report import charts  # Matplotlib is slow to import, and one process needs it
-
-    epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    watched = {"val_balanced_top1": "balanced", "val_head": "head", "val_medium": "medium", "val_tail": "tail"}
-    pictures = {
-        "by_count": charts.accuracy_by_count(results),
-        "draws": charts.draws_by_class(results),
-        "loss": charts.curves(epochs, {"loss": "loss"}, "training loss"),
-        "val": charts.curves(epochs, watched, "val accuracy (%)"),
-        "calibration": charts.calibration(results),
+@cache
+def _environment() -> Environment:
+    """One for the process, so that a template is compiled once."""
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters |= {
+        "percent": percent,
+        "count": "{:,}".format,
+        "counted": counted,
+        "interval": interval_text,
+        "support": support_of,
+        "breakable": _breakable,
+        "file_name": lambda source: PurePath(source).name,
     }
-    page = render("report.html.j2", results=results, charts=pictures, examples=read_json(run / "examples.json"))
-    write_atomically(run / REPORT, page)
-    return run / REPORT
+    return environment
+
+
+def _breakable(name: str, fitting: int = 20) -> Markup:
+    """A name such as Plantae_Rosales_Rosaceae_Rosa may wrap between its words, if it has over `fitting` characters."""
+    is_long = max(map(len, name.split()), default=0) > fitting
+    return Markup("<wbr>").join(re.split(r"(?<=[_/=,;|])(?=\w)", name) if is_long else [name])
+
+
+def _epochs(run: Path) -> list[dict[str, Any]]:
+    """The curves are left out if `metrics.jsonl` is gone or damaged."""
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+        epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
+        if all(isinstance(epoch["stage"], str) and isinstance(epoch["epoch"], int) for epoch in epochs):
+            return epochs
+    return []
+
+
+def _class_rows(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    predicted_counts = results["predicted_counts"] or [None] * len(results["per_class"])
+    for row, predicted in zip(results["per_class"], predicted_counts, strict=True):
+        support, correct = row["support"], row["correct"]
+        recall = 100 * correct / support if support else None
+        yield row | {
+            "recall": recall,
+            "interval": None if recall is None else wilson_interval(recall, support),
+            "predicted": predicted,
+            "precision": 100 * correct / predicted if predicted else None,
+            "f1": 200 * correct / (support + predicted) if support and predicted is not None else None,
+        }

@@ -16,11 +16,12 @@ LATEX_SIGNS = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "Δ": r"$\Delta$",
     "–": "--",
 }
 
 
-def to_csv(header: Sequence[str], rows: Rows) -> str:
+def csv_line(row: Sequence[object]) -> str:
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return value
@@ -28,8 +29,12 @@ def to_csv(header: Sequence[str], rows: Rows) -> str:
         return f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text  # or a spreadsheet runs it as a formula
 
     file = io.StringIO()
-    csv.writer(file, lineterminator="\n").writerows([cell(value) for value in row] for row in (header, *rows))
-    return file.getvalue()
+    csv.writer(file, lineterminator="\r\n").writerow(map(cell, row))  # it quotes only the terminator's line breaks
+    return file.getvalue().removesuffix("\r\n") + "\n"
+
+
+def to_csv(header: Sequence[str], rows: Rows) -> str:
+    return csv_line(header) + "".join(map(csv_line, rows))
 
 
 def markdown_text(value: object) -> str:

@@ -1,52 +1,144 @@
-"""A finished model's scores on any set."""
+"""A finished model's scores on a shard set, or on labelled images that are sharded for the purpose."""
 
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from longtail.common.errors import UserError
+from longtail.common.errors import UserError, suggest
 from longtail.common.machine import usable_cores
-from longtail.common.terminal import progress
-from longtail.data_prep.shard_set import ShardSet
-from longtail.trainer.evaluation.scores import Scorer, evaluation
+from longtail.common.terminal import say
+from longtail.data_prep.remote import is_url
+from longtail.data_prep.shard_set import ImageStore, ShardSet
+from longtail.data_prep.sharding.job import ShardOptions, build_set
+from longtail.data_prep.sources.catalog import split_name
+from longtail.data_prep.sources.detect import is_shard_set
+from longtail.data_prep.sources.options import ReadOptions
+from longtail.data_prep.sources.reading import read_sources
+from longtail.data_prep.staging import open_set
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.evaluation.evaluator import Evaluator
+from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
+from longtail.trainer.evaluation.scores import coarser_scores, evaluation
+from longtail.trainer.evaluation.selection import UNKNOWN, TrainedImages, select
+from longtail.trainer.evaluation.taxonomy import matching_ids, read_taxonomy
 from longtail.trainer.load.loader import MAX_WORKERS, Loader
-from longtail.trainer.result.predictor import Predictor
-from longtail.trainer.run.results import RESULTS, read_results
+from longtail.trainer.model.files import ModelMetadata, StoredModel, read_model
+from longtail.trainer.run.results import RESULTS, DamagedResults, read_results
 from longtail.trainer.settings.base import Settings
 from longtail.trainer.settings.schema import Groups
 
 BATCH_SIZE = 64
-NAMES_SHOWN = 5
+ALL = "all"
 
 
-@torch.no_grad()
-def evaluate_run(run: Path, shard_set: ShardSet, split_name: str | None = None) -> Settings:
-    predictor = Predictor(run)
-    metadata, device, architecture = predictor.metadata, predictor.device, predictor.metadata.architecture
-    only_split = next(iter(shard_set.manifest.splits)) if len(shard_set.manifest.splits) == 1 else None
-    split = shard_set.split(split_name or only_split or shard_set.scored_split)
+@dataclass(frozen=True)
+class Images:
+    """What to score, as `longtail.evaluate` describes it."""
 
-    own_ids = {name: label for label, name in enumerate(metadata.classes)}
-    if unknown := [
-        name
-        for name, count in zip(shard_set.classes, split.record.counts, strict=True)
-        if count and name not in own_ids
-    ]:
-        raise UserError(
-            f"{len(unknown):,} of the classes in {shard_set.folder} are not among those of {run}, "
-            f"such as {', '.join(map(repr, unknown[:NAMES_SHOWN]))}. Classes are matched by name."
-        )
-    labels = np.array([own_ids.get(name, -1) for name in shard_set.classes])[split.labels]
+    location: str
+    split: str | None
+    cache: Path | None
+    reading: ReadOptions
+    skip_bad: bool
 
+
+def evaluate_run(run: Path, images: Images, prior: PriorChoice = None, taxonomy: Path | None = None) -> Settings:
+    stored = read_model(run)
+    metadata, trained, groups = stored.metadata, TrainedImages.from_extras(stored.extras), _groups(run)
+    chosen_prior = choose_prior(prior, metadata)
+    ranks = read_taxonomy(taxonomy, metadata) if taxonomy else {}
+    group = ProcessGroup()
+    network = stored.network().to(group.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    is_stored = is_url(images.location) or is_shard_set(Path(images.location))
+    opened = _stored_set(images, trained) if is_stored else _temporary_set(images, stored)
+    with opened as (shard_set, splits, about):
+        class_ids = np.array([UNKNOWN if at is None else at for at in matching_ids(shard_set.classes, metadata)])
+        selection = select(shard_set, splits, class_ids, trained)
+        loader = _loader(shard_set, splits, metadata, group.device)
+        predictions = Evaluator(group, BATCH_SIZE).predictions(network, metadata, loader, selection, prior=chosen_prior)
+
+    manifest = shard_set.manifest
+    is_present = np.any([manifest.splits[name].counts for name in splits], axis=0)
+    return {
+        **about,
+        "fingerprint": manifest.fingerprint,
+        **manifest.model_dump(include={"dataset", "differences", "automatic_holdout"}),
+        **evaluation(predictions, groups),
+        **({"prior": str(chosen_prior)} if chosen_prior else {}),
+        "unknown_classes": [manifest.classes[at] for at in np.flatnonzero(is_present & (class_ids == UNKNOWN))],
+        "taxonomy": {rank: coarser_scores(predictions, parents) for rank, parents in ranks.items()},
+    }
+
+
+def _groups(run: Path) -> Groups:
+    if (run / RESULTS).is_file():
+        with suppress(DamagedResults):
+            return Groups(**read_results(run)["groups"])
+    return Groups()
+
+
+def _loader(shard_set: ShardSet, splits: list[str], metadata: ModelMetadata, device: torch.device) -> Loader:
+    stores: list[ImageStore] = [shard_set.split(name) for name in splits]
     workers = min(MAX_WORKERS, usable_cores()) if device.type == "cuda" else 0
-    loader = Loader(split, architecture.image_size, architecture.preprocessing, device, workers)
-    scorer, summaries = Scorer(metadata, device), []
-    with progress("Evaluating", len(split)) as advance:
-        for images in loader.evaluation(np.array_split(np.arange(len(split)), -(-len(split) // BATCH_SIZE))):
-            summaries.append(scorer.summarise(predictor.network(images).logits))
-            advance(len(images))
-    groups = Groups(**read_results(run)["groups"]) if (run / RESULTS).is_file() else Groups()
-    about = shard_set.manifest.model_dump(include={"dataset", "differences"})
-    scores = evaluation(scorer.predictions(torch.cat(summaries).cpu(), labels), groups)
-    return {"split": split.name, "fingerprint": shard_set.manifest.fingerprint, **about, **scores}
+    architecture = metadata.architecture
+    return Loader(
+        reduce(ImageStore.joined, stores), architecture.image_size, architecture.preprocessing, device, workers
+    )
+
+
+@contextmanager
+def _stored_set(images: Images, trained: TrainedImages) -> Iterator[tuple[ShardSet, list[str], Settings]]:
+    if unused := images.reading.unused() + ["--skip-bad"] * images.skip_bad:
+        raise UserError(f"{unused[0]} would have no effect on a shard set. Leave it out.")
+    shard_set = open_set(images.location, images.cache, splits=())
+    manifest, wanted = shard_set.manifest, images.split
+    # The holdout of a set that did not train this model means nothing to it.
+    is_cut = wanted is None and manifest.automatic_holdout and manifest.splits.keys() == {"train", "val"}
+    if is_cut and trained.complete and trained.among(shard_set, "train").mean() < 0.5:
+        wanted = ALL
+    splits, about = _choose({name: split.images for name, split in manifest.splits.items()}, wanted)
+    yield shard_set, splits, about
+
+
+@contextmanager
+def _temporary_set(images: Images, stored: StoredModel) -> Iterator[tuple[ShardSet, list[str], Settings]]:
+    """Sharded as the model's training images were, so that it sees them as `predict` would."""
+    if images.cache:
+        raise UserError(f"--cache copies a shard set, and {images.location} is none. Leave it out.")
+    with tempfile.TemporaryDirectory(prefix="longtail-eval-") as temporary:
+        out = Path(temporary, "set")
+        catalog = read_sources([images.location], out, images.reading, say)
+        sizes = Counter(entry.split or ALL for entry in catalog.entries)
+        splits, about = _choose(dict(sizes) or {ALL: 0}, images.split)
+        # One split, named so that only a published set's own test images are scored whole.
+        name = "test" if about["split"] in ("val", "test") else "scored"
+        entries = [entry._replace(split=None) for entry in catalog.entries if (entry.split or ALL) in splits]
+        options = ShardOptions(
+            split=name,
+            short_side=stored.metadata.short_side,
+            white_level=getattr(stored.metadata, "white_level", None),
+            skip_bad=images.skip_bad,
+            keep_case=True,
+        )
+        manifest = build_set(replace(catalog, entries=entries), out, options)
+        shard_set = ShardSet(out)
+        shard_set.manifest.differences = []  # they would count the splits that were not asked for
+        yield shard_set, [name], about | {"unreadable": len(manifest.rejected)}
+
+
+def _choose(sizes: dict[str, int], wanted: str | None) -> tuple[list[str], Settings]:
+    """The splits to score, given each one's number of images, and the keys that say so."""
+    wanted = split_name(wanted) if wanted else next((name for name in ("test", "val") if name in sizes), ALL)
+    if wanted != ALL and wanted not in sizes:
+        raise UserError(f"--data has no '{wanted}' split. {suggest(wanted, sizes)}")
+    splits = list(sizes) if wanted == ALL else [wanted]
+    others = {name: images for name, images in sizes.items() if name not in splits}
+    return splits, {"split": splits[0] if len(splits) == 1 else ALL, "other_splits": others}

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longtail.trainer.evaluation.scores import wilson_interval
+from longtail.trainer.evaluation.intervals import wilson_interval
 from longtail.trainer.report.tables import to_csv, to_latex, to_markdown
 from tests.helpers import train
 

@@ -22,4 +22,4 @@ def test_eval_matches_classes_by_name(cli, run, photo_set, tmp_path):
     scores = json.loads(cli("eval", run, "--data", tmp_path / "set", "--json").out)
     assert [row for row in scores["per_class"] if row["support"]] == [results(run)["per_class"][at] for at in (1, 4)]
     cli("shard", fill(tmp_path / "other", {"bee": 1, "yak": 1}), "--out", tmp_path / "others", "--split", "test")
-    cli("eval", run, "--data", tmp_path / "others", fails="'yak'")
+    assert "'yak'" in cli("eval", run, "--data", tmp_path / "others").out

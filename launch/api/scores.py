@@ -1,0 +1,62 @@
+"""Scoring a model from Python."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.sources.options import ReadOptions
+from longtail.trainer.model.user_backbone import allow_code
+from longtail.trainer.result.evaluate import Images, evaluate_run
+from longtail.trainer.settings.user_code import Code
+
+AnyPath = str | os.PathLike[str]
+
+
+def evaluate(
+    run: AnyPath,
+    data: AnyPath | ShardSet,
+    *,
+    split: str | None = None,
+    prior: AnyPath | Mapping[str, float] | None = None,
+    taxonomy: AnyPath | None = None,
+    root: AnyPath | None = None,
+    path_column: str | int | None = None,
+    label_column: str | int | None = None,
+    split_column: str | int | None = None,
+    class_depth: int | None = None,
+    skip_bad: bool = False,
+    cache: AnyPath | None = None,
+    code: Iterable[Code] = (),
+) -> dict[str, Any]:
+    """Score a model on labelled images, without those that trained it or whose class it lacks.
+
+    Args:
+        run: A finished run's folder, or a model in safetensors.
+        data: A shard set or its URL, class folders, a label file, or tars. Classes are matched by name.
+        split: The split to score, or "all". By default test, or else val, or else all the images.
+        prior: The class distribution to predict with: "balanced", "train", a table of class names and counts, or
+            counts by class name. By default the model's own.
+        taxonomy: A table with a row for each class and a column for each coarser rank, each of which is scored too.
+        root, path_column, label_column, split_column, class_depth: How to read folders or a label file, as for `shard`.
+        skip_bad: Leave out and count the images that cannot be read, in place of refusing them.
+        cache: A local folder to copy a shard set's split to first.
+        code: Files, classes or functions of yours that define the model's backbone or head. Files are run.
+
+    Returns:
+        What `longtail eval --json` prints: `top1`, `balanced_top1`, `head`, `medium`, `tail` and others in percent,
+        their `intervals`, the number of `images` and `classes_scored`, and how many were `left_out`. The scores are
+        None if no image is left. docs/scores.md lists every key.
+
+    Raises:
+        UserError: The model, the images or a table cannot be read, or the model's logits are not finite.
+    """
+    allow_code(code)
+    location = str(data.folder) if isinstance(data, ShardSet) else os.fspath(data)
+    cache, root, taxonomy = (None if path is None else Path(path) for path in (cache, root, taxonomy))
+    path, label, splits = (None if title is None else str(title) for title in (path_column, label_column, split_column))
+    reading = ReadOptions(
+        root=root, path_column=path, label_column=label, split_column=splits, class_depth=class_depth, keep_case=True
+    )
+    return evaluate_run(Path(run), Images(location, split, cache, reading, skip_bad), prior, taxonomy)

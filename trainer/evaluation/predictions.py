@@ -1,0 +1,64 @@
+"""What is kept of a network's logits for each scored image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.trainer.evaluation.priors import PRIORS, Prior, logit_shift
+from longtail.trainer.evaluation.selection import Selection
+from longtail.trainer.model.files import ModelMetadata
+
+TOP = 5
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One entry for each selected image, in the metadata's class ids."""
+
+    metadata: ModelMetadata
+    selection: Selection
+    ranked: np.ndarray  # images × up to five classes, the likeliest first
+    confidence: np.ndarray  # of the likeliest; NaN where the logits are not finite
+    by_prior: dict[str, np.ndarray]  # the likeliest class under each of PRIORS
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.selection.labels
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self.ranked[:, 0]
+
+    @property
+    def is_right(self) -> np.ndarray:
+        return (self.labels == self.predicted) & np.isfinite(self.confidence)
+
+    def support_and_correct(self) -> tuple[np.ndarray, np.ndarray]:
+        classes = len(self.metadata.classes)
+        return np.bincount(self.labels, minlength=classes), np.bincount(self.labels[self.is_right], minlength=classes)
+
+
+class Scorer:
+    """Reduces each image's logits, which may be thousands, to a few numbers on the device."""
+
+    def __init__(self, metadata: ModelMetadata, device: torch.device, prior: Prior | None = None) -> None:
+        self.metadata = metadata
+        self._top = min(TOP, len(metadata.output_ids))
+        shifts = np.stack([logit_shift(metadata, wanted) for wanted in (prior, *PRIORS)])
+        self._shifts = torch.from_numpy(shifts).to(device)
+
+    def summarise(self, logits: Tensor) -> Tensor:
+        """For each image: the confidence, the best output under each of PRIORS, and the best few outputs."""
+        shifted = logits[:, None] + self._shifts
+        confidence = shifted[:, 0].softmax(1).amax(1).masked_fill(~logits.isfinite().all(1), torch.nan)
+        outputs = torch.column_stack([shifted[:, 1:].argmax(2), shifted[:, 0].topk(self._top).indices])
+        return torch.column_stack([confidence, outputs.to(confidence.dtype)])
+
+    def predictions(self, summaries: Tensor | None, selection: Selection) -> Predictions:
+        """`summaries` is None if no image was selected."""
+        values = np.empty((0, 1 + len(PRIORS) + self._top)) if summaries is None else summaries.cpu().numpy()
+        ids = self.metadata.output_ids[values[:, 1:].astype(np.int64)]
+        by_prior = dict(zip(PRIORS, ids[:, : len(PRIORS)].T, strict=True))
+        return Predictions(self.metadata, selection, ids[:, len(PRIORS) :], values[:, 0], by_prior)

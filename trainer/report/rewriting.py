@@ -1,0 +1,39 @@
+"""Writing the pages of finished runs again, whoever owns their folders."""
+
+import errno
+from collections.abc import Sequence
+from pathlib import Path
+
+from longtail.common.errors import UserError
+from longtail.common.files import write_new
+from longtail.common.terminal import say
+from longtail.trainer.report.comparison import Comparison
+from longtail.trainer.report.pages import REPORT, report_page, write_report
+from longtail.trainer.report.rows import Row
+from longtail.trainer.run.results import read_results
+
+READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+def rewrite_reports(runs: Sequence[Path], out: Path | None) -> tuple[list[Path], Comparison]:
+    """Returns the pages, and the runs as a table. `out` gets one run's report, or the table of several."""
+    results = {run: read_results(run) for run in runs}
+    if out and out.exists():
+        raise UserError(f"{out} exists already. Give a new file as --out.")
+    pages = []
+    for run in results:
+        try:
+            write_report(run, results[run])
+        except OSError as error:
+            if error.errno not in READ_ONLY:
+                raise
+            say(f"{run} is read-only, so it stays as it is. For a new page: longtail report RUN --out FILE.html")
+        pages += [run / REPORT] * (run / REPORT).exists()
+    comparison = Comparison([Row(str(run), {run: results[run]}) for run in runs])
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_new(out, comparison.page(out.parent) if len(runs) > 1 else report_page(runs[0], results[runs[0]]))
+        pages.append(out)
+    elif len(runs) == 1 and not pages:
+        raise UserError(f"{runs[0]} has no {REPORT}, and none can be written there. Give --out.")
+    return pages, comparison

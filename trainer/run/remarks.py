@@ -1,0 +1,104 @@
+"""What a reader must know beside the scores, in the same words on a terminal, in a report and under a table."""
+
+from typing import Any
+
+FEW_IMAGES = 30  # with fewer, an interval around 50% spans over 30 points
+NAMES_SHOWN = 5
+
+
+def remarks(results: dict[str, Any]) -> list[str]:
+    """For a run's results, or those of `eval`."""
+    return [*about_images(results), *about_figures(results), *_val_against_test(results), *_about_holdout(results)]
+
+
+def about_images(results: dict[str, Any]) -> list[str]:
+    """Which images were scored, and which were not."""
+    split, left_out, lines = results["split"], results["left_out"], []
+    if not results["images"]:
+        lines.append("There is no score: no image is left that did not train the model and has one of its classes.")
+        if split == "train" and "stages" in results:
+            lines[-1] = "The model is trained, but has no score: the set has no val or test images."
+        lines[-1] += " Score it on other images with `longtail eval`."
+    elif split == "train" and "stages" in results:
+        lines.append("These are scores on the training images, and say nothing about new ones.")
+    if count := left_out["trained_on"]:
+        lines.append(f"Left out: {counted(count, 'image')} that trained the model, or one that it learnt from.")
+    if count := left_out["unknown_class"]:
+        names = results.get("unknown_classes", [])
+        listing = ", ".join(map(repr, names[:NAMES_SHOWN])) + (", ..." if len(names) > NAMES_SHOWN else "")
+        lines.append(
+            f"Left out: {counted(count, 'image')} of classes that the model lacks{f': {listing}' if names else ''}."
+        )
+    if count := results.get("unreadable"):
+        lines.append(f"Left out: {counted(count, 'image')} that could not be used.")
+    if count := results["trained_on_kept"]:
+        lines.append(
+            f"The published {split} split is scored whole, with {counted(count, 'image')} that also trained the model."
+        )
+    if not results["knows_training_images"] and results["images"]:
+        lines.append(
+            "Cannot tell whether these images trained the model: longtail 0.1.0 stored it, or one that it learnt "
+            "from, and kept no record of them."
+        )
+    if others := results.get("other_splits"):
+        listing = ", ".join(f"{name} ({images:,})" for name, images in others.items())
+        lines.append(f"Not scored: {listing}. Choose with --split NAME, or --split all.")
+    if (refit := results.get("refit")) and not refit["scored"]:
+        lines.append(
+            f"These figures are the holdout's, of the model before refitting. The shipped model was then trained on "
+            f"all {refit['images']:,} images of train and val, and has no score of its own."
+        )
+    elif refit:
+        lines.append(f"The model was refitted on all {refit['images']:,} images of train and val.")
+    return lines + [
+        f"The set differs from the published {results['dataset']}: {text}" for text in results["differences"]
+    ]
+
+
+def about_figures(results: dict[str, Any]) -> list[str]:
+    """The figures that rest on less than they seem to."""
+    if not results["images"]:
+        return []
+    support = {"balanced" if name == "all" else name: found for name, found in results["support"].items()}
+    lines = []
+    if partial := [
+        f"{name} {found['classes_scored']:,} of {found['classes']:,}"
+        for name, found in support.items()
+        if found["classes_scored"] < found["classes"]
+    ]:
+        lines.append(f"Only some classes have images to score: {', '.join(partial)}.")
+    if results["images"] < FEW_IMAGES:
+        lines.append(f"Few images: every figure rests on at most {results['images']}, so go by the intervals.")
+    elif few := [f"{name} on {found['images']}" for name, found in support.items() if 0 < found["images"] < FEW_IMAGES]:
+        lines.append(f"Few images: {' and '.join(few)}, so go by the interval.")
+    return lines
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def _val_against_test(results: dict[str, Any]) -> list[str]:
+    """By balanced accuracy, since top-1 differs whenever the two splits have other shares of each class."""
+    val, own = results.get("val"), results["intervals"].get("balanced_top1")
+    if not val or not own or (val["interval"][0] <= own[1] and own[0] <= val["interval"][1]):
+        return []
+    cause = (
+        "Val may be too like the training images, as when photos come in bursts"
+        if val["balanced_top1"] > results["balanced_top1"]
+        else "The two splits hold different kinds of image"
+    )
+    return [
+        f"Val and {results['split']} disagree: balanced accuracy is {val['balanced_top1']:.1f} "
+        f"({val['interval'][0]:.1f} to {val['interval'][1]:.1f}) on {counted(val['images'], 'val image')}, and "
+        f"{results['balanced_top1']:.1f} ({own[0]:.1f} to {own[1]:.1f}) here. {cause}."
+    ]
+
+
+def _about_holdout(results: dict[str, Any]) -> list[str]:
+    lines = []
+    if results["automatic_holdout"] and results["split"] == "val" and results["images"]:
+        lines.append("Val was cut from the same photos as train, so expect photos from elsewhere to score lower.")
+    if results["automatic_holdout"] and "stages" in results and not results.get("refit"):
+        lines.append("To train the shipped model on the held-out images too, run the same command with refit=true.")
+    return lines
