@@ -71,7 +71,7 @@ def fine_tuning(photos, top):
         training.network.start_training(True)
         return some_batches((updater.update(step, views) for step, views in training.batches()), 1, 32)
 
-    contestants = {f"fine-tuning with precision={precision}": steps(precision) for precision in ("auto", "fp32")}
+    contestants = {f"fine-tuning with precision={precision}": steps(precision) for precision in ("bf16", "fp32")}
     report(race(contestants, rounds=5), *contestants)
 
 
