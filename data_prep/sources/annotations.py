@@ -79,7 +79,7 @@ def field_text(value: Any) -> str:
 
 def _flattened(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
-        if isinstance(value, dict) and depth:
+        if isinstance(value, dict) and value and depth:
             yield from _flattened(value, f"{prefix}{key}.", depth - 1)
         else:
             yield prefix + key, value
@@ -172,6 +172,6 @@ def _checked(name: str, records: object, title: str, *fields: str) -> Iterator[t
         raise UserError(f"{name}: '{title}' must be a list.")
     for at, record in enumerate(records):
         for field in fields:
-            if not isinstance(record, dict) or record.get(field) is None:
+            if not isinstance(record, dict) or isinstance(record.get(field), dict | None):
                 raise UserError(f"{name}: {title}[{at}] has no '{field}'.")
         yield at, record

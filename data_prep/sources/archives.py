@@ -1,6 +1,6 @@
 """Images read from tar and zip archives. Nothing is ever unpacked, so a member's name is only a name."""
 
-import gzip
+import errno
 import lzma
 import posixpath
 import tarfile
@@ -21,7 +21,7 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
 MAX_MEMBERS = 20_000_000
 MAX_RATIO = 100  # images hardly compress, and label files 5 to 30 times
-SMALL_ARCHIVE_BYTES = 64 << 20
+SMALL_ARCHIVE_BYTES = 32 << 20
 MAX_HEADER_BYTES = 1 << 20
 TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB"
 
@@ -57,11 +57,11 @@ class Archive(Origin):
 class Zip(Origin):
     def __init__(self, path: Path) -> None:
         self.path, self._stamp = path, file_stamp(path)
-        try:
-            with _naming(path):
+        with _naming(path):
+            try:
                 self._zip = zipfile.ZipFile(path, metadata_encoding="utf-8")
-        except UnicodeDecodeError:
-            raise UserError(f"The names in {path} are not UTF-8. Unpack it, and shard the folder.") from None
+            except UnicodeDecodeError:
+                raise UserError(f"The names in {path} are not UTF-8. Unpack it, and shard the folder.") from None
         files = [file for file in self._zip.infolist() if not file.filename.endswith(("/", "\\"))]
         _check_limits(path, path.stat().st_size, len(files), sum(file.file_size for file in files))
         # Only for these two methods does zipfile stop at a member's declared size.
@@ -99,9 +99,10 @@ class Zip(Origin):
 def members(path: Path, nested: bool = False) -> Iterator[Member]:
     """Each file or link in a tar and a function that reads it. With `nested`, those of the tars in it instead."""
     packed_size = path.stat().st_size
-    with _naming(path), tarfile.open(path, tarinfo=_BoundedHeader) as archive:
+    with _naming(path), path.open("rb") as packed, tarfile.open(fileobj=packed, tarinfo=_BoundedHeader) as archive:
         for count, member in enumerate(_headers(archive), start=1):
             _check_limits(path, packed_size, count, member.offset_data + member.size)
+            _check_limits(path, packed.tell(), count, member.offset)
             if nested and member.isfile() and member.name.endswith(".tar"):
                 with tarfile.open(fileobj=archive.extractfile(member), mode="r:", tarinfo=_BoundedHeader) as inner:
                     yield from ((file, partial(_read, path, inner, file)) for file in _headers(inner) if file.isfile())
@@ -127,7 +128,7 @@ def _check_limits(path: Path, packed_size: int, files: int, unpacked_size: int) 
     if files > MAX_MEMBERS or unpacked_size > max(SMALL_ARCHIVE_BYTES, MAX_RATIO * packed_size):
         raise UserError(
             f"{path} is over the limit for an archive: {MAX_MEMBERS:,} files that unpack to {MAX_RATIO} times its "
-            "size. It may be cut short. If it is whole and you trust it, unpack it."
+            "size. Unless it is cut short or you distrust it, unpack it."
         )
 
 
@@ -144,10 +145,12 @@ def _read(path: Path, archive: tarfile.TarFile, member: tarfile.TarInfo) -> byte
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
-    damage = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError)
+    damage = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError)
     try:
         yield
-    except (*damage, NotImplementedError, RecursionError):
+    except (*damage, NotImplementedError, RecursionError, UnicodeDecodeError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # of the disk, not the archive
+            raise
         raise UserError(f"{path} is cut short, damaged or not an archive. Download or copy it again.") from None
 
 

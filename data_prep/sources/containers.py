@@ -177,6 +177,8 @@ def _fields(tar: Packed, sample: dict[str, str], name: str) -> dict[str, Any]:
             try:
                 value = basichandlers(kind, tar.kept[member])
             except (ValueError, RecursionError):
+                if "cls" in sample:
+                    continue
                 raise UserError(f"{name}:{member} is not valid JSON.") from None
             fields = (value if isinstance(value, dict) else {"label": value}) | fields
     return fields

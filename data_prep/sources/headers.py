@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from longtail.common.errors import UserError
@@ -37,7 +38,7 @@ def text_table(name: str, data: bytes, locator: Locator) -> Table:
             yield [row for row in rows if not (is_list and _is_comment(row))]
         yield from list_readings(text)
 
-    rows, column, names_image = _best_reading(readings, locator)
+    rows, column, names_image = _best_reading(readings(), locator)
     table = _table(name, rows, column, names_image, "line {}")
     table.integers_are_ids = is_list and not (any(table.titles) and rows[-1].width)
     for cells in table.columns:
@@ -51,7 +52,7 @@ def text_table(name: str, data: bytes, locator: Locator) -> Table:
 def workbook_table(name: str, data: bytes, locator: Locator) -> Table:
     """The one sheet that names images, or several that are called train, val and test."""
     sheets = workbook_sheets(name, data)
-    rows, column, names_image = _best_reading(sheets.values, locator)
+    rows, column, names_image = _best_reading(sheets.values(), locator)
     tables = {}
     for title, own in sheets.items():
         if (at := column if own is rows else _image_column(own, names_image)) is not None:
@@ -68,19 +69,24 @@ def workbook_table(name: str, data: bytes, locator: Locator) -> Table:
     return Table(name, [*first.titles, "sheet"], [*columns, sheet_names], numbers, "row {}")
 
 
-def _best_reading(
-    readings: Callable[[], Iterable[list[Row]]], locator: Locator
-) -> tuple[list[Row], int | None, NamesImage]:
-    """The rows, their column of images, and the test that found it. The cheaper tests come first."""
+def _best_reading(readings: Iterable[list[Row]], locator: Locator) -> tuple[list[Row], int | None, NamesImage]:
+    """The first rows with a column of images, that column, and the test that found it.
+
+    If no image exists, they are the rows that best serve to say so.
+    """
 
     def is_found(cell: str) -> object:
         return locator.as_written(cell) or locator.candidates(cell)
 
-    for test in (locator.as_written, is_found, is_image_name):
-        for rows in readings():
-            if (column := _image_column(rows, test)) is not None:
+    fallback: list[Row] = []
+    named = None
+    for rows in readings:
+        for test in (locator.as_written, is_found):
+            if (column := _image_column(rows, cache(test))) is not None:
                 return rows, column, test
-    return next(filter(None, readings()), []), None, is_image_name
+        if named is None and ((named := _image_column(rows, is_image_name)) is not None or not fallback):
+            fallback = rows
+    return fallback, named, is_image_name
 
 
 def _image_column(rows: list[Row], names_image: NamesImage) -> int | None:

@@ -32,7 +32,7 @@ def list_readings(text: str) -> Iterator[list[Row]]:
 
 def _path_and_rest(line: str) -> list[str]:
     end = max((match.end() for match in _PATH_END.finditer(line)), default=len(line))
-    return [cell for cell in (line[:end].strip('"'), line[end:].strip()) if cell]
+    return [cell for cell in (line[:end].strip('"'), line[end:].strip()) if cell] or [line]
 
 
 def _with_columns(rows: list[Row]) -> list[Row]:

@@ -15,6 +15,7 @@ from longtail.data_prep.sources.words import split_in, split_names_among
 
 # Beside one of these there is often a JPEG of the same name, which is the one to read.
 _UNDECODED = (".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2")
+_MANY_NAMESAKES = 20
 
 
 class Locator:
@@ -40,16 +41,23 @@ class Locator:
         """The name to report for an image that is not found."""
         return clean_path(posixpath.join(self.base, clean_path(cell))) if self.base else clean_path(cell)
 
-    def candidates(self, cell: str) -> list[str]:
+    def candidates(self, cell: str, hints: Iterable[str] = ()) -> list[str]:
         """The images whose path ends as the cell does, or the reverse, in any letter case and with any extension added.
 
-        That covers an id, a bare file name, a URL, and a path from another machine.
+        That covers an id, a bare file name, a URL, and a path from another machine. Of very many namesakes, only
+        those in a folder that `hints` name are tried.
         """
         path = _folded(clean_path(cell.partition("?")[0] if "://" in cell else cell)).lstrip("/")
         folder, _, name = path.rpartition("/")
         stem, suffix = posixpath.splitext(name) if is_image_name(name) else (name, "")
+        by_folder = self._by_stem.get(_stem_key(stem), {})
+        folders: Iterable[str] = by_folder
+        if folder:
+            folders = (folder.rpartition("/")[2], "")
+        elif len(by_folder) > _MANY_NAMESAKES:
+            folders = sorted(by_folder.keys() & map(_folded, hints)) or by_folder
         found = []
-        for image in self._by_stem.get(_stem_key(stem), ()):
+        for image in (image for name in folders for image in by_folder.get(name, ())):
             own_folder, _, own_name = _folded(image).rpartition("/")
             is_same_place = _ends_with(own_folder, folder) or _ends_with(folder, own_folder)
             if is_same_place and own_name.endswith(suffix):
@@ -57,11 +65,11 @@ class Locator:
         exact = [image for image in found if _folded(_stem(image)) == stem]
         return exact or found
 
-    def search(self, cell: str, split: str | None, row: Iterable[str]) -> str | None:
+    def search(self, cell: str, split: str | None, row: Collection[str]) -> str | None:
         """The one image that a cell means. Its split, or a folder that its `row` names, settles a choice."""
         if name := self.as_written(cell):
             return name
-        found = self.candidates(cell)
+        found = self.candidates(cell, row)
         if split := split or self.split:
             own = [image for image in found if self._split_of(image) == split]
             # Val images often lie among the training images, but a test folder shares no image with those.
@@ -93,15 +101,21 @@ class Locator:
         return f"None of the images exists, such as {clipped(cell)}: {self.place.path.absolute()} {holds}. {remedy}"
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for image in self.place.listing.images if self.scope is None else sorted(self.scope):
-            index[_stem_key(_folded(_stem(image)))].append(image)
+    def _images(self) -> list[str]:
+        return self.place.listing.images if self.scope is None else sorted(self.scope)
+
+    @cached_property
+    def _by_stem(self) -> dict[str, dict[str, list[str]]]:
+        """The images by their stem, and then by the name of their folder."""
+        index: dict[str, dict[str, list[str]]] = defaultdict(dict)
+        for image in self._images:
+            folder = image.rpartition("/")[0].rpartition("/")[2]
+            index[_stem_key(_folded(_stem(image)))].setdefault(_folded(folder), []).append(image)
         return index
 
     @cached_property
     def _has_test_folder(self) -> bool:
-        return any(self._split_of(image) == "test" for images in self._by_stem.values() for image in images)
+        return any(self._split_of(image) == "test" for image in self._images)
 
     def _split_of(self, image: str) -> str | None:
         folder = posixpath.dirname(image)

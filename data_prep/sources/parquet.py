@@ -9,7 +9,7 @@ from typing import Any
 
 from longtail.common.errors import UserError, require_extra
 from longtail.data_prep.sources.annotations import field_text
-from longtail.data_prep.sources.archives import refused_item
+from longtail.data_prep.sources.archives import MAX_RATIO, SMALL_ARCHIVE_BYTES, refused_item
 from longtail.data_prep.sources.catalog import Item, Origin, file_stamp, item_of_bytes
 from longtail.data_prep.sources.label_files import check_size
 from longtail.data_prep.sources.options import ReadOptions
@@ -43,7 +43,7 @@ class Embedded(Origin):
 
 
 def parquet_table(name: str, data: bytes) -> Table:
-    with _opened(name, data) as file:
+    with _opened(name, data, for_text=True) as file:
         return _table(name, file, len(data))
 
 
@@ -73,7 +73,7 @@ def image_column(path: Path, options: ReadOptions) -> str | None:
 
 def embedded_table(path: Path, column: str, prefix: str) -> tuple[Table, Embedded]:
     """The file's other columns, after one that names each row's image."""
-    with _opened(str(path), path) as file:
+    with _opened(str(path), path, for_text=True) as file:
         table = _table(str(path), file, path.stat().st_size)
     names: Sequence[str] = [""] * len(table)
     if f"{column}.path" in table.titles:
@@ -99,9 +99,12 @@ def _table(name: str, file: Any, size: int) -> Table:
         raise UserError(f"{name} is over the limit of {MAX_EXPANSION:,} cells for each byte of a Parquet file.")
     if not file.metadata.num_rows:
         raise NoLabels(f"{name} has no rows.")
-    read = file.read(columns=[leaves[at].path for at in wanted], use_threads=False).flatten()
-    columns = [[field_text(value) for value in column.to_pylist()] for column in read.columns]
-    table = Table(name, read.column_names, list(columns), range(1, file.metadata.num_rows + 1), "row {}")
+    columns: dict[str, list[str]] = defaultdict(list)
+    for group in range(file.num_row_groups):
+        read = file.read_row_group(group, columns=[leaves[at].path for at in wanted], use_threads=False).flatten()
+        for title, column in dict(zip(read.column_names, read.columns, strict=True)).items():
+            columns[title] += (cell for chunk in column.chunks for cell in _cells(chunk))
+    table = Table(name, list(columns), list(columns.values()), range(1, file.metadata.num_rows + 1), "row {}")
     with suppress(LookupError, TypeError, ValueError, AttributeError):
         for title, feature in json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"].items():
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
@@ -109,6 +112,14 @@ def _table(name: str, file: Any, size: int) -> Table:
     if len(table.class_names) == 1 and not table.titled("label"):
         [table.roles["label"]] = table.class_names
     return table
+
+
+def _cells(chunk: Any) -> list[str]:
+    """Text that the file stores once for many rows is also held once."""
+    if not hasattr(chunk, "dictionary"):
+        return [field_text(value) for value in chunk.to_pylist()]
+    texts = _cells(chunk.dictionary)
+    return ["" if at is None else texts[at] for at in chunk.indices.to_pylist()]
 
 
 def _is_binary(kind: Any) -> bool:
@@ -122,18 +133,25 @@ def _is_string(leaf: Any) -> bool:
 
 
 @contextmanager
-def _opened(name: str, source: Path | bytes) -> Iterator[Any]:
+def _opened(name: str, source: Path | bytes, for_text: bool = False) -> Iterator[Any]:
     require_extra("pyarrow", "parquet")
     import pyarrow
-    from pyarrow.parquet import ParquetFile
+    from pyarrow.parquet import ParquetFile, read_metadata
 
+    size = len(source) if isinstance(source, bytes) else source.stat().st_size
+    stream = pyarrow.BufferReader(source) if isinstance(source, bytes) else source
     try:
-        with ParquetFile(pyarrow.BufferReader(source) if isinstance(source, bytes) else source) as file:
-            groups = (file.metadata.row_group(at) for at in range(file.num_row_groups))
-            if any(group.total_byte_size > MAX_GROUP_BYTES for group in groups):
-                raise UserError(f"{name} is over the limit of {MAX_GROUP_BYTES >> 30} GiB for a row group.")
+        metadata = read_metadata(stream)
+        groups = [metadata.row_group(at).total_byte_size for at in range(metadata.num_row_groups)]
+        if max(groups, default=0) > MAX_GROUP_BYTES or sum(groups) > max(SMALL_ARCHIVE_BYTES, MAX_RATIO * size):
+            raise UserError(
+                f"{name} is over the limit for Parquet: it may unpack to {MAX_RATIO} times its size, "
+                f"and a row group to {MAX_GROUP_BYTES >> 30} GiB."
+            )
+        strings = [leaf.path for leaf in metadata.schema if for_text and _is_string(leaf)]
+        with ParquetFile(stream, metadata=metadata, read_dictionary=strings) as file:
             yield file
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if getattr(error, "errno", None):
             raise
         raise UserError(f"{name} is cut short, damaged or not a Parquet file. Download or copy it again.") from None

@@ -41,7 +41,7 @@ def path_column(table: Table, locator: Locator, options: ReadOptions) -> int:
     names = [at for at, cells in samples.items() if 2 * sum(map(_is_file_name, cells)) > len(cells)]
     samples = {at: samples[at] for at in names or columns}
 
-    found = {at: set(filter(None, map(locator.as_written, cells))) for at, cells in samples.items()}
+    found = {at: set(filter(None, map(locator.as_written, set(cells)))) for at, cells in samples.items()}
     if not any(2 * len(found[at]) > len(set(cells)) for at, cells in samples.items()):
         for at, cells in samples.items():
             found[at] |= {images[0] for cell in set(cells) if (images := locator.candidates(cell))}
@@ -84,7 +84,7 @@ def images_of(
     cell_of: dict[str, str] = {}
     for row, cell in enumerate(cells):
         try:
-            image = locator.search(cell, splits[row], (other[row] for other in table.columns)) if cell else None
+            image = locator.search(cell, splits[row], [other[row] for other in table.columns]) if cell else None
         except UserError as error:
             raise UserError(f"{table.name}, {table.place(row)}: {error}") from None
         if image and posixpath.dirname(other := cell_of.setdefault(image, cell)) != posixpath.dirname(cell):

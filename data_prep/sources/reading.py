@@ -44,7 +44,9 @@ def _give_splits(sources: Sequence[str], catalogs: Sequence[Catalog], options: R
         if not open_ones:
             raise UserError(f"--split {options.split} was given, but every source has its own splits. Leave it out.")
         splits = dict.fromkeys(open_ones, split_name(options.split))
-    elif options.split_column != NONE:
+    elif options.split_column == NONE:
+        options.used.add("split_column")
+    else:
         splits = {source: split_in(Path(source).name) for source in open_ones}
         if "val" in splits.values():
             splits = {source: split or "train" for source, split in splits.items()}
@@ -66,6 +68,8 @@ def describe(source: str, catalog: Catalog, split: str | None) -> str:
         lines["splits"] = f"{lines['splits']} ({counts})"
     else:
         lines["splits"] = f"all in {split} (--split)" if split else "none named"
+    if None in sizes and not split:
+        lines["groups"] = lines["groups"] or "none named"
     rows = [(key, text) for key, text in lines.items() if text]
     for at, entry in enumerate(entries[:: max(1, -(-len(entries) // SAMPLES_SHOWN))]):
         name = clipped(catalog.name_of(entry.label))

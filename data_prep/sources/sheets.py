@@ -4,9 +4,9 @@ import csv
 import io
 import warnings
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from longtail.common.errors import UserError
 SEPARATORS = "\t;|,"  # on a tie the first wins: a comma is the likeliest to stand inside a cell
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 ROWS_SAMPLED = 200
-MAX_CELLS = 100_000_000
+MAX_WORKBOOK_CELLS = 30_000_000
 MAX_SHEET_ROWS = 1 << 20  # Excel's own
 MAX_WORKBOOK_BYTES = 1 << 30
 MAX_WORKBOOK_RATIO = 100  # real workbooks unpack to 5 to 30 times their size
@@ -67,14 +67,16 @@ def workbook_sheets(name: str, data: bytes) -> dict[str, list[Row]]:
                 sheets[sheet.title] = rows = []
                 for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
                     cells_read += len(values)
-                    if number > MAX_SHEET_ROWS or cells_read > MAX_CELLS:
+                    if number > MAX_SHEET_ROWS or cells_read > MAX_WORKBOOK_CELLS:
                         raise UserError(
-                            f"{name} is over the limit of {MAX_SHEET_ROWS:,} rows or {MAX_CELLS:,} cells "
-                            "for a workbook. Keep only the rows and columns that are needed."
+                            f"{name} is over the limit of {MAX_SHEET_ROWS:,} rows or {MAX_WORKBOOK_CELLS:,} cells "
+                            "for a workbook. Keep only what is needed, or save it as CSV."
                         )
                     if cells := trimmed(["" if value is None else cell_text(value) for value in values]):
                         rows.append(Row(number, cells))
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, SyntaxError, LookupError, ValueError, TypeError):
+    except (UserError, MemoryError):
+        raise
+    except Exception:  # openpyxl, the XML parser and zipfile each fail in several ways
         raise UserError(f"{name} is damaged, has a password or is not an .xlsx workbook. Save it again.") from None
     return sheets
 
@@ -93,9 +95,16 @@ def trimmed(cells: list[str]) -> list[str]:
 
 def _check_unpacked_size(name: str, data: bytes) -> None:
     with zipfile.ZipFile(io.BytesIO(data)) as book:
-        size = sum(part.file_size for part in book.infolist())  # zipfile reads no more than a part declares
-    if size > min(MAX_WORKBOOK_BYTES, max(SMALL_WORKBOOK_BYTES, MAX_WORKBOOK_RATIO * len(data))):
-        raise UserError(
-            f"{name} unpacks to {size >> 20:,} MiB, over the limit for a workbook of "
-            f"{MAX_WORKBOOK_BYTES >> 30} GiB or {MAX_WORKBOOK_RATIO} times its size. Save its labels as CSV."
-        )
+        size = sum(part.file_size for part in book.infolist())
+        if size > min(MAX_WORKBOOK_BYTES, max(SMALL_WORKBOOK_BYTES, MAX_WORKBOOK_RATIO * len(data))):
+            raise UserError(
+                f"{name} unpacks to {size >> 20:,} MiB, over the limit for a workbook of "
+                f"{MAX_WORKBOOK_BYTES >> 30} GiB or {MAX_WORKBOOK_RATIO} times its size. Save its labels as CSV."
+            )
+        for part in book.infolist():  # openpyxl reads some parts at once, so none may be longer than it declares
+            declared, part.file_size = part.file_size, part.file_size + 1
+            if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise zipfile.BadZipFile
+            with book.open(part) as file:
+                if sum(map(len, iter(partial(file.read, 1 << 20), b""))) != declared:
+                    raise zipfile.BadZipFile

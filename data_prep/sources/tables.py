@@ -8,7 +8,6 @@ from pathlib import Path
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.label_files import read_bytes, read_text
 from longtail.data_prep.sources.sheets import (
-    MAX_CELLS,
     WORKBOOK_SUFFIXES,
     likely_separators,
     text_rows,
@@ -17,6 +16,7 @@ from longtail.data_prep.sources.sheets import (
 from longtail.data_prep.sources.wording import quoted, some
 from longtail.data_prep.sources.words import words_of
 
+MAX_CELLS = 100_000_000
 SEVERAL = "\x1f"  # parts the values of a cell that held a list
 
 

@@ -168,6 +168,6 @@ def test_what_unpacks_past_a_limit_is_refused_unread(monkeypatch, name, make, me
 
 
 def test_a_sparse_workbook_is_refused_by_its_cells(monkeypatch):
-    monkeypatch.setattr(sheets, "MAX_CELLS", 20_000)
+    monkeypatch.setattr(sheets, "MAX_WORKBOOK_CELLS", 20_000)
     with pytest.raises(UserError, match="20,000 cells"):
         Reading(workbook({"Data": [{"XFD": 1}] * 2}))
