@@ -6,7 +6,7 @@ from pathlib import Path
 from longtail.common.errors import UserError
 from longtail.data_prep.manifest import Manifest, read_manifest
 from longtail.data_prep.sources.catalog import Catalog, split_name
-from longtail.data_prep.sources.classes import class_table, ids_are_positions
+from longtail.data_prep.sources.classes import class_table, notes_on_ids
 from longtail.data_prep.sources.wording import counted, quoted, some
 
 FEWEST_IMAGES_JUDGED = 10
@@ -45,7 +45,7 @@ def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool)
     scored = [name for name in ("val", "test") if name in present and "train" in present and added & {name, "train"}]
     if apart := [name for name in scored if present[name].isdisjoint(present["train"])]:
         raise UserError(
-            f"{some(apart)} {'share' if apart[1:] else 'shares'} no class with train, so would score 0. "
+            f"{some(apart)} {'share' if apart[1:] else 'shares'} no class with train, so could not be scored. "
             f"{apart[0]} has {_examples(classes, present[apart[0]])}; "
             f"train has {_examples(classes, present['train'])}. "
             "Most likely its labels are spelt another way, or come from another folder level or column. "
@@ -59,10 +59,7 @@ def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool)
             remarks.append(f"{name} has {counted(len(untrained), 'class')} with no training image: {examples}.")
         if shared := groups[name] & groups["train"]:
             remarks.append(f"{name} shares {counted(len(shared), 'group')} with train, so its scores may flatter.")
-    bare_ids = [] if catalog.names else sorted(label for label in ids if isinstance(label, int))
-    if bare_ids and manifest.classes and ids_are_positions(bare_ids, manifest.classes):
-        remarks.append(f"Ids count through the set's classes from 0: {bare_ids[0]} is {quoted(classes[bare_ids[0]])}.")
-    return remarks
+    return remarks + notes_on_ids(catalog, manifest.classes)
 
 
 def _examples(classes: list[str], labels: set[int]) -> str:

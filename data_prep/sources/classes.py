@@ -34,12 +34,8 @@ def class_table(catalog: Catalog, existing: Sequence[str], keep_case: bool) -> t
         own = _names_by_id(catalog.names, max([*ids, *catalog.names], default=-1) + 1)
         if not existing or (_is_unnamed(existing) and (_is_unnamed(own) or _names_ids(catalog, own))):
             return _unique([*existing, *own[len(existing) :]]), {label: label for label in ids}
-        if _is_unnamed(own) and ids_are_positions(ids, existing):
-            if ids[-1] >= len(existing):
-                raise UserError(
-                    f"The source has class ids from {ids[0]} to {ids[-1]}, but the set's {len(existing):,} classes "
-                    f"count from 0 ({quoted(existing[0])}) to {len(existing) - 1}. Write class names in it instead."
-                )
+        if _is_unnamed(own) and _are_positions(ids, existing):
+            _check_positions(catalog, ids, existing)
             return list(existing), {label: label for label in ids}
         by_id = _names_ids(catalog, own) and _are_numbers(existing)
         names = {label: str(label) if by_id else own[label] for label in ids}
@@ -66,7 +62,32 @@ def class_table(catalog: Catalog, existing: Sequence[str], keep_case: bool) -> t
     return classes, {label: positions[name] for label, name in names.items()}
 
 
-def ids_are_positions(ids: Sequence[int], existing: Sequence[str]) -> bool:
+def notes_on_ids(catalog: Catalog, existing: Sequence[str]) -> list[str]:
+    """Says so if the catalog's bare ids will count through the existing classes."""
+    ids = [] if catalog.names else sorted({entry.label for entry in catalog.entries if isinstance(entry.label, int)})
+    if ids and ids[0] < len(existing) and _are_positions(ids, existing):
+        return [f"Ids count through the set's classes from 0: {ids[0]} is {quoted(existing[ids[0]])}."]
+    return []
+
+
+def _check_positions(catalog: Catalog, ids: Sequence[int], existing: Sequence[str]) -> None:
+    """Ids that count from 1, or in another order, would give every image another class's name."""
+    if ids[-1] >= len(existing):
+        raise UserError(
+            f"The source has class ids from {ids[0]} to {ids[-1]}, but the set's {len(existing):,} classes "
+            f"count from 0 ({quoted(existing[0])}) to {len(existing) - 1}. Write class names in it instead."
+        )
+    known = set(existing)
+    in_class_folders = [(e, folder) for e in catalog.entries if (folder := f"/{e.source}".split("/")[-2]) in known]
+    strays = [entry for entry, folder in in_class_folders if existing[int(entry.label)] != folder]
+    if 2 * len(strays) > len(in_class_folders):
+        raise UserError(
+            f"{clipped(strays[0].source)} has the id {strays[0].label}, which in the set is the class "
+            f"{quoted(existing[int(strays[0].label)])}. Write class names in the source instead."
+        )
+
+
+def _are_positions(ids: Sequence[int], existing: Sequence[str]) -> bool:
     """Whether bare ids count through the existing classes. They do not if those are numbers themselves."""
     return not _are_numbers(existing) and not set(ids) <= set(map(as_integer, existing))
 

@@ -69,7 +69,7 @@ def _plain_numbers(cells: Collection[str]) -> dict[str, str]:
             plain[cell] = re.sub("[^0-9]", "", number)
         elif _EXPONENT.fullmatch(number) and float(number).is_integer():
             plain[cell] = str(int(float(number)))
-        elif as_integer(number.replace(",", ".")) is not None:
+        elif as_integer(number.replace(",", ".")) is not None and not ("," in number and "0" in numbers):
             plain[cell] = number.replace(",", ".")
         elif cell and not is_missing_mark(cell):
             return {}

@@ -64,10 +64,11 @@ def find_labels(
     free = [at for at in free if any(table.columns[at])]
     if titled := table.titled("label", among=free) or _without_ranks(table, free):
         return _column(table, _only(table, titled))
-    if labels := _one_hot(table, free):
+    titled = [at for at in free if is_label_title(table.titles[at])]
+    bare = [at for at in titled if set(table.words(at)) <= _LABEL_WORDS | {"id", "name"}]  # `dx`, not `dx_type`
+    if (labels := _one_hot(table, free)) and set(bare) <= set(labels.columns):
         return labels
-    if titled := [at for at in free if is_label_title(table.titles[at])]:
-        bare = [at for at in titled if set(table.words(at)) <= _LABEL_WORDS | {"id", "name"}]  # `dx`, not `dx_type`
+    if titled:
         return _column(table, _only(table, bare or titled))
 
     folders = [posixpath.basename(posixpath.dirname(image or "")) for image in images]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from longtail.data_prep.sources.catalog import Catalog, Entry, Item, Origin
-from longtail.data_prep.sources.classes import class_table
+from longtail.data_prep.sources.classes import class_table, notes_on_ids
 
 
 class Prefixed(Origin):
@@ -28,7 +28,9 @@ def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = 
     classes: list[str] = []
     entries: list[Entry] = []
     taken: set[str] = set()
+    notes = []
     for at, catalog in enumerate(catalogs):
+        notes += catalog.notes + notes_on_ids(catalog, classes)
         classes, ids = class_table(catalog, classes, keep_case)
         own = [e._replace(label=ids[e.label] if has_ids else classes[ids[e.label]]) for e in catalog.entries]
         while names and not taken.isdisjoint(entry.source for entry in own):
@@ -48,7 +50,7 @@ def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = 
         rejected_earlier=[reject for catalog in catalogs for reject in catalog.rejected_earlier],
         sets=[manifest for catalog in catalogs for manifest in catalog.sets],
         reading={key: "; ".join([c.reading[key] for c in catalogs if c.reading.get(key)][:3]) for key in keys},
-        notes=list(dict.fromkeys(note for catalog in catalogs for note in catalog.notes)),
+        notes=list(dict.fromkeys(notes)),
     )
 
 

@@ -33,7 +33,15 @@ def read_sources(sources: Sequence[str], out: Path, options: ReadOptions, tell: 
         tell(describe(source, catalog, options.split))
     if len(sources) > SOURCES_SHOWN:
         tell(f"And {counted(len(sources) - SOURCES_SHOWN, 'more source')}.")
-    return merged(catalogs, options.keep_case, [Path(source).name or source for source in sources])
+    whole = merged(catalogs, options.keep_case, [Path(source).name or source for source in sources])
+    for note in whole.notes:
+        if not any(note in catalog.notes for catalog in catalogs):
+            tell(line("note", note))
+    return whole
+
+
+def line(key: str, text: str) -> str:
+    return f"  {key:<9} {text}"
 
 
 def _give_splits(sources: Sequence[str], catalogs: Sequence[Catalog], options: ReadOptions) -> None:
@@ -81,4 +89,4 @@ def describe(source: str, catalog: Catalog, split: str | None) -> str:
     rows += [("note", note) for note in catalog.notes[:6]]
     classes = len({entry.label for entry in entries})
     title = f"{source}: {counted(len(entries), 'image')} in {counted(classes, 'class')}"
-    return "\n".join([title, *(f"  {key:<9} {text}" for key, text in rows)])
+    return "\n".join([title, *(line(key, text) for key, text in rows)])

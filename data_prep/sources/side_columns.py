@@ -53,20 +53,26 @@ def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
         columns = columns or [at for at in free if _holds_split_words(table, at)]
         if not columns:
             flags = [at for at in free if _is_flag(table, at)]
-            return _from_flags(table, flags) if flags else nothing(table)
+            found = _from_flags(table, flags) if flags else nothing(table)
+            if 2 * found.values.count("val") > len(table):
+                raise UserError(
+                    f"{table.name}: {table.shown(flags[0])} would put most images in val. If it marks a split, pass "
+                    f"{table.option('split', flags[0])}; if it marks sound images, --split-column {NONE}."
+                )
+            return found
     if _is_flag(table, columns[0]):
         return _from_flags(table, columns[:1])
-    found = [_from_words(table, column) for column in columns]
-    if any(other.values != found[0].values for other in found):
+    first, *others = (_from_words(table, column) for column in columns)
+    if any(other.values != first.values for other in others):
         raise table.ambiguity("split", columns)
-    return found[0]
+    return first
 
 
 def check_no_split_is_missed(table: Table, unused: Sequence[int]) -> None:
     """A column of `train` and one or two unknown words most likely keeps some images out of training."""
     for column in unused:
         values = sorted(set(table.columns[column]))
-        if 1 < len(values) <= 4 and any(value.lower() in SPLIT_NAMES for value in values):
+        if 1 < len(values) <= 4 and any(map(_is_split_word, values)):
             raise UserError(
                 f"{table.name}: {table.shown(column)} holds {some(map(quoted, values))}, and may give the splits. "
                 f"Write train, val and test there, or pass --split-column {NONE}."
@@ -81,7 +87,12 @@ def _holds_split_words(table: Table, column: int) -> bool:
     splits += [value for value in values if "train" in splits and title_key(value) in _OTHER_SPLITS]
     if len(set(splits)) > 1:
         return 2 * len(splits) >= len(values)
-    return set(splits) <= {"val", "test"} and all(value.lower() in SPLIT_NAMES for value in values)
+    return set(splits) <= {"val", "test"} and all(map(_is_split_word, values))
+
+
+def _is_split_word(value: str) -> bool:
+    """Without `train` beside it, `valid` more likely says that a row is sound."""
+    return value.lower() in SPLIT_NAMES and value.lower() != "valid"
 
 
 def _from_words(table: Table, column: int) -> Found:
@@ -92,15 +103,16 @@ def _from_words(table: Table, column: int) -> Found:
             f"{table.name}: {table.shown(column)} holds {some(map(quoted, values))}, which do not say which images "
             f"are for training. Write train, val and test there, or pass --split-column {NONE}."
         )
-    # `seg_train` means train. Beside a plain `test`, `test_hard` is a split of its own.
-    plain = {split_in(value) for value in values if not other_words(value)}
+    # `seg_test` means test. But `test_hard` is a split of its own beside `test`, or where splits have plain names.
+    plain = {SPLIT_NAMES.get(value.lower()) for value in values}
+    are_names = "train" in plain and column in table.titled("split", "subset")
     splits = {}
     for value in values:
         try:
             if not value or is_missing_mark(value):
                 raise UserError(f"{table.shown(column)} has no split. Fill it in or delete the row.")
             split = split_in(value)
-            splits[value] = split if split and (split not in plain or not other_words(value)) else split_name(value)
+            splits[value] = split if split and split not in plain and not are_names else split_name(value)
         except UserError as error:
             raise UserError(f"{table.name}, {table.place(cells.index(value))}: {error}") from None
     return Found([splits[cell] for cell in cells], [column], table.described(column))

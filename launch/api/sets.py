@@ -10,7 +10,7 @@ from longtail.data_prep.shard_set import ShardSet
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.checks import check_sense
 from longtail.data_prep.sources.options import ReadOptions
-from longtail.data_prep.sources.reading import read_sources
+from longtail.data_prep.sources.reading import line, read_sources
 
 PathLike = str | os.PathLike[str]
 
@@ -108,7 +108,7 @@ def shard(
     )
     catalog = read_sources([os.fspath(source) for source in sources], out, reading, tell)
     for remark in check_sense(catalog, out, split, keep_case):
-        tell(f"  note      {remark}")
+        tell(line("note", remark))
     if dry_run:
         return None
     options = ShardOptions(

@@ -104,6 +104,14 @@ def test_ids_that_count_from_one_do_not_shift_named_classes(capsys):
     assert "0 is 'ant'" in capsys.readouterr().err
 
 
+def test_ids_that_contradict_their_folders_are_refused():
+    write(["photos/ant/0.jpg", "photos/bee/0.jpg", "photos/cat/0.jpg", "new/ant/1.jpg", "new/bee/1.jpg"])
+    write({"one.txt": "new/ant/1.jpg 1\nnew/bee/1.jpg 2", "zero.txt": "new/ant/1.jpg 0\nnew/bee/1.jpg 1"})
+    assert "0 is 'ant'" in Reading("photos", "zero.txt").printed
+    with pytest.raises(UserError, match="has the id 1, which in the set is the class 'bee'"):
+        Reading("photos", "one.txt")
+
+
 def test_a_split_that_is_added_must_share_a_class():
     shard(fill(Path("photos"), {"ant": 1, "bee": 1}), split="train")
     with pytest.raises(UserError, match="test shares no class with train"):

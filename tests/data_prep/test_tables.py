@@ -55,6 +55,8 @@ SAME_LABELS = {
     "boxes": ("filename,width,height,class,xmin,ymin", "{path},64,48,{kind},{n},{code}"),
     "one-hot": ("image,owl,red kite,jay,UNK", "{id},{hot},0.0"),
     "one-hot beside a size": ("image,width,owl,red kite,jay", "{path},64,{hot}"),
+    "two flags beside a target": ("path,target,male,female", "{path},{kind},{flags}"),
+    "a status": ("path,label,status", "{path},{kind},valid"),
     "a list in a cell": ("path,labels", "{path},['{kind}']"),
     "a title that looks like a header": ("Exported by,Ann\n\nFoto,Vogel", "{path},{kind}"),
     "no header": ("", "{number},{path},{kind},{n}"),
@@ -64,6 +66,7 @@ MORE = {
     "code": [1, 1, 2, 3],
     "coarse": ["night", "night", "day", "day"],
     "other": "pqq",
+    "flags": ["1,0", "0,1"],
     "hot": ["1,0,0", "1.0,0.0,0.0", "FALSE,TRUE,FALSE", ",,x"],
 }
 
@@ -71,7 +74,7 @@ MORE = {
 @pytest.mark.parametrize(("header", "row"), SAME_LABELS.values(), ids=SAME_LABELS)
 def test_columns_are_found_by_their_values(header, row):
     reading = Reading(table(header, row, **MORE))
-    assert (reading.labels, reading.rejected) == (LABELS, {})
+    assert (reading.labels, reading.rejected, set(reading.splits.values())) == (LABELS, {}, {None})
 
 
 @pytest.mark.parametrize(
@@ -115,6 +118,11 @@ def test_a_split_column_may_have_any_title(title, train, test):
     reading = Reading(table(f"path,Vogel,{title}", "{path},{kind},{part}", part=[train] * 8 + [test] * 4))
     assert (list(reading.splits.values()), reading.labels) == (SPLITS, LABELS)
     assert set(Reading("a.csv", split_column="none", label_column="2").splits.values()) == {None}
+
+
+def test_a_column_called_split_keeps_its_own_names():
+    names = ["train", "train", "test_day", "test_night"]
+    assert list(Reading(table("path,label,split", "{path},owl,{x}", x=names)).splits.values()) == names * 3
 
 
 def test_a_class_called_train_is_no_split():
@@ -192,6 +200,7 @@ def test_one_number_spelt_in_several_ways_is_one_class():
         ("path,label,split", "{path},{kind},{code}", {}, "do not say which images are for training"),
         ("path,label,split", "{path},{part},{part}", {}, "test shares no class with train"),
         ("path,label,Teil", "{path},{kind},{odd}", {}, "'Teil' holds 'Probe' and 'train', and may give the splits"),
+        ("path,label,valid", "{path},{kind},yes", {}, "'valid' would put most images in val"),
         ("path,a,b,c", "{path},1,1,0", {}, "a column for each class"),
         ("path,label", "{path},{kind}", {"label_column": "bird"}, "no column 'bird' for --label-column"),
         ("path,label", "{path},{kind}", {"class_depth": 2}, "--class-depth would have no effect"),
