@@ -66,7 +66,7 @@ def _decided(splits: np.ndarray, index: np.ndarray, facts: np.ndarray, share: fl
         tied = (splits == UNDECIDED) & np.isin(units, units[is_old & (splits == name)])
         splits[tied] = name
         if tied.any():
-            say(f"{tied.sum():,} new images join '{name}', which has near-identical ones or others of their group.")
+            say(f"New images that join '{name}', which has their near-identical images or group: {tied.sum():,}.")
     free = splits == UNDECIDED
     if not share:
         splits[free] = "train"
@@ -101,7 +101,7 @@ def _say_holdout(units: np.ndarray, labels: np.ndarray, splits: np.ndarray, coun
     sizes = np.bincount(units)
     line = f"Held out {count:,} of {len(units):,} images as val."
     if tied := sizes[sizes > 1].sum():
-        line += f" {tied:,} that are near-identical, of one burst or of one group were kept with their like."
+        line += f" Near-identical images, bursts and groups were kept together ({tied:,} images)."
     if missing := len(np.setdiff1d(labels[splits == "train"], labels[splits == "val"])):
-        line += f" {missing:,} of the classes have too few unrelated images to give one."
+        line += f" Classes with too few unrelated images to hold one out: {missing:,}."
     say(line)

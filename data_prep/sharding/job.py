@@ -10,6 +10,7 @@ from longtail.common.errors import UserError
 from longtail.common.files import locked, write_atomically
 from longtail.common.machine import usable_cores
 from longtail.common.terminal import say
+from longtail.data_prep.depth import WHITE_LEVELS
 from longtail.data_prep.manifest import MANIFEST, WORK_FOLDER, Manifest, Reject, Storage, read_manifest
 from longtail.data_prep.sharding import target
 from longtail.data_prep.sharding.audit import differences_from_published, find_duplicates
@@ -157,11 +158,12 @@ def _rejects(written: Written, catalog: Catalog, entries: list[Entry], skip_bad:
 
 
 def _say_scale(peaks: np.ndarray, white_level: int | None) -> None:
-    if len(peaks := peaks[peaks >= 0]):
-        white_level = white_level or 65535
-        say(f"{len(peaks):,} images have more than 8 bits. In all of them, {white_level:,} becomes white.")
-        if dark := (peaks <= DARK * white_level).sum():
-            say(f"{dark:,} of these 16-bit images use a small part of their range and become nearly black.")
+    peaks, white = peaks[peaks >= 0], white_level or WHITE_LEVELS[-1]
+    if len(peaks) and white_level:
+        say(f"{len(peaks):,} images have more than 8 bits. In all of them, {white:,} becomes white.")
+    if dark := (peaks <= DARK * white).sum():
+        way_out = "" if white_level else " A set begun by 0.1.0 has no scale of its own: shard its original files anew."
+        say(f"{dark:,} of the 16-bit images use a small part of their range and become nearly black.{way_out}")
 
 
 def _finish_splits(

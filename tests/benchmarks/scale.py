@@ -106,7 +106,7 @@ def open_and_plan(data, work, times):
     original, copy = ShardSet(data), work / f"index-times-{times}"
     copy.mkdir()
     record = original.manifest.splits["train"]
-    for file in (record.sources, *record.shards):
+    for file in (file for file in record.files if file is not record.index):
         os.link(data / file.name, copy / file.name)
     np.save(copy / record.index.name, np.repeat(original.split("train").index, times))
     record.index, record.counts = stored_file(copy / record.index.name), [times * count for count in record.counts]

@@ -151,7 +151,7 @@ def test_a_set_has_one_scale_for_its_deep_images(cli, tmp_path):
 
     write("train/a", 120, 1000)
     write("train/b", 2000, 4095)
-    assert "1 of these 16-bit images" in cli("shard", tmp_path / "train", "--out", tmp_path / "set", "--holdout", 0).err
+    assert "1 of the 16-bit images" in cli("shard", tmp_path / "train", "--out", tmp_path / "set", "--holdout", 0).err
     assert ShardSet(tmp_path / "set").manifest.white_level == 4095
     assert brightest("train") == [7, 62, 125, 255]
     write("test/a", 1000, 60_000)
