@@ -1,13 +1,14 @@
-description: For one's own photos, a pretrained backbone lightly tuned under logit adjustment
+description: For one's own photos, a pretrained backbone lightly tuned with adapters under logit adjustment
 model: timm/vit_small_patch14_dinov2.lvd142m
 pretrained: true
+network: {name: adaptformer-if-possible, rank: 16}
 batch_size: 32
 epochs: 10
 lr: 3.0e-3
 schedule: {decay: cosine, milestones: [], warmup: 1}
 # At the full rate, the first steps on a small set wreck a ViT.
-optimizer: {kind: adamw, weight_decay: 0, backbone_rate: 0.1}
-augment: {crop: resized, min_area: 0.25, jitter: 0}
+optimizer: {kind: adamw, weight_decay: 0, backbone_rate: 0.1, adapter_rate: 0.333}
+augment: {crop: resized, min_area: 0.4, jitter: 0}
 stages:
   - {name: means, action: class-means, head: cosine}
   - {name: tune, freeze: all-but-norms, update_bn: false, loss: logit-adjustment}

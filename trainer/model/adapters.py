@@ -1,5 +1,6 @@
 """Small trained modules inside a frozen transformer: AdaptFormer and LoRA."""
 
+from functools import cache
 from typing import Annotated, Any, Self
 
 import torch
@@ -8,9 +9,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
-from longtail.trainer.model.backbones import Backbone
+from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.structures import Structure
+from longtail.trainer.settings import user_code
 from longtail.trainer.settings.parts import register
+from longtail.trainer.settings.schema import Config
 
 MAX_RANK = 4096
 
@@ -21,6 +24,11 @@ def adaptable_blocks(backbone: nn.Module) -> list[Any]:
 
     known = (vision_transformer.Block, eva.EvaBlock, beit.Block, swin_transformer.SwinTransformerBlock)
     return [module for module in backbone.modules() if type(module) in known]
+
+
+@cache
+def _takes_adapters(model: str, image_size: int) -> bool:
+    return bool(adaptable_blocks(build_backbone(model, "batch", image_size)))
 
 
 class Bottleneck(nn.Module):
@@ -116,10 +124,7 @@ class Adapters(Structure):
     def build(self, backbone: Backbone) -> Backbone:
         blocks = adaptable_blocks(backbone)
         if not blocks:
-            raise UserError(
-                f"network={self.name} needs a transformer of timm's ViT, EVA, BEiT or Swin blocks, and this model has "
-                "none. Choose one, or take the finetune recipe as it is, which tunes any backbone."
-            )
+            raise self._unfit("this model")
         rank = self.rank or 2 ** max(0, ((self.classes or 1) // (2 * len(blocks))).bit_length() - 1)
         for block in blocks:
             self.insert(block, rank)
@@ -127,6 +132,17 @@ class Adapters(Structure):
 
     def insert(self, block: nn.Module, rank: int) -> None:
         raise NotImplementedError
+
+    def check(self, config: Config) -> None:
+        # The user's own function may be slow or load weights, so it is not called early. `build` refuses it.
+        if not user_code.is_user_code(config.model) and not _takes_adapters(config.model, config.image_size):
+            raise self._unfit(config.model)
+
+    def _unfit(self, model: str) -> UserError:
+        return UserError(
+            f"network={self.name} needs a transformer of timm's ViT, EVA, BEiT or Swin blocks, and {model} has none. "
+            "Choose another model, or the finetune recipe as it is, which tunes any backbone."
+        )
 
 
 @register("adaptformer")
@@ -151,6 +167,9 @@ class AdaptFormerIfPossible(AdaptFormer):
 
     def build(self, backbone: Backbone) -> Backbone:
         return super().build(backbone) if adaptable_blocks(backbone) else backbone
+
+    def check(self, config: Config) -> None:
+        pass
 
     def notice(self, backbone: Backbone) -> str | None:
         return None if adaptable_blocks(backbone) else "This backbone takes no adapters, so it is tuned without them."
