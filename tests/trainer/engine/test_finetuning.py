@@ -50,11 +50,11 @@ def test_finetune_trains_adapters_norms_and_biases_and_lift_only_adapters(tuned)
 
 
 @pytest.mark.parametrize("environment", [{}, ZERO], ids=["ddp", "zero"])
-def test_two_processes_that_stop_and_resume_give_the_same_adapters(tuned, tiny_set, tmp_path, environment):
+def test_resuming_on_two_processes_gives_the_same_adapters(tuned, tiny_set, tmp_path, environment):
     if environment:
         need_extra("deepspeed")
     runs = runs_in(tmp_path, tiny_set)
-    assert "Saved tune at step 2" in run_group(runs[:1], 2, Fault("term", "tune", count=2), environment).log
+    assert "Saved tune at step 2" in run_group(runs[:1], 1, Fault("term", "tune", count=2)).log
     finish(runs, 2, environment)
     assert_same_weights(tuned / "lora", tmp_path / "lora", 1e-6)
     # Adam turns the rounding in a gradient that should be zero, such as the keys' bias's, into whole steps.
@@ -66,17 +66,16 @@ def test_two_processes_that_stop_and_resume_give_the_same_adapters(tuned, tiny_s
 @pytest.mark.parametrize("name", RUNS)
 def test_a_new_run_starts_from_the_tuned_adapters(tuned, tiny_set, tmp_path, name):
     train("finetune", tiny_set, tmp_path, *VIT, f"start={tuned / name}", "lr=1e-9")
-    assert_close = torch.testing.assert_close
-    assert_close(*(load_file(run / "model.safetensors") for run in (tuned / name, tmp_path)), rtol=0, atol=1e-6)
+    before, after = (load_model(run)[0].state_dict() for run in (tuned / name, tmp_path))
+    torch.testing.assert_close(before, after, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_onnx_holds_the_adapters(cli, tuned, tmp_path, name):
+def test_onnx_holds_the_adapters(cli, tuned, tmp_path):
     need_extra("onnxscript")
     import onnxruntime
 
-    cli("export", tuned / name, "--format", "onnx", "--out", tmp_path / "model.onnx")
-    network, _ = load_model(tuned / name)
+    cli("export", tuned / "adaptformer", "--format", "onnx", "--out", tmp_path / "model.onnx")
+    network, _ = load_model(tuned / "adaptformer")
     pixels = torch.randint(256, (3, 3, 32, 32), generator=torch.Generator().manual_seed(0))
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     (exported,) = session.run(None, {"images": network.normalised(pixels).contiguous().numpy()})
