@@ -180,7 +180,7 @@ class Loader:
 
         def pieces() -> Iterator[Request]:
             for request in requests:
-                count = math.ceil(len(request.rows) / (MAX_VIEWS // request.views))
+                count = max(1, math.ceil(len(request.rows) / (MAX_VIEWS // request.views)))
                 piece_counts.append(count)
                 yield from map(request.part, np.array_split(np.arange(len(request.rows)), count))
 
