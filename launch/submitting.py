@@ -29,7 +29,7 @@ def submit_run(job: jobs.Job, out: Path, resources: slurm.Resources, dry_run: bo
     config = recipe.config
     say(f"{config.recipe} with preset {config.preset}: batch {config.batch_size} over {resources.processes} rank(s).")
     public = replace(job, data=without_secrets(job.data))
-    resources = _with_cpus(resources, [config], job.data, manifest)
+    resources = _with_cpus(resources, [config], manifest)
     arguments = [*public.arguments(), f"--out={out.resolve()}"]
     script = slurm.batch_script(resources, TRAINER, arguments, out, RESULTS, has_secret=public != job)
     if dry_run:
@@ -51,7 +51,7 @@ def submit_study(
     manifest, public = checked_manifest(data), without_secrets(data)
     runs = compare.check_study(study, manifest, out, resources.processes)
     recipes = [run.recipe for run in runs if run.recipe]
-    resources = _with_cpus(resources, [recipe.config for recipe in recipes], data, manifest)
+    resources = _with_cpus(resources, [recipe.config for recipe in recipes], manifest)
     arguments = study_arguments(out.resolve(), public, cache)
     script = slurm.batch_script(resources, COMPARER, arguments, out, REPORT, has_secret=public != data)
     if dry_run:
@@ -63,13 +63,14 @@ def submit_study(
     _submit(script, data, out)
 
 
-def _with_cpus(resources: slurm.Resources, configs: Sequence[Config], data: str, manifest: Manifest) -> slurm.Resources:
+def _with_cpus(resources: slurm.Resources, configs: Sequence[Config], manifest: Manifest) -> slurm.Resources:
     """`resources` with enough CPUs to decode for the most demanding of `configs`, unless the user has chosen."""
     if resources.cpus_per_node or not resources.gpus_per_node:
         return resources
-    pixels = sizing.mean_pixels(data, manifest)
+    train = manifest.splits["train"]
+    image_bytes = sum(shard.bytes for shard in train.shards) / train.images
     distinct = {(config.model, config.image_size, config.workers): config for config in configs}
-    cpus = wanted = max(sizing.cpus_per_gpu(config, pixels) for config in distinct.values())
+    cpus = wanted = max(sizing.cpus_per_gpu(config, image_bytes) for config in distinct.values())
     if (share := slurm.cpus_beside_each_gpu(resources)) and share < wanted:
         cpus = share
         say(

@@ -51,19 +51,14 @@ def test_a_signed_url_is_kept_outside_the_run_for_its_owner(cli, sinfo, tiny_set
 
 
 def test_cpus_follow_the_stored_size_and_the_model(photo_set):
-    shard_set = ShardSet(photo_set)
-    train = shard_set.split("train")
-    areas = [train.pixels(row)[..., 0].size for row in range(len(train))]
-    assert sizing.mean_pixels(str(photo_set), shard_set.manifest) == pytest.approx(sum(areas) / len(areas))
+    manifest = ShardSet(photo_set).manifest
 
-    def cpus(stored_pixels, *overrides):
-        return sizing.cpus_per_gpu(
-            job("ce", photo_set, *overrides).load_recipe(shard_set.manifest).config, stored_pixels
-        )
+    def cpus(image_bytes, *overrides):
+        return sizing.cpus_per_gpu(job("ce", photo_set, *overrides).load_recipe(manifest).config, image_bytes)
 
     resnet50 = ("model=resnet50", "image_size=224")
-    assert (cpus(800 * 600, *resnet50), cpus(427 * 320, *resnet50)) == (12, 6)
-    assert (cpus(32 * 32), cpus(4000 * 3000), cpus(800 * 600, "workers=3")) == (4, 18, 5)
+    assert (cpus(260_000, *resnet50), cpus(42_000, *resnet50)) == (13, 5)
+    assert (cpus(3000), cpus(260_000), cpus(260_000, "workers=3")) == (4, 18, 5)
 
 
 @pytest.mark.parametrize(
