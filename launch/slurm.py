@@ -162,5 +162,7 @@ def submit_script(script: str, out: Path) -> str:
     write_atomically(out / SCRIPT, script)
     answer = subprocess.run(["sbatch", "--parsable", SCRIPT], cwd=out, capture_output=True, text=True, check=False)
     if answer.returncode:
-        raise UserError(f"SLURM refused {out / SCRIPT}: {answer.stderr.strip()}")
+        for file in (out / SCRIPT, _secret_file(out)):  # so that the folder is free for the corrected command
+            file.unlink(missing_ok=True)
+        raise UserError(f"SLURM refused the job, whose script --dry-run shows: {answer.stderr.strip()}")
     return answer.stdout.strip().splitlines()[-1].partition(";")[0]

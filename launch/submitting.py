@@ -8,12 +8,13 @@ from pathlib import Path
 from longtail.common.terminal import say, show
 from longtail.data_prep.manifest import Manifest
 from longtail.data_prep.remote import without_secrets
-from longtail.data_prep.staging import checked_manifest
+from longtail.data_prep.staging import checked_manifest, open_set
 from longtail.launch import sizing, slurm
 from longtail.launch.running import COMPARER, TRAINER, study_arguments
 from longtail.trainer.compare.study import Study
 from longtail.trainer.distributed.stopping import STOP
 from longtail.trainer.engine import job as jobs
+from longtail.trainer.engine.engine import is_finished
 from longtail.trainer.model.weights import initial_backbone
 from longtail.trainer.recipe.resolve import Recipe
 from longtail.trainer.report.pages import REPORT
@@ -34,7 +35,7 @@ def submit_run(job: jobs.Job, out: Path, resources: slurm.Resources, dry_run: bo
     script = slurm.batch_script(resources, TRAINER, arguments, out, RESULTS, has_secret=public != job)
     if dry_run:
         print(script, end="")
-    elif (out / RESULTS).exists():
+    elif (out / RESULTS).exists() and is_finished(out, config, open_set(job.data, splits=())):
         show_scores(read_results(out))
     else:
         slurm.require_sbatch()

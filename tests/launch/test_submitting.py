@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from longtail.data_prep.shard_set import ShardSet
 from longtail.launch import sizing, slurm
 from tests.data_prep.set_server import serving
-from tests.helpers import SMALL, contents, job
+from tests.helpers import SMALL, contents, job, run_process, train
 
 NODE = ("--nodes", "1", "--gpus-per-node", "2")
 
@@ -48,6 +48,25 @@ def test_a_signed_url_is_kept_outside_the_run_for_its_owner(cli, sinfo, tiny_set
     (kept,) = (tmp_path / "state" / "longtail" / "urls").iterdir()
     assert (kept.read_text(), kept.stat().st_mode & 0o777) == (url, 0o600)
     assert f"--data={server.url} " in (tmp_path / "run" / "job.sbatch").read_text()
+
+
+def test_a_refused_job_leaves_the_folder_free(cli, sinfo, tiny_set, tmp_path):
+    words = ("submit", "ce", *SMALL, "--data", tiny_set, "--out", tmp_path / "run", *NODE)
+    (sinfo.parent / "sbatch").write_text("#!/bin/sh\necho invalid partition >&2; exit 1\n")
+    cli(*words, fails="invalid partition")
+    (sinfo.parent / "sbatch").write_text("#!/bin/sh\necho 7\n")
+    assert "Submitted job 7" in cli(*words, "epochs=3").out
+
+
+def test_a_finished_run_is_submitted_only_for_other_scores(cli, sinfo, tiny_set, tmp_path, no_reports):
+    run = train("ce", tiny_set, tmp_path / "run", "epochs=1")
+    words = ("submit", "ce", *SMALL, "epochs=1", "--data", tiny_set, "--out", run, *NODE)
+    assert "Submitted" not in cli(*words).out
+    assert "Submitted" in cli(*words, "--split", "val").out
+    is_done = re.search(r"^out=.*?^is_done.*?$", (run / "job.sbatch").read_text(), re.DOTALL | re.MULTILINE)[0]
+    assert run_process("bash", "-c", f"{is_done}; is_done").returncode == 1
+    os.utime(run / "job.sbatch", (0, 0))
+    assert run_process("bash", "-c", f"{is_done}; is_done").returncode == 0
 
 
 def test_cpus_follow_the_stored_size_and_the_model(photo_set):

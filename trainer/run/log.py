@@ -9,6 +9,7 @@ from pathlib import Path
 from longtail.common.errors import UserError, require_extra
 from longtail.common.files import read_json, write_atomically, write_json
 from longtail.common.terminal import printable, say
+from longtail.trainer.run.results import score_line
 from longtail.trainer.run.trackers import TRACKERS, Tracker, flat
 from longtail.trainer.settings.base import Settings
 from longtail.trainer.settings.schema import Config
@@ -73,11 +74,7 @@ class RunLog:
         self.set_epochs(stage, records)
         record = records[-1]
         left = round((total - len(records)) * record["seconds"])
-        val = (
-            f"  val {record['val_top1']:.1f} (balanced {record['val_balanced_top1']:.1f})"
-            if "val_top1" in record
-            else ""
-        )
+        val = f"  val {score_line(record, 'val_')}" if "val_top1" in record else ""
         self.say(
             f"{stage} {len(records)}/{total}  loss {record['loss']:.4f}  lr {record['lr']:.3g}{val}"
             f"  {record['images_per_s']:,.0f} images/s  {left // 3600}:{left // 60 % 60:02d}:{left % 60:02d} left"
