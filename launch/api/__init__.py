@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from longtail.common.errors import UserError
     from longtail.runs import Run, compare, train
+    from longtail.scores import evaluate
     from longtail.sets import shard
     from longtail.trainer.actions.action import Action
     from longtail.trainer.objective.distillation import Distillation
@@ -31,6 +32,7 @@ _HOMES = {
     "Sampler": "trainer.plan.samplers",
     "UserError": "common.errors",
     "compare": "runs",
+    "evaluate": "scores",
     "shard": "sets",
     "train": "runs",
 }
@@ -44,6 +46,7 @@ __all__ = [
     "Sampler",
     "UserError",
     "compare",
+    "evaluate",
     "shard",
     "train",
 ]
