@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from longtail.trainer.distributed.stopping import StopRequests
 from longtail.trainer.engine import job as jobs
+from longtail.trainer.model.files import read_model
 
 ROOT = Path(__file__).parent.parent
 SMALL = ("model=cifar_resnet8", "image_size=16", "batch_size=8", "lr=0.02")
@@ -49,7 +49,7 @@ def metrics(run):
 
 def assert_same_weights(first, second, tolerance=0.0):
     """Bit for bit, unless a tolerance is given."""
-    one, other = (load_file(run / "model.safetensors") for run in (first, second))
+    one, other = (read_model(run).weights for run in (first, second))
     torch.testing.assert_close(one, other, rtol=0, atol=tolerance)
     draws = [[stage["class_draws"] for stage in results(run)["stages"]] for run in (first, second)]
     assert draws[0] == draws[1]

@@ -32,7 +32,7 @@ class ActionContext:
         pool: Their `labels`, and the `counts` of each label.
         class_ids: The set's class id for each label.
         class_names: The name for each label.
-        kept_labels: A mask of the labels whose rows of the head came from `start=RUN`.
+        is_warm_start: Whether the head has just been set from `start=RUN`.
         batch_size: How many images fit through the network at a time.
         generated: Where to write new images.
         features: Gives a network's features of the training images, images × width.
@@ -49,7 +49,7 @@ class ActionContext:
     pool: Pool
     class_ids: np.ndarray
     class_names: list[str]
-    kept_labels: np.ndarray
+    is_warm_start: bool
     batch_size: int
     generated: GeneratedImages
     features: Callable[[Network], Tensor]

@@ -59,9 +59,10 @@ class ClassMeans(Action):
 
     @torch.no_grad()
     def run(self, context: ActionContext, network: Network) -> None:
+        if context.is_warm_start:  # known classes have their trained rows, and new ones their means
+            return
         weight = network.head.get_parameter("weight")
-        means = class_means(context.features(network), context.pool.labels, len(weight), self.unit_features)
-        weight.copy_(torch.where(torch.from_numpy(context.kept_labels)[:, None], weight.cpu(), means))
+        weight.copy_(class_means(context.features(network), context.pool.labels, len(weight), self.unit_features))
 
     def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return np.ones(len(counts))

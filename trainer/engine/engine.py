@@ -17,9 +17,10 @@ from longtail.trainer.engine.refit import REFIT_FOLDER, RefitSet, refit_recipe
 from longtail.trainer.engine.scoring import has_current_results, scored_on, scored_split, stage_predictions
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.shipping import ship_model
-from longtail.trainer.engine.starting import kept_labels, starting_network
+from longtail.trainer.engine.starting import starting_network
 from longtail.trainer.engine.training import SharedEpochs, Training
-from longtail.trainer.evaluation.scores import Predictions, accuracies
+from longtail.trainer.evaluation.predictions import Predictions
+from longtail.trainer.evaluation.scores import accuracies
 from longtail.trainer.model.files import MODEL, load_model
 from longtail.trainer.model.network import Network
 from longtail.trainer.plan.seeds import Purpose
@@ -30,7 +31,7 @@ from longtail.trainer.run.checkpoints import Checkpoint, Progress
 from longtail.trainer.run.folder import claimed
 from longtail.trainer.run.identity_file import read_identity
 from longtail.trainer.run.log import check_trackers
-from longtail.trainer.run.results import RESULTS, read_results
+from longtail.trainer.run.results import RESULTS, DamagedResults, read_results, score_line
 from longtail.trainer.settings.base import Settings
 from longtail.trainer.settings.schema import Config
 
@@ -64,8 +65,11 @@ def is_finished(folder: Path, config: Config, shard_set: ShardSet) -> bool:
 
 
 def _is_trained(folder: Path, config: Config) -> bool:
-    is_there = (folder / MODEL).exists() and (folder / RESULTS).exists()
-    return is_there and bool(read_results(folder).get("refit")) == config.refit
+    try:
+        is_there = (folder / MODEL).exists() and (folder / RESULTS).exists()
+        return is_there and bool(read_results(folder).get("refit")) == config.refit
+    except DamagedResults:
+        return not config.refit
 
 
 class Engine:
@@ -143,9 +147,7 @@ class Engine:
             checkpoint = self._train(stage, checkpoint) if isinstance(stage, TrainingStage) else self._act(stage)
         self.group.on_main(lambda: session.checkpoints.save(stage.name, checkpoint))
         if scores := checkpoint.progress.scores:
-            self.say(
-                f"{stage.name} ended: {self.split} top-1 {scores['top1']:.2f}, balanced {scores['balanced_top1']:.2f}"
-            )
+            self.say(f"{stage.name} ended: {self.split} {score_line(scores)}")
 
     def _act(self, stage: Stage) -> Checkpoint:
         assert isinstance(stage, ActionStage)
@@ -160,7 +162,7 @@ class Engine:
             pool=data.pool(),
             class_ids=data.class_ids,
             class_names=data.class_names,
-            kept_labels=kept_labels(session, stage),
+            is_warm_start=stage.start is not None,
             batch_size=session.evaluator.batch_size,
             generated=data.generated(stage),
             features=session.training_features,
@@ -224,4 +226,4 @@ class Engine:
         for warning in warnings(session.recipe.stages, session.data.counts):
             self.say(f"warning: {warning}")
         if self.split == "train":
-            self.say("warning: The set has no val or test split, so the results are on the training images.")
+            self.say("warning: The set has no val or test split, so the model will have no score.")

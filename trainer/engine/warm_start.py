@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.trainer.engine.session import Session
@@ -39,27 +41,43 @@ def take_over_head(session: Session, network: Network, source: Path) -> None:
     weight, bias = torch.zeros(head.weight.shape), torch.zeros(len(names))
     weight[known], bias[known] = their_weight[rows], their_bias[rows]
     if not known.all():
-        means = class_means(session.training_features(network), session.data.pool().labels, len(names))
-        trained_rows = list(their_rows.values())
-        weight[~known] = _like(their_weight[trained_rows], means)[~known]
-        bias[~known] = their_bias[trained_rows].mean()
+        features, labels = session.training_features(network), session.data.pool().labels
+        means = class_means(features, labels, len(names))
+        if not rows:
+            weight = means * their_weight.norm(dim=1).mean()
+        elif isinstance(head, CosineClassifier):
+            weight[~known] = _cosine_rows(weight, means, known) * weight[known].norm(dim=1).mean()
+        else:
+            lengths = np.bincount(labels, features.norm(dim=1).cpu().numpy()) / session.data.counts
+            centres = means if head.unit_features else means * torch.from_numpy(lengths[:, None]).to(means)
+            weight[~known] = means[~known] * weight[known].norm(dim=1).mean()
+            wanted = _winning_logits(F.linear(centres, weight[known], bias[known]), known)
+            bias[~known] = wanted - (weight * centres)[~known].sum(1)
     head.weight.copy_(weight)
     if isinstance(head, LinearClassifier):
         head.bias.copy_(bias)
 
 
-def _like(trained: torch.Tensor, means: torch.Tensor) -> torch.Tensor:
-    """Class means as rows beside trained ones: as long, and leaning as little towards what all images share.
+def _winning_logits(logits: Tensor, known: Tensor) -> Tensor:
+    """What each new class needs at its own mean, to win there by as much as the known ones typically do at theirs.
 
-    A plain mean is close to every image's features, and would outbid the trained rows on all of them.
+    `logits` are those of the known classes at every class's mean. A plain mean as a row is close to all images'
+    features, and would outbid trained rows everywhere.
     """
-    shared = F.normalize(means.mean(0), dim=0)
-    lean = (F.normalize(trained) @ shared).mean()
-    own = F.normalize(means - torch.outer(means @ shared, shared))
-    return trained.norm(dim=1).mean() * (lean * shared + (1 - lean**2).sqrt() * own)
+    at_own = logits[known]
+    margins = at_own.diagonal() - at_own.clone().fill_diagonal_(at_own.min().item()).amax(1)
+    return logits[~known].amax(1) + margins.median().abs()
 
 
-def _rows_for(head: Classifier, theirs: Classifier, session: Session, network: Network) -> tuple[torch.Tensor, ...]:
+def _cosine_rows(weight: Tensor, means: Tensor, known: Tensor) -> Tensor:
+    """Having no bias, each new class's mean is turned away from what all classes share until it is that strong."""
+    wanted = _winning_logits(means @ F.normalize(weight[known]).T, known).clamp(-1, 1)[:, None]
+    new, shared = means[~known], means.mean(0)
+    away = F.normalize(new * (new @ shared)[:, None] - shared)
+    return wanted * new + (1 - wanted**2).sqrt() * away
+
+
+def _rows_for(head: Classifier, theirs: Classifier, session: Session, network: Network) -> tuple[Tensor, ...]:
     """Their weights and biases, scaled for the features that `head` reads."""
     if isinstance(head, CosineClassifier) and isinstance(theirs, CosineClassifier):
         return theirs.weight, torch.zeros(len(theirs.weight))

@@ -14,7 +14,7 @@ Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 
 class Schedule(Strict):
     decay: Literal["step", "cosine"] = "cosine"
-    length: PositiveInt
+    length: Epochs
     milestones: list[PositiveInt] = []
     factor: PositiveFloat = 0.1
     warmup: NonNegativeInt = 0

@@ -1,6 +1,5 @@
 """What would run on a GPU, rehearsed on a pretend one: no mixed devices, and no wait for the device within a step."""
 
-
 import pytest
 import torch
 from safetensors.torch import load_file

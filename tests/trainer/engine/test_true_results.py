@@ -1,0 +1,133 @@
+"""Faults that once gave a wrong model or a traceback, each with its right outcome."""
+
+import io
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from longtail.launch.cli import main
+from longtail.trainer.model.files import read_metadata
+from longtail.trainer.model.precision import exact_float32
+from longtail.trainer.plan.seeds import uniform_rows
+from tests.helpers import SMALL, assert_same_weights, contents, metrics, results, train
+from tests.samples import COUNTS
+from tests.trainer.model.test_models import network
+
+pytestmark = pytest.mark.usefixtures("no_reports")
+
+
+def stage_end(run, stage):
+    return load_file(next((run / "checkpoints").glob(f"*-{stage}.end.safetensors")))
+
+
+def test_features_are_those_of_the_backbone_that_a_stage_starts_from(tiny_set, tmp_path):
+    first, means = "{name: first}", "{name: means, action: class-means, head: cosine, start: first}"
+    detour = "{name: second}, {name: other, action: class-means, head: cosine}"
+    direct = train("ce", tiny_set, tmp_path / "direct", f"stages=[{first}, {means}]")
+    around = train("ce", tiny_set, tmp_path / "around", f"stages=[{first}, {detour}, {means}]")
+    assert torch.equal(*(stage_end(run, "means")["model/head.weight"] for run in (direct, around)))
+
+
+@pytest.mark.parametrize(("alpha", "power"), [(1, 0), (0.5, 0.5), (0, 1)])
+def test_a_student_takes_on_its_teachers_prior_as_far_as_it_learns_from_it(tiny_set, tmp_path, alpha, power):
+    settings = ("epochs=1", "stages.teacher.loss=balanced-softmax", f"stages.student.distill.alpha={alpha}")
+    expected = np.array(list(COUNTS.values())) ** power
+    assert read_metadata(train("kd", tiny_set, tmp_path, *settings)).prior == pytest.approx(expected / expected.sum())
+
+
+def test_lws_keeps_the_trained_bias_under_a_focal_loss(tiny_set, tmp_path):
+    run = train("lws", tiny_set, tmp_path, "epochs=1", "stages.1.loss={name: focal, prior_bias: true}")
+    first, second = (stage_end(run, stage["name"])["model/head.bias"] for stage in results(run)["stages"])
+    assert torch.equal(first, second)
+
+
+def test_scoring_turns_tf32_off_and_on_again():
+    scored = network()
+    scored.autocast = torch.bfloat16
+    with exact_float32(scored):
+        assert (scored.autocast, torch.backends.cudnn.allow_tf32) == (None, False)
+    assert (scored.autocast, torch.backends.cudnn.allow_tf32) == (torch.bfloat16, True)
+
+
+def test_a_deleted_model_is_rebuilt(tiny_set, tmp_path):
+    run = train("drw", tiny_set, tmp_path / "run")
+    whole = shutil.copytree(run, tmp_path / "whole")
+    (run / "model.safetensors").unlink()
+    assert_same_weights(train("drw", tiny_set, run), whole)
+
+
+def test_a_recipe_of_actions_alone_gets_its_report(cli, tiny_set, tmp_path):
+    train("ce", tiny_set, tmp_path, "stages=[{action: class-means, head: cosine}]")
+    cli("report", tmp_path)
+    assert metrics(tmp_path) == []
+
+
+def test_batch_norm_on_one_image_names_the_ways_out(cli, tiny_set, tmp_path):
+    settings = (*SMALL, "model=resnet10", "accumulate=8")
+    cli("train", "ce", "--data", tiny_set, "--out", tmp_path, *settings, fails="lower accumulate")
+
+
+def test_output_that_is_not_utf_8(tiny_set, tmp_path, monkeypatch):
+    output = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", output)
+    monkeypatch.setattr(
+        sys, "argv", ["longtail", "train", "ce", f"--data={tiny_set}", f"--out={tmp_path}/é", *SMALL, "epochs=1"]
+    )
+    with pytest.raises(SystemExit) as stop:
+        main()
+    output.flush()
+    assert not stop.value.code
+    assert b"\\xe9/report.html" in output.buffer.getvalue()
+
+
+def test_a_compiled_backbone_still_mixes_in_a_later_stage(tiny_set, tmp_path, monkeypatch):
+    compile_module = torch.nn.Module.compile  # Dynamo's guards are at stake, and Inductor would only take time
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda module: compile_module(module, backend="eager"))
+    stages = "stages=[{name: plain}, {name: mixed, mixing: {name: manifold-mixup, at: stage1}}]"
+    for name in ("false", "true"):
+        train("ce", tiny_set, tmp_path / name, stages, "epochs=1", "batch_size=32", f"compile={name}")
+    assert_same_weights(tmp_path / "false", tmp_path / "true", 1e-6)
+
+
+@given(st.integers(0, 9), st.integers(1, 5), st.integers(1, 7), st.integers(0, 3))
+def test_a_process_draws_its_own_rows_of_the_global_noise(first, count, columns, drawn_before):
+    ours, whole = np.random.default_rng(1), np.random.default_rng(1)
+    for random in (ours, whole):
+        random.random(drawn_before, np.float32)
+    expected = whole.random((first + count, columns), np.float32)[first:]
+    assert np.array_equal(uniform_rows(ours, range(first, first + count), columns), expected)
+
+
+def test_refit_ships_the_model_of_a_set_whose_val_has_joined_train(cli, tiny_set, tmp_path):
+    run = train("drw", tiny_set, tmp_path / "run")
+    holdout = metrics(run)[-1]["val_top1"]
+    train("drw", tiny_set, run, "refit=true")
+    assert "plain 1/" not in (run / "train.log").read_text().partition("Refitting")[2]
+    found = results(run)
+    assert (found["refit"]["images"], found["refit"]["scored"], found["refit"]["holdout"]["top1"]) == (
+        71,
+        True,
+        holdout,
+    )
+    assert read_metadata(run).train_counts == [count + 1 for count in COUNTS.values()]
+    assert sum(epoch["stage"] == "plain" for epoch in metrics(run / "refit")) == found["stages"][0]["epochs"]
+    assert json.loads(cli("eval", run, "--data", tiny_set, "--json").out)["per_class"] == found["per_class"]
+    assert_same_weights(run, train("drw", tiny_set, tmp_path / "at-once", "refit=true"))
+    before = contents(run)
+    cli("train", "drw", "--data", tiny_set, "--out", run, *SMALL, "epochs=2", fails="refit: True there, False now")
+    assert contents(train("drw", tiny_set, run, "refit=true")) == before
+
+
+def test_refit_without_a_test_split_keeps_the_holdouts_figures(cli, tiny_set, tmp_path):
+    cli("shard", tiny_set.parent / "source" / "train", "--out", tmp_path / "set", "--holdout", "0.3")
+    plain, refitted = (train("ce", tmp_path / "set", tmp_path / name, f"refit={name}") for name in ("false", "true"))
+    assert results(refitted)["per_class"] == results(plain)["per_class"]
+    assert (results(refitted)["split"], results(refitted)["refit"]["scored"]) == ("val", False)
+    assert read_metadata(refitted).train_counts == list(COUNTS.values())
