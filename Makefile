@@ -26,6 +26,7 @@ wheel-check: $(TOOLS)
 
 # PHOTOS: class folders of real JPEGs. CIFAR: class folders of 32-pixel images.
 benchmark: $(TOOLS)
+	$(BIN)/python -m tests.benchmarks.loaders "$(PHOTOS)" "$(CIFAR)"
 	$(BIN)/python -m tests.benchmarks.speed "$(PHOTOS)" "$(CIFAR)"
 
 soak: $(TOOLS)

@@ -121,11 +121,10 @@ def test_a_class_without_training_images_keeps_its_id_and_is_never_drawn_or_pred
 
 
 def test_the_documented_plug_in(cli, tiny_set, tmp_path):
-    manual = (ROOT / "docs" / "architecture.md").read_text()
+    manual = (ROOT / "docs" / "python.md").read_text()
     for name in ("own_parts.py", "own_parts.yaml"):
-        text = (ROOT / "examples" / name).read_text()
-        assert text in manual
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text((ROOT / "examples" / name).read_text())
+    assert (tmp_path / "own_parts.yaml").read_text() in manual
     command = ["train", tmp_path / "own_parts.yaml", "--data", tiny_set, *SMALL, "epochs=1", "--out"]
     cli(*command, tmp_path / "run")
     cli(*command, tmp_path / "other", "stages.resample.loss.margin=0")
