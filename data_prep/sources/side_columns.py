@@ -112,7 +112,8 @@ def _from_words(table: Table, column: int) -> Found:
             if not value or is_missing_mark(value):
                 raise UserError(f"{table.shown(column)} has no split. Fill it in or delete the row.")
             split = split_in(value)
-            splits[value] = split if split and split not in plain and not are_names else split_name(value)
+            is_own = are_names or (split in plain and other_words(value))
+            splits[value] = split if split and not is_own else split_name(value)
         except UserError as error:
             raise UserError(f"{table.name}, {table.place(cells.index(value))}: {error}") from None
     return Found([splits[cell] for cell in cells], [column], table.described(column))
