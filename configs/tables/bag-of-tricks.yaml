@@ -113,6 +113,5 @@ rows:
   - title: mixup + bbn-sampling
     recipe: mixup
     set: {stages.train.sampler: bbn-sampling}
+  - {recipe: bbn}
   - {recipe: bag-of-tricks}
-missing:
-  - BBN with two branches

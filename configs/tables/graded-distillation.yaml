@@ -7,6 +7,8 @@ rows:
   - {recipe: focal}
   - {recipe: cb-focal}
   - {recipe: ldam-drw}
+  - {recipe: bbn}
+  - {recipe: ssd}
   - {recipe: bkd}
   - {recipe: dive}
   - {recipe: three-head}
@@ -15,6 +17,3 @@ rows:
   - title: graded-distillation at temperature 5
     recipe: graded-distillation
     set: {stages.student.distill.temperature: 5}
-missing:
-  - BBN with two branches
-  - SSD (self-supervision to distillation)

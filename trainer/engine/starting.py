@@ -64,11 +64,14 @@ def teacher_network(session: Session, stage: TrainingStage) -> Network | None:
 def build_objective(session: Session, stage: TrainingStage, network: Network, teacher: Network | None) -> Objective:
     device = session.group.device
     counts = torch.tensor(stage.task.counts(session.data.counts), dtype=torch.float32, device=device)
-    loss = stage.loss.model_copy(deep=True)  # whatever it remembers is this stage's alone
+    loss = stage.loss.for_backbone(network.backbone).model_copy(
+        deep=True
+    )  # whatever it remembers is this stage's alone
     seed_torch(session.random(stage, Purpose.LOSS), device)
     state = loss.build(counts, network.backbone.width)
     state = None if state is None else state.to(device)
-    return Objective(counts, loss, stage.mixing, stage.task, stage.distill, teacher, state, session.group.sum_on_device)
+    summed, size = session.group.sum_on_device, session.config.image_size
+    return Objective(counts, loss, stage.mixing, stage.task, stage.distill, teacher, state, summed, size)
 
 
 def _head_source(session: Session, stage: Stage) -> Path | None:

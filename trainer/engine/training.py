@@ -67,7 +67,7 @@ class Training:
             self.network.start_training(self.stage.update_bn)
             for step, views in batches:
                 self._losses.append(self.updater.update(step, views))
-                self._own_labels.append(step.labels[self.updater.local])
+                self._own_labels.append(self.updater.objective.trained_classes(step)[self.updater.local])
                 state.step += 1
                 advance(batch_size)
                 if state.step % plan.steps_per_epoch == 0:
@@ -79,7 +79,7 @@ class Training:
                     self.save()
 
     def batches(self) -> Generator[tuple[Step, list[Tensor]]]:
-        steps, local = self.plan.steps(self.progress.step), self.updater.local
+        steps, local = self.plan.steps(self.progress.step), self.updater.local_rows
         if not self.stage.cache_features:
             return self.session.data.loader("train", self.stage.generated).views(steps, local, self.stage.views)
         features = self.session.training_features(self.network)

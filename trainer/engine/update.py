@@ -38,6 +38,7 @@ class Updater:
     ) -> None:
         self.objective, self.group = objective, group
         self.local = group.slice_of(config.batch_size)
+        self.local_rows = self._rows(self.local)
         self.micro_batch = group.micro_batch(config)
         learner = Learner(network, objective)
         every = {name.removeprefix("network."): parameter for name, parameter in learner.named_parameters()}
@@ -58,7 +59,7 @@ class Updater:
         seed_torch(step.random(Purpose.DROPOUT), self.group.device, self.group.rank)
         for hook in self.hooks.values():
             hook.before_step(step)
-        targets = self.objective.targets(step.labels, step.random(Purpose.TARGETS), self.local)
+        targets = self.objective.targets(step, self.local)
         loss = self._gradients(views, targets, step.position)
         self.replica.step()
         for hook in self.hooks.values():
@@ -68,12 +69,17 @@ class Updater:
     def _backward(self, views: Sequence[Tensor], targets: Targets, position: Position) -> Tensor:
         self.optimizer.zero_grad()
         denominators = self.objective.denominators(targets)
-        losses, count = [], len(views[0])
+        losses, count = [], len(views[0]) // self.objective.branches
         for start in range(0, count, self.micro_batch):
             rows = slice(start, start + self.micro_batch)
             own = self.objective.micro_batch(targets, self.local, rows)
+            images = [view[self._rows(rows)] for view in views]
             with self.replica.accumulating(is_last=rows.stop == count):
-                loss = (self.replica.model([view[rows] for view in views], own, position) / denominators).sum()
+                loss = (self.replica.model(images, own, position) / denominators).sum()
                 self.replica.backward(loss)
             losses.append(loss.detach())
         return torch.stack(losses).sum()
+
+    def _rows(self, images: slice) -> slice:
+        """The rows of a step that hold these images of the batch, with their partners from a second branch."""
+        return slice(self.objective.branches * images.start, self.objective.branches * images.stop)

@@ -16,17 +16,21 @@ def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int, norm: NormLayer) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: NormLayer) -> None:
         super().__init__()
-        self.new_channels = outputs - inputs
-        self.conv1, self.bn1 = _convolution(inputs, outputs, 2 if self.new_channels else 1), norm(outputs)
+        self.stride, self.new_channels = stride, outputs - inputs
+        self.conv1, self.bn1 = _convolution(inputs, outputs, stride), norm(outputs)
         self.conv2, self.bn2 = _convolution(outputs, outputs), norm(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        if self.new_channels:  # every second row and column; slicing would lose channels-last in the backward pass
+        if self.stride == 2:  # every second row and column; slicing would lose channels-last in the backward pass
             x = F.pad(F.avg_pool2d(x, 1, 2), (0, 0, 0, 0, self.new_channels // 2, self.new_channels // 2))
         return residual.add_(x).relu_()
+
+
+def residual_stage(inputs: int, width: int, blocks: int, stride: int, norm: NormLayer) -> nn.Sequential:
+    return nn.Sequential(Block(inputs, width, stride, norm), *(Block(width, width, 1, norm) for _ in range(blocks - 1)))
 
 
 class CifarResNet(nn.Module):
@@ -37,8 +41,7 @@ class CifarResNet(nn.Module):
         self.conv1, self.bn1 = _convolution(3, WIDTHS[0]), norm(WIDTHS[0])
         self.layers = nn.Sequential()
         for inputs, width in zip((WIDTHS[0], *WIDTHS), WIDTHS, strict=False):
-            blocks = [Block(width if i else inputs, width, norm) for i in range((depth - 2) // 6)]
-            self.layers.append(nn.Sequential(*blocks))
+            self.layers.append(residual_stage(inputs, width, (depth - 2) // 6, width // inputs, norm))
         self.feature_info = [{"module": f"layers.{i}"} for i in range(len(WIDTHS))]
 
     def forward_features(self, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import Backbone
+from longtail.trainer.model.branches import forks
 from longtail.trainer.settings.parts import Part, register
 
 
@@ -19,7 +20,7 @@ class Output(NamedTuple):
 
     logits: Tensor  # images × classes
     features: Tensor  # images × width
-    heads: Tensor  # heads × images × classes; the logits are their sum
+    heads: Tensor  # heads × images × classes: the logits of each head or expert, before they are combined
     scale: float = 1.0  # of a cosine head
     extras: Mapping[str, Tensor] = MappingProxyType({})  # whatever else a network gives its loss, a row for each image
 
@@ -29,6 +30,8 @@ class Output(NamedTuple):
 
 
 class Classifier(nn.Module):
+    """A head's module. Write `folded`, and also `forward` if training needs more than the folded logits."""
+
     unit_features = False
     reads_map = False
 
@@ -113,12 +116,61 @@ class ThreeHeadClassifier(Classifier):
         return (logits[1:] - logits[0]).T, logits[0]
 
 
+class ExpertsClassifier(Classifier):
+    """The mean of one cosine classifier for each expert. The backbone gives each expert's features length 1."""
+
+    def __init__(self, experts: int, width: int, outputs: int, scale: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(F.normalize(torch.empty(experts, outputs, width // experts).uniform_(-1, 1), dim=2))
+        self.scale = scale
+
+    def forward(self, features: Tensor, feature_map: Tensor) -> Output:
+        by_expert = features.unflatten(1, (len(self.weight), -1)).transpose(0, 1)
+        heads = self.scale * by_expert @ F.normalize(self.weight, dim=2).mT
+        return Output(heads.mean(0), features, heads, self.scale)
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        weight = self.scale / len(self.weight) * F.normalize(self.weight, dim=2).transpose(0, 1).flatten(1)
+        return weight, weight.new_zeros(len(weight))
+
+
+class HardAndSoftClassifier(Classifier):
+    """Two linear layers: the hard one learns the labels, and the soft one learns from a teacher and predicts."""
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.hard, self.soft = nn.Linear(width, outputs), nn.Linear(width, outputs)
+
+    def forward(self, features: Tensor, feature_map: Tensor) -> Output:
+        heads = torch.stack([self.hard(features), self.soft(features)])
+        return Output(heads[1], features, heads)
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        return self.soft.weight, self.soft.bias
+
+
 class Head(Part):
-    """The settings of a classifier, as a stage's `head` gives them."""
+    """The settings of a classifier, as a stage's `head` gives them. Subclass it and write `build`.
+
+    Class attributes:
+        keeps_previous_weights: Whether it starts from the previous head, so that no loss may set its biases.
+        needs_network: The `network` that it needs, such as "experts".
+    """
 
     keeps_previous_weights: ClassVar[bool] = False
+    needs_network: ClassVar[str | None] = None
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
+        """A new classifier. Its weights may be drawn from torch's generator, which is seeded.
+
+        Args:
+            backbone: The backbone before it, whose features are images × `backbone.width`.
+            outputs: The number of classes.
+            previous: The head that the stage starts from. None in a new network, and when a model is loaded.
+
+        Returns:
+            A module whose `Output` has images × `outputs` logits, and whose `folded` gives the same as one matrix.
+        """
         raise NotImplementedError
 
     def check(self, previous: "Head | None") -> None:
@@ -127,6 +179,8 @@ class Head(Part):
 
 @register("linear")
 class Linear(Head):
+    """One linear layer."""
+
     unit_features: bool = False
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
@@ -135,6 +189,8 @@ class Linear(Head):
 
 @register("cosine")
 class Cosine(Head):
+    """`scale` times the cosine between the features and each class's weights, as in Cao et al. (2019)."""
+
     scale: PositiveFloat = 30.0
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
@@ -143,6 +199,8 @@ class Cosine(Head):
 
 @register("lws")
 class LearnableWeightScaling(Head):
+    """LWS (Kang et al. 2020): one learnt factor for each class of a trained linear head."""
+
     keeps_previous_weights = True
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
@@ -155,7 +213,28 @@ class LearnableWeightScaling(Head):
 
 @register("three-head")
 class ThreeHead(Head):
+    """The three summed heads of ResLT (Cui et al. 2023) and graded distillation (Gong 2024)."""
+
     shared: bool = True
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
         return ThreeHeadClassifier(backbone, outputs, self.shared)
+
+
+@register("experts")
+class ExpertHeads(Head):
+    """RIDE's head (Wang et al. 2021): a cosine classifier for each expert, and the mean of their logits."""
+
+    needs_network = "experts"
+    scale: PositiveFloat = 30.0
+
+    def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
+        return ExpertsClassifier(len(forks(backbone)[0].branches), backbone.width, outputs, self.scale)
+
+
+@register("hard-and-soft")
+class HardAndSoft(Head):
+    """SSD's head (Li et al. 2021): one linear layer for the labels, and one for the teacher that then predicts."""
+
+    def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
+        return HardAndSoftClassifier(backbone.width, outputs)

@@ -1,5 +1,6 @@
 """A backbone and a head, from pixels to logits."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -8,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longtail.trainer.model.backbones import Backbone, build_backbone
+from longtail.trainer.model.branches import forks
 from longtail.trainer.model.heads import Classifier, Head, Output
 from longtail.trainer.model.structures import Structure
 from longtail.trainer.settings.base import Settings, Strict
 from longtail.trainer.settings.images import Preprocessing
 from longtail.trainer.settings.parts import build_part
+
+BRANCHES = "branches"  # a place to mix: the features, after an image and its partner have each taken their own branch
 
 
 class Architecture(Strict):
@@ -26,14 +30,17 @@ class Architecture(Strict):
 
 
 class Blend(NamedTuple):
-    """Mix each image's values at `place` with its neighbour's, keeping `shares` of its own."""
+    """A mixing's operation on the values at `place`. Rows 2i and 2i+1 are a pair, however the batch is sliced."""
 
     place: str
-    shares: Tensor
+    mix: Callable[[Tensor, Tensor, Tensor], Tensor]
+    choices: Tensor
+    is_mutual: bool = True  # whether each of a pair is mixed with the other; if not, a pair gives one row
 
     def __call__(self, values: Tensor) -> Tensor:
-        partners = values.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
-        return torch.lerp(partners, values, self.shares.to(values.dtype).view(-1, *[1] * (values.ndim - 1)))
+        if self.is_mutual:
+            return self.mix(values, values.unflatten(0, (-1, 2)).flip(1).flatten(0, 1), self.choices)
+        return self.mix(values[0::2], values[1::2], self.choices)
 
 
 class StageBlender:
@@ -54,6 +61,7 @@ class Network(nn.Module):
         self.architecture, self.backbone, self.head = architecture, backbone, head
         self.autocast: torch.dtype | None = None
         self._blenders: dict[str, StageBlender] = {}
+        self._forks = forks(backbone)
         # For a whole row of pixels: a CPU is several times slower on runs of three values.
         statistics = torch.tensor([architecture.preprocessing.mean, architecture.preprocessing.std])
         mean, std = statistics.repeat(1, architecture.image_size)
@@ -95,8 +103,13 @@ class Network(nn.Module):
                 blender = self._blender(blend.place)
                 blender.blend = blend
                 stack.callback(setattr, blender, "blend", None)
-            feature_map = self.backbone(at("input", self.normalised(inputs)))
-            features = at("features", self.backbone.pool(feature_map)).to(self.gain.dtype)
+            images = at("input", self.normalised(inputs))
+            if blend and blend.place == BRANCHES:
+                features = blend(self._features_by_branch(images))
+                feature_map = features[:, :, None, None]
+            else:
+                feature_map = self.backbone(images)
+                features = at("features", self.backbone.pool(feature_map)).to(self.gain.dtype)
         if self.head.reads_map and self.backbone.pools_by_mean:
             output = self.head(features, at("features", feature_map).to(features.dtype))
         else:
@@ -106,6 +119,15 @@ class Network(nn.Module):
                 logits=blend(output.logits), heads=torch.stack([blend(head) for head in output.heads])
             )
         return output
+
+    def _features_by_branch(self, images: Tensor) -> Tensor:
+        """Row i takes branch i mod 2. Each branch has a pass of its own, and so its own statistics in batch norm."""
+        features = []
+        for branch in range(2):
+            with self._forks[0].only(branch):
+                own = images[branch::2].contiguous(memory_format=torch.channels_last)
+                features.append(self.backbone.pool(self.backbone(own)))
+        return torch.stack(features, dim=1).flatten(0, 1).to(self.gain.dtype)
 
     def _blender(self, place: str) -> StageBlender:
         if place not in self._blenders:

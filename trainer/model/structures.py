@@ -11,17 +11,33 @@ from longtail.trainer.settings.schema import Config
 class Structure(Part):
     """A change to a backbone, such as adapters or experts. The base changes nothing.
 
-    Parameters whose names contain `adapter` are trained under every `freeze` but `backbone`.
+    Subclass it, declare its settings as fields, and write `build`. The settings are stored with the model, which is
+    built again from them when it is loaded. Parameters whose names contain `adapter` are trained under every `freeze`
+    but `backbone`.
+
+    Class attributes:
+        needs_head: The head that a stage gets unless it, or its loss, names another.
+        replaced_stages: How many of the backbone's last stages it replaces, so that nothing can be mixed there.
     """
 
     needs_head: ClassVar[str | None] = None
+    replaced_stages: ClassVar[int] = 0
 
     def for_classes(self, classes: int) -> "Structure":
         """This part with the settings that depend on the number of classes filled in, as the model stores it."""
         return self
 
     def build(self, backbone: Backbone) -> Backbone:
-        """The backbone to train, given the named one with its starting weights."""
+        """The backbone to train. New weights may be drawn from torch's generator, which is seeded.
+
+        Args:
+            backbone: The one that `model` names, with its starting weights. It may be changed in place. Its `net` has
+                timm's `forward_features` and `forward_head`.
+
+        Returns:
+            A backbone that turns normalised images × 3 × side × side into a feature map, whose `pool` turns that into
+            images × `width`. Set its `width` if that has changed.
+        """
         return backbone
 
     def notice(self, backbone: Backbone) -> str | None:
@@ -30,3 +46,6 @@ class Structure(Part):
 
     def check(self, config: Config) -> None:
         """Raise a UserError if this cannot be built around `config.model`."""
+
+    def check_pretrained(self) -> None:
+        """Raise a UserError if `build` would discard trained weights. Called only where the backbone has some."""

@@ -4,21 +4,37 @@ from typing import ClassVar, Literal, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.trainer.model.heads import Output
 from longtail.trainer.objective.losses import Batch, Beta, Loss, class_weights
+from longtail.trainer.objective.softmax_losses import kl_divergence
 from longtail.trainer.objective.three_head import ThreeHeadLoss
 from longtail.trainer.settings.base import Share
 from longtail.trainer.settings.parts import Part, register
 
 
 class Distillation(Part):
+    """The base of every distillation: `alpha` times T² times the KL divergence from a target to the student.
+
+    Subclass it, declare its settings as fields, and write `target`. The teacher is frozen, in evaluation mode, and sees
+    the student's first view, mixed alike.
+
+    Attributes:
+        teacher: An earlier stage's name, or a finished run's folder.
+        temperature: T, by which both networks' logits are divided.
+        alpha: The weight of the divergence.
+
+    Class attributes:
+        needs_head: The head that the student needs.
+        balances: Set it if the target aims at equal classes whatever the teacher's prior. `--prior` relies on it.
+    """
+
+    needs_head: ClassVar[str | None] = None
     balances: ClassVar[bool] = False
-    teacher: str  # an earlier stage, or a run's folder
+    teacher: str
     temperature: PositiveFloat = 2.0
     alpha: NonNegativeFloat = 1.0
 
@@ -27,6 +43,10 @@ class Distillation(Part):
         """What the student's own loss is multiplied by."""
         return 1.0
 
+    def for_labels(self, output: Output) -> Output:
+        """The student's output as its own loss is to see it."""
+        return output
+
     def prior(self, own: np.ndarray, teacher: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The student's prior up to a factor: between its own loss's and its target's, as the two are weighted."""
         target = self.target(torch.from_numpy(np.log(teacher)), torch.from_numpy(counts).double()).numpy()
@@ -34,18 +54,27 @@ class Distillation(Part):
         return np.exp((1 - share) * np.log(own) + share * (target - target.max()))
 
     def target(self, softened: Tensor, counts: Tensor) -> Tensor:
-        """The logits of the target distribution, from the teacher's logits over the temperature."""
+        """The logits of the distribution that the student is to learn.
+
+        Args:
+            softened: The teacher's logits over the temperature. The last dimension is the classes.
+            counts: The training images of each class, as floats.
+
+        Returns:
+            Logits of the same shape, not normalised.
+        """
         return softened
 
     def divergence(self, logits: Tensor, teacher_logits: Tensor, counts: Tensor) -> Tensor:
-        target = self.target(teacher_logits / self.temperature, counts).log_softmax(-1)
-        student = (logits / self.temperature).log_softmax(-1)
-        return self.alpha * self.temperature**2 * F.kl_div(student, target, reduction="none", log_target=True).sum(-1)
+        target = self.target(teacher_logits / self.temperature, counts)
+        return self.alpha * self.temperature**2 * kl_divergence(target, logits / self.temperature)
 
     def numerators(self, labels: Tensor, batch: Batch, teacher: Output, loss: Loss) -> Tensor:
+        """Terms × images, as for a `Loss`, given also the teacher's output and the student's own loss."""
         return self.divergence(batch.output.logits, teacher.logits, batch.counts)[None]
 
     def denominators(self, labels: Tensor, counts: Tensor, loss: Loss) -> Tensor:
+        """Terms × images, from the labels of the whole global batch."""
         return torch.ones_like(counts)[labels][None]
 
     def check(self, loss: Loss, teacher_head: str) -> None:
@@ -54,6 +83,8 @@ class Distillation(Part):
 
 @register("kd")
 class Plain(Distillation):
+    """Knowledge distillation (Hinton et al. 2015), in which `alpha` moves weight from the labels to the teacher."""
+
     alpha: Share = 0.5
     power: PositiveFloat = 1.0
 
@@ -67,11 +98,15 @@ class Plain(Distillation):
 
 @register("dive")
 class Dive(Plain):
+    """DiVE (He et al. 2021): the teacher's probabilities are flattened by a power."""
+
     power: PositiveFloat = 0.5
 
 
 @register("bkd")
 class Balanced(Distillation):
+    """Balanced knowledge distillation (Zhang et al.): the teacher's probabilities times class-balanced weights."""
+
     balances = True
     beta: Beta = 0.9999
 
@@ -79,9 +114,23 @@ class Balanced(Distillation):
         return softened + class_weights(counts, "cb", 1, self.beta).log()
 
 
+@register("ssd")
+class SoftHead(Distillation):
+    """SSD's distillation (Li et al. 2021): the teacher trains the head that predicts, and the labels another."""
+
+    needs_head = "hard-and-soft"
+    alpha: PositiveFloat = 1.0
+
+    def for_labels(self, output: Output) -> Output:
+        return output._replace(logits=output.heads[0])
+
+    def prior(self, own: np.ndarray, teacher: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return teacher
+
+
 @register("graded")
 class Graded(Distillation):
-    """Each of the teacher's three heads into the student's. The cuts and the reduction are those of its loss."""
+    """Graded distillation (Gong 2024): head to head, with the cuts and the reduction of the student's loss."""
 
     images: Literal["own", "all"] = "own"
 

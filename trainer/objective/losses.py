@@ -10,6 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from longtail.trainer.model.backbones import Backbone
 from longtail.trainer.model.heads import Output
 from longtail.trainer.plan.plan import Position
 from longtail.trainer.settings.parts import Part
@@ -52,11 +53,13 @@ class Loss(Part):
     Class attributes:
         needs_head: The head that the loss needs, such as "cosine".
         needs_noise: Whether `batch.noise` is drawn.
+        needs_views: The views of each image that it takes, the stage's `augment` included. Such a loss is not mixed.
         balances: Set it if the loss aims at equal classes and has no `prior_shift`. `--prior` relies on it.
     """
 
     needs_head: ClassVar[str | None] = None
     needs_noise: ClassVar[bool] = False
+    needs_views: ClassVar[int | None] = None
     balances: ClassVar[bool] = False
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
@@ -75,6 +78,14 @@ class Loss(Part):
     def class_weights(self, counts: Tensor) -> Tensor:
         """A weight for each class, given its training images. The loss is the mean under these weights."""
         return torch.ones_like(counts)
+
+    def prepare_views(self, views: list[Tensor], noise: Tensor | None) -> list[Tensor]:
+        """What the network sees of a micro-batch, given each view as bytes (images × 3 × side × side) and its noise."""
+        return views
+
+    def for_backbone(self, backbone: Backbone) -> "Loss":
+        """This loss with the settings that depend on the backbone filled in."""
+        return self
 
     def build(self, counts: Tensor, width: int) -> nn.Module | None:
         """A module for what the loss learns or remembers, which `per_sample` finds as `batch.state`.
@@ -128,6 +139,8 @@ def class_weights(counts: Tensor, kind: Weighting, power: float, beta: float) ->
 
 
 class WeightedLoss(Loss):
+    """A loss that takes `weights`: `cs` by a `power` of the class's size, or `cb` by its effective number."""
+
     weights: Weighting = "none"
     power: float = 1.0
     beta: Beta = 0.9999

@@ -1,33 +1,81 @@
-"""Mixing each image with its neighbour in the batch: position i with i XOR 1, however the batch is sliced."""
+"""Mixing each image with a partner: its neighbour in the batch, or an image that a second sampler draws."""
 
-from typing import Annotated, ClassVar
+import math
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
+import torch
 from pydantic import Field, PositiveFloat
+from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import inspect_backbone
+from longtail.trainer.model.branches import TwoBranches
+from longtail.trainer.model.network import BRANCHES
+from longtail.trainer.model.structures import Structure
+from longtail.trainer.plan.plan import Position
+from longtail.trainer.plan.samplers import Reversed, Sampler
 from longtail.trainer.settings.base import Share
-from longtail.trainer.settings.parts import Part, register
+from longtail.trainer.settings.parts import Part, build_part, register
 from longtail.trainer.settings.schema import Config
+
+BBN_HORIZONS = {90: 100, 180: 200}  # by the schedule's length, as in the authors' code
 
 
 @register("none")
 class Mixing(Part):
-    """The base mixes nothing."""
+    """How each image is combined with a partner. The base mixes nothing.
+
+    Subclass it, set `pairs_images`, and write `draw` for another distribution of λ, or `choose` and `mix` for another
+    operation. The loss is then λ times that of the image's label, plus 1 - λ times that of its partner's.
+
+    Class attributes:
+        pairs_images: Whether it mixes at all.
+        balances: Whether it aims at equal classes, whatever the stage's sampler draws. `--prior` relies on it.
+    """
 
     pairs_images: ClassVar[bool] = False
+    balances: ClassVar[bool] = False
 
     @property
     def place(self) -> str:
+        """Where `mix` acts: "input", "stage1" and so on, "features" or "logits"."""
         return "input"
+
+    @property
+    def partner_sampler(self) -> Sampler | None:
+        """What draws a partner for each image, beyond `batch_size`. With None, images 2i and 2i+1 are partners."""
+        return None
 
     def draw(self, random: np.random.Generator) -> float:
         """λ, the weight of each image against its partner."""
         return 1.0
 
+    def choose(self, random: np.random.Generator, position: Position, side: int) -> tuple[float, ...]:
+        """What is decided once for each global batch, on the host.
+
+        Args:
+            random: The step's generator, which is the same in every process.
+            position: The step's `epoch` and the schedule's `epochs`. Set `follows_progress` if you read the latter.
+            side: The images' side in pixels.
+
+        Returns:
+            λ, and then any other numbers that `mix` needs. Their count must not change between steps.
+        """
+        return (self.draw(random),)
+
+    def mix(self, values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
+        """The mixed values of a micro-batch, on the device. The default is the weighted mean.
+
+        Args:
+            values: What the network has at `place`. At the input: normalised images × 3 × side × side.
+            partners: The same for each image's partner.
+            choices: Images × the numbers from `choose`.
+        """
+        return torch.lerp(partners, values, choices[:, 0].to(values.dtype).view(-1, *[1] * (values.ndim - 1)))
+
     def label_shares(self, lam: float, counts: np.ndarray, partner_counts: np.ndarray) -> np.ndarray:
-        """The weight of each image's own label, given the sizes of its class and its partner's."""
+        """The weight of each image's own label, given the sizes of its class and its partner's (one for each image)."""
         return np.full(len(counts), lam)
 
     def check(self, config: Config) -> None:
@@ -36,6 +84,8 @@ class Mixing(Part):
 
 @register("mixup")
 class Mixup(Mixing):
+    """Mixup (Zhang et al. 2018): a weighted mean of two images."""
+
     pairs_images = True
     alpha: PositiveFloat = 1.0
 
@@ -45,6 +95,8 @@ class Mixup(Mixing):
 
 @register("manifold-mixup")
 class ManifoldMixup(Mixup):
+    """Manifold mixup (Verma et al. 2019): mixup inside the network."""
+
     at: Annotated[str, Field(pattern=r"^(features|logits|stage[1-9][0-9]?)$")] = "features"
 
     @property
@@ -53,13 +105,17 @@ class ManifoldMixup(Mixup):
 
     def check(self, config: Config) -> None:
         if self.at.startswith("stage"):
-            stages = len(inspect_backbone(config).stage_names)
+            replaced = build_part(Structure, config.network, "network").replaced_stages
+            stages = len(inspect_backbone(config).stage_names) - replaced
             if int(self.at.removeprefix("stage")) > stages:
-                raise UserError(f"mixing.at={self.at}, but {config.model} has {stages} stages.")
+                shared = f" before its {config.network['name']}" if replaced else ""
+                raise UserError(f"mixing.at={self.at}, but {config.model} has {stages} stages{shared}.")
 
 
 @register("remix")
 class Remix(Mixup):
+    """Remix (Chou et al. 2020): mixup in which a much rarer class takes the whole label."""
+
     kappa: Annotated[float, Field(ge=1)] = 3.0
     tau: Share = 0.5
 
@@ -67,3 +123,78 @@ class Remix(Mixup):
         yields = (counts >= self.kappa * partner_counts) & (lam < self.tau)
         prevails = (self.kappa * counts <= partner_counts) & (1 - lam < self.tau)
         return np.select([yields, prevails], [0.0, 1.0], lam)
+
+
+@register("cutmix")
+class CutMix(Mixup):
+    """CutMix (Yun et al. 2019): a box of the partner is pasted in, and the labels count by area."""
+
+    probability: Share = 1.0  # that a batch is mixed
+
+    def choose(self, random: np.random.Generator, position: Position, side: int) -> tuple[float, ...]:
+        """λ, then the box's top, left, bottom and right as shares of the side, which suit a teacher of any size."""
+        is_mixed = random.random() < self.probability and self.is_active(position)
+        half = int(side * math.sqrt(1 - self.draw(random))) // 2 if is_mixed else 0
+        centre = random.integers(side, size=2)
+        top, left, bottom, right = np.clip([*centre - half, *centre + half], 0, side) / side
+        return 1 - (bottom - top) * (right - left), top, left, bottom, right
+
+    def is_active(self, position: Position) -> bool:
+        return True
+
+    def mix(self, values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
+        side = values.shape[-1]
+        centres = (torch.arange(side, device=values.device) + 0.5) / side
+        rows, columns = ((choices[:, 1:3, None] < centres) & (centres < choices[:, 3:5, None])).unbind(1)
+        return torch.where(rows[:, None, :, None] & columns[:, None, None, :], partners, values)
+
+
+@register("cmo")
+class MinorityOversampling(CutMix):
+    """CMO (Park et al. 2022): CutMix whose boxes come from a class-balanced batch."""
+
+    follows_progress = True
+    probability: Share = 0.5
+    partners: Literal["class-balanced", "square-root", "reversed"] = "class-balanced"
+    # Shares of the schedule without mixing, rounded to whole epochs: of 200, four and three.
+    skip_first: Share = 0.02
+    skip_last: Share = 0.015
+
+    @property
+    def partner_sampler(self) -> Sampler:
+        return build_part(Sampler, {"name": self.partners}, "mixing.partners")
+
+    def is_active(self, position: Position) -> bool:
+        return self.skip_first <= (position.epoch - 0.5) / position.epochs <= 1 - self.skip_last
+
+    def check(self, config: Config) -> None:
+        if self.skip_first + self.skip_last >= 1:
+            raise UserError("mixing.skip_first and skip_last are shares of the schedule, and leave none of it to mix.")
+
+
+@register("bbn")
+class CumulativeLearning(Mixing):
+    """BBN (Zhou et al. 2020): the weight moves from an image's branch to that of a partner drawn in reverse."""
+
+    pairs_images = True
+    balances = True
+    follows_progress = True
+
+    @property
+    def place(self) -> str:
+        return BRANCHES
+
+    @property
+    def partner_sampler(self) -> Sampler:
+        return Reversed(name="reversed")
+
+    def choose(self, random: np.random.Generator, position: Position, side: int) -> tuple[float, ...]:
+        return (1 - ((position.epoch - 1) / BBN_HORIZONS.get(position.epochs, position.epochs)) ** 2,)
+
+    def mix(self, values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
+        # Doubled, so that equal weights give the features that evaluation sees.
+        return torch.cat([2 * choices * values, 2 * (1 - choices) * partners], dim=1)
+
+    def check(self, config: Config) -> None:
+        if not isinstance(build_part(Structure, config.network, "network"), TwoBranches):
+            raise UserError("the bbn mixing needs network=two-branches.")

@@ -1,7 +1,7 @@
 """A stage's task, mixing, loss and distillation as one fraction over the global batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,10 +14,10 @@ from longtail.trainer.objective.distillation import Distillation
 from longtail.trainer.objective.losses import Batch, Loss, Sum
 from longtail.trainer.objective.mixing import Mixing
 from longtail.trainer.objective.tasks import Task
-from longtail.trainer.plan.plan import Position
-from longtail.trainer.plan.seeds import uniform_rows
+from longtail.trainer.plan.plan import Position, Step
+from longtail.trainer.plan.seeds import Purpose, uniform_rows
 
-# One row for each image: "labels"; with mixing "partners", "label_shares" and "image_shares".
+# One row for each image: "labels"; with mixing "partners", "label_shares" and the mixing's "choices".
 # "noise", which a loss may ask for, has this process's rows only.
 Targets = dict[str, Tensor]
 Model = Callable[[Tensor, Blend | None], Output]
@@ -35,22 +35,27 @@ class Objective:
     teacher: Model | None = None
     state: nn.Module | None = None  # what the loss built
     sum_over_processes: Sum = Tensor.detach
+    image_size: int = 0
 
     def __post_init__(self) -> None:
         self._host_counts = self.counts.cpu().numpy()
+        self.branches = 2 if self.mixing.partner_sampler else 1  # the rows of a view for each row of the targets
 
-    def targets(self, classes: np.ndarray, random: np.random.Generator, local: slice = ALL) -> Targets:
+    def targets(self, step: Step, local: slice = ALL) -> Targets:
         """The targets of a whole global batch."""
-        labels = self.task.labels(classes, random)
-        columns = {"labels": labels}
-        if self.mixing.pairs_images:
-            partners, lam = labels[np.arange(len(labels)) ^ 1], self.mixing.draw(random)
-            shares = self.mixing.label_shares(lam, self._host_counts[labels], self._host_counts[partners])
-            columns["partners"], columns["label_shares"] = partners, shares.astype(np.float32)
-            columns["image_shares"] = np.full(len(labels), lam, np.float32)
+        random = step.random(Purpose.TARGETS)
+        columns = self._labels(step, random)
         if self.loss.needs_noise:
-            columns["noise"] = uniform_rows(random, range(len(labels))[local], len(self.counts))
+            columns["noise"] = uniform_rows(random, range(len(columns["labels"]))[local], len(self.counts))
         return {name: to_device(column, self.counts.device) for name, column in columns.items()}
+
+    def trained_classes(self, step: Step) -> np.ndarray:
+        """A class for each image of the global batch. Partners of a second branch stand in by their labels' share."""
+        if step.branches == 1:
+            return step.labels
+        columns = self._labels(step, step.random(Purpose.TARGETS))
+        shares = columns["label_shares"]
+        return np.where((np.arange(len(shares)) + 0.5) / len(shares) < shares, columns["labels"], columns["partners"])
 
     def micro_batch(self, targets: Targets, local: slice, rows: slice) -> Targets:
         """The targets of `rows` of this process's slice."""
@@ -75,9 +80,10 @@ class Objective:
         batch = Batch(self.counts, views[0], targets.get("noise"), views, self.state, position, self.sum_over_processes)
 
         def of(labels: Tensor) -> Tensor:
-            own = self.loss.numerators(labels, batch)
             if self.distill is None or teacher is None:
-                return own
+                return self.loss.numerators(labels, batch)
+            seen = tuple(map(self.distill.for_labels, views))
+            own = self.loss.numerators(labels, replace(batch, output=seen[0], views=seen))
             return torch.cat(
                 [self.distill.label_weight * own, self.distill.numerators(labels, batch, teacher, self.loss)]
             )
@@ -87,16 +93,30 @@ class Objective:
     def forward(self, model: Model, views: Sequence[Tensor], targets: Targets, position: Position = START) -> Tensor:
         """The numerators of a micro-batch. Its views pass through the network together, so batch norm sees all."""
         views = [self.task.images(images, targets["labels"]) for images in views]
+        views = self.loss.prepare_views(views, targets.get("noise"))
 
         def blend(copies: int) -> Blend | None:
-            return (
-                Blend(self.mixing.place, targets["image_shares"].repeat(copies)) if self.mixing.pairs_images else None
-            )
+            if not self.mixing.pairs_images:
+                return None
+            return Blend(self.mixing.place, self.mixing.mix, targets["choices"].repeat(copies, 1), self.branches == 1)
 
         with torch.no_grad():
             teacher = self.teacher(views[0], blend(1)) if self.teacher else None
         output = model(torch.cat(views) if len(views) > 1 else views[0], blend(len(views)))
         return self.numerators(output, targets, teacher, position)
+
+    def _labels(self, step: Step, random: np.random.Generator) -> dict[str, np.ndarray]:
+        labels = self.task.labels(step.labels[:: step.branches], random)
+        if not self.mixing.pairs_images:
+            return {"labels": labels}
+        partners = step.labels[1::2] if step.branches == 2 else labels[np.arange(len(labels)) ^ 1]
+        choices, counts = self.mixing.choose(random, step.position, self.image_size), self._host_counts
+        return {
+            "labels": labels,
+            "partners": partners,
+            "label_shares": self.mixing.label_shares(choices[0], counts[labels], counts[partners]).astype(counts.dtype),
+            "choices": np.tile(np.array(choices, counts.dtype), (len(labels), 1)),
+        }
 
 
 def _summed(of: Callable[[Tensor], Tensor], targets: Targets) -> Tensor:

@@ -14,6 +14,8 @@ from longtail.trainer.settings.parts import register
 
 @register("focal")
 class Focal(WeightedLoss):
+    """The focal loss (Lin et al. 2017): easy images count less."""
+
     gamma: NonNegativeFloat = 2.0
     # With many classes the first steps diverge unless every sigmoid starts near 1/C. Unset: on above 100 classes.
     prior_bias: bool | None = None
@@ -33,10 +35,14 @@ class Focal(WeightedLoss):
 
 @register("cb-focal")
 class ClassBalancedFocal(Focal):
+    """The focal loss with the class-balanced weights of Cui et al. (2019)."""
+
     weights: Weighting = "cb"
     gamma: NonNegativeFloat = 1.0
 
 
 @register("cb-sigmoid")
 class ClassBalancedSigmoid(ClassBalancedFocal):
+    """The sigmoid cross-entropy with the class-balanced weights of Cui et al. (2019)."""
+
     gamma: NonNegativeFloat = 0.0

@@ -22,29 +22,48 @@ def is_label(logits: Tensor, labels: Tensor) -> Tensor:
     return labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
 
 
+def log_prior(counts: Tensor) -> Tensor:
+    return (counts / counts.sum()).log()
+
+
+def kl_divergence(target_logits: Tensor, logits: Tensor) -> Tensor:
+    """KL(softmax(target_logits) ‖ softmax(logits)) over the last dimension."""
+    return F.kl_div(logits.log_softmax(-1), target_logits.log_softmax(-1), reduction="none", log_target=True).sum(-1)
+
+
 @register("ce")
 class CrossEntropy(Loss):
+    """The softmax cross-entropy."""
+
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         return cross_entropy(logits, labels)
 
 
 @register("cs-ce")
 class CostSensitive(WeightedLoss, CrossEntropy):
+    """Cross-entropy weighted by the inverse of each class's size, as in Zhang et al. (2021)."""
+
     weights: Weighting = "cs"
 
 
 @register("sqrt-cs-ce")
 class SquareRootCostSensitive(CostSensitive):
+    """Cross-entropy weighted by the inverse square root of each class's size, as in Zhang et al. (2021)."""
+
     power: float = 0.5
 
 
 @register("cb-ce")
 class ClassBalanced(CostSensitive):
+    """Cross-entropy weighted by the inverse of each class's effective number of images (Cui et al. 2019)."""
+
     weights: Weighting = "cb"
 
 
 @register("ldam")
 class Ldam(WeightedLoss):
+    """LDAM (Cao et al. 2019): wider margins for rarer classes."""
+
     needs_head = "cosine"
     max_margin: NonNegativeFloat = 0.5
 
@@ -55,6 +74,8 @@ class Ldam(WeightedLoss):
 
 @register("cdt")
 class ClassDependentTemperatures(Loss):
+    """CDT (Ye et al. 2020): rarer classes' logits are divided by more."""
+
     balances = True
     gamma: NonNegativeFloat = 0.2
 
@@ -64,10 +85,12 @@ class ClassDependentTemperatures(Loss):
 
 @register("logit-adjustment", "balanced-softmax")
 class LogitAdjustment(Loss):
+    """Logit adjustment (Menon et al. 2021), or balanced softmax (Ren et al. 2020): the log prior joins the logits."""
+
     tau: float = 1.0
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
-        return cross_entropy(logits + self.tau * (batch.counts / batch.counts.sum()).log(), labels)
+        return cross_entropy(logits + self.tau * log_prior(batch.counts), labels)
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray:
         return counts.astype(float) ** -self.tau
@@ -75,6 +98,8 @@ class LogitAdjustment(Loss):
 
 @register("label-smoothing")
 class LabelSmoothing(Loss):
+    """Label smoothing (Szegedy et al. 2016): a share of the target is spread over all classes."""
+
     epsilon: Share = 0.1
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
@@ -83,6 +108,8 @@ class LabelSmoothing(Loss):
 
 @register("label-aware-smoothing")
 class LabelAwareSmoothing(Loss):
+    """Label-aware smoothing (Zhong et al. 2021): commoner classes are smoothed more."""
+
     eps_head: Share = 0.4
     eps_tail: Share = 0.1
     shape: Literal["concave", "linear", "convex"] = "concave"
@@ -98,6 +125,8 @@ class LabelAwareSmoothing(Loss):
 
 @register("seql")
 class SoftmaxEqualisation(Loss):
+    """SEQL (Tan et al. 2020): rare classes are left out of the softmax at random."""
+
     needs_noise = True
     balances = True
     drop_prob: Share = 0.9
@@ -113,6 +142,8 @@ class SoftmaxEqualisation(Loss):
 
 @register("influence-balanced")
 class InfluenceBalanced(Loss):
+    """The influence-balanced loss (Park et al. 2021): each image's loss over the size of its gradient in the head."""
+
     balances = True
     alpha: PositiveFloat = 1000.0
 

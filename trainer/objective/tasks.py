@@ -11,23 +11,41 @@ from longtail.trainer.settings.parts import Part, register
 
 @register("classes")
 class Task(Part):
-    """The base predicts the classes."""
+    """What a stage's network is asked about each image. The base predicts the classes.
+
+    For a pretext task, subclass it, set `predicts_classes = False` and write all three methods. The stage then trains
+    with cross-entropy and is not scored, and the next stage gets a new head.
+    """
 
     predicts_classes: ClassVar[bool] = True
 
     def counts(self, class_counts: np.ndarray) -> np.ndarray:
-        """How common each output is."""
+        """How common each of the network's outputs is, given the training images of each class."""
         return class_counts
 
     def labels(self, classes: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """The right output for each image of a global batch.
+
+        Args:
+            classes: Each image's class id.
+            random: The step's generator, which is the same in every process.
+        """
         return classes
 
     def images(self, images: Tensor, labels: Tensor) -> Tensor:
+        """What the network sees of a micro-batch, in the shape and type of `images`.
+
+        Args:
+            images: Augmented bytes on the device, as images × 3 × side × side.
+            labels: Their part of what `labels` returned.
+        """
         return images
 
 
 @register("rotation")
 class Rotation(Task):
+    """Rotation prediction (Gidaris et al. 2018): by how many quarters the image has been turned."""
+
     predicts_classes = False
 
     def counts(self, class_counts: np.ndarray) -> np.ndarray:

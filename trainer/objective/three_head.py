@@ -16,6 +16,8 @@ from longtail.trainer.settings.parts import register
 
 @register("three-head")
 class ThreeHeadLoss(Loss):
+    """The loss of ResLT (Cui et al. 2023) and of Gong (2024): each head's on its own classes, and their sum's."""
+
     needs_head = "three-head"
     balances = True
     cuts: tuple[PositiveInt, PositiveInt] | None = None

@@ -28,7 +28,10 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """One global batch. Whatever is random in it is drawn for all its positions, and then sliced."""
+    """One global batch. Whatever is random in it is drawn for all its positions, and then sliced.
+
+    With two `branches` it has twice `batch_size` rows: each image of the stage's sampler, and then its partner.
+    """
 
     rows: np.ndarray
     labels: np.ndarray
@@ -36,6 +39,7 @@ class Step:
     address: tuple[int, int, int]  # seed, stream and epoch of the lineage
     number: int  # within its epoch
     position: Position = Position()  # noqa: RUF009 (immutable)
+    branches: int = 1  # row i belongs to branch i mod this
 
     def random(self, purpose: Purpose, view: int = 0) -> np.random.Generator:
         """This step's generator for one purpose. Each view of the images has its own."""
@@ -45,6 +49,7 @@ class Step:
 @dataclass(kw_only=True)
 class Plan:
     sampler: Sampler
+    partner_sampler: Sampler | None = None
     pool: Pool
     batch_size: int
     seed: int
@@ -71,10 +76,15 @@ class Plan:
         order = self.sampler.draw(self.pool, position.progress, generator(*address, Purpose.ORDER))
         if len(order) != self.sampler.length(self.pool.counts):
             raise UserError(f"The {self.sampler.name} sampler drew {len(order)} rows, which is not its length().")
+        branches = [order]
+        if self.partner_sampler:
+            probabilities = self.partner_sampler.probabilities(self.pool.counts, position.progress)
+            branches.append(self.pool.draw(probabilities, len(order), generator(*address, Purpose.PARTNERS)))
+        by_image = np.stack(branches, axis=1)
         for number in range(first_step, self.steps_per_epoch):
-            rows = order[number * self.batch_size : (number + 1) * self.batch_size]
-            labels = self.pool.labels[rows]
-            yield Step(rows, labels, self.lr(epoch, number), address, number, position._replace(step=number))
+            rows = by_image[number * self.batch_size : (number + 1) * self.batch_size].ravel()
+            labels, lr = self.pool.labels[rows], self.lr(epoch, number)
+            yield Step(rows, labels, lr, address, number, position._replace(step=number), len(branches))
 
     def lr(self, epoch: int, number: int) -> float:
         middle = (number + 0.5) / self.steps_per_epoch

@@ -26,12 +26,27 @@ class Pool:
 
 
 class Sampler(Part):
-    """Give `weights` for independent draws by class, or also `length` and `draw` for anything else."""
+    """Which images an epoch holds, and in which order.
+
+    Subclass it, declare its settings as fields, and write `weights`: each draw then picks a class, and one of its
+    images. For anything else, also write `length` and `draw`. Every process draws the whole epoch, and takes its slices.
+
+    Class attributes:
+        draws_by_class: Whether it draws from the pool's classes, and so reaches generated images.
+    """
 
     draws_by_class: ClassVar[bool] = True
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
-        """Each class's chance, up to a factor. `progress` is the epoch (from 1) over the schedule's epochs."""
+        """Each class's probability of being drawn, up to a factor. `--prior` relies on those of the last epoch.
+
+        Args:
+            counts: The training images of each class.
+            progress: The epoch, counted from 1, over the schedule's epochs.
+
+        Returns:
+            One number for each class, none below zero.
+        """
         raise NotImplementedError
 
     def probabilities(self, counts: np.ndarray, progress: float) -> np.ndarray:
@@ -39,14 +54,27 @@ class Sampler(Part):
         return weights / weights.sum()
 
     def length(self, counts: np.ndarray) -> int:
+        """The images in an epoch. A last, partial batch is dropped."""
         return int(counts.sum())
 
     def draw(self, pool: Pool, progress: float, random: np.random.Generator) -> np.ndarray:
+        """One epoch's images.
+
+        Args:
+            pool: The `labels` of all rows, the `counts` of the classes, and the rows `by_class()`.
+            progress: As for `weights`.
+            random: The epoch's generator. Use no other, or processes and resumed runs will disagree.
+
+        Returns:
+            `length(pool.counts)` rows of the pool, in the order of training.
+        """
         return pool.draw(self.probabilities(pool.counts, progress), self.length(pool.counts), random)
 
 
 @register("instance")
 class Instance(Sampler):
+    """Each image once, shuffled."""
+
     draws_by_class = False
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
@@ -58,31 +86,39 @@ class Instance(Sampler):
 
 @register("class-balanced")
 class ClassBalanced(Sampler):
+    """Every class equally often (Kang et al. 2020)."""
+
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return np.ones(len(counts))
 
 
 @register("square-root")
 class SquareRoot(Sampler):
+    """Each class by the square root of its size (Kang et al. 2020)."""
+
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return np.sqrt(counts)
 
 
 @register("reversed")
 class Reversed(Sampler):
+    """Each class by the inverse of its size (Zhou et al. 2020)."""
+
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return 1 / counts
 
 
 @register("progressive")
 class Progressive(Sampler):
+    """From instance sampling to class-balanced sampling, over the schedule (Kang et al. 2020)."""
+
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return (1 - progress) * counts / counts.sum() + progress / len(counts)
 
 
 @register("bbn-sampling")
 class Bilateral(Sampler):
-    """BBN's two halves, interleaved: every slice holds both, and mixing pairs one of each."""
+    """BBN's two samplers (Zhou et al. 2020) for one network. They alternate, so mixing pairs one image of each."""
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return Instance().probabilities(counts, progress) + Reversed().probabilities(counts, progress)
@@ -96,6 +132,8 @@ class Bilateral(Sampler):
 
 @register("over-sampling")
 class OverSampling(ClassBalanced):
+    """Every class repeated to the size of the largest, as in Zhang et al. (2021)."""
+
     def per_class(self, counts: np.ndarray) -> int:
         return int(counts.max())
 
@@ -112,5 +150,7 @@ class OverSampling(ClassBalanced):
 
 @register("under-sampling")
 class UnderSampling(OverSampling):
+    """Every class cut to the size of the smallest, anew in each epoch, as in Zhang et al. (2021)."""
+
     def per_class(self, counts: np.ndarray) -> int:
         return int(counts.min())

@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     HEAD = 6
     GENERATION = 7
     LOSS = 8
+    PARTNERS = 9
 
 
 def generator(seed: int, stream: int, epoch: int, purpose: Purpose, position: int = 0) -> np.random.Generator:

@@ -7,8 +7,9 @@ import numpy as np
 from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import check_backbone
 from longtail.trainer.model.files import read_metadata
+from longtail.trainer.model.network import BRANCHES
 from longtail.trainer.model.structures import Structure
-from longtail.trainer.model.weights import check_weights
+from longtail.trainer.model.weights import PLAIN, check_weights, source_model
 from longtail.trainer.recipe.stages import ActionStage, Stage, TrainingStage
 from longtail.trainer.settings.parts import build_part
 from longtail.trainer.settings.schema import Config
@@ -21,13 +22,15 @@ def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classe
         raise UserError("groups.tail_up_to must be below groups.head_from.")
     check_backbone(config.model, config.norm)
     check_weights(config)
-    build_part(Structure, config.network, "network").check(config)
+    _check_network(config)
     if not stages[-1].task.predicts_classes:
         raise UserError(f"The last stage, '{stages[-1].name}', does not learn the classes. Add one that does.")
     for stage in stages:
         try:
             if stage.new_head:
                 stage.head.check(stage.parent.head if stage.parent and stage.parent.task == stage.task else None)
+            if stage.head.needs_network not in (None, config.network["name"]):
+                raise UserError(f"the {stage.head.name} head needs network={stage.head.needs_network}.")
             if isinstance(stage, ActionStage):
                 stage.action.check(config, stage.head, stage.new_head)
             elif isinstance(stage, TrainingStage):
@@ -39,7 +42,8 @@ def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classe
 
 def images_kept_together(stages: list[Stage]) -> int:
     """A micro-batch must be a multiple of this."""
-    return 2 if any(stage.mixing.pairs_images for stage in stages if isinstance(stage, TrainingStage)) else 1
+    mixings = [stage.mixing for stage in stages if isinstance(stage, TrainingStage)]
+    return 2 if any(mixing.pairs_images and mixing.partner_sampler is None for mixing in mixings) else 1
 
 
 def check_division(config: Config, stages: list[Stage], processes: int) -> None:
@@ -59,12 +63,41 @@ def warnings(stages: list[Stage], counts: np.ndarray) -> list[str]:
     found = []
     for stage in (stage for stage in stages if isinstance(stage, TrainingStage)):
         resamples = not np.allclose(stage.sampler.probabilities(counts, 1), counts / counts.sum())
-        if resamples and np.ptp(np.log(stage.loss.prior_shift(counts))) > 1e-9:
+        if (resamples or stage.mixing.balances) and np.ptp(np.log(stage.loss.prior_shift(counts))) > 1e-9:
+            first = f"{stage.sampler.name} sampler" if resamples else f"{stage.mixing.name} mixing"
             found.append(
-                f"Stage '{stage.name}' corrects for the imbalance twice, with the {stage.sampler.name} sampler "
+                f"Stage '{stage.name}' corrects for the imbalance twice, with the {first} "
                 f"and the {stage.loss.name} loss. That favours rare classes more than a balanced model would."
             )
     return found
+
+
+def _check_network(config: Config) -> None:
+    structure = build_part(Structure, config.network, "network")
+    structure.check(config)
+    source = source_model(config.start, config.pretrained)
+    if read_metadata(source).architecture.network == PLAIN if source else config.pretrained:
+        structure.check_pretrained()
+
+
+def _check_parts(config: Config, stage: TrainingStage) -> None:
+    """That the loss, the mixing and the distillation have what they need, and go together."""
+    loss, mixing = stage.loss, stage.mixing
+    for kind, part in (("loss", loss), ("distillation", stage.distill)):
+        if part and part.needs_head not in (None, stage.head.name):
+            raise UserError(f"the {part.name} {kind} needs head={part.needs_head}, not {stage.head.name}.")
+    if loss.needs_views not in (None, len(stage.views)):
+        raise UserError(
+            f"the {loss.name} loss takes {loss.needs_views} views of each image, not {len(stage.views)}: "
+            "one from `augment`, and the others from the stage's `views`."
+        )
+    if mixing.pairs_images and (loss.needs_views or 1) > 1:
+        raise UserError(f"the {loss.name} loss needs whole views of one image, so it takes no mixing.")
+    if mixing.place == BRANCHES and stage.distill:
+        raise UserError(f"the {mixing.name} mixing gives a teacher no image to judge. Leave distill out.")
+    if config.cuda_graphs and loss.follows_progress:
+        raise UserError("cuda_graphs=true replays one step, so it cannot follow the progress as this method does.")
+    mixing.check(config)
 
 
 def _check_training(config: Config, stage: TrainingStage, counts: np.ndarray) -> None:
@@ -73,12 +106,8 @@ def _check_training(config: Config, stage: TrainingStage, counts: np.ndarray) ->
             f"an epoch has {length} images, fewer than one batch of {config.batch_size}. "
             f"Set batch_size={1 << length.bit_length() - 1} or less."
         )
-    if stage.loss.needs_head not in (None, stage.head.name):
-        raise UserError(f"the {stage.loss.name} loss needs head={stage.loss.needs_head}, not {stage.head.name}.")
+    _check_parts(config, stage)
     stage.loss.check(counts)
-    stage.mixing.check(config)
-    if config.cuda_graphs and any(part.follows_progress for part in (stage.loss, stage.mixing)):
-        raise UserError("cuda_graphs=true replays one step, so it cannot follow the progress as this method does.")
     if stage.freeze == "all-but-adapters" and config.network["name"] == "plain":
         raise UserError("freeze=all-but-adapters needs a network that has adapters.")
     if stage.schedule.decay == "cosine" and stage.schedule.milestones:

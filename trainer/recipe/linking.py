@@ -126,7 +126,7 @@ def _choose_heads(config: Config, stages: list[Stage]) -> None:
         owner = stage
         while not owner.new_head and owner.parent:
             owner = owner.parent
-        needed = (stage.loss.needs_head if isinstance(stage, TrainingStage) else None) or for_network
+        needed = (stage.needs_head if isinstance(stage, TrainingStage) else None) or for_network
         if needed and owner.name not in chosen_by_user:
             owner.head = build_part(Head, {"name": needed}, "head")
     for stage in stages:

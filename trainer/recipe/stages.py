@@ -95,6 +95,10 @@ class TrainingStage(Stage):
         return self.cache_features
 
     @property
+    def needs_head(self) -> str | None:
+        return self.loss.needs_head or (self.distill.needs_head if self.distill else None)
+
+    @property
     def keeps_backbone(self) -> bool:
         thaws = any(group.trained for group in self.optimizer.groups)
         return self.freeze == "backbone" and not self.update_bn and not thaws
@@ -102,6 +106,7 @@ class TrainingStage(Stage):
     def plan(self, pool: Pool, config: Config) -> Plan:
         return Plan(
             sampler=self.sampler,
+            partner_sampler=self.mixing.partner_sampler,
             pool=pool,
             batch_size=config.batch_size,
             seed=config.seed,
@@ -118,10 +123,13 @@ class TrainingStage(Stage):
         if self.cache_features:
             return super().forward_passes(counts, batch_size)
         images = self.epochs * (self.sampler.length(counts) // batch_size) * batch_size
-        return images * (len(self.views) + bool(self.distill))
+        is_mixed_late = self.mixing.partner_sampler is not None and self.mixing.place != "input"
+        return images * (len(self.views) + bool(self.distill)) * (2 if is_mixed_late else 1)
 
     def prior(self, counts: np.ndarray) -> np.ndarray:
         drawn = self.sampler.probabilities(counts, (self.clock_start + self.epochs) / self.clock_length)
+        if self.mixing.balances:
+            drawn = np.full(len(counts), 1 / len(counts))
         prior = drawn * self.loss.prior_shift(counts)
         if self.distill and self.distill.balances:
             prior = drawn / counts

@@ -52,7 +52,7 @@ def test_every_recipe_resolves_on_every_preset_and_its_config_reruns(preset, tmp
 @pytest.mark.parametrize("table", built_in("table"))
 def test_every_row_of_a_shipped_table_resolves(table):
     study = plan_study([], table, [], 1, None)
-    assert study.missing
+    assert not study.missing
     assert all(load(row.recipe, *row.overrides).stages for row in study.variants)
 
 
@@ -66,6 +66,12 @@ def test_every_row_of_a_shipped_table_resolves(table):
         ("bag-of-tricks", "imagenet-lt", [160, 0, 40, 20], [0.2, 0.02, 2e-3, 2e-4, 2e-5]),
         ("influence-balanced", "cifar", [100, 100], [0.1, 1e-3, 1e-5, 1e-7]),
         ("drs", "inat2018", [60, 40], [0.2, 0.02, 2e-3]),
+        ("bbn", "inat2018", [180], [0.05, 5e-3, 5e-4]),
+        ("ride", "cifar", [160, 40], [0.1, 1e-3, 1e-5]),
+        ("ride", "imagenet-lt", [80, 20], [0.1, 0.01, 1e-3]),
+        ("proco", "cifar", [200], [0.3, 0.03, 3e-3]),
+        ("mdcs", "cifar", [400], [0.1, 0.01, 1e-3, 1e-4]),
+        ("mdcs", "inat2018", [400], [0.2, 0.02, 2e-3, 2e-4]),
         ("ce", "imagenet-lt-paper", [90], [0.2, 0.02, 2e-3, 2e-4]),
     ],
 )
@@ -100,7 +106,7 @@ def test_the_preset_follows_the_set_and_published_settings_follow_its_imbalance(
 
 
 def test_any_loss_or_sampler_can_be_the_second_stage():
-    for loss in registered(Loss):
+    for loss in (name for name, part in registered(Loss).items() if not part.needs_views and name != "ride"):
         first, second = load("drw", f"stages.reweight.loss={loss}").stages
         assert second.loss.name == loss
         assert first.head.name == (second.loss.needs_head or "linear")
@@ -113,8 +119,34 @@ def test_a_teacher_and_its_student_have_different_streams():
     assert student.epochs_before == rotation.epochs
 
 
-def test_correcting_twice_is_pointed_out():
-    recipe = load("balanced-softmax", "stages.train.sampler=class-balanced")
+@pytest.mark.parametrize(
+    ("name", "passes"),
+    [("ce", 1), ("cmo", 1), ("ride", 1), ("bbn", 2), ("mdcs", 2), ("proco", 3), ("dive", 3), ("ssd", 4.15)],
+)
+def test_forward_passes_count_views_branches_and_teachers(name, passes):
+    recipe = load(name, "epochs=20", "batch_size=32")
+    assert recipe.counts.sum() == 12_608 == 394 * 32
+    assert sum(stage.forward_passes(recipe.counts, 32) for stage in recipe.stages) == round(passes * 20 * 12_608)
+
+
+@pytest.mark.parametrize(
+    ("words", "power"),
+    [
+        *((name, 0) for name in ("bbn", "ssd", "proco", "mdcs", "cmo")),
+        ("cmo stages.train.loss=ce", 1),
+        ("mdcs stages.train.loss.lambdas=[0,1]", 0.5),
+        ("ssd stages.student.distill.teacher=teacher", 1),
+    ],
+)
+def test_the_prior_is_a_power_of_the_class_sizes(words, power):
+    recipe = load(*words.split())
+    expected = recipe.counts**power
+    assert recipe.stages[-1].prior(recipe.counts) == pytest.approx(expected / expected.sum())
+
+
+@pytest.mark.parametrize("words", ["balanced-softmax stages.0.sampler=class-balanced", "bbn stages.0.loss=cb-ce"])
+def test_correcting_twice_is_pointed_out(words):
+    recipe = load(*words.split())
     assert "twice" in warnings(recipe.stages, recipe.counts)[0]
 
 
@@ -148,6 +180,17 @@ def test_correcting_twice_is_pointed_out():
         ("three-head stages.0.loss.cuts=[5,5]", "0 < a < b"),
         ("graded-distillation stages.teacher.loss=ce", "a teacher trained with it"),
         ("manifold-mixup stages.0.mixing.at=stage4", "has 3 stages"),
+        ("manifold-mixup network=experts stages.0.mixing.at=stage2", "has 1 stages before its experts"),
+        ("ride network=plain", "needs network=experts"),
+        ("ride model=timm/test_vit", "needs a ResNet"),
+        ("ride model=timm/test_resnet pretrained=true", "Set network.width=1"),
+        ("bbn network=plain", "needs network=two-branches"),
+        ("dive network=two-branches stages.student.mixing=bbn", "Leave distill out"),
+        ("ce stages.0.loss=proco", "takes 3 views of each image, not 1"),
+        ("proco stages.0.mixing=mixup", "takes no mixing"),
+        ("mdcs cuda_graphs=true", "cannot follow the progress"),
+        ("ssd stages.student.head=linear", "needs head=hard-and-soft"),
+        ("cmo stages.0.mixing.skip_first=0.99", "leave none of it"),
         ("kd stages.student.distill.teacher=nowhere", "does not exist"),
     ],
 )

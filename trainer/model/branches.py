@@ -1,0 +1,128 @@
+"""ResNets whose last layers exist several times: BBN's two branches, and experts.
+
+The copies' feature maps are joined along the channels, so the result is still one backbone with one vector of features.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from longtail.common.errors import UserError
+from longtail.trainer.model.backbones import RESNETS, Backbone, inspect_backbone
+from longtail.trainer.model.cifar_resnet import WIDTHS, CifarResNet, NormLayer, residual_stage
+from longtail.trainer.model.structures import Structure
+from longtail.trainer.settings.parts import register
+from longtail.trainer.settings.schema import Config
+
+CHANNEL_MULTIPLE = 8  # group norm needs it, and it suits tensor cores
+
+
+class Fork(nn.Module):
+    """Several branches on one input. With `unit_features`, each branch's pooled features have length 1."""
+
+    def __init__(self, branches: Iterable[nn.Module], unit_features: bool = False) -> None:
+        super().__init__()
+        self.branches, self.unit_features = nn.ModuleList(branches), unit_features
+        self._chosen: int | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self._chosen is not None:
+            return self.branches[self._chosen](inputs)
+        maps = [branch(inputs) for branch in self.branches]
+        if self.unit_features:  # here and not in the head, which can then be exported as one matrix
+            maps = [own / own.mean((2, 3), keepdim=True).norm(dim=1, keepdim=True).clamp_min(1e-12) for own in maps]
+        return torch.cat(maps, dim=1)
+
+    @contextmanager
+    def only(self, branch: int) -> Iterator[None]:
+        """Within this block, images take one branch."""
+        self._chosen = branch
+        try:
+            yield
+        finally:
+            self._chosen = None
+
+
+def forks(backbone: Backbone) -> list[Fork]:
+    return [module for module in backbone.modules() if isinstance(module, Fork)]
+
+
+class ForkedResNet(Structure):
+    def check(self, config: Config) -> None:
+        is_built_in = config.model in RESNETS or config.model.startswith("cifar_resnet")
+        if not is_built_in and not inspect_backbone(config).pools_by_mean:
+            raise UserError(f"network={self.name} needs a ResNet or ResNeXt, and {config.model} is not one.")
+
+
+@register("two-branches")
+class TwoBranches(ForkedResNet):
+    """BBN's network (Zhou et al. 2020): the last residual block twice."""
+
+    def build(self, backbone: Backbone) -> Backbone:
+        stage = backbone.net.get_submodule(backbone.stage_names[-1])
+        stage[-1] = Fork([stage[-1], copy.deepcopy(stage[-1])])
+        backbone.width *= 2
+        return backbone
+
+
+@register("experts")
+class Experts(ForkedResNet):
+    """RIDE's network (Wang et al. 2021): the last two stages once for each expert, and narrower."""
+
+    needs_head = "experts"
+    replaced_stages = 2
+    count: Annotated[int, Field(ge=2, le=16)] = 3
+    width: Annotated[float, Field(ge=0.5, le=1)] = 0.75  # at 1, each expert starts from the backbone's own weights
+
+    def build(self, backbone: Backbone) -> Backbone:
+        net, (*shared, first, last) = backbone.net, backbone.stage_names
+        if self.width == 1:
+            stages = nn.Sequential(net.get_submodule(first), net.get_submodule(last))
+            experts = [copy.deepcopy(stages) for _ in range(self.count)]
+        else:
+            experts = [self._narrow_stages(net) for _ in range(self.count)]
+        net.set_submodule(first, Fork(experts, unit_features=True))
+        net.set_submodule(last, nn.Identity())
+        with torch.no_grad():
+            backbone.width = backbone.pool(backbone.eval()(torch.zeros(1, 3, 32, 32))).shape[1]
+        backbone.stage_names = shared
+        return backbone
+
+    def check_pretrained(self) -> None:
+        if self.width < 1:
+            raise UserError(
+                f"Experts at network.width={self.width} cannot take the trained weights of the last two stages. "
+                "Set network.width=1, or start from scratch."
+            )
+
+    def _narrowed(self, channels: int) -> int:
+        return CHANNEL_MULTIPLE * round(self.width * channels / CHANNEL_MULTIPLE)
+
+    def _narrow_stages(self, net: Any) -> nn.Sequential:
+        """The last two stages of `net` anew, with random weights."""
+        is_grouped = isinstance(net.bn1, nn.GroupNorm)
+        norm: NormLayer = partial(nn.GroupNorm, net.bn1.num_groups) if is_grouped else nn.BatchNorm2d
+        if isinstance(net, CifarResNet):
+            blocks, (middle, last) = len(net.layers[0]), map(self._narrowed, WIDTHS[1:])
+            return nn.Sequential(
+                residual_stage(WIDTHS[0], middle, blocks, 2, norm), residual_stage(middle, last, blocks, 2, norm)
+            )
+        import timm
+
+        stages = [net.layer1, net.layer2, net.layer3, net.layer4]
+        widths = [info["num_chs"] // net.layer1[0].expansion for info in net.feature_info[1:]]
+        narrow = timm.create_model(
+            net.pretrained_cfg["architecture"],
+            layers=[len(stage) for stage in stages],
+            channels=[*widths[:2], *map(self._narrowed, widths[2:])],
+            norm_layer=norm,
+            zero_init_last=False,
+            num_classes=0,
+        )
+        return nn.Sequential(narrow.get_submodule("layer3"), narrow.get_submodule("layer4"))

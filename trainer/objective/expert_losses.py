@@ -1,0 +1,63 @@
+"""The losses of a network of experts, each of which has its own logits in `output.heads`."""
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from longtail.trainer.objective.losses import Batch, Loss
+from longtail.trainer.objective.softmax_losses import Ldam, cross_entropy, kl_divergence
+from longtail.trainer.settings.base import Share
+from longtail.trainer.settings.parts import register
+
+
+@register("ride")
+class Ride(Ldam):
+    """RIDE (Wang et al. 2021): LDAM for each expert, less a reward for differing from the experts' mean."""
+
+    needs_head = "experts"
+    diversity: NonNegativeFloat = 0.2
+    rho: Share = 0.0  # how far each class's temperature follows its size
+
+    def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
+        experts, counts = batch.output.heads, batch.counts
+        margin_losses = torch.stack([self.per_sample(logits, labels, batch) for logits in experts]).sum(0)
+        temperatures = self.rho * counts / counts.mean() + 1 - self.rho
+        temperatures = temperatures / temperatures.max()
+        divergences = kl_divergence(experts.detach().mean(0) / temperatures, experts / temperatures).sum(0)
+        reward = self.diversity * temperatures.mean() ** 2 * divergences
+        return torch.stack([self.class_weights(counts)[labels] * margin_losses, -reward])
+
+    def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:
+        weights = self.class_weights(counts)[labels]
+        return torch.stack([weights, torch.ones_like(weights)])
+
+
+@register("mdcs")
+class Mdcs(Loss):
+    """MDCS (Zhao et al. 2023): each expert aims at its own prior, and distils a weak view into a strong one."""
+
+    needs_head = "experts"
+    needs_views = 2
+    follows_progress = True
+    # Each expert's logits gain a multiple of the log class sizes. The multiples are evenly spaced between these two.
+    lambdas: tuple[float, float] = (-0.5, 2.5)
+    consistency: NonNegativeFloat = 0.6
+    ramp: Share = 0.05  # of the schedule, over which `consistency` rises from zero: 20 epochs of 400
+
+    def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
+        counts = batch.counts
+        lambdas = torch.linspace(*self.lambdas, len(batch.output.heads), dtype=counts.dtype, device=counts.device)
+        weak, strong = (view.heads + lambdas[:, None, None] * counts.log() for view in batch.views)
+        supervised = torch.stack([cross_entropy(logits, labels) for logits in (*weak, *strong)]).sum(0) / 2
+
+        # Each expert's mean is over the images that it gets right, which the labels alone do not tell. So the share of
+        # those is taken over this micro-batch of all processes, and the engine's denominator stays the batch size.
+        is_right = (weak.argmax(2) == labels).to(counts.dtype)
+        sums = batch.sum_over_processes(torch.cat([is_right, torch.ones_like(is_right[:1])]).sum(1))
+        weights = is_right * (sums[-1] / sums[:-1].clamp_min(1))[:, None]
+        strength = self.consistency * (min(1, batch.position.progress / self.ramp) if self.ramp else 1)
+        return (supervised + strength * (weights * kl_divergence(weak.detach(), strong)).sum(0))[None]
+
+    def prior_shift(self, counts: np.ndarray) -> np.ndarray:
+        return counts.astype(float) ** (-sum(self.lambdas) / 2)

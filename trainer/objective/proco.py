@@ -1,0 +1,113 @@
+"""ProCo: contrast with infinitely many embeddings of each class, through a von Mises-Fisher distribution of them."""
+
+import math
+from typing import Annotated, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from longtail.trainer.model.backbones import Backbone
+from longtail.trainer.objective.losses import Batch, Loss, Sum
+from longtail.trainer.objective.softmax_losses import LogitAdjustment
+from longtail.trainer.plan.plan import Position
+from longtail.trainer.settings.parts import register
+
+MAX_CONCENTRATION = 1e5
+UNSEEN_LENGTH = 0.9  # of the mean of a class that has had no image yet
+MIN_DIMENSIONS = 32  # from here on, `log_bessel` is right to 1e-6
+
+
+def log_bessel(squared: Tensor, dimensions: int) -> Tensor:
+    """log(I_ν(k) / k^ν) for ν = dimensions/2 - 1, given k² in float64, by Debye's expansion."""
+    order = dimensions / 2 - 1
+    s = (order**2 + squared).sqrt()
+    q = (order / s) ** 2
+    u1 = (3 - 5 * q) / 24
+    u2 = (81 + q * (-462 + 385 * q)) / 1152
+    u3 = (30375 + q * (-369603 + q * (765765 - 425425 * q))) / 414720
+    return s - order * (order + s).log() - (2 * math.pi * s).log() / 2 + ((u1 + (u2 + u3 / s) / s) / s).log1p()
+
+
+class ClassDistributions(nn.Module):
+    """The projection into embeddings, and two tables with each class's sum of embeddings and, last, their count.
+
+    `fresh` covers this epoch so far, and `active` also the epoch before.
+    """
+
+    active: Tensor
+    fresh: Tensor
+    directions: Tensor
+
+    def __init__(self, projection: nn.Module, classes: int, dimensions: int) -> None:
+        super().__init__()
+        self.projection, self.dimensions = projection, dimensions
+        self.register_buffer("active", torch.zeros(classes, dimensions + 1))
+        self.register_buffer("fresh", torch.zeros(classes, dimensions + 1))
+        self.register_buffer("directions", torch.randn(classes, dimensions))  # for classes that have had no image yet
+
+    def start_epoch(self) -> None:
+        self.active.copy_(self.fresh)
+        self.fresh.zero_()
+
+    @torch.no_grad()
+    def add(self, embeddings: Tensor, labels: Tensor, sum_over_processes: Sum) -> None:
+        members = torch.arange(len(self.active), device=labels.device)[:, None] == labels
+        sums = sum_over_processes(members.to(embeddings.dtype) @ F.pad(embeddings, (0, 1), value=1.0))
+        self.active += sums
+        self.fresh += sums
+
+    def estimate(self) -> tuple[Tensor, Tensor]:
+        """Each class's mean direction, and its concentration κ in float64."""
+        sums, counts = self.active[:, :-1], self.active[:, -1:]
+        means = torch.where(counts > 0, sums / counts.clamp_min(1), UNSEEN_LENGTH * F.normalize(self.directions))
+        lengths = means.norm(dim=1).double().clamp_max(1)  # at 1, κ is infinite and so takes its cap
+        return F.normalize(means), (self.dimensions * lengths / (1 - lengths**2)).clamp_max(MAX_CONCENTRATION)
+
+    def logits(self, embeddings: Tensor, temperature: float) -> Tensor:
+        """Images × classes: the log of the expected exp(similarity / temperature) with an embedding of the class."""
+        directions, kappa = self.estimate()
+        # Both terms reach 1e5 and their difference is about 10, so float32 would be off by 0.01.
+        squared = kappa**2 + 2 * kappa * (embeddings @ directions.T).double() / temperature + temperature**-2
+        return (log_bessel(squared, self.dimensions) - log_bessel(kappa**2, self.dimensions)).to(embeddings.dtype)
+
+
+@register("proco")
+class ProCo(LogitAdjustment):
+    """ProCo (Du et al. 2024): logit adjustment on the first view, and on the contrastive logits of two more."""
+
+    needs_views = 3
+    hidden: PositiveInt = 2048
+    dimensions: Annotated[int, Field(ge=MIN_DIMENSIONS)] = 1024
+    temperature: PositiveFloat = 0.07
+    contrast_weight: NonNegativeFloat = 1.0
+    norm: Literal["batch", "layer"] | None = None  # in the projection; unset, batch norm only if the backbone has it
+
+    def for_backbone(self, backbone: Backbone) -> Loss:
+        return self.model_copy(update={"norm": self.norm or ("batch" if backbone.has_batch_norm else "layer")})
+
+    def build(self, counts: Tensor, width: int) -> ClassDistributions:
+        hidden = self.hidden
+        norm = nn.LayerNorm(hidden) if self.norm == "layer" else nn.BatchNorm1d(hidden, track_running_stats=False)
+        projection = nn.Sequential(nn.Linear(width, hidden), norm, nn.ReLU(), nn.Linear(hidden, self.dimensions))
+        return ClassDistributions(projection, len(counts), self.dimensions)
+
+    def before_step(self, state: ClassDistributions, position: Position) -> None:
+        if position.step == 0:
+            state.start_epoch()
+
+    def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
+        state: ClassDistributions = batch.state
+        # The first view is projected too, since the authors' batch norm sees it.
+        embeddings = F.normalize(state.projection(torch.cat([view.features for view in batch.views])))
+        terms = [self.per_sample(batch.output.logits, labels, batch)]
+        for view in embeddings.chunk(3)[1:]:
+            state.add(view, labels, batch.sum_over_processes)
+            terms.append(
+                self.contrast_weight / 2 * self.per_sample(state.logits(view, self.temperature), labels, batch)
+            )
+        return torch.stack(terms)
+
+    def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:
+        return super().denominators(labels, counts).expand(3, -1)
