@@ -1,0 +1,71 @@
+"""The methods with branches, experts, views or state, through whole runs."""
+
+import numpy as np
+import pytest
+import torch
+
+from longtail.trainer.compare.sharing import epoch_keys
+from longtail.trainer.model.files import load_model
+from longtail.trainer.result.export import plain_classifier
+from tests.group import FLOAT64, Fault, finish, run_group
+from tests.helpers import NO_BATCH_NORM, assert_same_weights, job, need_extra, results
+from tests.trainer.distributed.test_processes import EXACT, ROUNDING, ZERO
+from tests.trainer.recipe.test_config import load
+
+RECIPES = ["bbn", "ssd", "ride", "cmo", "mdcs", "proco"]
+BY_MICRO_BATCH = ["mdcs", "proco"]  # whose losses depend on which images share one
+SETTINGS = ("epochs=2", "batch_size=24", "image_size=8")
+
+
+def runs_of(data, folder, recipes, *overrides):
+    return [(job(recipe, data, *NO_BATCH_NORM, *SETTINGS, *overrides), folder / recipe) for recipe in recipes]
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_set, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    finish(runs_of(tiny_set, folder, RECIPES), 1, FLOAT64)
+    return folder
+
+
+def test_two_processes_give_the_weights_of_one_even_when_stopped(alone, tiny_set, tmp_path):
+    runs = runs_of(tiny_set, tmp_path, RECIPES[::-1])
+    # Within ProCo's second epoch, where its two tables differ.
+    assert "Saved train at step 3" in run_group(runs, 2, Fault("term", "train", count=3), FLOAT64).log
+    finish(runs, 2, FLOAT64)
+    for recipe in RECIPES:
+        assert_same_weights(alone / recipe, tmp_path / recipe, EXACT)
+
+
+def test_accumulation_gives_the_same_weights_but_for_two_methods(alone, tiny_set, tmp_path):
+    finish(runs_of(tiny_set, tmp_path, RECIPES, "accumulate=2"), 1, FLOAT64)
+    for recipe in RECIPES:
+        assert_same_weights(alone / recipe, tmp_path / recipe, 0.01 if recipe in BY_MICRO_BATCH else EXACT)
+    for recipe in BY_MICRO_BATCH:
+        with pytest.raises(AssertionError, match="not close"):
+            assert_same_weights(alone / recipe, tmp_path / recipe, EXACT)
+
+
+def test_zero_matches_ddp_with_batch_norm_and_resumes(tiny_set, tmp_path):
+    need_extra("deepspeed")
+    recipes = ["proco", "bbn", "mdcs", "ssd"]
+    finish(runs_of(tiny_set, tmp_path / "ddp", recipes, "norm=batch"), 2)
+    runs = runs_of(tiny_set, tmp_path / "zero", recipes, "norm=batch")
+    assert "Saved train at step 3" in run_group(runs, 2, Fault("term", "train", count=3), ZERO[2]).log
+    finish(runs, 2, ZERO[2])
+    for recipe in recipes:
+        assert results(tmp_path / "zero" / recipe)["backend"] == "deepspeed-zero2"
+        assert_same_weights(tmp_path / "ddp" / recipe, tmp_path / "zero" / recipe, ROUNDING)
+
+
+@pytest.mark.parametrize("recipe", ["bbn", "ssd", "mdcs"])
+def test_the_exported_linear_head_gives_the_same_logits(alone, recipe):
+    network, metadata = load_model(alone / recipe)
+    images = torch.from_numpy(np.random.default_rng(0).integers(256, size=(3, 3, 8, 8), dtype=np.uint8))
+    torch.testing.assert_close(plain_classifier(network, metadata, None)[0](images).logits, network(images).logits)
+
+
+@pytest.mark.parametrize(("recipe", "shares"), [("proco", True), ("bbn", False), ("mdcs", False), ("cmo", False)])
+def test_a_method_that_follows_the_progress_shares_no_epoch_with_a_longer_run(recipe, shares):
+    first, second = (epoch_keys(load(recipe, f"schedule.length={length}"), "")["train"] for length in (50, 60))
+    assert (first[0] == second[0]) == shares
