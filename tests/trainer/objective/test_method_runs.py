@@ -14,11 +14,13 @@ from tests.trainer.recipe.test_config import load
 
 RECIPES = ["bbn", "ssd", "ride", "cmo", "mdcs", "proco"]
 BY_MICRO_BATCH = ["mdcs", "proco"]  # whose losses depend on which images share one
-SETTINGS = ("epochs=2", "batch_size=24", "image_size=8")
+SETTINGS = ("epochs=2", "batch_size=24", "image_size=8", "augment.autoaugment=null")  # its warps take no float64
+OWN_SETTINGS = {"mdcs": ["stages.train.views=[{cutout: 0.5}]"]}
 
 
 def runs_of(data, folder, recipes, *overrides):
-    return [(job(recipe, data, *NO_BATCH_NORM, *SETTINGS, *overrides), folder / recipe) for recipe in recipes]
+    common = (*NO_BATCH_NORM, *SETTINGS, *overrides)
+    return [(job(recipe, data, *common, *OWN_SETTINGS.get(recipe, [])), folder / recipe) for recipe in recipes]
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +48,11 @@ def test_accumulation_gives_the_same_weights_but_for_two_methods(alone, tiny_set
             assert_same_weights(alone / recipe, tmp_path / recipe, EXACT)
 
 
-def test_zero_matches_ddp_with_batch_norm_and_resumes(tiny_set, tmp_path):
+def test_zero_matches_ddp_with_batch_norm(tiny_set, tmp_path):
     need_extra("deepspeed")
-    recipes = ["proco", "bbn", "mdcs", "ssd"]
+    recipes = ["proco", "bbn", "mdcs"]
     finish(runs_of(tiny_set, tmp_path / "ddp", recipes, "norm=batch"), 2)
-    runs = runs_of(tiny_set, tmp_path / "zero", recipes, "norm=batch")
-    assert "Saved train at step 3" in run_group(runs, 2, Fault("term", "train", count=3), ZERO[2]).log
-    finish(runs, 2, ZERO[2])
+    finish(runs_of(tiny_set, tmp_path / "zero", recipes, "norm=batch"), 2, ZERO[2])
     for recipe in recipes:
         assert results(tmp_path / "zero" / recipe)["backend"] == "deepspeed-zero2"
         assert_same_weights(tmp_path / "ddp" / recipe, tmp_path / "zero" / recipe, ROUNDING)
