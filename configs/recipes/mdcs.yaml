@@ -9,7 +9,7 @@ presets:
   cifar:
     epochs: 400
     batch_size: 64
-    schedule: {milestones: [200, 320, 380], factor: 0.1, warmup: 20}
+    schedule: {milestones: [200, 320, 380], factor: 0.1, warmup: 20, warmup_from: 0}
     optimizer: {weight_decay: 5.0e-4}
     augment: {rotation: 15}
     stages.train.views:
@@ -23,6 +23,6 @@ presets:
     optimizer: {weight_decay: 5.0e-4}
   inat2018:
     epochs: 400
-    schedule: {milestones: [200, 300, 380], warmup: 5}
+    schedule: {milestones: [200, 300, 380], warmup: 5, warmup_from: 0}
     optimizer: {weight_decay: 2.0e-4}
   places-lt: {network.width: 1}  # narrower experts could not take its pretrained weights

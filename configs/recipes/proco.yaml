@@ -24,7 +24,7 @@ presets:
   cifar:
     batch_size: 256
     lr: 0.3
-    schedule: {factor: 0.1}
+    schedule: {factor: 0.1, warmup_from: 0}
     augment: {autoaugment: cifar, cutout: 0.5, cutout_fill: black}
   imagenet-lt, inat2018:
     model: resnet50

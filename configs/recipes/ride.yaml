@@ -5,6 +5,7 @@ stages:
   - {name: reweight, epochs: 20%, continues: true, loss: {name: ride, weights: cb, rho: 0.02}}
 presets:
   cifar:
+    schedule: {warmup_from: 0}
     optimizer: {weight_decay: 5.0e-4}
     augment: {rotation: 15}
     stages.plain.loss: {diversity: 0.45}
@@ -12,7 +13,7 @@ presets:
   imagenet-lt, inat2018:
     model: resnet50
     epochs: 100
-    schedule: {milestones: [60, 80], warmup: 5}
+    schedule: {milestones: [60, 80], warmup: 5, warmup_from: 0}
     optimizer: {weight_decay: 2.0e-4}
   imagenet-lt: {batch_size: 256, lr: 0.1}
   inat2018: {stages.reweight.loss.rho: 0.015}

@@ -109,7 +109,7 @@ class Experts(ForkedResNet):
         is_grouped = isinstance(net.bn1, nn.GroupNorm)
         norm: NormLayer = partial(nn.GroupNorm, net.bn1.num_groups) if is_grouped else nn.BatchNorm2d
         if isinstance(net, CifarResNet):
-            blocks, (middle, last) = len(net.layers[0]), map(self._narrowed, WIDTHS[1:])
+            blocks, (middle, last) = net.blocks_per_stage, map(self._narrowed, WIDTHS[1:])
             return nn.Sequential(
                 residual_stage(WIDTHS[0], middle, blocks, 2, norm), residual_stage(middle, last, blocks, 2, norm)
             )

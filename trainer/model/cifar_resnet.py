@@ -39,9 +39,9 @@ class CifarResNet(nn.Module):
     def __init__(self, depth: int, norm: NormLayer) -> None:
         super().__init__()
         self.conv1, self.bn1 = _convolution(3, WIDTHS[0]), norm(WIDTHS[0])
-        self.layers = nn.Sequential()
+        self.layers, self.blocks_per_stage = nn.Sequential(), (depth - 2) // 6
         for inputs, width in zip((WIDTHS[0], *WIDTHS), WIDTHS, strict=False):
-            self.layers.append(residual_stage(inputs, width, (depth - 2) // 6, width // inputs, norm))
+            self.layers.append(residual_stage(inputs, width, self.blocks_per_stage, width // inputs, norm))
         self.feature_info = [{"module": f"layers.{i}"} for i in range(len(WIDTHS))]
 
     def forward_features(self, x: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class Sampler(Part):
     """Which images an epoch holds, and in which order.
 
     Subclass it, declare its settings as fields, and write `weights`: each draw then picks a class, and one of its
-    images. For anything else, also write `length` and `draw`. Every process draws the whole epoch, and takes its slices.
+    images. For anything else, also write `length` and `draw`. Every process draws the whole epoch.
 
     Class attributes:
         draws_by_class: Whether it draws from the pool's classes, and so reaches generated images.

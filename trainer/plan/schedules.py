@@ -12,5 +12,6 @@ def lr_factor(schedule: Schedule, epochs_done: int, part_of_epoch: float, total_
         warm = min(1, time / schedule.warmup) if schedule.warmup else 1
         return warm * (1 + math.cos(math.pi * time / total_epochs)) / 2
     epoch = epochs_done + 1
-    warm = 1 / 3 + 2 / 3 * epoch / schedule.warmup if epoch < schedule.warmup else 1
+    start = schedule.warmup_from
+    warm = start + (1 - start) * epoch / schedule.warmup if epoch < schedule.warmup else 1
     return warm * schedule.factor ** sum(epoch > milestone for milestone in schedule.milestones)

@@ -119,6 +119,10 @@ def test_a_teacher_and_its_student_have_different_streams():
     assert student.epochs_before == rotation.epochs
 
 
+def test_the_newer_methods_warm_up_from_zero():
+    assert rates(load("proco"))[:6] == pytest.approx([0.06, 0.12, 0.18, 0.24, 0.3, 0.3])
+
+
 @pytest.mark.parametrize(
     ("name", "passes"),
     [("ce", 1), ("cmo", 1), ("ride", 1), ("bbn", 2), ("mdcs", 2), ("proco", 3), ("dive", 3), ("ssd", 4.15)],
