@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.warm_start import take_over_head
-from longtail.trainer.model.files import load_model, read_metadata
+from longtail.trainer.model.files import load_model
 from longtail.trainer.model.network import Architecture, Network
 from longtail.trainer.model.structures import Structure
 from longtail.trainer.model.weights import initial_backbone
@@ -43,12 +42,6 @@ def starting_network(session: Session, stage: Stage) -> Network:
     if source := _head_source(session, stage):
         take_over_head(session, network, source)
     return network
-
-
-def kept_labels(session: Session, stage: Stage) -> np.ndarray:
-    """A mask of the classes whose rows of the stage's head came from `start`."""
-    source = _head_source(session, stage)
-    return np.isin(session.data.class_names, read_metadata(source).trained_classes if source else [])
 
 
 def teacher_network(session: Session, stage: TrainingStage) -> Network | None:
