@@ -6,53 +6,78 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from longtail.common.errors import UserError
-from longtail.common.terminal import say, show, show_json, show_table
-from longtail.launch.commands.options import AsJson, Run
+from longtail.common.terminal import say, show_json, show_table
+from longtail.launch.commands.options import AsJson, Cache, Code, Data, Run
 
 Prior = Annotated[
-    Literal["balanced", "train"] | None,
-    Option(help="Assume all classes equally common, or as common as in training. Default: as the model was trained."),
+    str | None,
+    Option(
+        metavar="balanced|train|FILE",
+        help="Assume all classes equally common, as common as in training, or as a table of class names and counts "
+        "says. Default: as the model was trained.",
+    ),
 ]
 
 
 def predict(
     run: Run,
-    paths: Annotated[list[Path], Argument(help="Images, and folders of them.")],
+    paths: Annotated[list[Path] | None, Argument(help="Images, and folders of them.")] = None,
+    listing: Annotated[
+        Path | None, Option("--list", metavar="FILE", help="A file with a path on each line; - for standard input.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Write CSV here. The same command continues it.")
+    ] = None,
     top_k: Annotated[int, Option(min=1, help="Classes to give for each image.")] = 1,
     prior: Prior = None,
     as_json: AsJson = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV only.")] = False,
+    code: Code = None,
 ) -> None:
-    """Name the class of each image."""
-    from longtail.trainer.report.tables import to_csv
-    from longtail.trainer.result.predictor import Predictor
-
+    """Name the class of each image, and say whether it is unlike the training images."""
     if as_json and as_csv:
         raise UserError("Give --json or --csv, not both.")
-    predictor = Predictor(run, prior)
-    predictions, rejected = predictor.predict_all(paths, top_k)
-    if as_json:
-        show_json([prediction._asdict() for prediction in predictions])
-    elif as_csv:
-        print(to_csv(["path", "label", "probability", "prior"], predictions), end="")
-    else:
-        show_table(["path", "label", "probability"], [(*row[:2], f"{row.probability:.3f}") for row in predictions], 2)
-        show(f"Prior: {predictor.prior}")
-    if rejected:
-        listing = "\n".join(f"  {reject.source}: {reject.reason}" for reject in rejected)
-        raise UserError(f"{len(rejected):,} of the images could not be read:\n{listing}")
+    if out and (as_json or out.suffix.lower() != ".csv"):
+        raise UserError("--out writes CSV, to a file whose name ends in .csv. For JSON, use --json > FILE.")
+    if not paths and not listing:
+        raise UserError("Give images or folders of them, or --list FILE.")
+    from longtail.trainer.result.predict_files import predict_files
+    from longtail.trainer.result.predictor import Predictor
+
+    predictor = Predictor(run, prior, code=code or ())
+    predict_files(predictor, paths or (), listing, top_k, out or ("json" if as_json else "csv" if as_csv else "table"))
 
 
 def export(
     run: Run,
-    file_format: Annotated[Literal["onnx", "safetensors"], Option("--format")],
+    file_format: Annotated[Literal["onnx", "safetensors", "pt2"], Option("--format")],
     out: Annotated[Path, Option(help="The file to write.")],
     prior: Prior = None,
+    code: Code = None,
 ) -> None:
     """Write the model as one plain classifier, with its class names and preprocessing."""
-    from longtail.trainer.result.export import export_run
+    from longtail import models
 
-    say(f"Wrote {out}. Prior: {export_run(run, file_format, out, prior)}")
+    say(f"Wrote {out}. Prior: {models.export(run, format=file_format, out=out, prior=prior, code=code or ())}")
 
 
-COMMANDS = {"predict": predict, "export": export}
+def audit(
+    run: Run,
+    data: Data,
+    top: Annotated[int | None, Option(min=1, help="List this many. Default: those likelier wrong than right.")] = None,
+    out: Annotated[Path | None, Option(help="A new HTML file for the thumbnails. Default: RUN/audit.html.")] = None,
+    cache: Cache = None,
+    as_json: AsJson = False,
+    code: Code = None,
+) -> None:
+    """List the training labels that are probably wrong, each with a suggested class."""
+    from longtail import models
+
+    found = models.audit(run, data, top=top, out=out, cache=cache, code=code or ())
+    if as_json:
+        show_json([item._asdict() for item in found])
+    elif found:
+        show_table(["source", "label", "suggested", "doubt"], [(*item[:3], f"{item.doubt:.2f}") for item in found], 3)
+
+
+COMMANDS = {"predict": predict, "audit": audit, "export": export}

@@ -79,9 +79,8 @@ class FeatureCache:
             if len(missing):
                 self._compute(network.eval(), loader, rows, missing, result, store)
         if group.is_main:
-            say(
-                f"Features of {len(rows):,} images: {len(missing):,} computed, {len(rows) - len(missing):,} from the cache."
-            )
+            cached = len(rows) - len(missing)
+            say(f"Features of {len(rows):,} images: {len(missing):,} computed, {cached:,} from the cache.")
         return result.joined()
 
     def _compute(

@@ -16,6 +16,7 @@ from longtail.trainer.settings.base import Settings, Strict
 
 VERSION = 2  # version 1 lacks only keys whose defaults say what it meant
 EXTRAS_PREFIX = "longtail/"
+TRAINED_HEAD_PREFIX = "trained_head/"  # among the extras
 MODEL = "model.safetensors"
 Tensors = dict[str, Tensor]
 
@@ -32,6 +33,8 @@ class ModelMetadata(Strict):
     train_counts: list[int]
     prior: list[float]  # the class distribution that its probabilities assume, by class id
     short_side: int  # what the training images were shrunk to when sharded
+    white_level: int | None = 0  # the set's, for images of more than 8 bits
+    trained_head: Settings | None = None  # a user's own head, if the stored one is its folded form
 
     @property
     def output_ids(self) -> np.ndarray:
@@ -49,9 +52,13 @@ class ModelMetadata(Strict):
 
 
 def write_tensors(path: Path, tensors: Tensors, description: Settings) -> None:
+    write_atomically(path, _file_bytes(tensors, description))
+
+
+def _file_bytes(tensors: Tensors, description: Settings) -> bytes:
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     header = {"version": VERSION, "checksum": tensors_checksum(copies, description), "description": description}
-    write_atomically(path, safetensors.torch.save(copies, {"longtail": json.dumps(header)}))
+    return safetensors.torch.save(copies, {"longtail": json.dumps(header)})
 
 
 def read_tensors(path: Path) -> tuple[Tensors, Settings]:
@@ -98,10 +105,21 @@ class StoredModel(NamedTuple):
     def network(self) -> Network:
         return restore_network(self.metadata.architecture, self.weights)
 
+    def trained_head(self) -> tuple[Settings, Tensors]:
+        """The head's settings and weights as they were trained, before any folding."""
+        own = self.metadata.trained_head
+        tensors, prefix = (self.extras, TRAINED_HEAD_PREFIX) if own else (self.weights, "head.")
+        weights = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+        return own or self.metadata.architecture.head, weights
+
+
+def model_bytes(network: Network, metadata: ModelMetadata, extras: Tensors | None = None) -> bytes:
+    tensors = network.state_dict() | {EXTRAS_PREFIX + name: value for name, value in (extras or {}).items()}
+    return _file_bytes(tensors, metadata.model_dump(mode="json"))
+
 
 def save_model(path: Path, network: Network, metadata: ModelMetadata, extras: Tensors | None = None) -> None:
-    tensors = network.state_dict() | {EXTRAS_PREFIX + name: value for name, value in (extras or {}).items()}
-    write_tensors(path, tensors, metadata.model_dump(mode="json"))
+    write_atomically(path, model_bytes(network, metadata, extras))
 
 
 def read_model(run: Path) -> StoredModel:

@@ -1,86 +1,131 @@
-"""A run's model as one plain classifier, in safetensors or ONNX."""
+"""A run's model as one plain classifier, in safetensors, ONNX or PyTorch's pt2."""
 
+import io
 import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from longtail.common.errors import UserError, require_extra
-from longtail.common.files import write_atomically
-from longtail.trainer.evaluation.priors import Prior, distribution, logit_shift, prior_name
-from longtail.trainer.model.files import ModelMetadata, load_model, save_model
-from longtail.trainer.model.heads import Linear, LinearClassifier
+from longtail.common.errors import UserError, require_extra, suggest
+from longtail.common.files import write_new
+from longtail.common.terminal import say
+from longtail.trainer.evaluation.familiarity import Familiarity
+from longtail.trainer.evaluation.priors import Prior, PriorChoice, choose_prior, distribution, logit_shift, prior_name
+from longtail.trainer.load.views import describe_preprocessing
+from longtail.trainer.model.files import TRAINED_HEAD_PREFIX, ModelMetadata, StoredModel, model_bytes, read_model
 from longtail.trainer.model.network import Network
+from longtail.trainer.result.folding import folded, with_linear_head
 
+Format = Literal["onnx", "safetensors", "pt2"]
 NEVER = -1e4  # the logit of a class without training images; still finite in half precision
+PT2_METADATA = "longtail.json"
+LARGEST_ONNX = 2**31 - 2**24  # bytes of weights that one protobuf message can hold
 
 
-def export_run(run: Path, file_format: str, out: Path, prior: Prior | None = None) -> str:
+def export_run(run: Path, file_format: Format, out: Path, choice: PriorChoice = None) -> str:
     """Returns the name of the prior that the file assumes."""
+    if file_format not in get_args(Format):
+        raise UserError(f"There is no format '{file_format}'. {suggest(file_format, get_args(Format))}")
     if out.exists():
         raise UserError(f"{out} exists already. Give a new file as --out.")
-    network, metadata = plain_classifier(*load_model(run), prior)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if file_format == "onnx":
-        write_atomically(out, _onnx(network, metadata))
+    stored = read_model(run)
+    metadata, prior = stored.metadata, choose_prior(choice, stored.metadata)
+    name = str(prior or prior_name(metadata))
+    if file_format == "safetensors":
+        content = _safetensors(stored, prior)
     else:
-        save_model(out, network, metadata)
-    return prior_name(metadata)
+        network, familiarity = stored.network(), Familiarity.stored_in(stored.extras)
+        module = _Exported(folded(network) or network, metadata, prior, familiarity).eval().requires_grad_(False)
+        size = metadata.architecture.image_size
+        preprocessing = describe_preprocessing(size, metadata.architecture.preprocessing)
+        about = {"classes": metadata.classes, "preprocessing": preprocessing, "prior": name}
+        with warnings.catch_warnings(action="ignore"):
+            content = (_onnx if file_format == "onnx" else _pt2)(module, torch.zeros(2, 3, size, size), about)
+        if familiarity is None:
+            say("This model cannot tell which images are unfamiliar, so the file gives logits only.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_new(out, content)
+    return name
 
 
 @torch.no_grad()
-def plain_classifier(network: Network, metadata: ModelMetadata, prior: Prior | None) -> tuple[Network, ModelMetadata]:
-    """Any head as one linear layer with the prior in its bias, and an output for every class id."""
-    weight, bias = network.head.folded()
-    ids, unit_features = torch.from_numpy(metadata.output_ids), network.head.unit_features
-    head = LinearClassifier(weight.shape[1], len(metadata.classes), unit_features)
-    head.weight.zero_()[ids] = weight
-    head.bias.fill_(NEVER)[ids] = bias + torch.from_numpy(logit_shift(metadata, prior))
-    settings = Linear(name="linear", unit_features=unit_features).model_dump()
-    architecture = metadata.architecture.model_copy(update={"head": settings, "outputs": len(metadata.classes)})
-    assumed = distribution(metadata, prior) if prior else np.array(metadata.prior)
-    metadata = metadata.model_copy(update={"architecture": architecture, "prior": assumed.tolist()})
-    return Network(architecture, network.backbone, head).eval(), metadata
+def _safetensors(stored: StoredModel, prior: Prior | None) -> bytes:
+    """With a linear head that has the prior in its bias, and an output for every class id."""
+    metadata, network = stored.metadata, folded(stored.network())
+    if network is None:
+        raise UserError("This model's head is not one linear layer, as this format needs. Use --format pt2 or onnx.")
+    own_weight, own_bias = network.head.folded()
+    ids, classes = torch.from_numpy(metadata.output_ids), len(metadata.classes)
+    weight, bias = torch.zeros(classes, own_weight.shape[1]), torch.full([classes], NEVER)
+    weight[ids], bias[ids] = own_weight, own_bias + torch.from_numpy(logit_shift(metadata, prior))
+    network = with_linear_head(network, weight, bias)
+    changes = {"architecture": network.architecture, "prior": distribution(metadata, prior).tolist()}
+    extras = {name: value for name, value in stored.extras.items() if not name.startswith(TRAINED_HEAD_PREFIX)}
+    return model_bytes(network, metadata.model_copy(update=changes | {"trained_head": None}), extras)
 
 
-class _FromNormalised(nn.Module):
-    def __init__(self, network: Network) -> None:
+class _FromNormalised(Network):
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return pixels
+
+
+class _Exported(nn.Module):
+    """From normalised images to a logit for every class id, under the prior, and whether each image is unfamiliar."""
+
+    columns: Tensor
+    shift: Tensor
+
+    def __init__(
+        self, network: Network, metadata: ModelMetadata, prior: Prior | None, familiarity: Familiarity | None
+    ) -> None:
         super().__init__()
-        self.network = network
+        self.network = _FromNormalised(network.architecture, network.backbone, network.head)
+        self.familiarity = familiarity
+        ids = torch.from_numpy(metadata.output_ids)
+        columns = torch.full([len(metadata.classes)], len(ids))  # the last one is NEVER
+        columns[ids] = torch.arange(len(ids))
+        self.register_buffer("columns", columns)
+        self.register_buffer("shift", torch.from_numpy(logit_shift(metadata, prior)))
 
-    def forward(self, images: Tensor) -> Tensor:
-        backbone = self.network.backbone
-        return self.network(backbone.pool(backbone(images))).logits
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        output = self.network(images)
+        logits = F.pad(output.logits + self.shift, (0, 1), value=NEVER).index_select(1, self.columns)
+        return {"logits": logits} | ({"unfamiliar": self.familiarity(output.features)} if self.familiarity else {})
 
 
-def _onnx(network: Network, metadata: ModelMetadata) -> bytes:
+def _onnx(module: _Exported, example: Tensor, about: dict[str, Any]) -> bytes:
     require_extra("onnxscript", "onnx")
-    size = metadata.architecture.image_size
+    if sum(tensor.nbytes for tensor in module.state_dict().values()) > LARGEST_ONNX:
+        raise UserError("One ONNX file holds at most 2 GiB, and this model is larger. Use --format pt2.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            _FromNormalised(network).eval(),
-            (torch.zeros(2, 3, size, size),),
-            input_names=["images"],
-            output_names=["logits"],
-            dynamic_shapes={"images": {0: "batch"}},
-            dynamo=True,
-            verbose=False,
-        )
+    program = torch.onnx.export(
+        module,
+        (example,),
+        input_names=["images"],
+        output_names=["logits", "unfamiliar"] if module.familiarity else ["logits"],
+        dynamic_shapes={"images": {0: "batch"}},
+        dynamo=True,
+        verbose=False,
+    )
     assert program is not None
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of the exporting machine
-    preprocessing = metadata.architecture.preprocessing.model_dump() | {"image_size": size}
-    preprocessing["resize_short_side"] = int(size / preprocessing["crop_fraction"])
-    for key, value in (
-        ("classes", metadata.classes),
-        ("preprocessing", preprocessing),
-        ("prior", prior_name(metadata)),
-    ):
+    for key, value in about.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     return model.SerializeToString()
+
+
+def _pt2(module: _Exported, example: Tensor, about: dict[str, Any]) -> bytes:
+    program = torch.export.export(module, (example,), dynamic_shapes={"images": {0: torch.export.Dim.DYNAMIC}})
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the paths of the exporting machine
+    file = io.BytesIO()
+    torch.export.save(program, file, extra_files={PT2_METADATA: json.dumps(about)})
+    return file.getvalue()

@@ -1,101 +1,203 @@
 """Using a trained model from Python."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.common.machine import usable_cores
-from longtail.common.terminal import progress
-from longtail.data_prep.images import BadImage, decode, read_image_file, regularise
+from longtail.data_prep.images import BadImage, decode, regularise
 from longtail.data_prep.manifest import Reject
-from longtail.data_prep.sources.folders import ImageWalk
-from longtail.trainer.evaluation.priors import PRIORS, Prior, logit_shift, prior_name
-from longtail.trainer.load.views import centre_view
-from longtail.trainer.model.files import load_model
+from longtail.trainer.evaluation.familiarity import Familiarity
+from longtail.trainer.evaluation.priors import PriorChoice, choose_prior, logit_shift, possible_classes, prior_name
+from longtail.trainer.load.views import evaluation_view
+from longtail.trainer.model.files import read_model
+from longtail.trainer.model.precision import exact_float32
+from longtail.trainer.model.user_backbone import allow_code
+from longtail.trainer.result.inputs import Images, Input, named_inputs
+from longtail.trainer.settings.user_code import Code
 
 BATCH_SIZE = 32
-Paths = Iterable[Path | str] | Path | str
+NOT_FINITE = "the model's output for it is not finite"
+_one_at_a_time = threading.Lock()  # `exact_float32` sets flags of the whole process
 
 
-class Prediction(NamedTuple):
+class _Row(NamedTuple):
     path: str
     label: str
     probability: float
     prior: str
 
 
+class Prediction(_Row):
+    """One class for one image. It unpacks as `path, label, probability, prior`.
+
+    Attributes:
+        path: The image's file. An image in memory is named by its position in the call, as `<image 0>`.
+        label: The class's name.
+        probability: From 0 to 1, under `prior`.
+        prior: `balanced`, `train`, `other`, or the name of the user's own.
+        unfamiliar: Whether the image is unlike the training images. None if the model cannot tell.
+    """
+
+    unfamiliar: bool | None
+
+    def __new__(cls, path: str, label: str, probability: float, prior: str, unfamiliar: bool | None = None) -> Self:
+        prediction = super().__new__(cls, path, label, probability, prior)
+        prediction.unfamiliar = unfamiliar
+        return prediction
+
+    def _asdict(self) -> dict[str, Any]:
+        return super()._asdict() | {"unfamiliar": self.unfamiliar}
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**(self._asdict() | changes))
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, unfamiliar={self.unfamiliar})"
+
+
 class Predictor:
-    """The model of a finished run, or an exported safetensors file."""
+    """A trained model, which sees each image as sharding and evaluation would. Any thread may use it.
 
-    def __init__(self, run: Path | str, prior: Prior | None = None, device: str | None = None) -> None:
-        if prior not in (None, *PRIORS):
-            raise UserError(f"The prior must be 'balanced' or 'train', not '{prior}'.")
+    Args:
+        run: A finished run or its folder, or a model in safetensors.
+        prior: The class distribution to assume: "balanced", "train", the path of a table of class names and counts or
+            shares, or a dictionary of them. By default the model's own.
+        device: Such as "cpu" or "cuda:1". By default a GPU if there is one.
+        code: The Python files, classes, functions or modules that define the model's backbone or head, if they are
+            your own. A file is run.
+
+    Attributes:
+        classes: The name of each column of `probabilities`.
+        prior: The name of the prior that holds.
+        tells_unfamiliar: Whether the model has what `Prediction.unfamiliar` needs.
+
+    Raises:
+        UserError: The model or the prior cannot be read, or the model needs code that was not given.
+    """
+
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        prior: PriorChoice = None,
+        device: str | None = None,
+        code: Iterable[Code] = (),
+    ) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, whatever a container's quota
+            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        network, self.metadata = load_model(Path(run))
-        self.network = network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.classes = self.metadata.output_classes
-        self.prior = prior or prior_name(self.metadata)
-        self._shift = torch.from_numpy(logit_shift(self.metadata, prior)).to(self.device)
+        stored = read_model(Path(run))
+        self.metadata, self.extras, self.classes = stored.metadata, stored.extras, stored.metadata.output_classes
+        chosen = choose_prior(prior, self.metadata)
+        self.prior = str(chosen or prior_name(self.metadata))
+        self.shift = torch.from_numpy(logit_shift(self.metadata, chosen)).to(self.device)
+        self.possible_classes = possible_classes(self.metadata, chosen)
+        allow_code(code)
+        self.network = stored.network().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        familiarity = Familiarity.stored_in(stored.extras)
+        self._familiarity = familiarity.to(self.device) if familiarity else None
+        self.tells_unfamiliar = familiarity is not None
 
-    def predict(self, paths: Paths, top_k: int = 1) -> list[Prediction]:
-        """The `top_k` likeliest classes of each image, in order. A folder stands for every image below it."""
-        predictions, rejected = self.predict_all(paths, top_k)
-        if rejected:
-            raise UserError(f"{rejected[0].source}: {rejected[0].reason}")
-        return predictions
+    def predict(self, paths: Images, top_k: int = 1) -> list[Prediction]:
+        """The likeliest classes of each image.
 
-    def predict_all(self, paths: Paths, top_k: int = 1) -> tuple[list[Prediction], list[Reject]]:
-        """As `predict`, but an unreadable image is returned, not raised."""
-        files = list(_image_files(paths))
-        top_k = min(top_k, int(np.count_nonzero(self.metadata.train_counts)))
-        predictions, rejected = [], []
-        with ThreadPoolExecutor(usable_cores()) as pool, progress("Predicting", len(files)) as advance:
-            for start in range(0, len(files), BATCH_SIZE):
-                batch = files[start : start + BATCH_SIZE]
-                views = list(pool.map(self._view_or_reject, batch))
-                rejected += [view for view in views if isinstance(view, Reject)]
-                sound = [(file, view) for file, view in zip(batch, views, strict=True) if not isinstance(view, Reject)]
-                if sound:
-                    best = self.probabilities(np.stack([view for _, view in sound])).topk(top_k)
-                    for (file, _), values, labels in zip(
-                        sound, best.values.tolist(), best.indices.tolist(), strict=True
-                    ):
-                        ranked = zip(labels, values, strict=True)
-                        predictions += [
-                            Prediction(str(file), self.classes[y], value, self.prior) for y, value in ranked
-                        ]
-                advance(len(batch))
-        return predictions, rejected
+        Args:
+            paths: An image, or any iterable of them. Each is a path, a file's bytes, a PIL image, or a uint8 array of
+                height × width × 3 in RGB order. A folder stands for every image below it.
+            top_k: How many classes to give for each image.
+
+        Returns:
+            `top_k` rows for each image, in the order of the images, the likeliest class first.
+
+        Raises:
+            UserError: An image cannot be read.
+        """
+        return [prediction for answer in self.stream(paths, top_k) for prediction in _accepted(answer)]
+
+    def stream(self, paths: Images, top_k: int = 1) -> Iterator[list[Prediction] | Reject]:
+        """As `predict`, for any number of images: it holds one batch at a time, and goes on after a bad image.
+
+        Yields:
+            For each image in turn, its `top_k` rows, or a `Reject` with its `source` and the `reason`.
+        """
+        return self.answers(named_inputs(paths), top_k)
+
+    def embed(self, images: Images) -> np.ndarray:
+        """The backbone's features, which the head classifies, as float32 of images × width.
+
+        Args:
+            images: As for `predict`.
+
+        Raises:
+            UserError: An image cannot be read.
+        """
+        rows = [np.empty((0, self.network.backbone.width), np.float32)]
+        for _, views in self._batches(named_inputs(images)):
+            rows.append(self._outputs(np.stack([_accepted(view) for view in views]))[1].cpu().numpy().copy())
+        return np.concatenate(rows[1:] or rows)
 
     def view(self, data: bytes) -> np.ndarray:
-        """An image file's bytes as the model sees them: exactly what sharding and then evaluation would give."""
-        pixels, architecture = decode(regularise(data, self.metadata.short_side).data), self.metadata.architecture
-        return centre_view(pixels, architecture.image_size, architecture.preprocessing)
+        """An image file's bytes as the model sees them: size × size × 3 bytes, or five of those with `five_crops`."""
+        metadata, architecture = self.metadata, self.metadata.architecture
+        pixels = decode(regularise(data, metadata.short_side, metadata.white_level).data)
+        return evaluation_view(pixels, architecture.image_size, architecture.preprocessing)
+
+    def probabilities(self, views: np.ndarray) -> Tensor:
+        """For each of a stack of `view`s, the probability of each of `classes`."""
+        return self._outputs(views)[0].softmax(1).cpu()
+
+    def answers(self, inputs: Iterable[Input], top_k: int) -> Iterator[list[Prediction] | Reject]:
+        """`stream` for inputs that have their names already."""
+        if top_k < 1:
+            raise UserError(f"top_k must be 1 or more, not {top_k}.")
+        for names, views in self._batches(inputs):
+            sound = [at for at, view in enumerate(views) if not isinstance(view, Reject)]
+            ranked = self._ranked([names[at] for at in sound], [views[at] for at in sound], top_k)
+            yield from (view if isinstance(view, Reject) else next(ranked) for view in views)
+
+    def _ranked(self, names: list[str], views: list[Any], top_k: int) -> Iterator[list[Prediction] | Reject]:
+        logits, features = self._outputs(np.stack(views))
+        flags = self._familiarity(features).tolist() if self._familiarity else [None] * len(names)
+        best = logits.topk(min(top_k, self.possible_classes)).indices  # tiny probabilities all round to zero
+        rows = best.tolist(), logits.softmax(1).gather(1, best).tolist(), logits.isfinite().all(1).tolist()
+        for name, flag, labels, values, is_finite in zip(names, flags, *rows, strict=True):
+            ranked = zip(labels, values, strict=True)
+            predictions = [Prediction(name, self.classes[label], value, self.prior, flag) for label, value in ranked]
+            yield predictions if is_finite else Reject(source=name, reason=NOT_FINITE)
 
     @torch.no_grad()
-    def probabilities(self, views: np.ndarray) -> torch.Tensor:
-        """For each of a stack of views, the probability of each of `classes`."""
-        logits = self.network(torch.from_numpy(views).to(self.device).permute(0, 3, 1, 2)).logits
-        return (logits + self._shift).softmax(1).cpu()
+    def _outputs(self, views: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The logits under the prior, averaged over any crops, and the central crop's features."""
+        crops = torch.from_numpy(views.reshape(-1, *views.shape[-3:])).to(self.device).permute(0, 3, 1, 2)
+        with _one_at_a_time, exact_float32(self.network):
+            output = self.network(crops)
+        logits, features = (values.unflatten(0, (len(views), -1)) for values in (output.logits, output.features))
+        return logits.mean(1) + self.shift, features[:, 0]
 
-    def _view_or_reject(self, file: Path) -> np.ndarray | Reject:
+    def _batches(self, inputs: Iterable[Input]) -> Iterator[tuple[list[str], list[np.ndarray | Reject]]]:
+        """The names and views of a batch at a time. Each view is begun as soon as its image arrives."""
+        remaining = iter(inputs)
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            while batch := [(i.name, pool.submit(self._view_or_reject, i)) for i in islice(remaining, BATCH_SIZE)]:
+                yield [name for name, _ in batch], [view.result() for _, view in batch]
+
+    def _view_or_reject(self, image: Input) -> np.ndarray | Reject:
         try:
-            return self.view(read_image_file(file))
+            return self.view(image.file_bytes())
         except BadImage as reason:
-            return Reject(source=str(file), reason=str(reason))
+            return Reject(source=image.name, reason=str(reason))
 
 
-def _image_files(paths: Paths) -> Iterator[Path]:
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        if not path.exists():
-            raise UserError(f"{path} does not exist.")
-        files = list(ImageWalk().images(path)) if path.is_dir() else [path]
-        if not files:
-            raise UserError(f"{path} holds no images.")
-        yield from files
+def _accepted(answer: Any) -> Any:
+    if isinstance(answer, Reject):
+        raise UserError(f"{answer.source}: {answer.reason}")
+    return answer

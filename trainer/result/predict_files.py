@@ -1,0 +1,75 @@
+"""`longtail predict`: any number of files through a model, with each row written as soon as it is known."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Literal
+
+from longtail.common.errors import UserError
+from longtail.common.terminal import progress, say
+from longtail.data_prep.manifest import Reject
+from longtail.trainer.model.checksums import tensors_checksum
+from longtail.trainer.result import prediction_rows as rows
+from longtail.trainer.result.file_queue import FileQueue, listed_files
+from longtail.trainer.result.inputs import image_files
+from longtail.trainer.result.predictor import Predictor
+
+NAMED_AT_THE_END = 100  # further bad images are named as they come
+
+
+def predict_files(
+    predictor: Predictor,
+    paths: Sequence[Path],
+    listing: Path | None,
+    top_k: int,
+    destination: Path | Literal["table", "csv", "json"],
+) -> None:
+    """Print the rows, or add those that a CSV file lacks. Images that get none end in a UserError that names them."""
+
+    def files() -> Iterator[Path]:
+        for path in paths:
+            yield from image_files(path)
+        yield from listed_files(listing) if listing else ()
+
+    if not predictor.tells_unfamiliar:
+        say("This model cannot tell which images are unfamiliar. One that is trained again can.")
+    is_file = isinstance(destination, Path)
+    with ExitStack() as stack:
+        queue = stack.enter_context(closing(FileQueue(files(), rows.csv_cell if is_file else None)))
+        total = len(queue)
+        if isinstance(destination, Path):
+            write = _continue(stack, destination, predictor, top_k, queue)
+        elif destination == "table":
+            write = stack.enter_context(rows.printed_table(queue.widest_name, predictor.classes, predictor.prior))
+        else:
+            write = stack.enter_context(rows.printed_csv() if destination == "csv" else rows.printed_json())
+        # Rows on a terminal show the progress themselves, and a bar would garble them.
+        advance = stack.enter_context(
+            progress("Predicting", total, total - len(queue), visible=is_file or not sys.stdout.isatty())
+        )
+        failures, last_words = 0, []
+        for answer in predictor.answers(queue, top_k):
+            if not isinstance(answer, Reject):
+                write(answer)
+            elif (failures := failures + 1) <= NAMED_AT_THE_END:
+                last_words.append(f"  {answer.source}: {answer.reason}")
+            else:
+                say(f"{answer.source}: {answer.reason}")
+            advance(1)
+    if is_file:
+        say(f"{destination} has the rows of {total - failures:,} of the {total:,} images. Prior: {predictor.prior}")
+    if failures:
+        others = [f"  and the {failures - len(last_words):,} named above."] if failures > len(last_words) else []
+        raise UserError("\n".join([f"{failures:,} of the images got no prediction:", *last_words, *others]))
+
+
+def _continue(stack: ExitStack, out: Path, predictor: Predictor, top_k: int, queue: FileQueue) -> rows.Write:
+    model = tensors_checksum(predictor.network.state_dict(), predictor.metadata.classes)
+    prior = tensors_checksum({"shift": predictor.shift}, predictor.prior)
+    top_k = min(top_k, predictor.possible_classes)
+    file, total = stack.enter_context(rows.continued_csv(out, model=model, prior=prior, top_k=top_k)), len(queue)
+    queue.mark_done(file.done())
+    if len(queue) < total:
+        say(f"{out} has {total - len(queue):,} of the {total:,} images already.")
+    return file.write
