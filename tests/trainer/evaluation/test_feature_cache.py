@@ -1,0 +1,113 @@
+import weakref
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longtail.common.errors import UserError
+from longtail.data_prep.cache import clear_cache
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.distributed.stopping import Stopped
+from longtail.trainer.evaluation.features import FeatureCache
+from longtail.trainer.evaluation.inference import infer
+from longtail.trainer.settings.images import Preprocessing
+from tests.stub_network import StubLoader, stub_network
+
+CONTENTS = st.lists(st.sampled_from([*range(1, 40), 2**63 + 5, 2**64 - 1]), min_size=1, max_size=70)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "longtail" / "features"
+
+
+def computed(network, contents, may_stop=lambda: None, **view):
+    """How many images a new run reads to get their features, which must be right."""
+    loader = StubLoader(np.array(contents, np.uint64))
+    vars(loader).update(view)
+    features = FeatureCache(ProcessGroup(), 32, may_stop).of(network, loader)
+    torch.testing.assert_close(features, network(loader.images(slice(None))).features)
+    return loader.read
+
+
+@given(CONTENTS, CONTENTS, CONTENTS)
+def test_only_new_images_are_computed_in_any_order_and_with_copies(first, second, third):
+    network, seen = stub_network(), set()
+    for contents in (first, second, third):
+        assert computed(network, contents) == sum(content not in seen for content in contents)
+        seen.update(contents)
+
+
+def test_other_weights_views_or_precision_are_computed_anew(folder):
+    network = stub_network()
+    assert [computed(network, [1, 2]) for _ in range(2)] == [2, 0]
+    assert computed(network, [1, 2], preprocessing=Preprocessing(fit="pad")) == 2
+    assert computed(network, [1, 2], size=3) == 2
+    network.autocast = torch.bfloat16
+    assert computed(network, [1, 2]) == 2
+    network.backbone.net.layer.bias.data[0] += 1
+    assert computed(network, [1, 2]) == 2
+    network.head.weight.data += 1
+    assert computed(network, [1, 2]) == 0
+
+
+def test_generated_images_and_a_users_own_backbone_are_never_taken_from_disk(folder):
+    network = stub_network()
+    assert [computed(network, [0, 0, 1]) for _ in range(2)] == [3, 2]
+    network.architecture = network.architecture.model_copy(update={"model": "own.py:make"})
+    assert [computed(network, [1]) for _ in range(2)] == [1, 1]
+
+
+def test_a_stopped_pass_keeps_what_it_had(folder):
+    network, third_time = stub_network(), Mock(side_effect=[None, None, Stopped])
+    with pytest.raises(Stopped):
+        computed(network, range(1, 101), third_time)
+    assert computed(network, range(1, 101)) == 100 - 64
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
+def test_a_damaged_file_is_replaced(folder, damage):
+    network = stub_network()
+    computed(network, [1, 2])
+    (file,) = folder.glob("*.safetensors")
+    file.write_bytes(damage(file.read_bytes()))
+    assert [computed(network, [1, 2]) for _ in range(2)] == [2, 0]
+    assert not file.exists()
+
+
+def test_the_least_recently_used_make_room(folder, monkeypatch):
+    monkeypatch.setenv("LONGTAIL_FEATURE_CACHE_GB", "0.0025")  # two files
+    network = stub_network()
+    assert [computed(network, [content]) for content in (1, 2, 1, 3, 1, 2)] == [1, 1, 0, 1, 0, 1]
+    monkeypatch.setenv("LONGTAIL_FEATURE_CACHE_GB", "0")
+    assert computed(network, [2]) == 1
+    monkeypatch.setenv("LONGTAIL_FEATURE_CACHE_GB", "8G")
+    with pytest.raises(UserError, match="number of gigabytes"):
+        computed(network, [2])
+
+
+def test_a_pass_holds_the_folder_and_does_without_one(folder, capsys):
+    kept = []
+    computed(stub_network(), [1], lambda: kept.extend(clear_cache()[1]))
+    assert kept == [folder]
+    assert clear_cache()[0] > 0
+    folder.write_text("in the way")
+    assert computed(stub_network(), [1]) == 1
+    assert "not kept for later runs" in capsys.readouterr().err
+
+
+def test_no_batch_of_tokens_outlives_the_next():
+    batches, alive = [], []
+
+    def first_token(images):
+        tokens = np.ones((len(images), 50, 4), np.float32)
+        batches.append(weakref.ref(tokens))
+        alive.append(sum(batch() is not None for batch in batches))
+        return torch.from_numpy(tokens)[:, 0]
+
+    assert infer(StubLoader(range(80)).centres, 80, first_token, 8, ProcessGroup()).shape == (80, 4)
+    assert max(alive) <= 2
