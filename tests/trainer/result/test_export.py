@@ -4,12 +4,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from scipy.special import softmax
 
 from longtail import models
 from longtail.common.errors import UserError
-from longtail.trainer.model.files import load_model, read_model
+from longtail.trainer.evaluation.familiarity import MEANS, THRESHOLD
+from longtail.trainer.model.files import load_model, read_model, save_model
 from longtail.trainer.result import export as exporting
 from longtail.trainer.result.predictor import Predictor
 from longtail.trainer.settings import user_code
@@ -52,6 +52,14 @@ def probabilities(predictor, files):
     return predictor.probabilities(np.stack([predictor.view(file.read_bytes()) for file in files])).numpy()
 
 
+def flag_some(run, files):
+    """Move the threshold into the widest gap between these images, where rounding cannot change a flag."""
+    stored, features = read_model(run), torch.from_numpy(Predictor(run).embed(files))
+    cosines = (torch.nn.functional.normalize(features) @ stored.extras[MEANS].T).amax(1).sort().values
+    threshold = cosines[cosines.diff().argmax() :][:2].mean()
+    save_model(run / "model.safetensors", stored.network(), stored.metadata, stored.extras | {THRESHOLD: threshold})
+
+
 @pytest.mark.parametrize(
     ("recipe", "model", "prior", "kind"),
     [
@@ -66,20 +74,20 @@ def test_the_manuals_snippets_give_what_predict_does(
     monkeypatch.chdir(tmp_path)
     run = train(recipe, photo_set, tmp_path / "my-run", f"model={model}", "image_size=32")
     assert results(run)["prior"] == prior
+    flag_some(run, photos)
     wanted = "train" if prior == "balanced" else "balanced"
     for each in ("safetensors", kind):
         cli("export", run, "--format", each, "--out", f"model.{each}", "--prior", wanted)
     assert b"site-packages" not in (tmp_path / f"model.{kind}").read_bytes()
-    Image.new("RGB", (50, 40), "magenta").save("blank.png")
-    files, predictor = [*photos, tmp_path / "blank.png"], Predictor(run, wanted)
-    expected, rows = probabilities(predictor, files), predictor.predict(files)
+    predictor = Predictor(run, wanted)
+    expected, rows = probabilities(predictor, photos), predictor.predict(photos)
     flags = [row.unfamiliar for row in rows]
     assert set(flags) == {True, False}
 
     exported = Predictor("model.safetensors")
     assert (exported.prior, exported.metadata.architecture.head["name"]) == (wanted, "linear")
-    np.testing.assert_allclose(probabilities(exported, files), expected, atol=1e-4)
-    assert [row.unfamiliar for row in exported.predict(files)] == flags
+    np.testing.assert_allclose(probabilities(exported, photos), expected, atol=1e-4)
+    assert [row.unfamiliar for row in exported.predict(photos)] == flags
 
     shutil.copy(photos[0], "photo.jpg")
     names = {}
@@ -87,7 +95,7 @@ def test_the_manuals_snippets_give_what_predict_does(
         exec(snippet(page, holding), names)
     assert capsys.readouterr().out == f"{rows[0].label} {flags[0]}\n"
     assert (names["about"]["classes"], names["about"]["prior"]) == (list(COUNTS), wanted)
-    images = np.concatenate([names["network_input"](file, names["about"]["preprocessing"]) for file in files])
+    images = np.concatenate([names["network_input"](file, names["about"]["preprocessing"]) for file in photos])
     if kind == "onnx":
         logits, unfamiliar = names["session"].run(["logits", "unfamiliar"], {"images": images})
     else:
