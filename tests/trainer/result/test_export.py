@@ -91,7 +91,11 @@ def test_the_manuals_snippets_give_what_predict_does(
 
     shutil.copy(photos[0], "photo.jpg")
     names = {}
-    for page, holding in ("images.md", "def fitted"), ("models.md", "def network_input"), ("models.md", f"model.{kind}"):
+    for page, holding in (
+        ("images.md", "def fitted"),
+        ("models.md", "def network_input"),
+        ("models.md", f"model.{kind}"),
+    ):
         exec(snippet(page, holding), names)
     assert capsys.readouterr().out == f"{rows[0].label} {flags[0]}\n"
     assert (names["about"]["classes"], names["about"]["prior"]) == (list(COUNTS), wanted)

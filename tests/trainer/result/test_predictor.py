@@ -40,7 +40,9 @@ def test_predict_agrees_with_evaluation_on_images_that_sharding_shrank(cli, tmp_
 
 def test_a_prior_shifts_probabilities_by_bayes_rule_and_is_named(cli, photo_run, photo_set):
     image = photo_set.parent / "source" / "test" / "fox" / "2000.jpg"
-    own, balanced = (predicted(cli, photo_run, image, "--top-k", "6", *option) for option in ((), ("--prior", "balanced")))
+    own, balanced = (
+        predicted(cli, photo_run, image, "--top-k", "6", *option) for option in ((), ("--prior", "balanced"))
+    )
     assert (own[0]["prior"], balanced[0]["prior"]) == ("train", "balanced")
     shifted = {row["label"]: row["probability"] / COUNTS[row["label"]] for row in own}
     expected = {label: value / sum(shifted.values()) for label, value in shifted.items()}
