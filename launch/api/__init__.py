@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from longtail.common.errors import UserError
+    from longtail.models import audit, export
     from longtail.runs import Run, compare, train
     from longtail.scores import evaluate
     from longtail.sets import shard
@@ -31,8 +32,10 @@ _HOMES = {
     "Run": "runs",
     "Sampler": "trainer.plan.samplers",
     "UserError": "common.errors",
+    "audit": "models",
     "compare": "runs",
     "evaluate": "scores",
+    "export": "models",
     "shard": "sets",
     "train": "runs",
 }
@@ -45,8 +48,10 @@ __all__ = [
     "Run",
     "Sampler",
     "UserError",
+    "audit",
     "compare",
     "evaluate",
+    "export",
     "shard",
     "train",
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 from longtail.common.errors import UserError
 from longtail.trainer.engine.session import Session
 from longtail.trainer.evaluation.class_means import class_means
-from longtail.trainer.model.files import load_model
+from longtail.trainer.model.files import read_model
 from longtail.trainer.model.heads import Classifier, CosineClassifier, LinearClassifier
 from longtail.trainer.model.network import Network
 
@@ -18,10 +18,11 @@ from longtail.trainer.model.network import Network
 @torch.no_grad()
 def take_over_head(session: Session, network: Network, source: Path) -> None:
     """Known classes, matched by name, keep their rows. A new one points at its mean features."""
-    stored, metadata = load_model(source)
+    stored = read_model(source)
+    metadata, (settings, weights) = stored.metadata, stored.trained_head()
     names, head = session.data.class_names, network.head
-    if metadata.output_classes == names and metadata.architecture.head == network.architecture.head:
-        head.load_state_dict(stored.head.state_dict())
+    if metadata.output_classes == names and settings == network.architecture.head:
+        head.load_state_dict(weights)
         session.log.say(f"Starting from {source}, with all its {len(names):,} classes.")
         return
     if not isinstance(head, LinearClassifier | CosineClassifier):
@@ -37,7 +38,7 @@ def take_over_head(session: Session, network: Network, source: Path) -> None:
         f"Starting from {source}: {len(rows):,} classes keep their weights, {len(names) - len(rows):,} are new."
     )
 
-    their_weight, their_bias = _rows_for(head, stored.head, session, network)
+    their_weight, their_bias = _rows_for(head, stored.network().head, session, network)
     weight, bias = torch.zeros(head.weight.shape), torch.zeros(len(names))
     weight[known], bias[known] = their_weight[rows], their_bias[rows]
     if not known.all():
