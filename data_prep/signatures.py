@@ -116,8 +116,8 @@ def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
     """Locality-sensitive hashing: sorted by any one of these keys, copies are likely to lie side by side.
 
-    A key is 24 bits of bucket above 14 bits of brightness. Only the nearest few rows are compared, so the time is that of
-    sorting, however alike the images are.
+    A key is 24 bits of bucket above 14 bits of brightness. Only the nearest few rows are compared, so the time is that
+    of sorting, however alike the images are.
     """
     random = np.random.RandomState(0)
     brightness = records["grey"].sum(1, dtype=np.uint64)

@@ -83,7 +83,7 @@ def _look_alikes(labels: np.ndarray, signatures: np.ndarray) -> Iterator[np.ndar
         keys = labels.astype(np.int64) % (1 << 14) << _KEY_BITS
         for start in range(0, len(keys), _ROWS_AT_ONCE):
             sides = np.packbits(thumbnails[start : start + _ROWS_AT_ONCE] @ planes.T > 0, axis=1)
-            keys[start : start + _ROWS_AT_ONCE] |= sides @ [1 << 16, 1 << 8, 1]
+            keys[start : start + _ROWS_AT_ONCE] |= sides @ np.array([1 << 16, 1 << 8, 1], np.int64)
         order = usable[sort_keys(keys[usable])[1]]
         for start in range(0, len(order), _ROWS_AT_ONCE):
             rows = order[start : start + _ROWS_AT_ONCE + _NEIGHBOURS]

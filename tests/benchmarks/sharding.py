@@ -108,7 +108,8 @@ def recall(*folders):
             mistaken = [int(seen_among(version[::2], originals[1::2]).sum()) for version in again]
             print(
                 f"{folder}, {len(files):,} {kind}: found at full, half and a third of the size {found}; "
-                f"{len(np.unique(copies(originals)))} originals match another; copies of one half match the other {mistaken}"
+                f"{len(np.unique(copies(originals)))} originals match another; "
+                f"copies of one half match the other {mistaken}"
             )
 
 
