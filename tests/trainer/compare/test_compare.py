@@ -74,6 +74,10 @@ def test_variants_and_seeds_share_a_teacher_only_within_a_seed(cli, tiny_set, tm
     scores = [results(tmp_path / f"kd-temperature=4-seed{seed}")["top1"] for seed in (5, 6)]
     row = table(tmp_path)["kd temperature=4"]
     assert (float(row["top1"]), float(row["top1_sd"])) == (statistics.mean(scores), statistics.stdev(scores))
+    first = table(tmp_path)["kd temperature=1"]
+    assert float(row["top1_difference"]) == pytest.approx(float(row["top1"]) - float(first["top1"]))
+    assert float(row["top1_difference_low"]) < float(row["top1_difference"]) < float(row["top1_difference_high"])
+    assert row["forward_passes"] == str(64 * (1 + 2))
     assert all("kd temperature=1" in (tmp_path / name).read_text() for name in ("table.md", "table.tex", "report.html"))
 
 

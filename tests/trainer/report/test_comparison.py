@@ -1,0 +1,70 @@
+import csv
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from longtail.common.errors import UserError
+from longtail.trainer.evaluation.scores import evaluation
+from longtail.trainer.evaluation.selection import Selection
+from longtail.trainer.report.comparison import Comparison
+from longtail.trainer.report.predictions_file import write_predictions
+from longtail.trainer.report.rows import Row
+from longtail.trainer.run.results import read_results
+from longtail.trainer.settings.schema import Groups
+from tests.helpers import ROOT
+from tests.trainer.evaluation.synthetic import metadata_of, predictions_of
+
+OLD_RUN = ROOT / "tests" / "data" / "format-1" / "finished"
+LABELS = np.repeat([0, 1, 2], [50, 20, 10])
+FIRST = np.where(np.arange(80) % 15 < 8, LABELS, (LABELS + 1) % 3)  # right on 45 of 80
+BETTER = np.where(np.arange(80) >= 60, LABELS, FIRST)
+
+
+def row_of(folder, title, predicted, seeds=(0, 1, 2), first_row=0, **differing):
+    """Every seed predicts the same."""
+    predictions = predictions_of(np.eye(3)[predicted[first_row:]], LABELS[first_row:], metadata_of([200, 50, 5]))
+    predictions = replace(predictions, selection=Selection(np.arange(first_row, 80), LABELS[first_row:]))
+    results, runs = read_results(OLD_RUN) | evaluation(predictions, Groups()) | differing, {}
+    for seed in seeds:
+        run = folder / f"{title}-{seed}"
+        run.mkdir()
+        write_predictions(run, predictions, [f"{row}\r.jpg" for row in range(80)])
+        runs[run] = results | {"seed": seed}
+    return Row(title, runs)
+
+
+def test_seeds_that_agree_do_not_look_certain(tmp_path):
+    Comparison([row_of(tmp_path, "first", FIRST), row_of(tmp_path, "better", BETTER)]).write(tmp_path)
+    text = (tmp_path / "table.md").read_text()
+    assert "| first | 56.2 (45.3 to 66.6) |" in text
+    assert "| +8.8 (+1.7 to +15.8) |" in text
+    with (tmp_path / "table.csv").open() as file:
+        first, better = csv.DictReader(file)
+    assert first["top1_difference"] == ""
+    balanced = [metrics.balanced_accuracy_score(LABELS, predicted) for predicted in (BETTER, FIRST)]
+    assert float(better["balanced_top1_difference"]) == pytest.approx(100 * (balanced[0] - balanced[1]))
+    assert float(better["tail_difference"]) == pytest.approx(float(better["tail"]) - float(first["tail"]))
+    assert float(better["head_difference_low"]) < 0 < float(better["head_difference_high"])
+
+
+def test_a_difference_covers_only_the_images_that_both_rows_scored(tmp_path):
+    table = Comparison([row_of(tmp_path, "first", FIRST), row_of(tmp_path, "fewer", BETTER, [4], first_row=30)])
+    assert table.differences[1]["top1"][0] == pytest.approx(100 * 7 / 50)
+    assert "These runs left out different images. Δ covers those that both rows scored." in table.notes()
+
+
+def test_runs_on_other_images_or_of_version_1_are_not_paired(tmp_path):
+    other, old = row_of(tmp_path, "other", BETTER, split_fingerprint="x"), Row("old", {OLD_RUN: read_results(OLD_RUN)})
+    table = Comparison([row_of(tmp_path, "first", FIRST), other, old])
+    assert table.differences == [{}, {}, {}]
+    assert "These runs were not all scored on the same images." in table.notes()
+    assert "33.3<small>6.1 to 79.2" in table.page(tmp_path)
+
+
+def test_predictions_that_do_not_belong_to_the_results_are_refused(tmp_path):
+    rows = [row_of(tmp_path, "first", FIRST), row_of(tmp_path, "cut", BETTER)]
+    (tmp_path / "cut-1" / "predictions.csv").write_text("row,label_id,predicted_id\n0,0,0\n")
+    with pytest.raises(UserError, match=r"predictions\.csv is damaged"):
+        Comparison(rows).show()
