@@ -101,7 +101,7 @@ def curves(epochs: list[dict[str, Any]], series: dict[str, str], title: str) -> 
         start = own[0]["epoch"] - 0.5
         axes.axvspan(start, own[-1]["epoch"] + 0.5, color="#f0f0f0" if number % 2 else "white", zorder=0)
         axes.annotate(
-            stage,
+            stage if len(own) < len(epochs) else "",
             (start, 0.98),
             xycoords=axes.get_xaxis_transform(),
             xytext=(3, 0),

@@ -67,7 +67,7 @@ class Comparison:
             notes.append("With one seed, an interval covers only the choice of images.")
         titles = defaultdict(list)
         for row in finished:
-            for remark in remarks(next(iter(row.runs.values()))):
+            for remark in remarks(next(iter(row.runs.values())) | {"val": None}):  # val is one seed's
                 titles[remark].append(row.title)
         notes += [text if len(own) == len(finished) else f"{', '.join(own)}: {text}" for text, own in titles.items()]
         notes += [f"{row.title} failed: {failure}" for row in self.rows for failure in row.failures]
@@ -104,8 +104,15 @@ class Comparison:
             return quote(os.fsencode(os.path.relpath(run / REPORT, folder)))
 
         header, cells = self._table
-        rows = zip(self.rows, cells, strict=True)
-        return render("comparison.html.j2", header=header, rows=rows, notes=self.notes(), link=link)
+        accuracy = [title for title in header if title.removeprefix("Δ ") in SCORE_TITLES.values()]
+        return render(
+            "comparison.html.j2",
+            accuracy_titles=accuracy,
+            other_titles=[title for title in header if title not in accuracy],
+            rows=list(zip(self.rows, cells, strict=True)),
+            notes=self.notes(),
+            link=link,
+        )
 
     @cached_property
     def _table(self) -> tuple[list[str], list[dict[str, Cell]]]:

@@ -19,6 +19,7 @@ from longtail.trainer.run.remarks import counted, remarks
 from longtail.trainer.run.results import FURTHER_TITLES, SCORE_TITLES, interval_text, percent, support_of
 
 REPORT = "report.html"
+LONG_WORD = 30  # characters
 THRESHOLDS_SHOWN = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
@@ -69,10 +70,10 @@ def _environment() -> Environment:
     return environment
 
 
-def _breakable(name: str, fitting: int = 20) -> Markup:
-    """A name such as Plantae_Rosales_Rosaceae_Rosa may wrap between its words, if it has over `fitting` characters."""
-    is_long = max(map(len, name.split()), default=0) > fitting
-    return Markup("<wbr>").join(re.split(r"(?<=[_/=,;|])(?=\w)", name) if is_long else [name])
+def _breakable(name: str) -> Markup:
+    """A name such as Plantae_Rosales_Rosaceae_Rosa may wrap between its words, if it is long."""
+    is_long = max(map(len, name.split()), default=0) > LONG_WORD
+    return Markup("<wbr>").join(re.split(r"(?<=[_/,;|])(?=\w)", name) if is_long else [name])
 
 
 def _epochs(run: Path) -> list[dict[str, Any]]:

@@ -124,7 +124,7 @@ def _temporary_set(images: Images, stored: StoredModel) -> Iterator[tuple[ShardS
         options = ShardOptions(
             split=name,
             short_side=stored.metadata.short_side,
-            white_level=getattr(stored.metadata, "white_level", None),
+            white_level=stored.metadata.white_level,
             skip_bad=images.skip_bad,
             keep_case=True,
         )
