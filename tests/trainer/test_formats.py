@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from longtail.data_prep.shard_set import ShardSet
+from longtail.scores import evaluate
 from longtail.trainer.result.predictor import Predictor
 from tests.helpers import ROOT, assert_same_weights, results
 
@@ -28,10 +29,14 @@ def test_a_stored_model_gives_its_probabilities(cli, tmp_path):
     assert 100 * sum(confidences) == pytest.approx(sum(row["confidence"] * row["images"] for row in bins), rel=1e-4)
     scores = json.loads(cli("eval", STORED / "finished", "--data", STORED / "set", "--json").out)
     assert scores["per_class"] == results(STORED / "finished")["per_class"]
-    cli("report", shutil.copytree(STORED / "finished", tmp_path / "run"))
+    run = shutil.copytree(STORED / "finished", tmp_path / "run")
+    cli("report", run)
+    assert "6.1 to 79.2 · 3 images" in (run / "report.html").read_text()
+    assert results(run) == results(STORED / "finished")
 
 
 def test_a_stored_checkpoint_continues_to_the_stored_model(cli, tmp_path):
     run = shutil.copytree(STORED / "stopped", tmp_path / "run")
     assert "Resuming plain at step 1" in cli("train", run / "config.yaml", "--data", STORED / "set", "--out", run).err
     assert_same_weights(STORED / "finished", run, tolerance=1e-4)
+    assert evaluate(run, STORED / "set", split="train")["left_out"]["trained_on"] == 8
