@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from longtail.common.terminal import show, show_json
+from longtail.launch.commands.models import Prior
 from longtail.launch.commands.options import AsJson, Cache, Code, Run
 
 
@@ -15,9 +16,7 @@ def evaluate(
     split: Annotated[
         str | None, Option(help="A split's name, or all. Default: test, or else val, or else all.")
     ] = None,
-    prior: Annotated[
-        str | None, Option(metavar="balanced|train|FILE", help="The class mix to predict with. Default: the model's.")
-    ] = None,
+    prior: Prior = None,
     taxonomy: Annotated[Path | None, Option(help="A table of each class's coarser ranks, to score too.")] = None,
     root: Annotated[Path | None, Option(help="Where a label file's images lie.")] = None,
     path_column: Annotated[str | None, Option(help="A label file's column of images, by title or number.")] = None,
