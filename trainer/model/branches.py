@@ -59,6 +59,13 @@ class ForkedResNet(Structure):
         if not is_built_in and not inspect_backbone(config).pools_by_mean:
             raise UserError(f"network={self.name} needs a ResNet or ResNeXt, and {config.model} is not one.")
 
+    def check_pretrained(self, config: Config) -> None:
+        if config.start:
+            raise UserError(
+                f"network={self.name} gives other features than the head of {config.start} reads. "
+                "To take its backbone alone, give it as pretrained in place of start."
+            )
+
 
 @register("two-branches")
 class TwoBranches(ForkedResNet):
@@ -94,7 +101,8 @@ class Experts(ForkedResNet):
         backbone.stage_names = shared
         return backbone
 
-    def check_pretrained(self) -> None:
+    def check_pretrained(self, config: Config) -> None:
+        super().check_pretrained(config)
         if self.width < 1:
             raise UserError(
                 f"Experts at network.width={self.width} cannot take the trained weights of the last two stages. "

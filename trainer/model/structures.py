@@ -47,5 +47,5 @@ class Structure(Part):
     def check(self, config: Config) -> None:
         """Raise a UserError if this cannot be built around `config.model`."""
 
-    def check_pretrained(self) -> None:
-        """Raise a UserError if `build` would discard trained weights. Called only where the backbone has some."""
+    def check_pretrained(self, config: Config) -> None:
+        """Raise a UserError if `build` would discard trained weights. Called where a plain backbone brings some."""

@@ -77,7 +77,7 @@ def _check_network(config: Config) -> None:
     structure.check(config)
     source = source_model(config.start, config.pretrained)
     if read_metadata(source).architecture.network == PLAIN if source else config.pretrained:
-        structure.check_pretrained()
+        structure.check_pretrained(config)
 
 
 def _check_parts(config: Config, stage: TrainingStage) -> None:

@@ -96,8 +96,8 @@ def test_extreme_logits_have_finite_gradients(name, settings, dtype):
     loss, counts = registered(Loss)[name](**settings), torch.tensor([90, 9, 1], dtype=dtype)
     views, state = heads.repeat(1, loss.needs_views or 1, 1), loss.build(counts.float(), 4)
     output = Output(views[0], torch.ones(len(views[0]), 4, dtype=dtype), views)
-    objective = Objective(counts.to(torch.promote_types(dtype, torch.float32)), loss, Mixing(), Task())
-    objective.counts, objective.state = counts, state and state.to(dtype)
+    objective = Objective(counts.float(), loss, Mixing(), Task(), state=state and state.to(dtype))
+    objective.counts = counts  # NumPy could not have copied bfloat16
     objective.numerators(output, {"labels": torch.tensor([0, 0]), "noise": torch.zeros(2, 3)}).sum().backward()
     assert heads.grad.isfinite().all()
 

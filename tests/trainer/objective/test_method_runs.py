@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from longtail.common.errors import UserError
 from longtail.trainer.compare.sharing import epoch_keys
 from longtail.trainer.model.files import load_model
 from longtail.trainer.result.export import plain_classifier
@@ -63,6 +64,13 @@ def test_the_exported_linear_head_gives_the_same_logits(alone, recipe):
     network, metadata = load_model(alone / recipe)
     images = torch.from_numpy(np.random.default_rng(0).integers(256, size=(3, 3, 8, 8), dtype=np.uint8))
     torch.testing.assert_close(plain_classifier(network, metadata, None)[0](images).logits, network(images).logits)
+
+
+def test_a_forked_network_takes_a_plain_run_as_pretrained_but_not_as_start(alone):
+    assert load("bbn", f"pretrained={alone / 'cmo'}").config.network["name"] == "two-branches"
+    assert load("ride", f"start={alone / 'mdcs'}").config.network["width"] == 0.75
+    with pytest.raises(UserError, match="as pretrained in place of start"):
+        load("bbn", f"start={alone / 'cmo'}")
 
 
 @pytest.mark.parametrize(("recipe", "shares"), [("proco", True), ("bbn", False), ("mdcs", False), ("cmo", False)])

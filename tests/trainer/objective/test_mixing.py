@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from longtail.trainer.model.heads import HardAndSoftClassifier, Output
 from longtail.trainer.objective.mixing import CutMix, MinorityOversampling, Mixing
 from longtail.trainer.objective.objective import Objective
+from longtail.trainer.objective.softmax_losses import CrossEntropy
 from longtail.trainer.objective.tasks import Task
 from longtail.trainer.plan.plan import Position, Step
 from longtail.trainer.plan.samplers import Pool
@@ -28,8 +29,7 @@ def answer(logits, features=None):
 
 @given(st.sampled_from([CutMix(), MinorityOversampling(probability=1)]), st.integers(4, 40), st.integers(0, 999))
 def test_a_pasted_label_weighs_as_much_as_its_pixels(mixing, side, number):
-    objective, seen = Objective(torch.ones(4), mixing=mixing, loss=load("ce").stages[0].loss, task=Task()), []
-    objective.image_size = side
+    objective, seen = Objective(torch.ones(4), CrossEntropy(), mixing, Task(), image_size=side), []
     step = step_of([0, 1, 2, 3], number, objective.branches)
     images, targets = torch.arange(4.0).view(4, 1, 1, 1).expand(4, 3, side, side), objective.targets(step)
 
@@ -76,11 +76,8 @@ def test_a_second_branch_joins_each_image_of_one_instance_pass(name, weights):
 def test_partners_count_among_the_trained_classes_by_their_weight():
     (stage,) = load("bbn").stages
     step = step_of([0, 2] * 100, branches=2)  # in epoch 100 of 200, so α = 0.755
-    assert np.bincount(Objective(torch.ones(3), stage.loss, stage.mixing, Task()).trained_classes(step)).tolist() == [
-        75,
-        0,
-        25,
-    ]
+    objective = Objective(torch.ones(3), stage.loss, stage.mixing, Task())
+    assert np.bincount(objective.trained_classes(step)).tolist() == [75, 0, 25]
 
 
 def test_ssd_turns_the_second_view_and_asks_by_how_much():
