@@ -7,7 +7,7 @@ import torch
 from longtail.common.errors import UserError
 from longtail.trainer.compare.sharing import epoch_keys
 from longtail.trainer.model.files import load_model
-from longtail.trainer.result.export import plain_classifier
+from longtail.trainer.result.export import export_run
 from tests.group import FLOAT64, Fault, finish, run_group
 from tests.helpers import NO_BATCH_NORM, assert_same_weights, job, need_extra, results
 from tests.trainer.distributed.test_processes import EXACT, ROUNDING, ZERO
@@ -60,10 +60,12 @@ def test_zero_matches_ddp_with_batch_norm(tiny_set, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["bbn", "ssd", "mdcs"])
-def test_the_exported_linear_head_gives_the_same_logits(alone, recipe):
-    network, metadata = load_model(alone / recipe)
+def test_the_exported_linear_head_gives_the_same_logits(alone, tmp_path, recipe):
+    export_run(alone / recipe, "safetensors", tmp_path / "exported")
+    network, exported = (load_model(path)[0] for path in (alone / recipe, tmp_path / "exported"))
+    assert exported.architecture.head["name"] == "linear"
     images = torch.from_numpy(np.random.default_rng(0).integers(256, size=(3, 3, 8, 8), dtype=np.uint8))
-    torch.testing.assert_close(plain_classifier(network, metadata, None)[0](images).logits, network(images).logits)
+    torch.testing.assert_close(exported(images).logits, network(images).logits)
 
 
 def test_a_forked_network_takes_a_plain_run_as_pretrained_but_not_as_start(alone):
