@@ -1,5 +1,6 @@
 """A user's table of each class's coarser ranks, such as its genus and family."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -41,20 +42,25 @@ def read_taxonomy(file: Path, metadata: ModelMetadata) -> dict[str, np.ndarray]:
     ranks, passed_over = {}, []
     for at, title in enumerate(titles):
         # A class with an empty cell is its own parent.
-        parents = {label: row[at].casefold() or label for label, row in by_class.items()}
+        parents = {label: _folded(row[at]) or label for label, row in by_class.items()}
         numbers = {parent: number for number, parent in enumerate(dict.fromkeys(parents.values()))}
-        if len(numbers) < len(parents):
+        if 1 < len(numbers) < len(parents):
             name = f"{title} (column {at + 1})" if title in ranks else title
             ranks[name] = np.array([numbers.get(parents.get(label, ""), 0) for label in range(len(metadata.classes))])
         elif at != column and any(row[at] for row in by_class.values()):
             passed_over.append(title)
     if not ranks:
-        raise UserError(f"{file} has no coarser rank: in no column do two of the model's classes share a name.")
+        raise UserError(f"{file} has no coarser rank: no column groups some of the model's classes but not all.")
     say(
         f"Taxonomy: classes in '{titles[column]}'; coarser ranks: {', '.join(ranks)}."
-        + (f" No coarser than the classes: {', '.join(passed_over)}." if passed_over else "")
+        + (f" Not used, since they group no classes or all: {', '.join(passed_over)}." if passed_over else "")
     )
     return ranks
+
+
+def _folded(name: str) -> str:
+    """The same for the ways in which people type one name."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def _class_column(file: Path, rows: list[list[str]], metadata: ModelMetadata) -> tuple[int, list[int | None]]:

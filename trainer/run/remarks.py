@@ -70,7 +70,7 @@ def about_figures(results: dict[str, Any]) -> list[str]:
     if results["images"] < FEW_IMAGES:
         lines.append(f"Few images: every figure rests on at most {results['images']}, so go by the intervals.")
     elif few := [f"{name} on {found['images']}" for name, found in support.items() if 0 < found["images"] < FEW_IMAGES]:
-        lines.append(f"Few images: {' and '.join(few)}, so go by the interval.")
+        lines.append(f"Few images: {', '.join(few)}, so go by the interval.")
     return lines
 
 

@@ -91,7 +91,7 @@ FRUIT = metadata_of([4, 3, 2, 1], ["Gala", "Fuji", "Lime", "Leek"])
     "text",
     [
         "class,kind,aisle\nGala,apple,fruit\nFuji,apple,fruit\nLime,citrus,fruit\nLeek,,veg\n",
-        "Our shop\n\nid;aisle;kind;name\n0;fruit;pear;Anjou\n1;veg;;LEEK\n2;fruit;Apple;gala\n3;fruit;apple;Fuji\n"
+        "Our shop\n\nid;aisle;kind;name\n0;fruit;pear;Anjou\n1;veg;;LEEK\n2;fruit;Apple.;gala\n3;fruit;apple;Fuji\n"
         "4;fruit;citrus;Lime\n",
     ],
 )
@@ -112,7 +112,7 @@ def test_each_coarser_rank_is_scored(tmp_path, text):
         ("", "No column"),
         ("Gala,apple\nFuji,apple\n", "no row for 2 of the model's classes, such as 'Lime', 'Leek'"),
         ("Gala,a\nFuji,a\nLime,b\nLeek,c\nGala,b\n", "two different rows for 'Gala'"),
-        ("Gala,a\nFuji,b\nLime,c\nLeek,d\n", "no coarser rank"),
+        ("Gala,a,food\nFuji,b,food\nLime,c,food\nLeek,d,food\n", "no coarser rank"),
         ("Gala,Fuji\nFuji,Gala\nLime,Lime\nLeek,Leek\n", "could each be the class"),
     ],
 )

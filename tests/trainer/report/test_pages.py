@@ -92,7 +92,7 @@ def test_remarks_on_few_images_and_on_val_against_test(run):
     assert found["val"]["images"] == 6
     assert "Few images: every figure rests on at most 12, so go by the intervals." in remarks(found)
     more = {"images": 30, "support": found["support"] | {"all": {"images": 30, "classes": 6, "classes_scored": 6}}}
-    assert "Few images: medium on 2 and tail on 10, so go by the interval." in remarks(found | more)
+    assert "Few images: medium on 2, tail on 10, so go by the interval." in remarks(found | more)
     assert not any("disagree" in remark for remark in remarks(found))
     flattering = {"balanced_top1": 99.0, "interval": [95.0, 100.0], "images": 200}
     assert any("Val and test disagree" in remark for remark in remarks(found | {"val": flattering}))
