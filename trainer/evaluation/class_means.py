@@ -16,7 +16,7 @@ def in_chunks(
     """The features and labels of `rows`, or of all images, a few at a time on the CPU. `labels` has one for each."""
     for start in range(0, len(labels), ROWS_AT_A_TIME):
         part = slice(start, start + ROWS_AT_A_TIME)
-        values = features[part if rows is None else torch.from_numpy(rows[part]).to(features.device)].cpu().float()
+        values = features[part if rows is None else torch.from_numpy(rows[part]).to(features.device)].cpu()
         yield F.normalize(values) if unit_features else values, torch.from_numpy(labels[part])
 
 

@@ -16,7 +16,9 @@ def test_the_threshold_is_that_of_a_plain_leave_one_out_loop():
         means = [features[others & (labels == label)].mean(0) for label in range(5)]
         nearest.append(cosine_similarity(features[[row]], means).max())
     lengths = random.uniform(1, 9, (len(labels), 1))
-    fitted = fit_familiarity(torch.from_numpy(features * lengths).flip(0), np.arange(len(labels))[::-1].copy(), labels)
+    fitted = fit_familiarity(
+        torch.from_numpy(features * lengths).float().flip(0), np.arange(len(labels))[::-1].copy(), labels
+    )
     assert float(fitted.threshold) == pytest.approx(sorted(nearest)[2], abs=1e-5)
 
 

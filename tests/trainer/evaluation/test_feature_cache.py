@@ -14,6 +14,9 @@ from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.evaluation.features import FeatureCache
 from longtail.trainer.evaluation.inference import infer
 from longtail.trainer.settings.images import Preprocessing
+from tests.group import finish
+from tests.helpers import assert_same_weights, job, train
+from tests.samples import fill
 from tests.stub_network import StubLoader, stub_network
 
 CONTENTS = st.lists(st.sampled_from([*range(1, 40), 2**63 + 5, 2**64 - 1]), min_size=1, max_size=70)
@@ -111,3 +114,17 @@ def test_no_batch_of_tokens_outlives_the_next():
 
     assert infer(StubLoader(range(80)).centres, 80, first_token, 8, ProcessGroup()).shape == (80, 4)
     assert max(alive) <= 2
+
+
+def test_processes_share_out_the_images_that_the_cache_lacks(cli, folder, tiny_set, tmp_path, no_reports):
+    def probe(data, out, size):
+        settings = f"pretrained={tmp_path / 'first'}", "epochs=1", "norm=group", "precision=fp32"
+        return finish([(job("linear-probe", data, *settings), tmp_path / out)], size)
+
+    train("ce", tiny_set, tmp_path / "first", "epochs=1", "norm=group")
+    probe(tiny_set, "old", 1)
+    cli("shard", tiny_set, fill(tmp_path / "new" / "train", {"ant": 3}, first=500).parent, "--out", tmp_path / "grown")
+    assert "Features of 68 images: 3 computed" in probe(tmp_path / "grown", "two", 2)
+    clear_cache()
+    assert "Features of 68 images: 68 computed" in probe(tmp_path / "grown", "one", 1)
+    assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
