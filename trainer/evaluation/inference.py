@@ -24,9 +24,10 @@ class SharedResult:
 
     def put(self, rows: np.ndarray, values: Tensor) -> None:
         """Copies `values`: a ViT's features are a view that would keep all its tokens alive."""
+        values = values.to(self.group.device)
         if self._values is None:
-            self._values = values.new_zeros(self.count, *values.shape[1:], device=self.group.device)
-        self._values[to_device(rows, self.group.device)] = values.to(self.group.device)
+            self._values = values.new_zeros(self.count, *values.shape[1:])
+        self._values[to_device(rows, self.group.device)] = values
 
     def take(self, rows: np.ndarray) -> Tensor:
         assert self._values is not None
