@@ -97,7 +97,7 @@ def load_recipe(name: str, manifest: Manifest, preset: str | None = None, overri
     config = validated(Config, settings | {"stages": stages})
     if config.refit and "val" not in manifest.splits:
         raise UserError("refit=true adds val to the training images, and this set has no val split.")
-    if config.scored_split not in (None, *manifest.splits):
+    if config.scored_split is not None and config.scored_split not in manifest.splits:
         raise UserError(
             f"The set has no '{config.scored_split}' split to score. {suggest(config.scored_split, manifest.splits)}"
         )
