@@ -78,6 +78,10 @@ class Mixing(Part):
         """The weight of each image's own label, given the sizes of its class and its partner's (one for each image)."""
         return np.full(len(counts), lam)
 
+    def label_distribution(self, drawn: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Each class's share of the mixed labels, given its share of the sampler's draws and its size."""
+        return np.full(len(counts), 1 / len(counts)) if self.balances else drawn
+
     def check(self, config: Config) -> None:
         """Raise a UserError if the model cannot be mixed so."""
 
@@ -166,6 +170,18 @@ class MinorityOversampling(CutMix):
 
     def is_active(self, position: Position) -> bool:
         return self.skip_first <= (position.epoch - 0.5) / position.epochs <= 1 - self.skip_last
+
+    def label_distribution(self, drawn: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        def moment(power: float) -> float:
+            """Of 1 - λ, which is the box's area before clipping."""
+            alpha, log_gamma = self.alpha, math.lgamma
+            return math.exp(
+                log_gamma(alpha + power) + log_gamma(2 * alpha) - log_gamma(alpha) - log_gamma(2 * alpha + power)
+            )
+
+        # Clipping leaves w - w²/4 of a side w, on average.
+        pasted = self.probability * (moment(1) - moment(1.5) / 2 + moment(2) / 16)
+        return (1 - pasted) * drawn + pasted * self.partner_sampler.probabilities(counts, 1)
 
     def check(self, config: Config) -> None:
         if self.skip_first + self.skip_last >= 1:

@@ -128,8 +128,7 @@ class TrainingStage(Stage):
 
     def prior(self, counts: np.ndarray) -> np.ndarray:
         drawn = self.sampler.probabilities(counts, (self.clock_start + self.epochs) / self.clock_length)
-        if self.mixing.balances:
-            drawn = np.full(len(counts), 1 / len(counts))
+        drawn = self.mixing.label_distribution(drawn, counts)
         prior = drawn * self.loss.prior_shift(counts)
         if self.distill and self.distill.balances:
             prior = drawn / counts

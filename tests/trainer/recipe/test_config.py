@@ -136,8 +136,7 @@ def test_forward_passes_count_views_branches_and_teachers(name, passes):
 @pytest.mark.parametrize(
     ("words", "power"),
     [
-        *((name, 0) for name in ("bbn", "ssd", "proco", "mdcs", "cmo")),
-        ("cmo stages.train.loss=ce", 1),
+        *((name, 0) for name in ("bbn", "ssd", "proco", "mdcs")),
         ("mdcs stages.train.loss.lambdas=[0,1]", 0.5),
         ("ssd stages.student.distill.teacher=teacher", 1),
     ],
