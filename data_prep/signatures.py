@@ -172,7 +172,7 @@ def _thumbnails_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _smaller_side(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """And whether to allow for resizing. Under 16 pixels, that changes more than tells one digit from the next."""
+    """The smaller of two sides, and whether to allow for resizing: under 16 pixels, that would confuse digits."""
     side = np.minimum(one["side"], other["side"]).clip(1)
     return side, (one["side"] != other["side"]) & (side >= 16)
 

@@ -19,7 +19,7 @@ LEFT_OUT = ""
 
 
 def splits_by_position(parts: list[Part], count: int, holdout: float) -> np.ndarray:
-    """Only now is it known which images are sound, and which belong together. The parts' facts gain their bursts."""
+    """The split of each of the `count` entries, or LEFT_OUT. Also writes each image's burst into its part's facts."""
     positions = np.concatenate([part.positions for part in parts])
     order, sizes = np.argsort(positions), [len(part.positions) for part in parts]
     index, facts = np.concatenate([part.index for part in parts]), np.concatenate([part.facts for part in parts])

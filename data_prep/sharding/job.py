@@ -128,7 +128,7 @@ def _splits_made_before(manifest: Manifest, entries: list[Entry], holdout: float
 
 
 def _check_other_splits(out: Path, manifest: Manifest, own: list[str]) -> None:
-    """Damage in another command's split stops the adding of one, but not the mending of this command's own."""
+    """Damage in a split that another command made is an error when adding a split, and a warning when mending."""
     if damaged := target.damaged_splits(
         out, manifest, [name for name in manifest.splits if name not in own], read=False
     ):

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
+from longtail.data_prep.union_find import UnionFind
+
 
 def long_tail_counts(largest: int, classes: int, imbalance: float) -> list[int]:
     return [max(1, int(largest * (1 / imbalance) ** (rank / max(1, classes - 1)))) for rank in range(classes)]
@@ -38,7 +40,7 @@ def choose_holdout(
     totals = Counter(labels) + Counter(already_in_train)
     if targets is None:
         targets = {label: max(1, round(share * total)) for label, total in totals.items()}
-    # By the sum of the hashes. The least of them would put large units first.
+    # Ordered by the sum of their images' hashes: by the least hash, large units would come first.
     units = sorted(_units(contents, groups), key=lambda rows: sum({contents[row] for row in rows}) % 2**64)
     taken: Counter[int] = Counter()
     held = np.zeros(len(labels), bool)
@@ -66,20 +68,13 @@ def choose_holdout(
 
 def _units(contents: Sequence[int], groups: Sequence[Hashable]) -> list[list[int]]:
     """Rows that must stay together: identical images, images of one group, and chains of both."""
-    parent = list(range(len(contents)))
-
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = parent[parent[row]]
-            row = parent[row]
-        return row
-
+    joined = UnionFind(len(contents))
     first_with: dict[Hashable, int] = {}
     for row, ties in enumerate(zip(contents, groups, strict=True)):
         for tie in enumerate(ties):
             if tie[1] is not None:
-                parent[root(row)] = root(first_with.setdefault(tie, row))
+                joined.join(row, first_with.setdefault(tie, row))
     units = defaultdict(list)
     for row in range(len(contents)):
-        units[root(row)].append(row)
+        units[joined.root(row)].append(row)
     return list(units.values())

@@ -24,7 +24,7 @@ def stored_file(path: Path) -> StoredFile:
 
 
 def divide(parts: list[Part], splits: np.ndarray, entries: Sequence[Entry], work: Path) -> list[Part]:
-    """Parts that each hold one of `splits`, which is by position. Only a part that holds several is copied."""
+    """Parts of one split each. `splits` gives every entry's. Only a part that holds several splits is copied."""
     divided = []
     for part in parts:
         own = splits[part.positions]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from longtail.data_prep.signatures import copies, differing_bits, records_of, sort_keys
+from longtail.data_prep.union_find import UnionFind
 
 BURST_GAP = 10  # seconds from one frame to the next
 MOST_FRAMES_A_SECOND = 30  # more than this share a time only when the camera's clock was not running
@@ -40,21 +41,12 @@ def find_units(labels: np.ndarray, signatures: np.ndarray, groups: np.ndarray) -
 
     `groups` has a column for each further kind of tie, in which equal values other than 0 tie their rows.
     """
-    parent, size = list(range(len(labels))), [1] * len(labels)
-
-    def root(row: int) -> int:
-        while parent[row] != row:
-            parent[row] = parent[parent[row]]
-            row = parent[row]
-        return row
+    units = UnionFind(len(labels))
 
     def join(pairs: np.ndarray, largest: int = len(labels)) -> None:
         for start in range(0, len(pairs), _ROWS_AT_ONCE):
             for first, second in pairs[start : start + _ROWS_AT_ONCE].tolist():
-                first, second = root(first), root(second)
-                if first != second and size[first] + size[second] <= largest:
-                    parent[second] = first
-                    size[first] += size[second]
+                units.join(first, second, largest)
 
     for pairs in _look_alikes(labels, signatures):
         join(pairs, MOST_LOOK_ALIKES)
@@ -63,7 +55,7 @@ def find_units(labels: np.ndarray, signatures: np.ndarray, groups: np.ndarray) -
         rows = np.flatnonzero(values)
         _, firsts, inverse = np.unique(values[rows], return_index=True, return_inverse=True)
         join(np.stack([rows[firsts][inverse], rows], axis=1))
-    return np.array([root(row) for row in range(len(labels))], np.int64)
+    return np.array([units.root(row) for row in range(len(labels))], np.int64)
 
 
 def _look_alikes(labels: np.ndarray, signatures: np.ndarray) -> Iterator[np.ndarray]:

@@ -9,10 +9,11 @@ from typing import Any
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.folders import is_image_name
 from longtail.data_prep.sources.label_files import JSON_LINES_SUFFIXES, MAX_CLASS_ID, as_integer, class_id, decode
+from longtail.data_prep.sources.path_columns import PATH_TITLES
 from longtail.data_prep.sources.sheets import cell_text
-from longtail.data_prep.sources.tables import SEVERAL, NoLabels, Table, check_cells
+from longtail.data_prep.sources.tables import SEVERAL, NoLabels, Table, check_cells, title_key
 from longtail.data_prep.sources.wording import quoted
-from longtail.data_prep.sources.words import split_names_among
+from longtail.data_prep.sources.words import split_names_among, words_of
 
 MAX_FIELD_DEPTH = 4
 _GEOMETRY = ("segmentation", "bbox", "keypoints")  # most of a COCO file, and of no use here
@@ -86,17 +87,20 @@ def _flattened(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, A
 
 
 def _records_in(name: str, document: Any) -> Iterator[Any]:
-    """The records of a list, of a list in an object, or of an object keyed by split, by class or by image."""
+    """The records of a list, of a list in an object, or of an object keyed by split, column, class or image."""
     if isinstance(document, list):
         yield from document
         return
     if not isinstance(document, dict):
         raise NoLabels(f"{name} holds neither a list nor an object.")
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
-    splits = split_names_among(lists)
-    if len(splits) > 1 and 2 * len(splits) >= len(lists):
+    parts = lists or {key: value for key, value in document.items() if isinstance(value, dict) and value}
+    splits = split_names_among([key for key in parts if not is_image_name(key)])
+    if columns := _columns_in(parts):
+        yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    elif len(splits) > 1 and 2 * len(splits) >= len(parts):
         for key, split in splits.items():
-            for record in lists[key]:
+            for record in _records_in(name, parts[key]):
                 yield [*record, split] if isinstance(record, list) else _as_record(record, "path") | {"split": split}
     elif any(map(is_image_name, document)) or not lists:
         if len(document) == 1 and isinstance(inner := next(iter(document.values())), dict):
@@ -106,6 +110,22 @@ def _records_in(name: str, document: Any) -> Iterator[Any]:
         yield from ({"path": path, "label": label} for label, paths in lists.items() for path in paths)
     else:
         yield from max(lists.values(), key=lambda items: (isinstance(items[0], dict | list), len(items)))
+
+
+def _columns_in(parts: Record) -> dict[str, list[Any]]:
+    """The columns of `{"file": [...], "label": [...]}`, or of pandas's `{"file": {"0": ...}, "label": {"0": ...}}`."""
+    firsts = {key: next(iter(part.values() if isinstance(part, dict) else part)) for key, part in parts.items()}
+    plain = [key for key, first in firsts.items() if not isinstance(first, dict | list)]
+    paths = [key for key in plain if is_image_name(str(firsts[key])) or title_key(key) in PATH_TITLES]
+    if not paths or len(paths) == len(plain) or any(map(is_image_name, parts)):
+        return {}
+    rows = parts[paths[0]]
+    if isinstance(rows, dict):
+        columns = {key: [parts[key][row] for row in rows] for key in plain if parts[key].keys() == rows.keys()}
+    else:
+        columns = {key: parts[key] for key in plain if len(parts[key]) == len(rows)}
+    are_columns = columns.keys() - paths and any(word in PATH_TITLES for word in words_of(paths[0]))
+    return columns if are_columns else {}
 
 
 def _as_record(value: Any, key: str) -> Record:
@@ -130,6 +150,7 @@ def _annotations_table(name: str, document: Record) -> Table:
         if images and _id(annotation[link]) not in images:
             raise UserError(f"{name}, annotations[{at}]: no image has the id {quoted(annotation[link])}.")
         annotation.pop("id", None)
+        annotation.pop("file_name", None)  # of its mask
         records.append((images.get(_id(annotation[link]), {}), annotation))
         numbers.append(f"annotations[{at}]")
     annotated = {_id(annotation[link]) for _, annotation in records}

@@ -11,7 +11,7 @@ from longtail.data_prep.manifest import Reject
 from longtail.data_prep.sources.annotations import records_table
 from longtail.data_prep.sources.archives import Archive
 from longtail.data_prep.sources.catalog import Catalog, Files, Origin
-from longtail.data_prep.sources.entries import catalog_of
+from longtail.data_prep.sources.entries import catalog_of, leave_out_unlabelled_test
 from longtail.data_prep.sources.folders import is_image_name
 from longtail.data_prep.sources.label_columns import Evidence
 from longtail.data_prep.sources.label_files import class_id
@@ -87,12 +87,7 @@ def read_parquet(paths: Sequence[Path], column: str, options: ReadOptions) -> Ca
     whole = Table(first.name, first.titles, list(columns), numbers, first.unit, first.roles, first.class_names)
     catalog = _catalog(whole, paths, origins, splits, options)
     catalog.reading["images"] = f"column '{column}' of {counted(len(paths), 'Parquet file')}"
-    if "test" in splits.values() and not any(entry.split == "test" for entry in catalog.entries):
-        catalog.rejected = [reject for reject in catalog.rejected if splits.get(reject.source) != "test"]
-        count = sum(split == "test" for split in splits.values())
-        catalog.notes.append(f"test has no labels, and is left out ({counted(count, 'image')}).")
-        if all(entry.split == "train" for entry in catalog.entries):
-            catalog.entries = [entry._replace(split=None) for entry in catalog.entries]
+    leave_out_unlabelled_test(catalog, {source for source, split in splits.items() if split == "test"})
     return catalog
 
 

@@ -82,7 +82,8 @@ def _read_folder(folder: Path, out: Path, options: ReadOptions) -> Catalog:
     if len({posixpath.dirname(image) for image in place.listing.images}) < 2 and len(place.listing.images) < 5:
         if containers := [folder / name for name in others if name.lower().endswith(CONTAINER_SUFFIXES)]:
             return _read_containers(sorted(containers), out, options)
-        if zips := [name for name in others if name.lower().endswith(".zip")]:
+        zips = [name for name in others if name.lower().endswith(".zip")]
+        if zips and not any("/" in image for image in place.listing.images):
             raise UserError(
                 f"{folder} holds its images in {some(zips, 3)}. Give those as the sources, "
                 "or give a label file as the source and its archive as --root."
@@ -92,16 +93,17 @@ def _read_folder(folder: Path, out: Path, options: ReadOptions) -> Catalog:
 
 def _read_containers(paths: list[Path], out: Path, options: ReadOptions) -> Catalog:
     parquet = [path for path in paths if path.suffix.lower() == ".parquet"]
+    archives = [path for path in paths if path.suffix.lower() != ".parquet"]
+    first = Packed(archives[0]) if archives else None
+    # Tars come first: Parquet files beside them only describe them, and reading those needs an extra.
+    if first and is_webdataset(first):
+        return read_webdataset(archives, chain([first], map(Packed, archives[1:])), options)
     if parquet and (column := image_column(parquet[0], options)):
         return read_parquet(parquet, column, options)
     if parquet == paths[:1] == paths:
         return _read_label_file(paths[0], out, options)
-    if archives := [path for path in paths if path not in parquet]:
-        first = Packed(archives[0])
-        if is_webdataset(first):
-            return read_webdataset(archives, chain([first], map(Packed, archives[1:])), options)
-        if len(archives) == 1:
-            return read_tree(first, options)
+    if first and len(archives) == 1:
+        return read_tree(first, options)
     raise UserError(
         f"{some(map(str, archives or paths), 3)} are not the parts of one WebDataset or Parquet set. "
         "Give each as a source of its own, or unpack them."

@@ -2,13 +2,14 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.data_prep.manifest import Reject
 from longtail.data_prep.sources.annotations import json_table
 from longtail.data_prep.sources.catalog import Catalog, Entry
+from longtail.data_prep.sources.group_columns import find_groups, possible_groups
 from longtail.data_prep.sources.headers import text_table, workbook_table
 from longtail.data_prep.sources.label_cells import classes_in, doubts_about
 from longtail.data_prep.sources.label_columns import Evidence, Labels, find_labels, finer_columns
@@ -18,9 +19,11 @@ from longtail.data_prep.sources.options import ReadOptions
 from longtail.data_prep.sources.parquet import parquet_table
 from longtail.data_prep.sources.path_columns import images_of, path_column
 from longtail.data_prep.sources.sheets import WORKBOOK_SUFFIXES
-from longtail.data_prep.sources.side_columns import check_no_split_is_missed, find_groups, find_splits, possible_groups
+from longtail.data_prep.sources.split_columns import check_no_split_is_missed, find_splits
 from longtail.data_prep.sources.tables import NoLabels, Table
-from longtail.data_prep.sources.wording import quoted, some
+from longtail.data_prep.sources.wording import counted, quoted, some
+
+_SEVERAL_LABELS = "has several labels"
 
 
 def table_of(name: str, data: bytes, locator: Locator) -> Table:
@@ -70,6 +73,8 @@ def catalog_of(
     if not catalog.entries:
         example = "".join(f" {reject.source}: {reject.reason}." for reject in catalog.rejected[:1])
         raise NoLabels(f"{table.name} gives no image one label in {labels.described}.{example}")
+    test_images = {image for image, split in zip(images, splits.values, strict=True) if image and split == "test"}
+    leave_out_unlabelled_test(catalog, test_images)
 
     catalog.reading = {
         "images": f"{table.described(paths)}, {where}",
@@ -92,6 +97,17 @@ def catalog_of(
                 f"To keep its images on one side of the holdout: {table.option('group', maybe[0])}"
             )
     return catalog
+
+
+def leave_out_unlabelled_test(catalog: Catalog, test_images: Collection[str]) -> None:
+    """A competition withholds its test labels. If only train remains, it gets a holdout."""
+    rejected = [reject for reject in catalog.rejected if reject.source in test_images]
+    if not rejected or len(rejected) < len(test_images) or any(r.reason.startswith(_SEVERAL_LABELS) for r in rejected):
+        return
+    catalog.rejected = [reject for reject in catalog.rejected if reject.source not in test_images]
+    catalog.notes.append(f"test has no labels, and is left out ({counted(len(test_images), 'image')}).")
+    if all(entry.split == "train" for entry in catalog.entries):
+        catalog.entries = [entry._replace(split=None) for entry in catalog.entries]
 
 
 def _is_class_flag(table: Table, column: int) -> bool:
@@ -149,4 +165,4 @@ def _several(table: Table, first_with: dict[int | str, int], catalog: Catalog) -
         f"{quoted(catalog.name_of(label))} at {table.place(row)}"
         for label, row in sorted(first_with.items(), key=lambda item: item[1])
     ]
-    return f"has several labels: {some(labels, 3)}"
+    return f"{_SEVERAL_LABELS}: {some(labels, 3)}"

@@ -28,8 +28,6 @@ NamesImage = Callable[[str], object]
 def text_table(name: str, data: bytes, locator: Locator) -> Table:
     """A CSV, a TSV or a list, parted in the first way that gives a column of images."""
     text = decode(name, data)
-    if "\0" in text:
-        raise UserError(f"{name}: this is not UTF-8 text. Save the file as UTF-8 (CSV UTF-8).")
     is_list = Path(name).suffix.lower() not in SEPARATED_SUFFIXES
 
     def readings() -> Iterator[list[Row]]:
@@ -122,6 +120,8 @@ def _table(name: str, rows: list[Row], column: int | None, names_image: NamesIma
             f"Passed over {unit.format(footer[0].number)} ({quoted(' '.join(footer[0].cells).strip())}) as a footer."
         )
         del body[-len(footer) :]
+    if header and column and _lacks_first_title(header, body, column):
+        header = Row(header.number, ["", *header.cells], header.width + 1)
     width = _checked_width(name, header, body)
     titles = [*(header.cells if header else []), *[""] * width][:width]
     columns = columns_of(name, [row.cells for row in body], width)
@@ -155,6 +155,11 @@ def _header(above: Sequence[Row], data: Sequence[Row], column: int) -> tuple[Row
     best = max(fits, key=lambda at: (fits[at][1] == 2, fits[at]))
     has_units = best + 1 < start and re.fullmatch(r"([(\[].*[)\]]|-)?", _cell(above[best + 1], column))
     return above[best], best + 1 + bool(has_units)
+
+
+def _lacks_first_title(header: Row, body: Sequence[Row], column: int) -> bool:
+    """R's `write.table` begins each row with its name, and gives that column no title."""
+    return title_key(_cell(header, column - 1)) in PATH_TITLES and all(row.width == header.width + 1 for row in body)
 
 
 def _checked_width(name: str, header: Row | None, body: Sequence[Row]) -> int:

@@ -18,6 +18,7 @@ from longtail.data_prep.sources.wording import clipped
 from longtail.data_prep.sources.words import split_in, word_set, words_of
 
 MOST_FILES_IN_A_FOLDER = 40  # more than this are notes on single images
+BY_NAME = "its name"  # the reading of a file's splits, if it has no column for them
 _NOT_LABELS = word_set("submission submissions readme license licence prediction predictions requirements")
 
 
@@ -68,12 +69,19 @@ class InnerFiles:
         in_part = defaultdict(set)
         for image in everything:
             in_part[self.layout.parts[posixpath.dirname(image)]].add(image)
+        others = everything - wanted
+        # One locator for all the files of a split's folder, since each builds an index of its images.
+        locators = {
+            part: Locator(self.place, scope=scope)
+            for part, scope in (in_part | {"": everything}).items()
+            if not wanted.isdisjoint(scope)
+        }
         for name in self.unused():
-            scope = next((own for part, own in in_part.items() if part and name.startswith(f"{part}/")), everything)
-            if wanted.isdisjoint(scope):
+            locator = locators.get(next((folder for folder in _folders_above(name) if folder in in_part), ""))
+            if locator is None:
                 continue
             split = split_in(posixpath.basename(name)) if self.options.split_column != NONE else None
-            locator = Locator(self.place, posixpath.dirname(name), scope, split)
+            locator.base, locator.split = posixpath.dirname(name), split
             try:
                 table = table_of(self.place.shown(name), self.place.read(name), locator)
                 catalog = catalog_of(table, locator, self.options, evidence)
@@ -85,11 +93,10 @@ class InnerFiles:
             self.faults.pop(name, None)
             is_wanted = any(entry.source in wanted for entry in catalog.entries)
             # An image that is listed and missing stays in, so that sharding reports it.
-            others = everything - wanted
             catalog.entries = [self._with_split(e, split) for e in catalog.entries if e.source not in others]
             catalog.rejected = [reject for reject in catalog.rejected if reject.source not in others]
             if split and not catalog.reading["splits"] and not any(in_part):
-                catalog.reading["splits"] = "its name"
+                catalog.reading["splits"] = BY_NAME
             if is_wanted:
                 yield name, catalog
 
@@ -126,8 +133,13 @@ def _candidates(place: Place, layout: Layout) -> list[str]:
         for name in names
         if in_folder[posixpath.dirname(name)] - paired[posixpath.dirname(name)] <= MOST_FILES_IN_A_FOLDER
         and not _NOT_LABELS.intersection(words_of(posixpath.basename(name)))
-        and not any("/".join(name.split("/")[:end]) in classes for end in range(1, name.count("/") + 1))
+        and classes.isdisjoint(_folders_above(name))
     ]
+
+
+def _folders_above(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[:end]) for end in range(1, len(parts))]
 
 
 def _stem(name: str) -> str:

@@ -14,6 +14,7 @@ _SHORT_MARKS = ("-", "--", "?", "??", ".", "na", "\u2013", "\u2014")
 _DOUBTFUL_NAMES = ("none", "unknown", "unlabeled", "unlabelled", "missing", "tbd", "-1")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([ ,.'][0-9]{3})+")
 _EXPONENT = re.compile(r"[0-9](\.[0-9]+)?[eE]\+0?[0-9]")
+_FRACTION = re.compile(r"[-+]?[0-9]*\.[0-9]+")
 _LIST = re.compile(r"\[\s*(['\"0-9].*)?\]")
 
 
@@ -23,14 +24,17 @@ def classes_in(cells: Collection[str]) -> dict[str, tuple[str, ...]]:
     names = {cell: _names(plain.get(cell, cell)) for cell in cells}
     single = {own[0] for own in names.values() if len(own) == 1}
     lengths = Counter(len(name) for name in single if as_integer(name) is None)
+    has_fractions = any(_FRACTION.fullmatch(name) and as_integer(name) is None for name in single)
+    has_symbols = any(len(name) == 1 and not name.isalnum() and name not in _SHORT_MARKS for name in single)
     shortest: dict[int, str] = {}
     for name in sorted(single, key=lambda name: (len(name), name)):
         if (number := as_integer(name)) is not None:
-            shortest.setdefault(number, name.partition(".")[0])
+            shortest.setdefault(number, name if has_fractions else name.partition(".")[0])
 
     def classes(name: str) -> list[str]:
-        # Among many characters or syllables, `?` and `na` are classes like the others.
-        if is_missing_mark(name) or (name in _SHORT_MARKS and lengths[len(name)] < 10):
+        # Beside `+`, or among many characters or syllables, `-` and `na` are classes like the others.
+        is_among_its_kind = lengths[len(name)] >= 10 or (has_symbols and len(name) == 1)
+        if is_missing_mark(name) or (name in _SHORT_MARKS and not is_among_its_kind):
             return []
         if (number := as_integer(name)) is not None:
             return [shortest.get(number, name)]
@@ -61,8 +65,8 @@ def doubts_about(classes: Collection[str]) -> list[str]:
 def _plain_numbers(cells: Collection[str]) -> dict[str, str]:
     """Whole numbers that a spreadsheet wrote as `1 001`, `1,001` or `1.001E+03`, if every label is a number."""
     numbers = [unicodedata.normalize("NFKC", cell) for cell in cells]
-    # `1.000` is a thousand only beside numbers that are written without a point.
-    has_bare = any(number.isdecimal() for number in numbers)
+    # `1.000` is a thousand only beside numbers in the hundreds or more that are written without a point.
+    has_bare = any(number.isdecimal() and len(number) > 2 for number in numbers)
     plain = {}
     for cell, number in zip(cells, numbers, strict=True):
         if _GROUPED.fullmatch(number) and (has_bare or "." not in number):

@@ -7,9 +7,10 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from longtail.common.errors import UserError
+from longtail.data_prep.sources.group_columns import is_group_title, is_place_title
 from longtail.data_prep.sources.label_files import as_integer
 from longtail.data_prep.sources.options import ReadOptions
-from longtail.data_prep.sources.side_columns import BOOLEANS, is_group_title
+from longtail.data_prep.sources.split_columns import BOOLEANS
 from longtail.data_prep.sources.tables import SEVERAL, NoLabels, Table, title_key
 from longtail.data_prep.sources.wording import some
 from longtail.data_prep.sources.words import is_filler, split_in, word_set, words_of
@@ -72,11 +73,12 @@ def find_labels(
         return _column(table, _only(table, bare or titled))
 
     folders = [posixpath.basename(posixpath.dirname(image or "")) for image in images]
-    if Evidence.VALUES in evidence and (likely := _likely_by_values(table, free) or _last_resort(table, free)):
-        like_folders = [at for at in likely if len(set(folders)) > 1 and _match(table.columns[at], folders)]
-        return _column(table, _only(table, like_folders or likely))
     names = set(folders) - {""}
     are_classes = len(names) > 1 and not any(map(is_filler, names)) and not all(map(split_in, names))
+    others = [at for at in free if not (are_classes and is_place_title(table.titles[at]))]
+    if Evidence.VALUES in evidence and (likely := _likely_by_values(table, others) or _last_resort(table, others)):
+        like_folders = [at for at in likely if len(set(folders)) > 1 and _match(table.columns[at], folders)]
+        return _column(table, _only(table, like_folders or likely))
     if Evidence.ANY_FOLDER in evidence or (Evidence.CLASS_FOLDER in evidence and are_classes):
         return Labels(folders, [], "the folder that each image lies in")
     remedy = " Name one with --label-column." if free else ""
@@ -154,11 +156,9 @@ def _not_measurements(table: Table, free: Sequence[int]) -> list[int]:
 def _last_resort(table: Table, free: Sequence[int]) -> list[int]:
     """A small test file may have one class, or one image of each."""
     possible = _not_measurements(table, free)
-    return (
-        possible
-        if len(free) == 1
-        else [at for at in possible if _is_text(table, at) and len(set(table.columns[at])) > 1]
-    )
+    if len(free) == 1:
+        return possible if any(table.titles) else list(free)
+    return [at for at in possible if _is_text(table, at) and len(set(table.columns[at])) > 1]
 
 
 def _likely_by_values(table: Table, free: Sequence[int]) -> list[int]:

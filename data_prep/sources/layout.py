@@ -8,13 +8,14 @@ from enum import Enum, auto
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.options import NONE, ReadOptions
 from longtail.data_prep.sources.places import Place
+from longtail.data_prep.sources.split_folders import Parts, beside_split, split_level
 from longtail.data_prep.sources.wording import counted, quoted, some
-from longtail.data_prep.sources.words import is_filler, other_words, split_in, split_names_among, word_set, words_of
+from longtail.data_prep.sources.words import is_filler, split_in, word_set, words_of
 
-Parts = tuple[str, ...]
 _NO_CLASS = ("unknown", "unlabeled", "unlabelled")
 _BATCH_WORDS = word_set("part batch chunk shard fold folder vol volume")
 _CONTAINERS = word_set("images imgs img jpegimages")
+_ALSO_CLASSES = word_set("all data image photo")  # as in `ALL` and `AML`, or `photo` and `sketch`
 
 
 class Doubt(Enum):
@@ -22,6 +23,7 @@ class Doubt(Enum):
 
     BATCHES = auto()  # they are called `part_1`, `part_2`...
     CONTAINER = auto()  # one is called `images`
+    LEVEL = auto()  # they are batches, or lie above the splits, and hold folders of the same names
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Layout:
 
 def find_layout(place: Place, folders: Collection[str], options: ReadOptions) -> Layout:
     paths = {folder: tuple(part for part in folder.split("/") if part not in ("", "..")) for folder in sorted(folders)}
-    depth, splits = _split_level(place, list(paths.values()), options)
+    depth, splits = split_level(place, list(paths.values()), options)
     layout = Layout()
     above = {parts[:depth] for parts in paths.values() if len(parts) > depth}  # several, if the classes lie above
     by_part: dict[str | None, dict[str, Parts]] = defaultdict(dict)
@@ -60,7 +62,7 @@ def find_layout(place: Place, folders: Collection[str], options: ReadOptions) ->
         if name is not None and name not in splits:
             layout.strays |= {layout.parts[folder] for folder in own}
             if labelled:
-                raise UserError(_stray(place, layout.parts[labelled[0]], next(iter(splits))))
+                raise UserError(beside_split(place, layout.parts[labelled[0]], next(iter(splits))))
         for folder in labelled:
             layout.classes[folder] = label = _class_of(place, folder, own[folder], options)
             layout.class_folders.add("/".join(paths[folder][: _position(paths[folder], label) + 1]))
@@ -70,54 +72,9 @@ def find_layout(place: Place, folders: Collection[str], options: ReadOptions) ->
         options.used.add("split_column")
         layout.splits = dict.fromkeys(layout.splits)
     if options.class_depth is None:
-        layout.doubt, layout.doubted = _doubt(set(layout.classes.values()), deeper)
+        layout.doubt, layout.doubted = _doubt(set(layout.classes.values()), deeper, bool(splits) and len(above) > 1)
         layout.notes = _merging_notes(deeper)
     return layout
-
-
-def _split_level(place: Place, paths: list[Parts], options: ReadOptions) -> tuple[int, dict[str, str]]:
-    """The first level of the tree whose folders are splits, and the split of each. A class may be called `train`."""
-    for depth in range(max(map(len, paths), default=0)):
-        names = {parts[depth] for parts in paths if len(parts) > depth}
-        nested = {parts[depth] for parts in paths if len(parts) > depth + 1}
-        splits = _splits_among(names, nested)
-        others = len(names) - len(splits)
-        if not splits or (others and options.class_depth is not None and not splits.keys() & nested):
-            continue
-        if len(set(splits.values())) > 1 and others <= 2 * len(splits):
-            return depth, dict(sorted(splits.items()))
-        is_everywhere = all(len(parts) > depth for parts in paths if len(parts) >= depth > 0)
-        if not others and (is_everywhere or "train" not in splits.values()):
-            return depth, dict(sorted(splits.items()))
-        is_vehicle = set(splits.values()) == {"train"} and (not splits.keys() & nested or others > 4)
-        if (
-            options.class_depth is None
-            and others
-            and not is_vehicle
-            and (depth == 0 or len({p[:depth] for p in paths}) == 1)
-        ):
-            name = min(splits, key=lambda name: (name not in nested, splits[name] == "train", name))
-            above = next(parts[:depth] for parts in paths if len(parts) > depth)
-            problem = _stray(place, "/".join((*above, min(names - splits.keys()))), name)
-            raise UserError(f"{problem} If {quoted(name)} is a class like the others, pass --class-depth 1.")
-    return 0, {}
-
-
-def _splits_among(names: set[str], nested: set[str]) -> dict[str, str]:
-    """The split of each folder that is one. Beside `train`, `train_masks` is none, but `public_test` is."""
-    splits = split_names_among(names)
-    plain = {name: split for name, split in splits.items() if not other_words(name)}
-    splits = {name: split for name, split in splits.items() if name in plain or split not in plain.values()}
-    mentioned = {name: split for name in names if (split := split_in(name))}
-    are_distinct = len(names) == len(set(mentioned.values())) > 1
-    return mentioned if are_distinct and (names <= nested or plain.keys() & nested) else splits
-
-
-def _stray(place: Place, folder: str, split: str) -> str:
-    return (
-        f"{place.shown(folder)} lies beside {split}/ but is not train, val or test. "
-        "Move it, or shard each split's folder by itself with --split."
-    )
 
 
 def _unwrapped(paths: dict[str, Parts], known: Collection[str]) -> dict[str, Parts]:
@@ -164,18 +121,30 @@ def _is_batch(name: str) -> bool:
     return is_numbered and (bool(_BATCH_WORDS.intersection(words_of(name))) or is_filler(name))
 
 
-def _doubt(names: set[str], deeper: dict[Parts, str]) -> tuple[Doubt | None, str]:
+def _doubt(names: set[str], deeper: dict[Parts, str], above_splits: bool) -> tuple[Doubt | None, str]:
     """Why the class folders may be none, and the one that shows it."""
-    if names and all(map(_is_batch, names)):
+    are_batches = bool(names) and all(map(_is_batch, names))
+    pairs = {parts[:2] for parts in deeper}
+    recurring = [name for name, count in Counter(inner for _, inner in pairs).items() if count > 1]
+    if (are_batches or above_splits) and len(recurring) > 1 and not all(map(is_filler, recurring)):
+        return Doubt.LEVEL, min(recurring)
+    if are_batches:
         return Doubt.BATCHES, min(names)
-    subfolders = Counter(name for name, _ in {parts[:2] for parts in deeper})
+    subfolders = Counter(name for name, _ in pairs)
     for name in sorted(names):
+        if name.lower() in _ALSO_CLASSES and len(subfolders) == len(names):
+            continue
         if "".join(words_of(name)) in _CONTAINERS or (is_filler(name) and subfolders[name] > 1):
             return Doubt.CONTAINER, name
     return None, ""
 
 
-def refuse_container(place: Place, layout: Layout, complaints: list[str]) -> None:
+def refuse_doubtful(place: Place, layout: Layout, complaints: list[str]) -> None:
+    if layout.doubt == Doubt.LEVEL:
+        raise UserError(
+            f"In {place.path}, the classes could be folders such as {quoted(min(layout.classes.values()))} "
+            f"(--class-depth 1) or such as {quoted(layout.doubted)} (--class-depth 2). Say which."
+        )
     folder = min(folder for folder in layout.class_folders if folder.rpartition("/")[2] == layout.doubted)
     raise UserError(
         f"{place.shown(folder)} lies beside other folders of images, but does not sound like a class. Shard it by "

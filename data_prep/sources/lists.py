@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from longtail.data_prep.images import SUFFIXES
 from longtail.data_prep.sources.catalog import SPLIT_NAMES
@@ -40,7 +40,10 @@ def _with_columns(rows: list[Row]) -> list[Row]:
     rests = {row.cells[1]: row.cells[1].split() for row in rows if len(row.cells) > 1}
     if not rests:
         return rows
-    extra = min(_columns_at_end(words) for words in rests.values())
+    # If every line ends in the same split's word after a name, that is part of the name, as in `bullet train`.
+    endings = {word.lower() for words in rests.values() for word in words[-1:]}
+    ends_names = len(endings) == 1 and not all(_NUMBER.fullmatch(words[0]) for words in rests.values())
+    extra = min(_columns_at_end(words, () if ends_names else SPLIT_NAMES) for words in rests.values())
     is_name = [len(words) > 1 and words[-1].isdecimal() and not _NUMBER.fullmatch(words[0]) for words in rests.values()]
     if extra == 0 or (extra == 1 and any(is_name)):
         return rows
@@ -48,6 +51,6 @@ def _with_columns(rows: list[Row]) -> list[Row]:
     return [Row(row.number, [row.cells[0], *parted[row.cells[1]]]) if row.cells[1:] else row for row in rows]
 
 
-def _columns_at_end(words: list[str]) -> int:
-    is_column = [bool(_NUMBER.fullmatch(word)) or word.lower() in SPLIT_NAMES for word in reversed(words)]
+def _columns_at_end(words: list[str], splits: Collection[str]) -> int:
+    is_column = [bool(_NUMBER.fullmatch(word)) or word.lower() in splits for word in reversed(words)]
     return [*is_column, False].index(False)

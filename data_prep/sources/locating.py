@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from urllib.parse import unquote
 
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.folders import is_image_name
@@ -47,7 +48,7 @@ class Locator:
         That covers an id, a bare file name, a URL, and a path from another machine. Of very many namesakes, only
         those in a folder that `hints` name are tried.
         """
-        path = _folded(clean_path(cell.partition("?")[0] if "://" in cell else cell)).lstrip("/")
+        path = _folded(clean_path(unquote(cell.partition("?")[0]) if "://" in cell else cell)).lstrip("/")
         folder, _, name = path.rpartition("/")
         stem, suffix = posixpath.splitext(name) if is_image_name(name) else (name, "")
         by_folder = self._by_stem.get(_stem_key(stem), {})

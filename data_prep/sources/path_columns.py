@@ -37,7 +37,7 @@ def path_column(table: Table, locator: Locator, options: ReadOptions) -> int:
     else:
         columns = list(range(len(table.columns)))
     samples = {at: [cell for row in spread(len(table)) if (cell := table.columns[at][row])] for at in columns}
-    # Row numbers and class ids may match files by chance, so a column of file names leaves them no say.
+    # Row numbers and class ids may match files by chance, so they are tried only if no column holds file names.
     names = [at for at, cells in samples.items() if 2 * sum(map(_is_file_name, cells)) > len(cells)]
     samples = {at: samples[at] for at in names or columns}
 

@@ -138,9 +138,10 @@ class Packed(Place):
         return listing
 
     def _is_among_images(self, name: str) -> bool:
-        """A file without an extension cannot be looked into cheaply. Beside images, all but a README is tried."""
+        """A file without an extension cannot be looked into cheaply. Beside images, all but known clutter is tried."""
         folder, _, file = name.rpartition("/")
-        return bool(folder) and folder in self._image_folders and not file.isupper()
+        is_clutter = file.isupper() or file.lower() in ("readme", "license", "licence", "icon")  # macOS writes `Icon`
+        return bool(folder) and folder in self._image_folders and not is_clutter
 
     @cached_property
     def _image_folders(self) -> set[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.label_files import read_bytes, read_text
@@ -41,6 +42,14 @@ def read_rows(file: Path) -> list[list[str]]:
     return [row.cells for row in rows]
 
 
+class Found(NamedTuple):
+    """Each row's split or group, and the columns that gave them."""
+
+    values: Sequence[str | None]
+    columns: list[int]
+    described: str
+
+
 @dataclass
 class Table:
     name: str
@@ -56,6 +65,9 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+    def nothing(self) -> Found:
+        return Found([None] * len(self), [], "")
 
     def place(self, row: int) -> str:
         return self.unit.format(self.numbers[row])

@@ -8,7 +8,7 @@ from longtail.data_prep.manifest import Reject
 from longtail.data_prep.sources.archives import ARCHIVE_SUFFIXES
 from longtail.data_prep.sources.catalog import SPLIT_NAMES, Catalog, Entry
 from longtail.data_prep.sources.inner_files import InnerFiles
-from longtail.data_prep.sources.layout import Doubt, Layout, find_layout, refuse_container
+from longtail.data_prep.sources.layout import Doubt, Layout, find_layout, refuse_doubtful
 from longtail.data_prep.sources.merging import merged
 from longtail.data_prep.sources.options import ReadOptions
 from longtail.data_prep.sources.places import Place
@@ -32,8 +32,8 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
         catalogs = files.label([image for f in images_in if not layout.is_stray(f) for image in images_in[f]])
         if catalogs or options.label_column is not None:
             layout.classes, layout.notes = {}, []
-        elif layout.doubt == Doubt.CONTAINER:
-            refuse_container(place, layout, files.complaints())
+        elif layout.doubt != Doubt.BATCHES:
+            refuse_doubtful(place, layout, files.complaints())
 
     class_parts = {layout.parts[folder] for folder in layout.classes}
     has_splits = any(layout.parts.values())
@@ -59,7 +59,7 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
     left_out = _account_for(unlabelled, named, catalog, files)
     catalog.notes = [*layout.notes, *catalog.notes, *(f"Not used: {fault}" for fault in files.complaints())]
     _describe(catalog, files)
-    # `train_images/` with its table is all there is to split, as is `train/` beside a test that has no labels.
+    # A lone `train_images/`, or `train/` beside a test without labels, gets a holdout. A lone `train/` stays whole.
     splits = {entry.split for entry in catalog.entries}
     is_plain = all(part.lower() in SPLIT_NAMES for part in class_parts) and not files.used and not left_out
     if (splits == {"train"} and not is_plain) or (len(splits) == 1 and options.split and not has_splits):
@@ -91,7 +91,9 @@ def _account_for(unlabelled: list[str], named: set[str], catalog: Catalog, files
     inner = sorted({posixpath.dirname(image) for image, part in part_of.items() if posixpath.dirname(image) != part})
     if layout.classes and (splits := [name for name in ("val", "test") if name in map(layout.splits.get, inner)]):
         verb = "share" if splits[1:] else "shares"
-        catalog.notes.append(f"By their folders ({some(inner, 3)}), {some(splits)} {verb} no class with train.")
+        catalog.notes.append(
+            f"Not taken for classes: {some(inner, 3)}. By those, {some(splits)} {verb} no class with train."
+        )
     for part in left_out:
         if split_of[part] == "train":
             raise UserError(_why_unlabelled(part, files))

@@ -38,6 +38,12 @@ def other_words(name: str) -> tuple[str, ...]:
     return tuple(word for word in words_of(name) if word not in SPLIT_NAMES and word not in FILLERS)
 
 
+def ends_in_split(name: str) -> bool:
+    """`lab_train` and `Field Test Set` may be splits. `test tube` is more likely a class."""
+    words = [word for word in words_of(name) if word not in FILLERS]
+    return bool(words) and words[-1] in SPLIT_NAMES
+
+
 def is_filler(name: str) -> bool:
     """Whether a folder of this name holds images without naming their class."""
     words = words_of(name)

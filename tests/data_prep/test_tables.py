@@ -200,7 +200,7 @@ def test_one_number_spelt_in_several_ways_is_one_class():
         ("path,label,split", "{path},{kind},{code}", {}, "do not say which images are for training"),
         ("path,label,split", "{path},{part},{part}", {}, "test shares no class with train"),
         ("path,label,Teil", "{path},{kind},{odd}", {}, "'Teil' holds 'Probe' and 'train', and may give the splits"),
-        ("path,label,valid", "{path},{kind},yes", {}, "'valid' would put most images in val"),
+        ("path,label,partition", "{path},{kind},{code}", {}, "'partition' holds '1', '2' and '3', and may give"),
         ("path,a,b,c", "{path},1,1,0", {}, "a column for each class"),
         ("path,label", "{path},{kind}", {"label_column": "bird"}, "no column 'bird' for --label-column"),
         ("path,label", "{path},{kind}", {"class_depth": 2}, "--class-depth would have no effect"),

@@ -1,0 +1,95 @@
+"""Which columns tie rows into groups."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from longtail.data_prep.sources.classes import clean_name, is_missing_mark
+from longtail.data_prep.sources.label_files import as_integer
+from longtail.data_prep.sources.options import NONE, ReadOptions
+from longtail.data_prep.sources.tables import Found, Table, title_key
+from longtail.data_prep.sources.wording import some
+from longtail.data_prep.sources.words import word_set, words_of
+from longtail.data_prep.union_find import UnionFind
+
+_GROUP_WORDS = word_set(
+    "group sequence seq burst lesion patient observation obs occurrence specimen individual subject participant "
+    "video clip track event encounter session study series slide case exam"
+)
+_GROUP_TITLES = frozenset(
+    word + end
+    for word in _GROUP_WORDS
+    for end in ("", "id", "uuid", "uid", "no", "nr", "number", "name", "key", "code")
+) | {f"id{word}" for word in _GROUP_WORDS}
+_PLACE_WORDS = word_set("location site station camera deployment hospital photographer user device plot farm")
+
+
+def is_group_title(title: str) -> bool:
+    return title_key(title) in _GROUP_TITLES
+
+
+def is_place_title(title: str) -> bool:
+    return bool(_PLACE_WORDS.intersection(words_of(title)))
+
+
+def find_groups(table: Table, free: list[int], labels: Sequence[str], options: ReadOptions) -> Found:
+    options.used.add("group_column")
+    if options.group_column == NONE:
+        return table.nothing()
+    if options.group_column is not None:
+        columns = [table.named_by("group", options.group_column)]
+    else:
+        columns = table.titled("group", "groupid", among=free) or [
+            at for at in free if is_group_title(table.titles[at]) and _ties_rows(table, at, labels)
+        ]
+    if not columns:
+        return table.nothing()
+    values = _joined([_group_values(table.columns[at]) for at in columns])
+    return Found(values, columns, f"{some(map(table.described, columns))} ({len(set(values) - {None}):,} groups)")
+
+
+def possible_groups(table: Table, unused: Sequence[int]) -> list[int]:
+    """Columns that may tie images together, such as a camera's site, but whose title leaves it open."""
+
+    def may_be(column: int) -> bool:
+        words = words_of(table.titles[column])
+        is_id = words[-1:] == ["id"] and title_key(table.titles[column]) not in ("id", "imageid", "annotationid")
+        return is_id or is_group_title(table.titles[column]) or is_place_title(table.titles[column])
+
+    return [at for at in unused if may_be(at) and 1 < len(set(table.columns[at])) < len(table)]
+
+
+def _ties_rows(table: Table, column: int, labels: Sequence[str]) -> bool:
+    """Not if nothing repeats, if each class is one group, or if a bare title such as `study` has but a few values."""
+    values = _group_values(table.columns[column])
+    sizes = Counter(filter(None, values))
+    if max(sizes.values(), default=0) < 2:
+        return False
+    is_label = len(sizes) == len(set(labels)) == len(set(zip(values, labels, strict=True)))
+    is_bare = title_key(table.titles[column]) in _GROUP_WORDS
+    return not is_label and len(sizes) >= (max(3, min(20, len(table) / 10)) if is_bare else 2)
+
+
+def _group_values(cells: Sequence[str]) -> list[str | None]:
+    def group(cell: str) -> str | None:
+        number = as_integer(cell)
+        if is_missing_mark(cell) or number == -1 or cell.lower() in ("none", "unknown"):
+            return None
+        return str(number) if number is not None else clean_name(cell).casefold() or None
+
+    groups = {cell: group(cell) for cell in set(cells)}
+    return [groups[cell] for cell in cells]
+
+
+def _joined(columns: list[list[str | None]]) -> Sequence[str | None]:
+    """One group for all the rows that any of the columns tie together."""
+    if len(columns) == 1:
+        return columns[0]
+    rows = [[f"{at}:{value}" for at, value in enumerate(row) if value] for row in zip(*columns, strict=True)]
+    # A group is named after its least key, whatever the order of the rows.
+    names = sorted({key for keys in rows for key in keys})
+    position = {key: at for at, key in enumerate(names)}
+    joined = UnionFind(len(names))
+    for keys in rows:
+        for key in keys[1:]:
+            joined.join(position[keys[0]], position[key])
+    return [names[joined.root(position[keys[0]])] if keys else None for keys in rows]

@@ -1,0 +1,139 @@
+"""Which columns give the splits."""
+
+from collections.abc import Sequence
+
+from longtail.common.errors import UserError
+from longtail.data_prep.sources.catalog import SPLIT_NAMES, split_name
+from longtail.data_prep.sources.classes import is_missing_mark
+from longtail.data_prep.sources.label_files import as_integer
+from longtail.data_prep.sources.options import NONE, ReadOptions
+from longtail.data_prep.sources.tables import Found, Table, title_key
+from longtail.data_prep.sources.wording import quoted, some
+from longtail.data_prep.sources.words import ends_in_split, other_words, split_in, split_names_among, word_set
+
+BOOLEANS = {
+    **dict.fromkeys(("1", "1.0", "true", "yes", "y", "t"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no", "n", "f"), False),
+}
+_OTHER_SPLITS = word_set("dev eval evaluation holdout heldout query gallery")
+_SPLIT_TITLE_WORDS = word_set("split partition holdout heldout")
+_FREE_TEXT_WORDS = word_set("note notes comment comments caption description author photographer annotator user")
+_MOST_SPLITS = 20
+
+
+def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
+    options.used.add("split_column")
+    if options.split_column == NONE:
+        return table.nothing()
+    if options.split_column is not None:
+        columns = [table.named_by("split", options.split_column)]
+    else:
+        free = [at for at in free if any(table.columns[at])]
+        columns = table.titled("split", among=free) or table.titled("subset", among=free)
+        columns = columns or [at for at in free if _holds_split_words(table, at)]
+        if not columns:
+            flags = [at for at in free if _is_flag(table, at) and not _marks_sound_rows(table, at)]
+            return _from_flags(table, flags) if flags else table.nothing()
+    if _is_flag(table, columns[0]):
+        return _from_flags(table, columns[:1])
+    first, *others = (_from_words(table, column) for column in columns)
+    if any(other.values != first.values for other in others):
+        raise table.ambiguity("split", columns)
+    return first
+
+
+def check_no_split_is_missed(table: Table, unused: Sequence[int]) -> None:
+    """Refuse a column that may keep some images out of training, but does not say which."""
+    for column in unused:
+        values = sorted(set(table.columns[column]))
+        if 1 < len(values) <= 4 and _may_give_splits(table, column, values):
+            raise UserError(
+                f"{table.name}: {table.shown(column)} holds {some(map(quoted, values))}, and may give the splits. "
+                f"Write train, val and test there, or pass --split-column {NONE}."
+            )
+
+
+def _may_give_splits(table: Table, column: int, values: list[str]) -> bool:
+    if _SPLIT_TITLE_WORDS.intersection(table.words(column)):
+        return True
+    if _FREE_TEXT_WORDS.intersection(table.words(column)):
+        return False
+    words = [value for value in values if _is_split_word(value)]
+    if {"train", "test"} <= set(map(split_in, values)) or any(split_in(word) != "train" for word in words):
+        return True
+    # In a minority of the rows, `train` is the vehicle.
+    return 2 * sum(map(table.columns[column].count, words)) >= len(table)
+
+
+def _holds_split_words(table: Table, column: int) -> bool:
+    values = set(table.columns[column]) - {""}
+    if len(values) > _MOST_SPLITS or title_key(table.titles[column]) in ("label", "labels", "class", "category"):
+        return False
+    mentions = {value: split for value in values if "/" not in value and (split := split_in(value))}
+    if not split_names_among(mentions) and not all(map(ends_in_split, mentions)):
+        return False
+    splits = [*mentions.values()]
+    splits += [value for value in values if "train" in splits and title_key(value) in _OTHER_SPLITS]
+    if len(set(splits)) > 1:
+        return 2 * len(splits) >= len(values)
+    is_free_text = _FREE_TEXT_WORDS.intersection(table.words(column))
+    return not is_free_text and set(splits) <= {"val", "test"} and all(map(_is_split_word, values))
+
+
+def _is_split_word(value: str) -> bool:
+    """Without `train` beside it, `valid` more likely says that a row is sound."""
+    return value.lower() in SPLIT_NAMES and value.lower() != "valid"
+
+
+def _from_words(table: Table, column: int) -> Found:
+    cells = table.columns[column]
+    values = list(dict.fromkeys(cells))
+    if all(not value or value.lower() in BOOLEANS or as_integer(value) is not None for value in values):
+        raise UserError(
+            f"{table.name}: {table.shown(column)} holds {some(map(quoted, values))}, which do not say which images "
+            f"are for training. Write train, val and test there, or pass --split-column {NONE}."
+        )
+    # `seg_test` means test. But `test_hard` is a split of its own beside `test`, or where splits have plain names.
+    plain = {SPLIT_NAMES.get(value.lower()) for value in values}
+    are_names = "train" in plain and column in table.titled("split", "subset")
+    splits: dict[str, str | None] = {}
+    for value in values:
+        try:
+            if not value and plain <= {None, "val", "test"} and all(map(_is_split_word, filter(None, values))):
+                splits[value] = "train" if "val" in plain else None  # only the images to score on are marked
+                continue
+            if not value or is_missing_mark(value):
+                raise UserError(f"{table.shown(column)} has no split. Fill it in or delete the row.")
+            split = split_in(value)
+            is_own = are_names or (split in plain and other_words(value))
+            splits[value] = split if split and not is_own else split_name(value)
+        except UserError as error:
+            raise UserError(f"{table.name}, {table.place(cells.index(value))}: {error}") from None
+    return Found([splits[cell] for cell in cells], [column], table.described(column))
+
+
+def _is_flag(table: Table, column: int) -> bool:
+    """A column of booleans with a title such as `is_valid`."""
+    title = table.titles[column]
+    if not split_in(title) or set(other_words(title)) - {"is", "in", "for", "use", "used", "as", "flag", "sample"}:
+        return False
+    return all(not cell or cell.lower() in BOOLEANS for cell in set(table.columns[column]))
+
+
+def _marks_sound_rows(table: Table, column: int) -> bool:
+    """`is_valid` marks val if it is true of few rows, and rows that passed a check if it is true of most."""
+    marked = sum(BOOLEANS.get(cell.lower(), False) for cell in table.columns[column])
+    return "valid" in table.words(column) and 2 * marked > len(table)
+
+
+def _from_flags(table: Table, columns: list[int]) -> Found:
+    flagged = {at: split_in(table.titles[at]) for at in columns}
+    otherwise = "test" if "train" in flagged.values() and "test" not in flagged.values() else "train"
+    values: list[str | None] = []
+    for row in range(len(table)):
+        splits = [split for at, split in flagged.items() if BOOLEANS.get(table.columns[at][row].lower())]
+        if len(splits) > 1 or (not splits and {"train", "test"} <= set(flagged.values())):
+            raise UserError(f"{table.name}, {table.place(row)}: mark exactly one of {some(map(table.shown, columns))}.")
+        values.append(splits[0] if splits else otherwise)
+    meanings = ", ".join(f"{split} where {table.shown(at)} is true" for at, split in flagged.items())
+    return Found(values, columns, f"{meanings}, otherwise {otherwise}")
