@@ -86,7 +86,7 @@ def _flattened(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, A
             yield prefix + key, value
 
 
-def _records_in(name: str, document: Any) -> Iterator[Any]:
+def _records_in(name: str, document: Any, may_be_split: bool = True) -> Iterator[Any]:
     """The records of a list, of a list in an object, or of an object keyed by split, column, class or image."""
     if isinstance(document, list):
         yield from document
@@ -94,13 +94,16 @@ def _records_in(name: str, document: Any) -> Iterator[Any]:
     if not isinstance(document, dict):
         raise NoLabels(f"{name} holds neither a list nor an object.")
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
-    parts = lists or {key: value for key, value in document.items() if isinstance(value, dict) and value}
-    splits = split_names_among([key for key in parts if not is_image_name(key)])
+    objects = {key: value for key, value in document.items() if isinstance(value, dict) and value}
+    parts: Record = lists or objects
+    splits = split_names_among(parts) if may_be_split else {}
+    if not lists and (len(splits) > len(set(splits.values())) or any(map(is_image_name, splits))):
+        splits = {}  # they are images, such as `train_1`, `train_2` and `test_1`
     if columns := _columns_in(parts):
         yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     elif len(splits) > 1 and 2 * len(splits) >= len(parts):
         for key, split in splits.items():
-            for record in _records_in(name, parts[key]):
+            for record in _records_in(name, parts[key], may_be_split=False):
                 yield [*record, split] if isinstance(record, list) else _as_record(record, "path") | {"split": split}
     elif any(map(is_image_name, document)) or not lists:
         if len(document) == 1 and isinstance(inner := next(iter(document.values())), dict):

@@ -109,6 +109,12 @@ def test_json_keyed_by_split_and_then_by_class():
     assert list(reading.splits.values()) == ["train"] * 3 + ["test"] * 2
 
 
+def test_json_keyed_by_ids_that_mention_splits():
+    labels = {"train_1": "elm", "train_2": "oak", "test_1": "elm"}
+    write({f"{key}.jpg": "" for key in labels} | {"a.json": json.dumps({k: {"label": v} for k, v in labels.items()})})
+    assert Reading("a.json").labels == {f"{key}.jpg": kind for key, kind in labels.items()}
+
+
 def test_a_camera_is_not_preferred_to_class_folders():
     write(list(IN_FOLDERS))
     write({"a.csv": "file,camera\n" + "".join(f"{path},c{at % 2}\n" for at, path in enumerate(IN_FOLDERS))})
