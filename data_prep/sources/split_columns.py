@@ -70,7 +70,8 @@ def _holds_split_words(table: Table, column: int) -> bool:
     if len(values) > _MOST_SPLITS or title_key(table.titles[column]) in ("label", "labels", "class", "category"):
         return False
     mentions = {value: split for value in values if "/" not in value and (split := split_in(value))}
-    if not split_names_among(mentions) and not all(map(ends_in_split, mentions)):
+    are_codes = len(mentions) == len(values) and not any(" " in value for value in values)  # such as `train_lab`
+    if not (are_codes or split_names_among(mentions) or all(map(ends_in_split, mentions))):
         return False
     splits = [*mentions.values()]
     splits += [value for value in values if "train" in splits and title_key(value) in _OTHER_SPLITS]
@@ -96,11 +97,14 @@ def _from_words(table: Table, column: int) -> Found:
     # `seg_test` means test. But `test_hard` is a split of its own beside `test`, or where splits have plain names.
     plain = {SPLIT_NAMES.get(value.lower()) for value in values}
     are_names = "train" in plain and column in table.titled("split", "subset")
+    marks_only_scored = (
+        "train" not in plain and all(map(_is_split_word, filter(None, values))) and 2 * cells.count("") >= len(cells)
+    )
     splits: dict[str, str | None] = {}
     for value in values:
         try:
-            if not value and plain <= {None, "val", "test"} and all(map(_is_split_word, filter(None, values))):
-                splits[value] = "train" if "val" in plain else None  # only the images to score on are marked
+            if not value and marks_only_scored:
+                splits[value] = "train" if "val" in plain else None
                 continue
             if not value or is_missing_mark(value):
                 raise UserError(f"{table.shown(column)} has no split. Fill it in or delete the row.")

@@ -77,6 +77,16 @@ def test_a_split_column_may_mark_only_the_images_to_score_on(marked, rest):
     assert list(reading.splits.values()) == [rest] * 9 + [marked] * 3
 
 
+def test_an_empty_cell_among_test_rows_is_a_slip():
+    with pytest.raises(UserError, match="line 13: 'set' has no split"):
+        read("a.csv", lines("path,label,set", "{},{},{}", KINDS, ["test"] * 11 + [""]))
+
+
+def test_splits_may_have_unlike_words_after_them():
+    reading = read("a.csv", lines("path,label,set", "{},{},{}", KINDS, ["train_lab", "val_field"]))
+    assert list(reading.splits.values()) == ["train", "val"] * 6
+
+
 def test_test_rows_without_labels_are_left_out():
     reading = read("a.csv", lines("path,label,split", "{},{},{}", KINDS[:9] + [""] * 3, ["train"] * 9 + ["test"] * 3))
     assert is_plainly(reading, dict(list(LABELS.items())[:9]))
