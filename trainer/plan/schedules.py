@@ -14,4 +14,6 @@ def lr_factor(schedule: Schedule, epochs_done: int, part_of_epoch: float, total_
     epoch = epochs_done + 1
     start = schedule.warmup_from
     warm = start + (1 - start) * epoch / schedule.warmup if epoch < schedule.warmup else 1
+    if epoch == schedule.warmup == 1 and start == 0:  # or a shortened run would begin at the full rate after all
+        warm = part_of_epoch
     return warm * schedule.factor ** sum(epoch > milestone for milestone in schedule.milestones)

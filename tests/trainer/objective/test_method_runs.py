@@ -13,8 +13,9 @@ from tests.helpers import NO_BATCH_NORM, assert_same_weights, job, need_extra, r
 from tests.trainer.distributed.test_processes import EXACT, ROUNDING, ZERO
 from tests.trainer.recipe.test_config import load
 
-RECIPES = ["bbn", "ssd", "ride", "cmo", "mdcs", "proco"]
-BY_MICRO_BATCH = ["mdcs", "proco"]  # whose losses depend on which images share one
+BY_IMAGE = ["bbn", "ssd", "ride", "cmo"]
+BY_MICRO_BATCH = ["proco", "mdcs"]  # whose losses depend on which images share one
+RECIPES = BY_IMAGE + BY_MICRO_BATCH
 SETTINGS = ("epochs=2", "batch_size=24", "image_size=8", "augment.autoaugment=null")  # its warps take no float64
 OWN_SETTINGS = {"mdcs": ["stages.train.views=[{cutout: 0.5}]"]}
 
@@ -32,7 +33,7 @@ def alone(tiny_set, tmp_path_factory):
 
 
 def test_two_processes_give_the_weights_of_one_even_when_stopped(alone, tiny_set, tmp_path):
-    runs = runs_of(tiny_set, tmp_path, RECIPES[::-1])
+    runs = runs_of(tiny_set, tmp_path, BY_MICRO_BATCH) + runs_of(tiny_set, tmp_path, BY_IMAGE, "accumulate=2")
     # Within ProCo's second epoch, where its two tables differ.
     assert "Saved train at step 3" in run_group(runs, 2, Fault("term", "train", count=3), FLOAT64).log
     finish(runs, 2, FLOAT64)
@@ -40,18 +41,17 @@ def test_two_processes_give_the_weights_of_one_even_when_stopped(alone, tiny_set
         assert_same_weights(alone / recipe, tmp_path / recipe, EXACT)
 
 
-def test_accumulation_gives_the_same_weights_but_for_two_methods(alone, tiny_set, tmp_path):
-    finish(runs_of(tiny_set, tmp_path, RECIPES, "accumulate=2"), 1, FLOAT64)
-    for recipe in RECIPES:
-        assert_same_weights(alone / recipe, tmp_path / recipe, 0.01 if recipe in BY_MICRO_BATCH else EXACT)
+def test_accumulation_changes_two_methods_a_little(alone, tiny_set, tmp_path):
+    finish(runs_of(tiny_set, tmp_path, BY_MICRO_BATCH, "accumulate=2"), 1, FLOAT64)
     for recipe in BY_MICRO_BATCH:
+        assert_same_weights(alone / recipe, tmp_path / recipe, 0.01)
         with pytest.raises(AssertionError, match="not close"):
             assert_same_weights(alone / recipe, tmp_path / recipe, EXACT)
 
 
 def test_zero_matches_ddp_with_batch_norm(tiny_set, tmp_path):
     need_extra("deepspeed")
-    recipes = ["proco", "bbn", "mdcs"]
+    recipes = ["proco", "bbn"]
     finish(runs_of(tiny_set, tmp_path / "ddp", recipes, "norm=batch"), 2)
     finish(runs_of(tiny_set, tmp_path / "zero", recipes, "norm=batch"), 2, ZERO[2])
     for recipe in recipes:

@@ -121,6 +121,8 @@ def test_a_teacher_and_its_student_have_different_streams():
 
 def test_the_newer_methods_warm_up_from_zero():
     assert rates(load("proco"))[:6] == pytest.approx([0.06, 0.12, 0.18, 0.24, 0.3, 0.3])
+    schedule = load("ride", "epochs=20").stages[0].schedule  # whose warm-up has shrunk to one epoch
+    assert [lr_factor(schedule, *time, 20) for time in ((0, 0.1), (0, 0.9), (1, 0.1))] == [0.1, 0.9, 1]
 
 
 @pytest.mark.parametrize(
