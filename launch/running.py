@@ -14,7 +14,7 @@ from longtail.trainer.report.pages import REPORT
 from longtail.trainer.run.folder import check_owner
 from longtail.trainer.run.identity_file import identity
 from longtail.trainer.run.results import RESULTS
-from longtail.trainer.settings.user_code import OBJECT_PREFIX
+from longtail.trainer.settings.user_code import OBJECT_PREFIX, short_name
 
 if TYPE_CHECKING:
     from longtail.trainer.recipe.resolve import Recipe
@@ -77,5 +77,5 @@ def study_arguments(out: Path, data: str, cache: Path | None) -> list[str]:
 
 def _check_launchable(recipe: "Recipe") -> None:
     if name := next((name for name in recipe.checksums if name.startswith(OBJECT_PREFIX)), None):
-        name = name.removeprefix(OBJECT_PREFIX)
+        name = short_name(name)
         raise UserError(f"Other processes cannot see {name}. Put it in a file, and name it as 'FILE.py:{name}'.")

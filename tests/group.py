@@ -16,8 +16,9 @@ import torch
 from longtail.common.errors import UserError
 from longtail.launch.signals import as_member
 from longtail.trainer.distributed import stopping
-from longtail.trainer.engine import engine, session, update
+from longtail.trainer.engine import session, update
 from longtail.trainer.engine.job import run_job
+from longtail.trainer.engine.stage_runner import StageRunner
 from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.load import generated
 
@@ -45,7 +46,7 @@ class Fault:
     def install(self, out):
         seen, current = Counter(), [None]
         owner, name = PLACES[self.place]
-        original, run_stage = getattr(owner, name), engine.Engine._run_stage
+        original, run_stage = getattr(owner, name), StageRunner.run
 
         def noting_stage(this, stage):
             current[0] = stage.name
@@ -61,7 +62,7 @@ class Fault:
             return original(*arguments, **options)
 
         stopping.SECONDS_BETWEEN_LOOKS = 0
-        engine.Engine._run_stage = noting_stage
+        StageRunner.run = noting_stage
         setattr(owner, name, faulty)
 
 

@@ -122,7 +122,7 @@ def compare(
         UserError: If no recipe can run, or if `out` holds something else.
     """
     if isinstance(vary, Mapping):
-        vary = [f"{key}={','.join(map(_as_yaml, values))}" for key, values in vary.items()]
+        vary = [_as_axis(key, values) for key, values in vary.items()]
     words = [
         *(os.fspath(recipe) for recipe in recipes),
         *_as_overrides(settings | ({"scored_split": split} if split else {})),
@@ -144,6 +144,13 @@ def _exclusively() -> Iterator[None]:
 
 def _as_overrides(settings: Mapping[str, Any]) -> list[str]:
     return [f"{key}={_as_yaml(value)}" for key, value in settings.items()]
+
+
+def _as_axis(key: str, values: Sequence[Any]) -> str:
+    texts = [_as_yaml(value) for value in values]
+    if len(set(texts)) < len(texts):
+        raise UserError(f"Two values of {key} in vary cannot be told apart. Give each a function of its own.")
+    return f"{key}={','.join(texts)}"
 
 
 def _as_yaml(value: Any) -> str:

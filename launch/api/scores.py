@@ -7,8 +7,6 @@ from typing import Any
 
 from longtail.data_prep.shard_set import ShardSet
 from longtail.data_prep.sources.options import ReadOptions
-from longtail.trainer.model.user_backbone import allow_code
-from longtail.trainer.result.evaluate import Images, evaluate_run
 from longtail.trainer.settings.user_code import Code
 
 AnyPath = str | os.PathLike[str]
@@ -52,6 +50,9 @@ def evaluate(
     Raises:
         UserError: The model, the images or a table cannot be read, or the model's logits are not finite.
     """
+    from longtail.trainer.model.user_backbone import allow_code
+    from longtail.trainer.result.evaluate import Images, evaluate_run
+
     allow_code(code)
     location = str(data.folder) if isinstance(data, ShardSet) else os.fspath(data)
     cache, root, taxonomy = (None if path is None else Path(path) for path in (cache, root, taxonomy))

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -175,6 +176,38 @@ def test_it_trains_off_the_main_thread_and_leaves_the_callers_state_alone(tiny_s
     assert capsys.readouterr().out == ""
     with pytest.raises(longtail.UserError, match="Put it in a file"):
         longtail.train("ce", *SMALL, data=tiny_set, out=tmp_path / "c", model=module, processes=2)
+
+
+def test_backbones_of_one_name_stay_apart(tiny_set, tmp_path):
+    def build(width, activation):
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Conv2d(3, width, 3), activation())
+
+    modules = [build(4, torch.nn.ReLU), build(4, torch.nn.Tanh)]
+    functions = [partial(build, width, torch.nn.ReLU) for width in (2, 3)]
+    table = longtail.compare("ce", *SMALL, "epochs=1", data=tiny_set, out=tmp_path, vary={"model": modules + functions})
+    built = [longtail.Predictor(next(iter(row.runs))).network.backbone.net.module for row in table.rows]
+    assert list(map(repr, built)) == [*map(repr, modules), *(repr(function()) for function in functions)]
+    with pytest.raises(longtail.UserError, match="holds a different run"):
+        longtail.train("ce", *SMALL, "epochs=1", data=tiny_set, out=next(iter(table.rows[0].runs)), model=modules[1])
+
+
+class Caching(Counting):
+    _criterion: torch.nn.Module = PrivateAttr(default_factory=torch.nn.CrossEntropyLoss)
+
+
+class Misspelt(longtail.Loss):
+    def per_sample(self, logits, labels, batch):
+        return F.cross_entropi(logits, labels)
+
+
+def test_a_faulty_loss_leaves_the_folder_free_for_one_with_a_cache_and_state(tiny_set, tmp_path, capsys):
+    with pytest.raises(AttributeError):
+        longtail.train("drs", *SMALL, "epochs=2", data=tiny_set, out=tmp_path, stages={"*": {"loss": Misspelt}})
+    assert longtail.train(
+        "drs", *SMALL, "epochs=2", data=tiny_set, out=tmp_path, stages={"*": {"loss": Caching}}
+    ).finished
+    assert "cannot hold Caching._criterion" in capsys.readouterr().err
 
 
 def test_ctrl_c_saves_and_is_no_success(cli, tiny_set, tmp_path, monkeypatch):

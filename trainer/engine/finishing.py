@@ -1,5 +1,7 @@
 """What a finished run leaves in its folder. `results.json` comes last, and marks it as finished."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from longtail.common.files import write_json
@@ -16,8 +18,12 @@ from longtail.trainer.run.results import RESULTS, DamagedResults, read_results
 from longtail.trainer.run.results_format import VERSION
 from longtail.trainer.settings.base import Settings
 
+HOW_IT_RAN = ("world_size", "backend", "device", "precision", "batch_norm_batch")
 
-def write_results(session: Session, network: Network, predictions: Predictions, refit: Settings | None = None) -> None:
+
+def write_results(
+    session: Session, network: Network, predictions: Predictions, refit: Settings | None, was_trained: bool
+) -> None:
     config, group, shard_set = session.config, session.group, session.data.shard_set
     manifest, split = shard_set.manifest, shard_set.split(scored_split(config, shard_set))
     has_checkpoints = all(session.checkpoints.end_of(stage.name).exists() for stage in session.recipe.stages)
@@ -42,6 +48,9 @@ def write_results(session: Session, network: Network, predictions: Predictions, 
         **(_history(session) if has_checkpoints else _earlier_history(session, predictions)),
         "refit": refit,
     }
+    if not was_trained:
+        with suppress(DamagedResults):
+            results |= {key: value for key, value in read_results(session.folder).items() if key in HOW_IT_RAN}
     sources = split.sources()
     write_predictions(session.folder, predictions, sources)
     write_examples(session.folder, predictions, results, split, sources)

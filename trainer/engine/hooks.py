@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import torch
 
-from longtail.common.errors import UserError
+from longtail.common.terminal import say
 from longtail.trainer.model.files import Tensors
 from longtail.trainer.model.network import Network
 from longtail.trainer.objective.objective import Objective
@@ -65,6 +65,7 @@ class LossState(Hook):
 
     def __init__(self, objective: Objective) -> None:
         self._objective, self._loss, self._module = objective, objective.loss, objective.state
+        self._warned_of: set[str] = set()
 
     def before_step(self, step: Step) -> None:
         self._loss.before_step(self._module, step.position)
@@ -78,8 +79,14 @@ class LossState(Hook):
         for name, value in (self._loss.__pydantic_private__ or {}).items():
             if isinstance(value, torch.Tensor | np.ndarray):
                 tensors[f"{'array' if isinstance(value, np.ndarray) else 'tensor'}/{name}"] = torch.as_tensor(value)
-            else:
-                tensors[f"json/{name}"] = torch.tensor(list(self._as_json(name, value).encode()), dtype=torch.uint8)
+            elif text := _as_json(value):
+                tensors[f"json/{name}"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
+            elif name not in self._warned_of:  # most such are caches, which do no harm
+                self._warned_of.add(name)
+                say(
+                    f"warning: Checkpoints cannot hold {type(self._loss).__name__}.{name}, a {type(value).__name__}. "
+                    "If it changes as the run goes on, keep it in the module that the loss's build() returns."
+                )
         return tensors
 
     def load_state(self, tensors: Tensors) -> None:
@@ -91,14 +98,13 @@ class LossState(Hook):
         for name, value in (private | arrays | plain).items():
             setattr(self._loss, name, value)
 
-    def _as_json(self, name: str, value: object) -> str:
-        with suppress(TypeError, ValueError):
-            if json.loads(text := json.dumps(value)) == value:
-                return text
-        raise UserError(
-            f"A checkpoint cannot hold {type(self._loss).__name__}.{name}, a {type(value).__name__}. "
-            "Keep it in a module that the loss's build() returns."
-        )
+
+def _as_json(value: object) -> str | None:
+    """None unless it would come back the same."""
+    with suppress(TypeError, ValueError):
+        if json.loads(text := json.dumps(value)) == value:
+            return text
+    return None
 
 
 @torch.no_grad()

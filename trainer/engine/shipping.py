@@ -1,11 +1,13 @@
 """The model that a run leaves for use."""
 
+from pathlib import Path
+
 import numpy as np
 
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.trained_images import trained_images
 from longtail.trainer.evaluation.familiarity import fit_familiarity, sampled_rows
-from longtail.trainer.model.files import MODEL, TRAINED_HEAD_PREFIX, ModelMetadata, Tensors, save_model
+from longtail.trainer.model.files import TRAINED_HEAD_PREFIX, ModelMetadata, Tensors, save_model
 from longtail.trainer.model.network import Architecture, Network
 from longtail.trainer.recipe.stages import Stage
 from longtail.trainer.result.folding import folded
@@ -26,7 +28,7 @@ def model_metadata(session: Session, stage: Stage, architecture: Architecture) -
     )
 
 
-def ship_model(session: Session, network: Network) -> None:
+def ship_model(session: Session, network: Network, path: Path) -> None:
     """Write the last stage's network as the run's model. Every process calls this."""
     loader, labels = session.data.loader("train"), session.data.pool().labels
     sample = sampled_rows(labels, loader.store.index["content"])
@@ -35,12 +37,12 @@ def ship_model(session: Session, network: Network) -> None:
     def write() -> None:
         familiarity = fit_familiarity(features, rows, labels[sample])
         extras = trained_images(session, session.recipe.stages[-1]).extras()
-        _write_model(session, network, extras | (familiarity.extras() if familiarity else {}))
+        _write_model(session, network, path, extras | (familiarity.extras() if familiarity else {}))
 
     session.group.on_main(write)
 
 
-def _write_model(session: Session, network: Network, extras: Tensors) -> None:
+def _write_model(session: Session, network: Network, path: Path, extras: Tensors) -> None:
     metadata = model_metadata(session, session.recipe.stages[-1], network.architecture)
     head = network.architecture.head
     if is_user_code(head["name"]) and (plain := folded(network)):  # so that using the model needs no code
@@ -49,4 +51,4 @@ def _write_model(session: Session, network: Network, extras: Tensors) -> None:
             plain,
             metadata.model_copy(update={"architecture": plain.architecture, "trained_head": head}),
         )
-    save_model(session.folder / MODEL, network, metadata, extras)
+    save_model(path, network, metadata, extras)

@@ -50,7 +50,8 @@ class Training:
         if resumed:
             self._load(resumed, with_loss=True)
         elif stage.continues and isinstance(stage.parent, TrainingStage):
-            self._load(session.checkpoints.read_end(stage.parent.name), with_loss=stage.parent.loss == stage.loss)
+            is_same_loss = stage.parent.loss.model_dump() == stage.loss.model_dump()
+            self._load(session.checkpoints.read_end(stage.parent.name), with_loss=is_same_loss)
         self.progress = resumed.progress if resumed else Progress()
         self.draws = resumed.draws if resumed else np.zeros((stage.epochs, len(session.data.counts)), np.int32)
         self._losses: list[Tensor] = []

@@ -27,7 +27,7 @@ def take_over_head(session: Session, network: Network, source: Path) -> None:
         return
     if not isinstance(head, LinearClassifier | CosineClassifier):
         raise UserError(
-            f"The head of {source} cannot become a {network.architecture.head['name']} head for these classes. "
+            f"The head of {source} does not fit head={network.architecture.head['name']} with these classes. "
             f"To take its backbone alone, give pretrained={source} in place of start."
         )
     trained = set(metadata.trained_classes)

@@ -58,7 +58,9 @@ class FeatureCache:
         self.group.broadcast_buffers(network)
         if (backbone := tensors_checksum(network.backbone.state_dict())) != self._backbone:
             self._backbone, self._features = backbone, {}
-        architecture = network.architecture.model_dump(mode="json", exclude={"head", "outputs"})
+        # A head hands the features on, and one of the user's may change them.
+        left_out = set() if is_user_code(network.architecture.head["name"]) else {"head", "outputs"}
+        architecture = network.architecture.model_dump(mode="json", exclude=left_out)
         view = loader.size, loader.preprocessing.model_dump(mode="json", exclude={"five_crops"})
         device = self.group.device.type
         precision = str(network.autocast or network.gain.dtype), device == "cuda" and torch.backends.cudnn.allow_tf32
@@ -69,7 +71,9 @@ class FeatureCache:
         group, architecture = self.group, network.architecture
         contents, result = loader.store.index["content"][rows], SharedResult(len(rows), group)
         # What a user's own code computes cannot be told from its weights.
-        is_known = not any(is_user_code(name) for name in (architecture.model, architecture.network["name"]))
+        is_known = not any(
+            map(is_user_code, (architecture.model, architecture.network["name"], architecture.head["name"]))
+        )
         with FeatureStore(key if is_known else None) as store:
             local, found = group.slice_of(len(rows)), np.zeros(len(rows), np.uint8)
             for places, features in store.read(contents[local]):

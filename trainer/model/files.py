@@ -42,6 +42,13 @@ class ModelMetadata(Strict):
         every = self.architecture.outputs == len(self.classes)
         return np.arange(len(self.classes)) if every else np.flatnonzero(self.train_counts)
 
+    def check_white_level(self, of_set: int | None, model: Path) -> None:
+        if of_set and self.white_level and of_set != self.white_level:
+            raise UserError(
+                f"White is {of_set:,} in this set's 16-bit images, and {self.white_level:,} in those that trained "
+                f"{model}. Give eval the original files, or shard them together with that run's set."
+            )
+
     @property
     def trained_classes(self) -> list[str]:
         return [name for name, count in zip(self.classes, self.train_counts, strict=True) if count]
@@ -75,6 +82,14 @@ def read_tensors(path: Path) -> tuple[Tensors, Settings]:
     except (safetensors.SafetensorError, KeyError, ValueError):
         pass
     raise DamagedFile(f"{path} is damaged, or was not written by longtail.")
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        read_tensors(path)
+    except (DamagedFile, FileNotFoundError):
+        return False
+    return True
 
 
 def model_file(run: Path) -> Path:

@@ -2,13 +2,13 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
-from longtail.common.files import digest
 from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.settings import user_code
 
@@ -18,7 +18,7 @@ class UserBackbone(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name, self.module = name.rpartition(":")[2], user_code.find(name)()
+        self.name, self.module = user_code.short_name(name), user_code.find(name)()
         if not isinstance(self.module, nn.Module):
             raise UserError(f"model={self.name} must return a torch.nn.Module, not {type(self.module).__name__}.")
 
@@ -36,8 +36,10 @@ class UserBackbone(nn.Module):
 def add_module(module: nn.Module) -> str:
     """Make a ready module known as a backbone. Training works on copies, so the user's own stays as it is."""
     original = copy.deepcopy(module).cpu()
-    checksum = digest([str(type(module)), tensors_checksum(original.state_dict())])
-    return user_code.add_object(lambda: copy.deepcopy(original), checksum, type(module).__name__)
+    kinds = dict.fromkeys(map(type, original.modules()))
+    layers = re.sub(r"0x[0-9a-f]+", "", repr(original))  # without addresses in memory
+    contents = [layers, tensors_checksum(original.state_dict()), *map(user_code.source_of, kinds)]
+    return user_code.add_object(lambda: copy.deepcopy(original), contents, type(module).__name__)
 
 
 def allow_code(code: Iterable[user_code.Code]) -> None:
@@ -45,7 +47,5 @@ def allow_code(code: Iterable[user_code.Code]) -> None:
     for item in [code] if isinstance(code, str | os.PathLike) else code:
         if isinstance(item, str | os.PathLike):
             user_code.run_file(Path(item))
-        elif isinstance(item, nn.Module):
-            add_module(item)
         else:
-            user_code.add_object(item)
+            user_code.allow_stand_in(add_module(item) if isinstance(item, nn.Module) else user_code.add_object(item))

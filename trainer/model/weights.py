@@ -144,4 +144,4 @@ def _resize(backbone: Backbone, config: Config) -> None:
 
 def _family(model: str) -> str:
     """The same network, whichever weights timm's tag names and wherever the user's file now lies."""
-    return model.rpartition(":")[2] if user_code.is_user_code(model) else model.partition(".")[0]
+    return user_code.short_name(model) if user_code.is_user_code(model) else model.partition(".")[0]

@@ -46,8 +46,9 @@ def _canonical(value: Any, checksums: Checksums) -> Any:
 
 
 def _by_content(text: str, checksums: Checksums) -> str:
-    if user_code.is_user_code(text):
-        checksum = checksums.get(str(user_code.file_of(text) or text), "")
-        return f"{Path(text).name} with checksum {checksum[:16]}"
+    if file := user_code.file_of(text):
+        return f"{Path(text).name} with checksum {checksums.get(str(file), '')[:16]}"
+    if text.startswith(user_code.OBJECT_PREFIX):  # its name ends with its checksum
+        return text
     checksum = checksums.get(text) or checksums.get(f"{text}/{MODEL}", "")
     return f"a file with checksum {checksum[:16]}" if checksum else text

@@ -36,7 +36,7 @@ def apply_layer(settings: Settings, layer: Settings, folder: Path) -> None:
             raise UserError(f"start must be a finished run or a model's file, not {value}. Write it as ./{value}.")
         elif key == "code":
             names = map(str, value if isinstance(value, list) else [value])
-            settings[key] = [_absolute(name, folder) for name in names if not name.startswith(OBJECT_PREFIX)]
+            settings[key] = [name if name.startswith(OBJECT_PREFIX) else _absolute(name, folder) for name in names]
         elif key == "model" and file_of(str(value)):
             settings[key] = _absolute(value, folder)
         elif key == "network":

@@ -11,7 +11,7 @@ from longtail.common.errors import UserError, suggest
 from longtail.common.files import file_sha256
 from longtail.data_prep.manifest import Manifest
 from longtail.trainer.model.backbones import pretrained_settings
-from longtail.trainer.model.files import model_file
+from longtail.trainer.model.files import model_file, read_metadata
 from longtail.trainer.model.weights import source_model, source_settings
 from longtail.trainer.recipe.checks import check_recipe
 from longtail.trainer.recipe.documents import CONFIGS, built_in, flattened, lineage, parse_override
@@ -79,7 +79,9 @@ def load_recipe(name: str, manifest: Manifest, preset: str | None = None, overri
         taken = source_settings(source) | ({"pretrained": False} if settings.get("start") else {})
         settings = _merged([*preset_layers, *shipped, (taken, Path()), *own])
     elif settings.get("pretrained"):
-        taken = pretrained_settings(str(settings.get("model")))
+        # A run's config.yaml spells every key out. One that it lacks is newer than the run, and keeps its default.
+        is_spelt_out = any({"recipe", "preprocessing"} <= layer.keys() for layer, _ in own)
+        taken = {} if is_spelt_out else pretrained_settings(str(settings.get("model")))
         settings = _merged([*preset_layers, (taken, Path()), *shipped, *own])
     if not settings.get("stages"):
         raise UserError(f"{name} has no 'stages'. List them, or start from a built-in recipe with 'extends: NAME'.")
@@ -95,28 +97,41 @@ def load_recipe(name: str, manifest: Manifest, preset: str | None = None, overri
         settings["network"].setdefault("name", "plain")
     stages = [_stage_config(stage) for stage in settings["stages"]]
     config = validated(Config, settings | {"stages": stages})
+    linked = link_stages(config)
+    imports = {module: found for name in code for module, found in user_code.imported_checksums(name).items()}
+    recipe = Recipe(config, linked, counts, _checksums(config, linked), imports)
+    if unknown:
+        raise _unknown_key(next(iter(unknown)), recipe)
+    _check_against_set(recipe, manifest)
+    return recipe
+
+
+def _check_against_set(recipe: Recipe, manifest: Manifest) -> None:
+    config = recipe.config
     if config.refit and "val" not in manifest.splits:
         raise UserError("refit=true adds val to the training images, and this set has no val split.")
     if config.scored_split is not None and config.scored_split not in manifest.splits:
         raise UserError(
             f"The set has no '{config.scored_split}' split to score. {suggest(config.scored_split, manifest.splits)}"
         )
-    linked = link_stages(config)
-    imports = {module: found for name in code for module, found in user_code.imported_checksums(name).items()}
-    recipe = Recipe(config, linked, counts, _checksums(config, linked), imports)
-    if unknown:
-        raise _unknown_key(next(iter(unknown)), recipe)
-    check_recipe(
-        recipe.config, recipe.stages, counts, [manifest.classes[label] for label in np.flatnonzero(all_counts)]
-    )
-    return recipe
+    counts = np.zeros(len(manifest.classes), np.int64)
+    for split in ("train", "val") if config.refit else ("train",):
+        counts += manifest.splits[split].counts
+        check_recipe(config, recipe.stages, counts[counts > 0], [manifest.classes[at] for at in np.flatnonzero(counts)])
+    teachers = [stage.teacher for stage in recipe.stages if isinstance(stage, TrainingStage)]
+    for model in (source_model(config.start, config.pretrained), *teachers):
+        if isinstance(model, Path):
+            read_metadata(model).check_white_level(manifest.white_level, model)
 
 
 def _run_user_files(settings: Settings) -> list[str]:
     """Each file anew for each recipe, so that nothing is left in it from another run. Returns the names in them."""
     parts = [settings.get("network"), *(stage.get(key) for stage in settings.get("stages", []) for key in PART_KEYS)]
     names = [str(settings.get("model")), *(str(part.get("name")) for part in parts if isinstance(part, dict))]
-    for file in dict.fromkeys([*map(Path, settings.get("code", [])), *filter(None, map(user_code.file_of, names))]):
+    files = [Path(name) for name in settings.get("code", []) if not user_code.is_user_code(name)]
+    for name in filter(user_code.is_user_code, settings.get("code", [])):
+        user_code.allow_stand_in(name)
+    for file in dict.fromkeys([*files, *filter(None, map(user_code.file_of, names))]):
         user_code.run_file(file)
     return names
 

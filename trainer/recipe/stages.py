@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from longtail.trainer.actions.action import Action
+from longtail.trainer.actions.head_actions import ClassMeans
 from longtail.trainer.model.files import read_metadata
 from longtail.trainer.model.heads import Head
 from longtail.trainer.objective.distillation import Distillation
@@ -63,7 +64,7 @@ class ActionStage(Stage):
 
     def prior(self, counts: np.ndarray) -> np.ndarray:
         before = self.parent.prior(counts) if self.parent else stored_prior(self.start, counts)
-        prior = self.action.prior(before, counts)
+        prior = before if self.start and isinstance(self.action, ClassMeans) else self.action.prior(before, counts)
         return prior / prior.sum()
 
 

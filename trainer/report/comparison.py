@@ -57,10 +57,13 @@ class Comparison:
         results = [results for row in finished for results in row.runs.values()]
         scored = {f"{counted(run['images'], run['split'] + ' image')} of set {run['fingerprint']}" for run in results}
         notes = [f"Scored on {' and '.join(sorted(scored))}. {LEGEND}"] if results else []
-        if len({run["split_fingerprint"] for run in results}) > 1:
+        # Results of format 1 know only the whole set's fingerprint.
+        if all(len({(run[key], run["split"]) for run in results}) > 1 for key in ("fingerprint", "split_fingerprint")):
             notes.append("These runs were not all scored on the same images.")
         elif len({run["images"] for run in results}) > 1:
             notes.append("These runs left out different images. Δ covers those that both rows scored.")
+        if len({bool(run["refit"] and run["refit"]["scored"]) for run in results}) > 1:
+            notes.append("A refitted run also counts val's images when it groups classes into head, medium and tail.")
         if len(finished) > 1 and (unpaired := [row.title for row in finished if not row.answers]):
             notes.append(f"No Δ can be given with {', '.join(unpaired)}: no predictions were saved.")
         if any(len(row.runs) == 1 for row in finished):

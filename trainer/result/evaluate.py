@@ -60,6 +60,7 @@ def evaluate_run(run: Path, images: Images, prior: PriorChoice = None, taxonomy:
     is_stored = is_url(images.location) or is_shard_set(Path(images.location))
     opened = _stored_set(images, trained) if is_stored else _temporary_set(images, stored)
     with opened as (shard_set, splits, about):
+        metadata.check_white_level(shard_set.manifest.white_level, run)
         class_ids = np.array([UNKNOWN if at is None else at for at in matching_ids(shard_set.classes, metadata)])
         selection = select(shard_set, splits, class_ids, trained)
         loader = _loader(shard_set, splits, metadata, group.device)

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 from longtail.common.errors import UserError
 from longtail.common.files import UNFINISHED_SUFFIX, locked, write_atomically, write_json
 from longtail.data_prep.manifest import Manifest
-from longtail.trainer.distributed.stopping import STOP
+from longtail.trainer.distributed.stopping import STOP, Stopped
 from longtail.trainer.run.identity_file import IDENTITY, Identity, differences, identity, read_identity
-from longtail.trainer.run.results import RESULTS
+from longtail.trainer.run.results import RESULTS, DamagedResults, read_results
 
 if TYPE_CHECKING:
     from longtail.trainer.recipe.resolve import Recipe
 
 CONFIG = "config.yaml"
+REFIT_FOLDER = "refit"
 LOCK = ".lock"
 DIFFERENCES_SHOWN = 8
 LOCK_PATIENCE_SECONDS = 5  # for a run that is just saving and leaving
@@ -25,7 +26,11 @@ LOCK_PATIENCE_SECONDS = 5  # for a run that is just saving and leaving
 def check_owner(folder: Path, wanted: Identity) -> None:
     if not (folder / IDENTITY).is_file():
         check_unused(folder, "a longtail run")
-    elif lines := differences(read_identity(folder), wanted):
+        return
+    stored = read_identity(folder)
+    if stored.settings.get("refit") and not _has_refitted_results(folder):  # an unfinished refit may be given up
+        stored.settings["refit"] = False
+    if lines := differences(stored, wanted):
         listing = "".join(f"  {line}\n" for line in lines[:DIFFERENCES_SHOWN])
         raise UserError(
             f"{folder} holds a different run:\n{listing}Give another --out. To continue that run with its own "
@@ -55,15 +60,23 @@ def claimed(folder: Path, recipe: "Recipe", manifest: Manifest) -> Iterator[None
         is_new = not (folder / IDENTITY).exists()
         is_changed = is_new or wanted.training_images != read_identity(folder).training_images
         if is_changed:
+            shutil.rmtree(folder / REFIT_FOLDER, ignore_errors=True)  # of a refit that was given up
             write_json(folder / IDENTITY, wanted.model_dump(), indent=1)
         if is_changed or not (folder / RESULTS).exists():
             write_atomically(folder / CONFIG, recipe.to_yaml())
         try:
             yield
-        except (UserError, OSError):
-            if is_new:
+        except Exception as error:
+            if is_new and not isinstance(error, Stopped):
                 _release_if_untrained(folder, recipe.config.trackers)
             raise
+
+
+def _has_refitted_results(folder: Path) -> bool:
+    try:
+        return (folder / RESULTS).exists() and bool(read_results(folder).get("refit"))
+    except DamagedResults:
+        return True
 
 
 def _release_if_untrained(folder: Path, trackers: Sequence[str]) -> None:
@@ -71,7 +84,7 @@ def _release_if_untrained(folder: Path, trackers: Sequence[str]) -> None:
     metrics = folder / "metrics.jsonl"
     if (folder / "checkpoints").exists() or (metrics.exists() and metrics.stat().st_size):
         return
-    for name in trackers:
+    for name in (*trackers, "generated"):
         shutil.rmtree(folder / name, ignore_errors=True)
     for name in (metrics.name, "train.log", "trackers.json", CONFIG, IDENTITY):
         (folder / name).unlink(missing_ok=True)

@@ -39,9 +39,9 @@ def registered(kind: type[AnyPart]) -> dict[str, type[AnyPart]]:
 def build_part(kind: type[AnyPart], settings: Settings, where: str) -> AnyPart:
     name, known = str(settings.get("name", "")), registered(kind)
     if user_code.is_user_code(name):
-        part = user_code.find(name)
+        part = user_code.find(name, any_version=True)
         if not (isinstance(part, type) and issubclass(part, kind)):
-            raise UserError(f"{where}: {name.rpartition(':')[2]} is not a subclass of {kind.__name__}.")
+            raise UserError(f"{where}: {user_code.short_name(name)} is not a subclass of {kind.__name__}.")
         return validated(part, settings, where)
     if name not in known:
         raise UserError(f"{where}: there is no {kind.__name__.lower()} '{name}'. {suggest(name, known)}")

@@ -18,7 +18,7 @@ from longtail.common.errors import UserError, suggest
 from longtail.common.files import digest, file_sha256
 
 OBJECT_PREFIX = "python:"
-LIBRARIES = ("builtins", "abc", "pydantic", "torch", "longtail")
+LIBRARIES = ("builtins", "abc", "pydantic", "torch", "torchvision", "timm", "longtail")
 Code = str | os.PathLike[str] | Any  # a Python file, or a class, function or module of the user's
 
 
@@ -30,7 +30,8 @@ class UserFile:
 
 
 _files: dict[Path, UserFile] = {}
-_objects: dict[str, tuple[Any, str]] = {}  # each with its checksum
+_objects: dict[str, Any] = {}  # by `python:NAME#CHECKSUM`, since a notebook may define a name again
+_stand_ins: dict[str, Any] = {}  # by NAME: what the user has offered for a stored model's code
 
 
 def file_of(name: str) -> Path | None:
@@ -63,27 +64,41 @@ def run_file(file: Path) -> None:
     _files[file] = UserFile(vars(module), file_sha256(file), imports)
 
 
-def add_object(value: Any, checksum: str | None = None, name: str | None = None) -> str:
-    """Make a class or function known, and return its name for a recipe."""
+def add_object(value: Any, contents: Any = None, name: str | None = None) -> str:
+    """Make a class or function known, and return its name for a recipe. `contents` replace its source in that name."""
     function = value.func if isinstance(value, partial) else value
-    name = OBJECT_PREFIX + (name or getattr(function, "__name__", type(function).__name__))
-    _objects[name] = value, checksum or digest(_source(value))
-    return name
+    name = name or getattr(function, "__name__", type(function).__name__)
+    full_name = f"{OBJECT_PREFIX}{name}#{digest(contents or source_of(value))}"
+    _objects.pop(full_name, None)  # the newest stands last
+    _objects[full_name] = value
+    return full_name
 
 
-def find(name: str) -> Any:
+def allow_stand_in(name: str) -> None:
+    """Let this object serve for a stored one of the same short name, though its source may have changed."""
+    _stand_ins[short_name(name)] = find(name)
+
+
+def short_name(name: str) -> str:
+    return name.rpartition(":")[2].partition("#")[0]
+
+
+def find(name: str, any_version: bool = False) -> Any:
     """The object of that name, among the code that the user has named."""
+    attribute, file = short_name(name), file_of(name)
+    versions = [value for known, value in _objects.items() if any_version and short_name(known) == attribute]
     if name in _objects:
-        return _objects[name][0]
-    attribute = name.rpartition(":")[2]
-    file = file_of(name)
+        return _objects[name]
     if file is None:  # a class from a notebook may since have moved into a file, and the other way round
         homes = [found for found in _files.values() if attribute in found.names]
     else:
-        homes = [found for path, found in _files.items() if path.name == file.name]
-        homes = [_files[file]] if file in _files else homes
-    if not homes and OBJECT_PREFIX + attribute in _objects:
-        return _objects[OBJECT_PREFIX + attribute][0]
+        homes = (
+            [_files[file]] if file in _files else [found for path, found in _files.items() if path.name == file.name]
+        )
+    if attribute in _stand_ins and file not in _files:
+        return _stand_ins[attribute]
+    if versions and not homes:
+        return versions[-1]
     if not homes:
         where = file.name if file else "FILE.py"
         raise UserError(
@@ -99,7 +114,7 @@ def checksums(name: str) -> dict[str, str]:
     """Of the file or object behind a name."""
     if (file := file_of(name)) and file in _files:
         return {str(file): _files[file].checksum}
-    return {name: _objects[name][1]} if name in _objects else {}
+    return {name: name.rpartition("#")[2]} if name in _objects else {}
 
 
 def imported_checksums(name: str) -> dict[str, str]:
@@ -118,20 +133,23 @@ def _unload_neighbours(folder: Path, new_modules: Iterable[str]) -> dict[str, st
     return found
 
 
-def _source(value: Any) -> list[str]:
+def source_of(value: Any) -> list[str]:
     """Function by function, since a notebook keeps no source for a class as a whole."""
     if isinstance(value, partial):
-        return [*_source(value.func), repr(value.args), repr(value.keywords)]
+        return [*source_of(value.func), repr(value.args), repr(value.keywords)]
     if isinstance(value, property):
-        return _source(value.fget)
+        return source_of(value.fget)
     if isinstance(value, type):
         own = [base for base in value.__mro__ if base.__module__.partition(".")[0] not in LIBRARIES]
         return [line for base in own for _, member in sorted(vars(base).items()) for line in _method_source(member)]
+    cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+    bound = [*cells, *(getattr(value, "__defaults__", None) or ())]
+    lines = [repr(item) for item in bound if isinstance(item, int | float | str)]  # such as a width that a loop set
     with suppress(OSError, TypeError):  # typed at Python's own prompt
-        return [inspect.getsource(value)]
-    return []
+        lines.append(inspect.getsource(value))
+    return lines
 
 
 def _method_source(member: Any) -> list[str]:
     member = getattr(member, "__func__", member)
-    return _source(member) if inspect.isfunction(member) or isinstance(member, property) else []
+    return source_of(member) if inspect.isfunction(member) or isinstance(member, property) else []

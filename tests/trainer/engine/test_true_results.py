@@ -4,21 +4,25 @@ import io
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import load_file
 
 from longtail.launch.cli import main
+from longtail.trainer.engine.update import Updater
 from longtail.trainer.model.files import read_metadata
 from longtail.trainer.model.precision import exact_float32
 from longtail.trainer.plan.seeds import uniform_rows
 from tests.helpers import SMALL, assert_same_weights, contents, metrics, results, train
 from tests.samples import COUNTS
 from tests.trainer.model.test_models import network
+from tests.trainer.recipe.test_config import load
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
@@ -56,11 +60,53 @@ def test_scoring_turns_tf32_off_and_on_again():
     assert (scored.autocast, torch.backends.cudnn.allow_tf32) == (torch.bfloat16, True)
 
 
-def test_a_deleted_model_is_rebuilt(tiny_set, tmp_path):
-    run = train("drw", tiny_set, tmp_path / "run")
+@pytest.mark.parametrize(
+    "lose", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:-9])], ids=["gone", "cut"]
+)
+def test_a_lost_model_is_rebuilt_from_the_last_checkpoint_alone(tiny_set, tmp_path, monkeypatch, lose):
+    run = train("drw", tiny_set, tmp_path / "run", "accumulate=2")
     whole = shutil.copytree(run, tmp_path / "whole")
-    (run / "model.safetensors").unlink()
+    lose(run / "model.safetensors")
+    (run / "checkpoints" / "01-plain.end.safetensors").unlink()
+    monkeypatch.setattr(Updater, "update", None)
     assert_same_weights(train("drw", tiny_set, run), whole)
+    assert metrics(run) == metrics(whole)
+    assert results(run)["batch_norm_batch"] == 4  # as it was trained, not as this command would
+
+
+def test_a_plug_in_heads_features_reach_no_other_run(tiny_set, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from longtail.trainer.model.heads import Head, LinearClassifier\n"
+        "class Negating(LinearClassifier):\n"
+        "    def forward(self, features, *rest): return super().forward(-features, *rest)\n"
+        "class Own(Head):\n"
+        "    def build(self, backbone, outputs, previous): return Negating(backbone.width, outputs)\n"
+    )
+    frozen = f"{{freeze: backbone, update_bn: false, cache_features: true, head: '{tmp_path}/own.py:Own'}}"
+    train("ce", tiny_set, tmp_path / "own", "seed=77", f"stages=[{frozen}]")
+    run = train(
+        "ce", tiny_set, tmp_path / "run", "seed=77", "stages=[{name: means, action: class-means, head: cosine}]"
+    )
+    assert (stage_end(run, "means")["model/head.weight"] >= 0).all()  # as features after a ReLU are
+
+
+def test_a_set_with_another_white_level_is_refused(cli, tmp_path):
+    for level in (4095, 65535):
+        for number in range(8):
+            pixels = np.random.default_rng([level, number]).integers(level + 1, size=(16, 16)).astype(np.uint16)
+            (folder := tmp_path / str(level) / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / f"{number}.png")
+        cli("shard", tmp_path / str(level), "--out", tmp_path / f"set{level}")
+    run, other = train("ce", tmp_path / "set4095", tmp_path / "run", "batch_size=4"), tmp_path / "set65535"
+    cli("eval", run, "--data", other, fails="White is 65,535")
+    cli("train", "ce", "--data", other, "--out", tmp_path / "next", f"start={run}", fails="White is 65,535")
+
+
+def test_an_older_config_keeps_its_crop_though_timm_asks_for_another(tmp_path):
+    settings = load("linear-probe", "model=timm/tf_efficientnetv2_m.in21k_ft_in1k").settings()
+    assert settings["preprocessing"].pop("fit") == "squash"
+    (tmp_path / "config.yaml").write_text(json.dumps(settings))
+    assert load(tmp_path / "config.yaml").config.preprocessing.fit == "crop"
 
 
 def test_a_recipe_of_actions_alone_gets_its_report(cli, tiny_set, tmp_path):
@@ -105,10 +151,19 @@ def test_a_process_draws_its_own_rows_of_the_global_noise(first, count, columns,
     assert np.array_equal(uniform_rows(ours, range(first, first + count), columns), expected)
 
 
-def test_refit_ships_the_model_of_a_set_whose_val_has_joined_train(cli, tiny_set, tmp_path):
+def test_refit_ships_the_model_of_a_set_whose_val_has_joined_train(cli, tiny_set, tmp_path, monkeypatch):
     run = train("drw", tiny_set, tmp_path / "run")
     holdout = metrics(run)[-1]["val_top1"]
+    first = contents(run)
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(Updater, "update", None)
+        train("drw", tiny_set, run, "refit=true")
+    assert all(
+        contents(train("drw", tiny_set, run))[name] == first[name] for name in ("results.json", "model.safetensors")
+    )
+    shutil.rmtree(run / "checkpoints")
     train("drw", tiny_set, run, "refit=true")
+    assert (run / "before-refit.safetensors").read_bytes() == first["model.safetensors"]
     assert "plain 1/" not in (run / "train.log").read_text().partition("Refitting")[2]
     found = results(run)
     assert (found["refit"]["images"], found["refit"]["scored"], found["refit"]["holdout"]["top1"]) == (
@@ -131,3 +186,6 @@ def test_refit_without_a_test_split_keeps_the_holdouts_figures(cli, tiny_set, tm
     assert results(refitted)["per_class"] == results(plain)["per_class"]
     assert (results(refitted)["split"], results(refitted)["refit"]["scored"]) == ("val", False)
     assert read_metadata(refitted).train_counts == list(COUNTS.values())
+    assert (
+        "before refitting" in cli("train", refitted / "config.yaml", "--data", tmp_path / "set", "--out", refitted).out
+    )

@@ -1,0 +1,113 @@
+"""Running a stage from wherever its checkpoints have it, and scoring its end."""
+
+import time
+from functools import partial
+
+import numpy as np
+
+from longtail.trainer.actions.action import ActionContext
+from longtail.trainer.distributed.stopping import Stopped
+from longtail.trainer.engine.scoring import scored_on, scored_split, stage_predictions
+from longtail.trainer.engine.session import Session
+from longtail.trainer.engine.starting import starting_network
+from longtail.trainer.engine.training import SharedEpochs, Training
+from longtail.trainer.evaluation.predictions import Predictions
+from longtail.trainer.evaluation.scores import accuracies
+from longtail.trainer.model.network import Network
+from longtail.trainer.plan.seeds import Purpose
+from longtail.trainer.recipe.stages import ActionStage, Stage, TrainingStage
+from longtail.trainer.run.checkpoints import Checkpoint, Progress
+from longtail.trainer.run.results import score_line
+from longtail.trainer.settings.base import Settings
+
+
+class StageRunner:
+    def __init__(self, session: Session, shared: SharedEpochs | None = None, scores_stages: bool = True) -> None:
+        self.session, self.group, self.say, self.shared = session, session.group, session.log.say, shared
+        self.split, self.scores_stages = scored_split(session.config, session.data.shard_set), scores_stages
+        self.predictions: dict[str, Predictions] = {}  # by stage, of those that were scored just now
+
+    def run_all(self) -> None:
+        for stage in self.session.recipe.stages:
+            self.run(stage)
+
+    def last_network(self) -> Network:
+        checkpoint = self.session.checkpoints.read_end(self.session.recipe.stages[-1].name)
+        return self.group.place(checkpoint.network(), self.session.config)
+
+    def run(self, stage: Stage) -> None:
+        session = self.session
+        newest = self.group.on_main(lambda: session.checkpoints.newest(stage.name, self.say))
+        checkpoint = Checkpoint.read(newest) if newest else None
+        if checkpoint and checkpoint.progress.scores is not None:
+            session.log.set_epochs(stage.name, checkpoint.progress.epochs)
+            if checkpoint.progress.scored_on == scored_on(session):
+                return
+            self._score(stage, self.group.place(checkpoint.network(), session.config), checkpoint.progress)
+        else:
+            session.stop_if_asked()
+            checkpoint = self._train(stage, checkpoint) if isinstance(stage, TrainingStage) else self._act(stage)
+        self.group.on_main(lambda: session.checkpoints.save(stage.name, checkpoint))
+        if scores := checkpoint.progress.scores:
+            self.say(f"{stage.name} ended: {self.split} {score_line(scores)}")
+
+    def _act(self, stage: Stage) -> Checkpoint:
+        assert isinstance(stage, ActionStage)
+        session, data, started = self.session, self.session.data, time.monotonic()
+        network = starting_network(session, stage).eval()
+        context = ActionContext(
+            stage=stage.name,
+            config=session.config,
+            folder=session.folder,
+            group=self.group,
+            images=data.train,
+            pool=data.pool(),
+            class_ids=data.class_ids,
+            class_names=data.class_names,
+            is_warm_start=stage.start is not None,
+            batch_size=session.evaluator.batch_size,
+            generated=data.generated(stage),
+            features=session.training_features,
+            random=partial(session.random, stage, Purpose.GENERATION),
+            say=self.say,
+            stop_if_asked=session.stop_if_asked,
+        )
+        stage.action.run(context, network)
+        progress = Progress()
+        self._score(stage, network, progress)
+        progress.seconds = time.monotonic() - started
+        session.log.set_epochs(stage.name, [])
+        no_draws = np.zeros((1, len(data.counts)), np.int32)
+        return Checkpoint(network.architecture, network.state_dict(), {}, no_draws, progress)
+
+    def _train(self, stage: TrainingStage, resumed: Checkpoint | None) -> Checkpoint:
+        if resumed:
+            self.say(f"Resuming {stage.name} at step {resumed.progress.step}.")
+        if self.shared:
+            resumed = self._furthest_shared(stage, resumed, self.shared)
+        training = Training(self.session, stage, resumed, self.shared)
+        try:
+            training.run()
+            checkpoint = training.checkpoint()
+            with training.averaged():
+                self._score(stage, training.network, checkpoint.progress)
+        except Stopped:
+            training.save()
+            self.say(f"Saved {stage.name} at step {training.progress.step}.")
+            raise
+        return checkpoint
+
+    def _furthest_shared(self, stage: TrainingStage, own: Checkpoint | None, shared: SharedEpochs) -> Checkpoint | None:
+        steps_per_epoch = stage.sampler.length(self.session.data.counts) // self.session.config.batch_size
+        theirs = self.group.on_main(lambda: shared.furthest(stage, steps_per_epoch))
+        if theirs is None or (own and own.progress.step >= theirs.progress.step):
+            return own
+        self.say(f"{stage.name}: {len(theirs.progress.epochs)} epochs are taken from a run that has them in common.")
+        return theirs
+
+    def _score(self, stage: Stage, network: Network, progress: Progress) -> None:
+        scores: Settings = {}
+        if self.scores_stages and stage.task.predicts_classes:
+            self.predictions[stage.name] = stage_predictions(self.session, stage, network, self.split)
+            scores = accuracies(self.predictions[stage.name], self.session.config.groups)
+        progress.scores, progress.scored_on = scores, scored_on(self.session)
