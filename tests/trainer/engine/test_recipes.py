@@ -99,11 +99,16 @@ def test_finetuning_starts_from_a_local_file_and_tunes_lightly(cli, photo_set, t
 
 
 def test_a_linear_probe_reads_each_image_once(photo_set, tmp_path, monkeypatch):
-    images, original = [], Loader.centres
-    monkeypatch.setattr(Loader, "training", None)
-    monkeypatch.setattr(
-        Loader, "centres", lambda self, batches: images.extend(map(len, batches)) or original(self, batches)
-    )
+    images, centres = [], Loader.centres
+
+    def counted(loader, batches):
+        for batch in centres(loader, batches):
+            images.append(len(batch))
+            yield batch
+
+    monkeypatch.setenv("LONGTAIL_FEATURE_CACHE_GB", "0")
+    monkeypatch.setattr(Loader, "views", None)
+    monkeypatch.setattr(Loader, "centres", counted)
     run = train("linear-probe", photo_set, tmp_path, "pretrained=false", "epochs=3")
     assert sum(images) == 65 + 6 + 12
     assert changed_between(run, "means", "probe") == {"head.weight"}
@@ -113,7 +118,8 @@ def test_a_class_without_training_images_keeps_its_id_and_is_never_drawn_or_pred
     source = class_folders(tmp_path / "source", {"a": 9, "b": 0, "c": 4, "d": 3})
     cli("shard", source, "--out", tmp_path / "set")
     found = results(train("cam-drs", tmp_path / "set", tmp_path / "run", "stages.resample.loss=cs-ce"))
-    assert found["per_class"][1] == {"name": "b", "train_count": 0, "support": 2, "correct": 0}
+    assert found["per_class"][1] == {"name": "b", "train_count": 0, "support": 0, "correct": 0}
+    assert found["left_out"]["unknown_class"] == 2
     assert [count > 0 for count in found["stages"][-1]["class_draws"]] == [True, False, True, True]
     assert {
         row["label"] for row in json.loads(cli("predict", tmp_path / "run", source, "--top-k", "9", "--json").out)

@@ -88,7 +88,7 @@ def last_key(recipe, stage="train"):
     [leaf for leaf in leaves(Config) if leaf[0].partition(".")[0] not in {*NOT_COUNTED, "stages"}],
 )
 def test_changing_any_key_of_a_run_changes_its_identity_and_its_shared_epochs(key, annotation):
-    recipe = load("ce", "epochs=40", "model=cifar_resnet8")
+    recipe = load("ce", "model=cifar_resnet8")
     settings = recipe.settings()
     *parents, last = key.split(".")
     holder = settings[parents[0]] if parents else settings
