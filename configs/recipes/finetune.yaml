@@ -5,8 +5,8 @@ network: {name: adaptformer-if-possible, rank: 16}
 batch_size: 32
 epochs: 10
 lr: 3.0e-3
-schedule: {decay: cosine, milestones: [], warmup: 1}
-# At the full rate, the first steps on a small set wreck a ViT.
+# Adam's first steps wreck a ViT if they are large, so it gets a share of the rate, and a warm-up on the smallest set too.
+schedule: {decay: cosine, milestones: [], warmup: 1, min_warmup_steps: 30}
 optimizer: {kind: adamw, weight_decay: 0, backbone_rate: 0.1, adapter_rate: 0.333}
 augment: {crop: resized, min_area: 0.4, jitter: 0}
 stages:

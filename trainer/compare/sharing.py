@@ -49,6 +49,8 @@ def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
         keys[stage.name] = []
         for clock in range(stage.clock_start, stage.clock_start + stage.epochs):
             lrs = [stage.lr * lr_factor(stage.schedule, clock, part, stage.clock_length) for part in (0.25, 0.75)]
+            if stage.schedule.min_warmup_steps:
+                lrs += [stage.schedule.min_warmup_steps, stage.schedule.warmup, stage.schedule.warmup_from]
             probabilities = stage.sampler.probabilities(recipe.counts, (clock + 1) / stage.clock_length)
             key = digest([key, throughout, lrs, probabilities.tobytes().hex(), follows_progress and stage.clock_length])
             keys[stage.name].append(key)

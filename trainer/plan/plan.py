@@ -88,7 +88,9 @@ class Plan:
 
     def lr(self, epoch: int, number: int) -> float:
         middle = (number + 0.5) / self.steps_per_epoch
-        return self.base_lr * lr_factor(self.schedule, self.clock_start + epoch, middle, self.clock_length)
+        warmup = max(self.schedule.warmup, self.schedule.min_warmup_steps / self.steps_per_epoch)
+        schedule = self.schedule.model_copy(update={"warmup": warmup})
+        return self.base_lr * lr_factor(schedule, self.clock_start + epoch, middle, self.clock_length)
 
     def steps(self, done: int = 0) -> Iterator[Step]:
         first_epoch, first_step = divmod(done, self.steps_per_epoch)

@@ -18,6 +18,7 @@ class Schedule(Strict):
     milestones: list[PositiveInt] = []
     factor: PositiveFloat = 0.1
     warmup: NonNegativeInt = 0
+    min_warmup_steps: NonNegativeInt = 0  # lengthens the warm-up on a set whose epochs have few steps
     warmup_from: Share = 1 / 3  # the share of the learning rate that a step schedule's warm-up rises from
 
 

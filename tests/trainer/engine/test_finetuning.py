@@ -1,6 +1,7 @@
 """The recipes for pretrained backbones, from training to export."""
 
 import shutil
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -9,13 +10,15 @@ from safetensors.torch import load_file
 from torch import nn
 
 import longtail
+from longtail.data_prep.shard_set import ShardSet
 from longtail.trainer.model.files import load_model
+from longtail.trainer.plan.samplers import Pool
 from tests.group import Fault, finish, run_group
 from tests.helpers import ROOT, assert_same_weights, job, metrics, need_extra, results, train
 from tests.samples import COUNTS, fill
 
-VIT = ("model=timm/test_vit", "pretrained=false", "image_size=32", "epochs=1", "batch_size=16", "lr=0.003")
-RUNS = {"adaptformer": ("finetune",), "lora": ("lift", "network=lora", "network.rank=2", "lr=0.02")}
+VIT = ("model=timm/test_vit", "pretrained=false", "image_size=32", "epochs=1", "batch_size=16", "lr=0.02")
+RUNS = {"adaptformer": ("finetune",), "lora": ("lift", "network=lora", "network.rank=2")}
 ZERO = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}
 NO_ADAPTERS = "takes no adapters"
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -102,6 +105,21 @@ def test_finetune_takes_a_users_module_and_fewer_images_than_a_batch(tmp_path):
     longtail.train("finetune", data=photos, out=tmp_path / "run", model=colours, epochs=2)
     assert results(tmp_path / "run")["stages"][-1]["steps"] == 2
     assert results(tmp_path / "run")["top1"] == 100
+
+
+def test_the_warm_up_lasts_an_epoch_or_30_steps(tiny_set):
+    shard_set = ShardSet(tiny_set)
+
+    def first_lrs(*overrides):
+        recipe = job("finetune", tiny_set, "pretrained=false", "epochs=10", *overrides).load_recipe(shard_set.manifest)
+        plan = recipe.stages[-1].plan(Pool(shard_set.split("train").labels, recipe.counts), recipe.config)
+        return np.array([step.lr for step in islice(plan.steps(), 40)])
+
+    without = "schedule.min_warmup_steps=0"
+    steps = np.arange(40) + 0.5  # of which 4 make an epoch
+    shares = first_lrs("batch_size=16") / first_lrs("batch_size=16", without)
+    np.testing.assert_allclose(shares, np.minimum(1, steps / 30) / np.minimum(1, steps / 4))
+    np.testing.assert_array_equal(first_lrs("batch_size=2"), first_lrs("batch_size=2", without))
 
 
 def test_a_finetune_that_was_stopped_under_0_1_0_continues_as_the_refusal_says(cli, tmp_path):
