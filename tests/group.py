@@ -102,7 +102,7 @@ def start_group(runs, size, log, fault=None, environment=None):
         port,
         runs,
         fault,
-        {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]} | (environment or {}),
+        {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")} | (environment or {}),
         str(log),
     )
     members = [CONTEXT.Process(target=_member, args=(rank, *arguments)) for rank in range(size)]

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", LONGTAIL_FEATURE_CACHE_GB="0")
 
 from longtail.common.files import UNFINISHED_SUFFIX
 from longtail.data_prep.sharding.job import ShardOptions, build_set

@@ -98,6 +98,7 @@ def test_the_readmes_commands(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fill(tmp_path / "photos", COUNTS, suffix="jpg", size=photo_size)
     fill(tmp_path / "new-photos", {"ant": 2}, first=500, suffix="jpg", size=photo_size)
+    fill(tmp_path / "june-photos", {"ant": 2, "gnu": 3}, first=600, suffix="jpg", size=photo_size)
     readme = (ROOT / "README.md").read_text().replace("\\\n", "")
     commands = [shlex.split(line, comments=True)[1:] for line in readme.splitlines() if line.startswith("longtail ")]
     assert [words[0] for words in commands[:3]] == ["shard", "train", "predict"]
