@@ -81,7 +81,7 @@ def test_onnx_holds_the_adapters(cli, tuned, tmp_path):
     network, _ = load_model(tuned / "adaptformer")
     pixels = torch.randint(256, (3, 3, 32, 32), generator=torch.Generator().manual_seed(0))
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    (exported,) = session.run(None, {"images": network.normalised(pixels).contiguous().numpy()})
+    (exported,) = session.run(["logits"], {"images": network.normalised(pixels).contiguous().numpy()})
     with torch.no_grad():
         np.testing.assert_allclose(exported, network(pixels).logits, atol=1e-4)
         for key, parameter in network.named_parameters():
