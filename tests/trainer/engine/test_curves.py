@@ -18,11 +18,14 @@ PINNED = ROOT / "tests" / "data" / "loss_curves.json"
 # Few steps at a low rate, so that one processor's rounding does not grow apart from another's.
 SHORT = ("epochs=2", "batch_size=12", "lr=0.004", "pretrained=false")
 TOLERANCE = 1e-3
+EXCEPTIONS = {
+    "lift": ("model=timm/test_vit", "image_size=32"),  # adapters need a transformer
+    "ldam": ("lr=0.0004",),  # its logits are scaled by 30, and so is the growth of rounding
+}
 
 
 def short(recipe):
-    """Settings for a few steps. Adapters need a transformer."""
-    return (*SHORT, "model=timm/test_vit", "image_size=32") if recipe.startswith("lift") else SHORT
+    return (*SHORT, *EXCEPTIONS.get(recipe, ()))
 
 
 def curve(run):
