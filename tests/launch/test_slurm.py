@@ -98,12 +98,12 @@ def test_a_crash_on_one_node_fails_the_job_for_good(slurm, tiny_set, tmp_path):
 
 
 def test_a_comparison_of_a_set_behind_a_signed_url_as_a_job(slurm, tiny_set, tmp_path):
-    out, asked = tmp_path / "all", tmp_path / "requests.log"
+    out, asked, cache = tmp_path / "all", tmp_path / "requests.log", f"--cache={tmp_path}/cache"
     serve = [*slurm.enter, sys.executable, "-u", "-m", "http.server", "--bind=127.0.0.1", f"--directory={tiny_set}"]
     with asked.open("w") as file, subprocess.Popen([*serve, "8000"], stdout=file, stderr=file) as server:
         try:
             wait_for(asked.read_text)
-            job_id = submit(slurm, "http://127.0.0.1:8000?sig=hush", out, 1, "ce", "drw", "epochs=2")
+            job_id = submit(slurm, "http://127.0.0.1:8000?sig=hush", out, 1, "ce", "drw", "epochs=2", cache)
             (kept,) = (slurm.folder / "longtail" / "urls").iterdir()
             assert kept.stat().st_mode & 0o777 == 0o600
             ended = slurm.wait_until_over(job_id)
