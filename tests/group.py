@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import secrets
 import signal
 import socket
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +18,7 @@ import torch
 from longtail.common.errors import UserError
 from longtail.launch.signals import as_member
 from longtail.trainer.distributed import stopping
-from longtail.trainer.engine import session, update
+from longtail.trainer.engine import finishing, session, update
 from longtail.trainer.engine.job import run_job
 from longtail.trainer.engine.stage_runner import StageRunner
 from longtail.trainer.evaluation.evaluator import Evaluator
@@ -82,6 +84,7 @@ def _member(rank, size, port, runs, fault, environment, log):
     if size > 1:
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    finishing.write_report = lambda *arguments: None  # it takes longer than these runs
     if fault and fault.rank == rank:
         fault.install(runs[0][1])
     try:
@@ -93,18 +96,17 @@ def _member(rank, size, port, runs, fault, environment, log):
         sys.exit(str(error))
 
 
+def free_port():
+    """Below the range that the kernel hands out, where no other connection takes it while the processes start."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(9_000)))
+            return probe.getsockname()[1]
+
+
 def start_group(runs, size, log, fault=None, environment=None):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    arguments = (
-        size,
-        port,
-        runs,
-        fault,
-        {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")} | (environment or {}),
-        str(log),
-    )
+    cache = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")}
+    arguments = (size, free_port(), runs, fault, cache | (environment or {}), str(log))
     members = [CONTEXT.Process(target=_member, args=(rank, *arguments)) for rank in range(size)]
     for member in members:
         member.start()

@@ -56,10 +56,12 @@ def test_a_difference_covers_only_the_images_that_both_rows_scored(tmp_path):
 
 
 def test_runs_on_other_images_or_of_version_1_are_not_paired(tmp_path):
-    other, old = row_of(tmp_path, "other", BETTER, split_fingerprint="x"), Row("old", {OLD_RUN: read_results(OLD_RUN)})
+    other = row_of(tmp_path, "other", BETTER, fingerprint="y", split_fingerprint="x")
+    old = Row("old", {OLD_RUN: read_results(OLD_RUN)})
     table = Comparison([row_of(tmp_path, "first", FIRST), other, old])
     assert table.differences == [{}, {}, {}]
     assert "These runs were not all scored on the same images." in table.notes()
+    assert not any("not all scored" in note for note in Comparison(table.rows[::2]).notes())
     assert "33.3<small>6.1 to 79.2" in table.page(tmp_path)
 
 
