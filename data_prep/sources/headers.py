@@ -34,7 +34,7 @@ def text_table(name: str, data: bytes, locator: Locator) -> Table:
         for separator in likely_separators(text):
             rows = text_rows(name, text, separator)
             yield [row for row in rows if not (is_list and _is_comment(row))]
-        yield from list_readings(text)
+        yield from list_readings(name, text)
 
     rows, column, names_image = _best_reading(readings(), locator)
     table = _table(name, rows, column, names_image, "line {}")

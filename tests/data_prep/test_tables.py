@@ -103,6 +103,23 @@ def test_a_name_may_end_in_a_number():
     assert Reading(table("", "{path} Boeing 7{code}7", "a.txt", **MORE)).classes[0] == "Boeing 717"
 
 
+@pytest.mark.parametrize("rest", ["Boeing 7{code}7 800", "Boeing 7{code}7 {part}", "Boeing 717 {code}00 {part}"])
+def test_numbers_that_may_end_a_name_or_be_columns_are_refused_until_tabs_say(rest):
+    more = MORE | {"part": SPLITS}
+    with pytest.raises(UserError, match=r"a\.txt: 'Boeing 717[ 0-9]*' may be one class, or the class 'Boeing' and"):
+        Reading(table("", "{path} " + rest, "a.txt", **more))
+    assert (
+        len(set(Reading(table("", "{path}\t" + rest.replace(" {part}", "\t{part}"), "a.txt", **more)).labels.values()))
+        == 3
+    )
+
+
+@pytest.mark.parametrize("row", ["{path} {kind} {size}", "{path} {kind} {code} {part}"])
+def test_numbers_that_classes_share_or_that_part_no_class_are_columns(row):
+    sizes = ["640 480"] * 8 + ["480 640"] * 4
+    assert Reading(table("", row, "a.txt", **MORE | {"size": sizes, "part": SPLITS})).labels == LABELS
+
+
 @pytest.mark.parametrize(
     ("title", "train", "test"),
     [
