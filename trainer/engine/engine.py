@@ -82,7 +82,7 @@ def _complete(session: Session, shared: SharedEpochs | None) -> None:
     has_results = group.on_main((folder / RESULTS).exists)
     trains = not (has_results and (has_model or ends[-1]))
     if is_refitted == config.refit:
-        session.log.say("The images or groups to score have changed, so the model is scored again.")
+        session.log.say("The results are incomplete, or for other images or groups, so the model is scored again.")
     if trains:  # they would be another model's
         group.on_main(lambda: (folder / RESULTS).unlink(missing_ok=True))
 
