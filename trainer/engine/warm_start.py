@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longtail.common.errors import UserError
 from longtail.trainer.engine.session import Session
 from longtail.trainer.evaluation.class_means import class_means
 from longtail.trainer.model.files import read_model
 from longtail.trainer.model.heads import Classifier, CosineClassifier, LinearClassifier
 from longtail.trainer.model.network import Network
+from longtail.trainer.model.weights import head_misfit
 
 
 @torch.no_grad()
@@ -26,10 +26,7 @@ def take_over_head(session: Session, network: Network, source: Path) -> None:
         session.log.say(f"Starting from {source}, with all its {len(names):,} classes.")
         return
     if not isinstance(head, LinearClassifier | CosineClassifier):
-        raise UserError(
-            f"The head of {source} does not fit head={network.architecture.head['name']} with these classes. "
-            f"To take its backbone alone, give pretrained={source} in place of start."
-        )
+        raise head_misfit(source, network.architecture.head["name"])
     trained = set(metadata.trained_classes)
     their_rows = {name: row for row, name in enumerate(metadata.output_classes) if name in trained}
     known = torch.tensor([name in their_rows for name in names])

@@ -56,6 +56,13 @@ def check_weights(config: Config) -> None:
         )
 
 
+def head_misfit(source: Path, head: str) -> UserError:
+    return UserError(
+        f"The head of {source} does not fit head={head} with these classes. "
+        f"To take its backbone alone, give pretrained={source} in place of start."
+    )
+
+
 def initial_backbone(config: Config, classes: int) -> tuple[Backbone, Settings]:
     """The backbone of a new network, and the settings of the structure that is built around it."""
     if source := source_model(config.start, config.pretrained):

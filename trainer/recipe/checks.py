@@ -7,9 +7,10 @@ import numpy as np
 from longtail.common.errors import UserError
 from longtail.trainer.model.backbones import check_backbone
 from longtail.trainer.model.files import read_metadata
+from longtail.trainer.model.heads import Cosine, Head, Linear
 from longtail.trainer.model.network import BRANCHES
 from longtail.trainer.model.structures import Structure
-from longtail.trainer.model.weights import PLAIN, check_weights, source_model
+from longtail.trainer.model.weights import PLAIN, check_weights, head_misfit, source_model
 from longtail.trainer.recipe.stages import ActionStage, Stage, TrainingStage
 from longtail.trainer.settings.parts import build_part
 from longtail.trainer.settings.schema import Config
@@ -38,6 +39,8 @@ def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classe
                 _check_teacher(stage, classes)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
+        if config.start and stage.parent is None and stage.task.predicts_classes:
+            _check_starting_head(Path(config.start), stage.head, classes)
 
 
 def images_kept_together(stages: list[Stage]) -> int:
@@ -78,6 +81,13 @@ def _check_network(config: Config) -> None:
     source = source_model(config.start, config.pretrained)
     if read_metadata(source).architecture.network == PLAIN if source else config.pretrained:
         structure.check_pretrained(config)
+
+
+def _check_starting_head(source: Path, head: Head, classes: list[str]) -> None:
+    metadata = read_metadata(source)
+    theirs = metadata.output_classes, metadata.trained_head or metadata.architecture.head
+    if not isinstance(head, Linear | Cosine) and theirs != (classes, head.model_dump(mode="json")):
+        raise head_misfit(source, head.name)
 
 
 def _check_parts(config: Config, stage: TrainingStage) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from longtail.common.errors import UserError
 from longtail.data_prep.shard_set import ShardSet
 from longtail.trainer.model.backbones import build_backbone
 from longtail.trainer.model.files import load_model
@@ -121,3 +122,15 @@ def test_measuring_a_backbone_leaves_nothing_cached_from_its_first_weights():
 def test_a_backbone_that_gives_a_list_of_maps(tiny_set, tmp_path):
     train("ce", tiny_set, tmp_path, "model=timm/coat_tiny", "image_size=32", "epochs=1", "batch_size=64")
     assert results(tmp_path)["stages"][0]["steps"] == 1
+
+
+def test_a_later_stage_that_cannot_take_the_head_is_refused_before_any_training(trained, tiny_set, tmp_path):
+    with pytest.raises(UserError, match="does not fit head=hard-and-soft"):
+        train("ssd", tiny_set, tmp_path / "run", f"start={trained}", "epochs=1")
+    assert not (tmp_path / "run" / "checkpoints").exists()
+
+
+def test_any_head_goes_on_with_the_same_classes(tiny_set, tmp_path):
+    first = train("three-head", tiny_set, tmp_path / "first", "epochs=1")
+    second = train("three-head", tiny_set, tmp_path / "second", f"start={first}", "epochs=1")
+    assert f"Starting from {first}, with all its" in (second / "train.log").read_text()
