@@ -68,9 +68,10 @@ def test_the_exported_linear_head_gives_the_same_logits(alone, tmp_path, recipe)
     torch.testing.assert_close(exported(images).logits, network(images).logits)
 
 
-def test_a_forked_network_takes_a_plain_run_as_pretrained_but_not_as_start(alone):
+def test_a_forked_network_takes_a_plain_run_as_pretrained_but_not_as_start(alone, tiny_set):
     assert load("bbn", f"pretrained={alone / 'cmo'}").config.network["name"] == "two-branches"
-    assert load("ride", f"start={alone / 'mdcs'}").config.network["width"] == 0.75
+    continued, _ = job("ride", tiny_set, *NO_BATCH_NORM, f"start={alone / 'mdcs'}").checked(processes=1)
+    assert continued.config.network["width"] == 0.75
     with pytest.raises(UserError, match="as pretrained in place of start"):
         load("bbn", f"start={alone / 'cmo'}")
 
