@@ -69,4 +69,4 @@ def build_objective(session: Session, stage: TrainingStage, network: Network, te
 
 def _head_source(session: Session, stage: Stage) -> Path | None:
     start = session.config.start
-    return Path(start) if start and stage.parent is None and stage.task.predicts_classes else None
+    return Path(start) if start and stage.takes_starting_head else None

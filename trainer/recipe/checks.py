@@ -39,7 +39,7 @@ def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classe
                 _check_teacher(stage, classes)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
-        if config.start and stage.parent is None and stage.task.predicts_classes:
+        if config.start and stage.takes_starting_head:
             _check_starting_head(Path(config.start), stage.head, classes)
 
 

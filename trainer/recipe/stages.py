@@ -41,6 +41,11 @@ class Stage:
         return [value for value in vars(self).values() if isinstance(value, Stage)]
 
     @property
+    def takes_starting_head(self) -> bool:
+        """Whether its head is the one that `start=RUN` fills."""
+        return self.parent is None and self.task.predicts_classes
+
+    @property
     def uses_cached_features(self) -> bool:
         raise NotImplementedError
 
