@@ -74,6 +74,12 @@ class Outcome:
     log: str
 
 
+def place_in_group(rank, size, port):
+    """The environment that a launcher gives to one process."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+    return {name: str(value) for name, value in place.items()} | {"MASTER_ADDR": "127.0.0.1"}
+
+
 def _member(rank, size, port, runs, fault, environment, log):
     with Path(log).open("a") as file:
         os.dup2(file.fileno(), 1)
@@ -82,8 +88,7 @@ def _member(rank, size, port, runs, fault, environment, log):
     if FLOAT64.keys() <= environment.keys():
         torch.set_default_dtype(torch.float64)
     if size > 1:
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
-        os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+        os.environ.update(place_in_group(rank, size, port))
     finishing.write_report = lambda *arguments: None  # it takes longer than these runs
     if fault and fault.rank == rank:
         fault.install(runs[0][1])

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
@@ -32,7 +33,27 @@ FASTER_IN_CPU_BF16 = re.compile(r"timm/(vit_|deit|swin_|convnext_|resnet\d)")
 _JOINING = threading.Lock()
 
 
-def _join(on_cpu: bool) -> tuple[Accelerator, Any]:
+class _ControlGroup:
+    """The group for flags and counts. They travel by the CPU, so that agreeing on them never waits for a GPU.
+
+    Gloo's threads end only when their group is freed, and one that frees a tensor while Python shuts down aborts
+    the process. So the group is held weakly, and is destroyed at exit however the run ended.
+    """
+
+    def __init__(self) -> None:
+        self._reference = weakref.ref(dist.new_group(backend="gloo", timeout=PATIENCE))
+        atexit.register(self._destroy)
+
+    @property
+    def group(self) -> Any:
+        return self._reference()
+
+    def _destroy(self) -> None:
+        if dist.is_initialized() and self.group is not None:
+            dist.destroy_process_group(self.group)
+
+
+def _join(on_cpu: bool) -> tuple[Accelerator, _ControlGroup | None]:
     """Meet the other processes. Returns the accelerator, and the group for flags and counts if there are others."""
     handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
     # Accelerate offers no other way to keep DDP from sending buffers at every step.
@@ -48,8 +69,7 @@ def _join(on_cpu: bool) -> tuple[Accelerator, Any]:
         accelerator = Accelerator(
             cpu=on_cpu and not plugin, mixed_precision="no", deepspeed_plugin=plugin, kwargs_handlers=handlers
         )
-        # Flags and counts travel by the CPU, so that agreeing on them never waits for a GPU.
-        control = dist.new_group(backend="gloo", timeout=PATIENCE) if accelerator.num_processes > 1 else None
+        control = _ControlGroup() if accelerator.num_processes > 1 else None
     return accelerator, control
 
 
@@ -155,7 +175,7 @@ class ProcessGroup:
     def sum(self, values: np.ndarray) -> np.ndarray:
         summed = torch.from_numpy(values.copy())
         if self._control:
-            dist.all_reduce(summed, group=self._control)
+            dist.all_reduce(summed, group=self._control.group)
         return summed.numpy()
 
     def sum_on_device(self, tensor: Tensor) -> Tensor:
@@ -170,7 +190,7 @@ class ProcessGroup:
         if not self._control:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._control)
+        dist.all_gather_object(values, value, group=self._control.group)
         return values
 
     def on_main(self, work: Callable[[], Result]) -> Result:
@@ -182,7 +202,7 @@ class ProcessGroup:
             except (UserError, OSError) as error:
                 outcome[1] = error
         if self._control:
-            dist.broadcast_object_list(outcome, group=self._control)
+            dist.broadcast_object_list(outcome, group=self._control.group)
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
