@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar, cast
 from longtail.common.errors import UserError, require_extra
 from longtail.common.files import is_remote, local_path, path_or_url
 from longtail.common.urls import is_url
-from longtail.data_prep.remote import with_secrets
+from longtail.data_prep.remote import UNSIGNED, refuses_credentials, with_secrets
 
 REQUESTS_AT_ONCE = 10  # as many connections as botocore keeps
 JUMP_BLOCK_BYTES = 256 << 10
@@ -41,9 +41,9 @@ def path_at(value: object, name: str, writing: bool = False) -> Path:
     from upath import UPath
 
     text = with_secrets(text)
-    attempts: list[dict[str, Any]] = [{}, {"anon": True}] if text.startswith("s3://") and not writing else [{}]
+    attempts: list[dict[str, Any]] = [{}, UNSIGNED] if text.startswith("s3://") and not writing else [{}]
     errors: list[Exception] = []
-    for options in attempts:  # a public bucket serves requests that are not signed
+    for options in attempts:
         try:
             path = UPath(text, use_listings_cache=False, **options)
             with suppress(FileNotFoundError):
@@ -51,7 +51,7 @@ def path_at(value: object, name: str, writing: bool = False) -> Path:
             return cast(Path, path)
         except Exception as error:  # each back end has errors of its own
             errors.append(error)
-            if not isinstance(error, PermissionError) and type(error).__name__ != "NoCredentialsError":
+            if not refuses_credentials(error):
                 break
     raise UserError(f"Cannot reach {text}, given as {name}: {type(errors[0]).__name__}: {errors[0]}")
 

@@ -33,6 +33,7 @@ HTTP_BLOCK_BYTES = 256 << 10  # a broken connection loses at most this much
 BLOCK_BYTES = 8 << 20
 SIGNATURE_SECONDS = 12 * 3600
 BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+UNSIGNED: dict[str, Any] = {"anon": True}  # a public bucket serves such requests, whatever the credentials
 LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ImportError, ValueError)
 
 
@@ -44,6 +45,10 @@ class _TransientFailure(StoreFailure):
     """Worth another attempt."""
 
     retry_after = 0.0  # seconds, as the server asked
+
+
+def refuses_credentials(error: Exception) -> bool:
+    return isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError"
 
 
 def with_secrets(location: str) -> str:
@@ -176,10 +181,9 @@ class Store:
         try:
             return use(*fsspec.url_to_fs(self._url(name), **(options or signing or {})))
         except Exception as error:
-            refused = isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError"
-            if self._scheme != "s3" or not refused or options:
+            if self._scheme != "s3" or not refuses_credentials(error) or options:
                 raise
-        self._options = {"anon": True}  # a public bucket serves requests that are not signed
+        self._options = UNSIGNED
         try:
             return self._through_fsspec(name, use)
         except PermissionError:

@@ -2,14 +2,13 @@
 
 import json
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from longtail.common.ahead import batched, drawn_ahead
 from longtail.common.errors import UserError, suggest
 from longtail.common.files import file_sha256
 from longtail.common.terminal import progress
@@ -62,13 +61,8 @@ class ImageStore:
         if not self.absent:
             yield from map(self._pread, rows)
             return
-        remaining, begun = iter(rows), deque[Iterator[bytes]]()
-        while some := list(islice(remaining, ROWS_PER_READING)):
-            begun.append(self.start_reading(some))
-            if len(begun) > READINGS_AHEAD:
-                yield from begun.popleft()
-        while begun:
-            yield from begun.popleft()
+        for reading in drawn_ahead(map(self.start_reading, batched(rows, ROWS_PER_READING)), READINGS_AHEAD):
+            yield from reading
 
     def start_reading(self, rows: Sequence[int]) -> Iterator[bytes]:
         """As `read_many` for a few rows, whose requests are all under way when it returns."""

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from longtail.common.ahead import drawn_ahead
 from longtail.common.files import digest, read_json, write_json
 from longtail.common.shares import Share
 from longtail.common.terminal import progress
@@ -254,12 +255,8 @@ def _loads(items: list[Item]) -> Generator[Callable[[], bytes], None, None]:
     """What gives each item's bytes. The next few are fetched from a store while one is decoded."""
     yield items[0].load  # by itself, so that a new process connects once
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        ahead: deque[Callable[[], bytes]] = deque()
-        for item in items[1:]:
-            ahead.append(pool.submit(item.load).result if item.is_remote else item.load)
-            if len(ahead) > REQUESTS_AT_ONCE:
-                yield ahead.popleft()
-        yield from ahead
+        loads = (pool.submit(item.load).result if item.is_remote else item.load for item in items[1:])
+        yield from drawn_ahead(loads, REQUESTS_AT_ONCE)
 
 
 def _regular(data: bytes, stored: Stored | None, conversion: Conversion) -> RegularImage:

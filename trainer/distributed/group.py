@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import threading
 import warnings
 import weakref
@@ -18,10 +17,11 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
-from longtail.common.machine import has_native_bf16, keep_freed_memory, usable_cores
+from longtail.common.machine import keep_freed_memory, usable_cores
 from longtail.trainer.distributed import zero
 from longtail.trainer.distributed.devices import use_cuda
 from longtail.trainer.distributed.hosts import reachable_interface
+from longtail.trainer.distributed.precision import faster_half_type, half_type
 from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.load.loader import MAX_WORKERS
 from longtail.trainer.model.network import Network
@@ -30,8 +30,6 @@ from longtail.trainer.settings.schema import Config
 Result = TypeVar("Result")
 PATIENCE = timedelta(hours=6)  # one node may still be staging the set; a dead process is noticed at once
 SYNC_BN_BELOW = 16
-# Families of large matrix products. EfficientNet and MobileNet, which are mostly depthwise, gain nothing.
-FASTER_IN_CPU_BF16 = re.compile(r"timm/(vit_|deit|swin_|convnext_|resnet\d)")
 _JOINING = threading.Lock()
 
 
@@ -81,17 +79,6 @@ _join_once = cache(_join)
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def has_cpu_bf16() -> bool:
-    return has_native_bf16() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def _cpu_precision(config: Config) -> str:
-    """`auto` takes bf16 only for tuning: a network trained from scratch on a CPU is small, and repeatable in fp32."""
-    is_tuned = bool(config.pretrained or config.start) and FASTER_IN_CPU_BF16.match(config.model) is not None
-    wants_bf16 = is_tuned or config.precision == "half"
-    return "bf16" if wants_bf16 and has_cpu_bf16() else "fp32"
 
 
 class ProcessGroup:
@@ -158,11 +145,13 @@ class ProcessGroup:
             return config.precision
         if (from_launcher := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
             return str(from_launcher)
-        if self.device.type != "cuda":
-            return _cpu_precision(config)
-        if torch.cuda.is_bf16_supported(including_emulation=False):
-            return "bf16"
-        return "fp16" if self.zero_stage is None and not config.cuda_graphs else "fp32"
+        if self.device.type == "cuda" or config.precision == "half":
+            half = half_type(self.device)
+        else:  # a network trained from scratch on a CPU is small, and repeatable in fp32
+            half = faster_half_type(self.device, config.model) if config.pretrained or config.start else None
+        if half == torch.float16 and self.zero_stage is None and not config.cuda_graphs:
+            return "fp16"
+        return "bf16" if half == torch.bfloat16 else "fp32"
 
     def workers(self, config: Config) -> int:
         """On a CPU the model needs every core, and is far slower than decoding."""

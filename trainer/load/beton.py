@@ -3,7 +3,6 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from ffcv.loader import Loader
 from ffcv.pipeline.compiler import Compiler
 from torch import Tensor
 
+from longtail.common.ahead import batched
 from longtail.common.machine import usable_cores
 from longtail.data_prep.shard_set import ImageStore
 from longtail.trainer.load.decoding import Request
@@ -72,8 +72,7 @@ class BetonReader:
         sys.unraisablehook = _ignoring_numba(sys.unraisablehook)
 
     def decoded(self, requests: Iterable[Request]) -> Iterator[Tensor]:
-        requests = iter(requests)
-        while some := list(islice(requests, BATCHES_PER_PASS)):
+        for some in batched(requests, BATCHES_PER_PASS):
             # FFCV's batches are of one size, so a short request is filled up with repeats.
             draws = np.concatenate(
                 [

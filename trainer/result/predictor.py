@@ -18,6 +18,7 @@ from longtail.data_prep.images import BadImage, regular_pixels
 from longtail.data_prep.manifest import Reject
 from longtail.data_prep.signatures import signature_of
 from longtail.trainer.distributed.devices import use_cuda
+from longtail.trainer.distributed.precision import faster_half_type
 from longtail.trainer.evaluation.familiarity import Familiarity
 from longtail.trainer.evaluation.feature_stream import FeatureStream
 from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
@@ -27,7 +28,7 @@ from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.model.user_backbone import allow_code
 from longtail.trainer.result.inputs import Images, Input, StoredImage, check_count, named_inputs
 from longtail.trainer.result.loading import open_model, placed
-from longtail.trainer.result.streaming import BatchRunner, Decoded, Outputs, decoded_in_threads, half_precision
+from longtail.trainer.result.streaming import BatchRunner, Decoded, Outputs, decoded_in_threads
 from longtail.trainer.settings.user_code import Code
 
 BATCHES_AHEAD = 2
@@ -186,7 +187,8 @@ class Predictor:
         """Change the `precision` that it was made with."""
         if precision not in ("fp32", "half"):
             raise UserError(f"precision must be 'fp32' or 'half', not {precision!r}.")
-        self.network.autocast = half_precision(self.network, self.device) if precision == "half" else None
+        half = faster_half_type(self.device, self.network.architecture.model)
+        self.network.autocast = half if precision == "half" else None
 
     def check_top_k(self, top_k: int) -> None:
         check_count(top_k, "top_k")

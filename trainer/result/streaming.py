@@ -1,19 +1,17 @@
 """Any number of images through a network, a batch at a time, with the decoding done beside it."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from longtail.common.ahead import batched, drawn_ahead
 from longtail.common.machine import usable_cores
 from longtail.data_prep.manifest import Reject
-from longtail.trainer.distributed.group import FASTER_IN_CPU_BF16, has_cpu_bf16
 from longtail.trainer.evaluation.familiarity import Familiarity
 from longtail.trainer.evaluation.feature_stream import FeatureStream
 from longtail.trainer.evaluation.features import CPU_BATCH_SIZE, filled
@@ -50,27 +48,15 @@ class Outputs(NamedTuple):
         return [image.name for image in self.images]
 
 
-def half_precision(network: Network, device: torch.device) -> torch.dtype | None:
-    """The 16-bit type in which `network` is faster on `device`, if there is one."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    is_faster = device.type == "cpu" and FASTER_IN_CPU_BF16.match(network.architecture.model) and has_cpu_bf16()
-    return torch.bfloat16 if is_faster else None
-
-
 def decoded_in_threads(
     decode: Callable[[Input], Decoded | Reject], inputs: Iterable[Input], batch_size: int, batches_ahead: int
 ) -> Generator[Decoded | Reject]:
     """In order. Each image is begun as soon as it arrives."""
-    remaining, pool = iter(inputs), ThreadPoolExecutor(usable_cores())
-    begun: deque[list[Future[Decoded | Reject]]] = deque()
+    pool = ThreadPoolExecutor(usable_cores())
+    begun = batched((pool.submit(decode, image) for image in inputs), batch_size)
     try:
-        while batch := [pool.submit(decode, image) for image in islice(remaining, batch_size)]:
-            begun.append(batch)
-            if len(begun) > batches_ahead:
-                yield from (image.result() for image in begun.popleft())
-        while begun:
-            yield from (image.result() for image in begun.popleft())
+        for batch in drawn_ahead(begun, batches_ahead):
+            yield from (image.result() for image in batch)
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -9,6 +9,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from longtail.common.ahead import batched
 from longtail.common.errors import UserError
 from longtail.common.text import clipped, counted, quoted, some
 from longtail.data_prep.sources.catalog import GroupId
@@ -165,8 +166,8 @@ def check_cells(name: str, cells: int) -> None:
 def columns_of(name: str, rows: Iterable[Sequence[str]], width: int = 0) -> list[Sequence[str]]:
     """At least `width` columns. Short rows are filled with empty cells."""
     columns: list[Column] = []
-    rows, size = iter(rows), 0
-    while batch := list(islice(rows, ROWS_PER_CHUNK)):
+    size = 0
+    for batch in batched(rows, ROWS_PER_CHUNK):
         width = max(width, *map(len, batch))
         columns += [Column(size // ROWS_PER_CHUNK) for _ in range(width - len(columns))]
         check_cells(name, (size := size + len(batch)) * width)

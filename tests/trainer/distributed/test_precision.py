@@ -23,7 +23,7 @@ VIT = "timm/vit_small_patch14_dinov2.lvd142m"
     ],
 )
 def test_a_cpu_tunes_in_bf16_only_where_that_is_faster(changes, native, chosen, monkeypatch):
-    monkeypatch.setattr(group, "has_native_bf16", lambda: native)
+    monkeypatch.setattr("longtail.trainer.distributed.precision.has_native_bf16", lambda: native)
     monkeypatch.setattr("torch.ops.mkldnn._is_mkldnn_bf16_supported", lambda: True)
     config = SimpleNamespace(**{"precision": "auto", "model": VIT, "pretrained": True, "start": None} | changes)
     assert group.ProcessGroup().precision(config) == chosen

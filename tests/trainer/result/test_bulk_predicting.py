@@ -154,7 +154,7 @@ def test_features_come_from_the_cache_whatever_the_source(cli, photo_run, photo_
 
 def test_half_precision_is_for_bulk_and_the_same_in_every_part(cli, photo_run, photo_set, monkeypatch):
     monkeypatch.setenv("LONGTAIL_FEATURE_CACHE_GB", "0")
-    monkeypatch.setattr(predictor, "half_precision", lambda network, device: torch.bfloat16)
+    monkeypatch.setattr(predictor, "faster_half_type", lambda device, model: torch.bfloat16)
     words = "predict", photo_run, photo_set, "--out"
     assert "half precision" not in cli(*words, "few.csv").err
     monkeypatch.setattr(predict_files, "BULK_FROM", 12)
