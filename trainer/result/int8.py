@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -19,7 +20,12 @@ NARROWEST = 32  # a thinner matrix, such as an adapter's, saves nothing
 AFTER_BACKBONE = ("network.head.", "familiarity.", "readout.")  # prefixes of weights' names
 HEAD_WEIGHT = "network.head.weight"
 PERCENTILE = 99.99
-BETWEEN_CONVOLUTIONS = ("Conv", "Add", "Relu", "Clip", "MaxPool")
+RECTIFIERS = ("Relu", "Clip")
+BETWEEN_CONVOLUTIONS = ("Conv", "Add", "MaxPool", *RECTIFIERS)
+# The first convolutions stay in float32 while they hold fewer weights than both. In a MobileNet, rounding those few
+# does far more harm than rounding all the rest.
+FIRST_WEIGHTS, FIRST_SHARE = 60_000, 0.025
+COARSEST_STEP = 0.4  # of int8's grid, as a share of the median channel's standard deviation
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -41,7 +47,8 @@ class _Reader(quantization.CalibrationDataReader):
 
 def quantised(model: onnx.ModelProto, batches: Batches, folder: Path) -> onnx.ModelProto:
     """`model` is changed too. `folder` is for temporary files."""
-    products, trunk = list(_products(model)), _convolutional_trunk(model)
+    products, trunk = list(_products(model)), _after_the_first(model, _convolutional_trunk(model))
+    trunk = _with_even_channels(model, trunk, batches[0], folder)
     if not (nodes := [*products, *trunk]):
         raise UserError("This backbone has no layer that int8 would make smaller. Export it without --int8.")
     _move_outliers_to_weights(model, products, batches, folder)
@@ -87,7 +94,7 @@ def _values(model: onnx.ModelProto, names: list[str], batches: Batches, folder: 
 
 
 def _cancel_mean_error(model: onnx.ModelProto, exact: onnx.ModelProto, batches: Batches, folder: Path) -> None:
-    """Rounded weights shift every image's logits alike, which is half of a MobileNet's error."""
+    """Rounded weights shift every image's logits alike, and that part of the error can be taken off."""
     nodes = model.graph.node
     at = next((at for at, node in enumerate(nodes) if HEAD_WEIGHT in node.input), None)
     if at is None:  # a user's head that is no linear layer
@@ -119,6 +126,32 @@ def _convolutional_trunk(model: onnx.ModelProto) -> list[onnx.NodeProto]:
             trunk.append(node)
             outputs.update(node.output)
     return trunk if len(trunk) > 1 else []  # a transformer's patch embedding is small, and sensitive
+
+
+def _after_the_first(model: onnx.ModelProto, trunk: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    sizes = {weight.name: math.prod(weight.dims) for weight in model.graph.initializer}
+    weights = [sizes.get(node.input[1], 0) if node.op_type == "Conv" else 0 for node in trunk]
+    return trunk[np.searchsorted(np.cumsum(weights), min(FIRST_WEIGHTS, FIRST_SHARE * sum(weights))) :]
+
+
+def _with_even_channels(
+    model: onnx.ModelProto, trunk: list[onnx.NodeProto], images: np.ndarray, folder: Path
+) -> list[onnx.NodeProto]:
+    """Leave out the nodes around a map with a few huge channels, since all its channels would share one grid."""
+    rectified = {node.input[0] for node in trunk if node.op_type in RECTIFIERS}  # mostly zeros, which are exact
+    names = [node.output[0] for node in trunk if node.op_type in ("Conv", "Add") and node.output[0] not in rectified]
+    if not names:
+        return trunk
+    (values,) = _values(model, names, [images], folder)
+    uneven = {name for name, maps in zip(names, values, strict=True) if _is_uneven(maps)}
+    return [node for node in trunk if uneven.isdisjoint((*node.input, *node.output))]
+
+
+def _is_uneven(maps: np.ndarray) -> bool:
+    if maps.ndim != 4 or maps[0, 0].size == 1:  # pooled features, of which a batch has too few to tell
+        return False
+    low, high = np.percentile(maps, [(100 - PERCENTILE) / 2, (100 + PERCENTILE) / 2])
+    return (high - low) / 255 > COARSEST_STEP * np.median(maps.std((0, 2, 3)))
 
 
 def _data(node: onnx.NodeProto) -> Sequence[str]:

@@ -73,3 +73,39 @@ def test_an_onnx_file_keeps_its_prior_and_takes_another(cli, tiny_set, tmp_path)
     where = ("--out", tmp_path / "refused")
     cli("export", run, "--format", "onnx", "--int8", *where, fails="Give both")
     cli("export", run, "--format", "pt2", "--int8", "--data", tiny_set, *where, fails="is for --format onnx")
+
+
+def mobile_like(huge_channel=1.0, huge_input=1.0):
+    """Convolutions whose function is the same for any sizes of one channel of the middle map, and of the first."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    first, second, expand, project, wide = (
+        nn.Conv2d(*sides, 1) for sides in ((3, 8), (8, 8), (8, 256), (256, 32), (32, 256))
+    )
+    with torch.no_grad():
+        for maker, reader, factor in ((first, second, huge_input), (project, wide, huge_channel)):
+            maker.weight[0] *= factor
+            maker.bias[0] *= factor
+            reader.weight[:, 0] /= factor
+    return nn.Sequential(
+        first, nn.ReLU(), second, nn.ReLU(), expand, nn.ReLU(), project, wide, nn.ReLU(), nn.Conv2d(256, 64, 1)
+    )
+
+
+@pytest.mark.parametrize("fault", [{"huge_channel": 300}, {"huge_input": 300}], ids=str)
+def test_what_int8_would_ruin_stays_in_float(tmp_path, fault):
+    import onnx
+    import onnxruntime
+    import torch
+
+    from longtail.trainer.result.int8 import quantised
+
+    network, images = mobile_like(**fault).eval(), torch.randn(24, 3, 8, 8)
+    model = torch.onnx.export(network, (images[:8],), input_names=["images"], verbose=False).model_proto
+    small = quantised(model, [images[:8].numpy(), images[8:16].numpy()], tmp_path)
+    (ours,) = onnxruntime.InferenceSession(small.SerializeToString()).run(None, {"images": images[16:].numpy()})
+    exact = network(images[16:]).detach().numpy()
+    assert (ours - exact).std((0, 2, 3)).mean() < 0.2 * exact.std((0, 2, 3)).mean()
+    assert [64, 256, 1, 1] in [one.dims for one in small.graph.initializer if one.data_type == onnx.TensorProto.INT8]
