@@ -19,9 +19,9 @@ stages:
     update_bn: false
     drop_patches: 0.4
     sampler: square-root
-    loss: {name: prior-smoothing, tau: 0.5}
+    loss: {name: logit-adjustment, tau: 0.5}
 presets:
-  # These take no adapters, and their last layer alone is a poor start. So they begin as linear-probe, and are tuned whole.
+  # These take no adapters, and their last layer alone is a poor start. So they begin as linear-probe, and most layers learn.
   convolutional:
     layers: 4
     precision: half
@@ -29,5 +29,6 @@ presets:
     optimizer.backbone_rate: 0.015
     optimizer.ema: 0.995  # it begins at the first weights, so a small set's few steps stay near the probe
     stages.means: {action: {name: ridge, keeps_start: true}, head: linear}
-    stages.tune.freeze: nothing
+    stages.tune.loss: {name: prior-smoothing, tau: 0.5}
+    stages.tune.freeze: first-layers  # their steps cost the most, and unsettle the rest
   imagenet-lt, inat2018: {batch_size: 512}

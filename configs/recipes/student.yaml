@@ -5,5 +5,9 @@ network: plain
 image_size: 192
 epochs: 8
 optimizer.ema: null
+# The teacher labels what a harder crop or another light still shows.
+augment: {min_area: 0.25, jitter: 0.2}
+presets:
+  convolutional: {optimizer.backbone_rate: 0.01}
 stages.tune:
   distill: {name: kd, alpha: 0.7}

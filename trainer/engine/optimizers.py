@@ -2,6 +2,7 @@
 
 from fnmatch import fnmatchcase
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -10,13 +11,15 @@ from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_part
 from longtail.trainer.optim.state import Parameters
 from longtail.trainer.recipe.stages import TrainingStage
 
+FIRST_LAYERS_SHARE = 0.025  # of the backbone's weights
+
 
 def trained_parameters(stage: TrainingStage, parameters: Parameters) -> Parameters:
     """Sets `requires_grad` by the stage's `freeze` and its optimiser's `groups`, and returns those that learn."""
-    for name, parameter in parameters.items():
-        if name.startswith("backbone."):
-            kept = {"nothing": True, "backbone": False, "all-but-adapters": "adapter" in name}
-            parameter.requires_grad_(kept.get(stage.freeze, "adapter" in name or _is_norm_or_bias(parameter)))
+    backbone = {name: parameter for name, parameter in parameters.items() if name.startswith("backbone.")}
+    frozen = _frozen(stage.freeze, backbone)
+    for name, parameter in backbone.items():
+        parameter.requires_grad_(name not in frozen)
     for group in stage.optimizer.groups:
         matches = [parameter for name, parameter in parameters.items() if fnmatchcase(name, group.match)]
         if not matches:
@@ -54,6 +57,16 @@ def build_optimizer(
     # Only a fused step can skip itself after an overflow in fp16 without the host waiting to learn of it.
     fused = part.can_fuse and (fused or autocast == torch.float16)
     return part.build(listed, OptimizerContext(stage.lr, settings.momentum, settings.nesterov, fused, autocast))
+
+
+def _frozen(freeze: str, backbone: Parameters) -> set[str]:
+    own = [name for name in backbone if "adapter" not in name]
+    if freeze == "first-layers":
+        sizes = np.array([backbone[name].numel() for name in own])
+        return set(own[: np.searchsorted(sizes.cumsum(), FIRST_LAYERS_SHARE * sizes.sum())])
+    if freeze == "all-but-norms":
+        return {name for name in own if not _is_norm_or_bias(backbone[name])}
+    return set({"nothing": (), "all-but-adapters": own, "backbone": backbone}[freeze])
 
 
 def _is_norm_or_bias(parameter: nn.Parameter) -> bool:

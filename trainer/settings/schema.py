@@ -61,7 +61,7 @@ class StageConfig(Strict):
     epochs: Epochs | None = None
     continues: bool = False
     head: Settings | None = None
-    freeze: Literal["nothing", "backbone", "all-but-norms", "all-but-adapters"] = "nothing"
+    freeze: Literal["nothing", "first-layers", "backbone", "all-but-norms", "all-but-adapters"] = "nothing"
     update_bn: bool = True
     cache_features: bool = False
     drop_patches: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of a vision transformer's

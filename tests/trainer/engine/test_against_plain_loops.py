@@ -203,6 +203,17 @@ def test_fine_tuning_from_class_means(run):
     run.assert_ends_as("tune", model)
 
 
+def test_the_first_layers_stay_as_they_are(run):
+    run.train("ce", "stages.train.freeze=first-layers")
+    model = run.start("train")
+    for layer in (model.net.conv1, model.net.bn1):  # 464 of 74,000 weights, and the next layer has 2,304
+        layer.requires_grad_(False)
+    run.follow(
+        "train", model, sgd(model.parameters()), lambda images, labels, _: F.cross_entropy(model(images), labels)
+    )
+    run.assert_ends_as("train", model)
+
+
 def test_clipping_averaging_and_groups_of_parameters(run):
     groups = "[{match: 'head.*', rate: 3}, {match: backbone.net.conv1.weight, trained: false}]"
     run.train(
