@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from longtail.common.errors import UserError, suggest
 from longtail.trainer.model.cifar_resnet import CifarResNet
-from longtail.trainer.model.depthwise import with_fast_depthwise
+from longtail.trainer.model.cpu_convolutions import with_cpu_guards
 from longtail.trainer.model.user_backbone import UserBackbone
 from longtail.trainer.model.wide import WideNet
 from longtail.trainer.settings import user_code
@@ -171,7 +171,7 @@ def _built_in_or_timm(model: str, norm: str, image_size: int, options: Settings)
     else:
         name = model.removeprefix("timm/")
         own = {"img_size": image_size} if getattr(_timm_defaults(model), "fixed_input_size", False) else {}
-    return with_fast_depthwise(timm.create_model(name, num_classes=0, **(own | options)))
+    return with_cpu_guards(timm.create_model(name, num_classes=0, **(own | options)))
 
 
 def _first_line(error: Exception) -> str:

@@ -109,3 +109,16 @@ def test_rotation_turns_each_image_by_its_label():
     assert set(np.bincount(labels)) <= {7, 8, 9, 10, 11}
     for image, turned, quarters in zip(images, task.images(images, torch.from_numpy(labels)), labels, strict=True):
         assert np.array_equal(np.rot90(image.numpy(), quarters, (1, 2)), turned)
+
+
+def test_a_stride_over_one_pixel_has_the_right_gradient_in_bf16():
+    torch.manual_seed(0)
+    layer = network("resnet10").backbone.net.layer4[0].conv1
+    for _ in range(5):  # the faulty kernel leaves memory unwritten, and new memory happens to hold the right zeros
+        maps = torch.randn(8, layer.in_channels, 1, 1)
+        (exact,) = torch.autograd.grad(layer(maps).square().sum(), layer.weight)
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = layer(maps.bfloat16())
+        torch.ones(4 * layer.weight.numel())
+        (ours,) = torch.autograd.grad(outputs.float().square().sum(), layer.weight)
+        assert (ours - exact).norm() < 0.02 * exact.norm()
