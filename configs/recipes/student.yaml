@@ -3,11 +3,11 @@ extends: finetune
 model: timm/mobilenetv4_conv_small.e2400_r224_in1k
 network: plain
 image_size: 192
-epochs: 8
+epochs: 16
 optimizer.ema: null
-# The teacher labels what a harder crop or another light still shows.
-augment: {min_area: 0.25, jitter: 0.2}
+# The teacher labels what a smaller, tilted crop in another light still shows.
+augment: {min_area: 0.25, jitter: 0.2, rotation: 20}
 presets:
   convolutional: {optimizer.backbone_rate: 0.01}
 stages.tune:
-  distill: {name: kd, alpha: 0.7}
+  distill: {name: kd, alpha: 0.9, temperature: 3}
