@@ -21,7 +21,7 @@ stages:
     sampler: square-root
     loss: {name: logit-adjustment, tau: 0.5}
 presets:
-  # These take no adapters, and their last layer alone is a poor start. So they begin as linear-probe, and most layers learn.
+  # These take no adapters, and their last layer alone is a poor start. So they begin as linear-probe, and are tuned whole.
   convolutional:
     layers: 4
     precision: half
@@ -30,5 +30,5 @@ presets:
     optimizer.ema: 0.995  # it begins at the first weights, so a small set's few steps stay near the probe
     stages.means: {action: {name: ridge, keeps_start: true}, head: linear}
     stages.tune.loss: {name: prior-smoothing, tau: 0.5}
-    stages.tune.freeze: first-layers  # their steps cost the most, and unsettle the rest
+    stages.tune.freeze: nothing
   imagenet-lt, inat2018: {batch_size: 512}

@@ -8,6 +8,8 @@ optimizer.ema: null
 # The teacher labels what a smaller, tilted crop in another light still shows.
 augment: {min_area: 0.25, jitter: 0.2, rotation: 20}
 presets:
-  convolutional: {optimizer.backbone_rate: 0.01}
+  convolutional:
+    optimizer.backbone_rate: 0.01
+    stages.tune.freeze: first-layers  # their steps cost the most, and unsettle the rest
 stages.tune:
   distill: {name: kd, alpha: 0.9, temperature: 3}
