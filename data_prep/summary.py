@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from longtail.common.terminal import show, show_table
+from longtail.common.text import counted
 from longtail.data_prep.groups import HEAD_FROM, TAIL_UP_TO, class_groups
 from longtail.data_prep.manifest import Manifest, Reject
 from longtail.data_prep.migrations import UNKEYED
@@ -43,7 +44,8 @@ def show_summary(manifest: Manifest) -> None:
         show(f"\nImbalance {summary['imbalance']:,.1f} (largest class over smallest)")
         bounds = (f"{HEAD_FROM} or more", f"{TAIL_UP_TO + 1} to {HEAD_FROM - 1}", f"1 to {TAIL_UP_TO}")
         for (name, group), bound in zip(summary["groups"].items(), bounds, strict=True):
-            show(f"  {name} ({bound} images): {group['classes']:,} classes, {group['images']:,} images")
+            sizes = f"{counted(group['classes'], 'class')}, {counted(group['images'], 'image')}"
+            show(f"  {name} ({bound} images): {sizes}")
         if untrained := manifest.splits["train"].counts.count(0):
             show(f"  no training image, so never predicted: {untrained:,} classes")
     if manifest.passed_over:
