@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class UserFile:
 
 
 _files: dict[Path, UserFile] = {}
-_objects: dict[str, Any] = {}  # by `python:NAME#CHECKSUM`, since a notebook may define a name again
+_objects = OrderedDict[str, Any]()  # by `python:NAME#CHECKSUM`, since a notebook may define a name again
 _stand_ins: dict[str, Any] = {}  # by NAME: what the user has offered for a stored model's code
 
 
@@ -69,8 +70,8 @@ def add_object(value: Any, contents: Any = None, name: str | None = None) -> str
     function = value.func if isinstance(value, partial) else value
     name = name or getattr(function, "__name__", type(function).__name__)
     full_name = f"{OBJECT_PREFIX}{name}#{digest(contents or source_of(value))}"
-    _objects.pop(full_name, None)  # the newest stands last
     _objects[full_name] = value
+    _objects.move_to_end(full_name)  # the newest stands last; removing it first would hide it from other threads
     return full_name
 
 
@@ -86,7 +87,7 @@ def short_name(name: str) -> str:
 def find(name: str, any_version: bool = False) -> Any:
     """The object of that name, among the code that the user has named."""
     attribute, file = short_name(name), file_of(name)
-    versions = [value for known, value in _objects.items() if any_version and short_name(known) == attribute]
+    versions = [value for known, value in list(_objects.items()) if any_version and short_name(known) == attribute]
     if name in _objects:
         return _objects[name]
     if file is None:  # a class from a notebook may since have moved into a file, and the other way round
