@@ -62,6 +62,7 @@ def audit(
     top: int | None = None,
     out: AnyPath | None = None,
     cache: AnyPath | None = None,
+    cache_gb: float | None = None,
     code: Iterable[Code] = (),
 ) -> list[DoubtfulLabel]:
     """Find the training labels that are probably wrong, as `longtail audit` does.
@@ -72,6 +73,7 @@ def audit(
         top: How many to list. By default, those that are more likely wrong than right.
         out: A new HTML file for the review page. By default `audit.html` in the run's folder.
         cache: A local folder to copy the set to first.
+        cache_gb: The most that the copy may take; by default what fits. Other images are read where they lie.
         code: Your own backbone or head, if the model has one, as for `Predictor`.
 
     Returns:
@@ -83,7 +85,7 @@ def audit(
     allow_code(code)
     run, page = local_path(run, "The run"), None if out is None else local_path(out)
     if not isinstance(data, ShardSet):
-        data = open_set(set_location(data), cache, ["train"])
+        data = open_set(set_location(data), cache, ["train"], cache_gb)
     return audit_labels(run, data, top, page)
 
 
@@ -97,6 +99,7 @@ def suggest(
     data: AnyPath | ShardSet | None = None,
     seed: int = 0,
     cache: AnyPath | None = None,
+    cache_gb: float | None = None,
     code: Iterable[Code] = (),
 ) -> list[Suggestion]:
     """Choose the unlabelled images that are most worth labelling, as `longtail suggest` does.
@@ -111,6 +114,7 @@ def suggest(
             it. By default the one that trained the run, if it is still in its place.
         seed: For the share that is drawn at random.
         cache: A local folder to copy the set to first.
+        cache_gb: The most that the copy may take; by default what fits. Other images are read where they lie.
         code: Your own backbone or head, if the model has one, as for `Predictor`.
 
     Returns:
@@ -127,5 +131,5 @@ def suggest(
     )
     predictor = Predictor(run, code=code, precision=run_precision(run))
     if data is not None and not isinstance(data, ShardSet):
-        data = open_set(set_location(data), cache)
+        data = open_set(set_location(data), cache, cache_gb=cache_gb)
     return suggest_images(run, predictor, inputs, count, data, page, seed)

@@ -26,6 +26,7 @@ def evaluate(
     class_depth: int | None = None,
     skip_bad: bool = False,
     cache: AnyPath | None = None,
+    cache_gb: float | None = None,
     code: Iterable[Code] = (),
 ) -> dict[str, Any]:
     """Score a model on labelled images, without those that trained it or whose class it lacks.
@@ -41,6 +42,7 @@ def evaluate(
         root, path_column, label_column, split_column, query, class_depth: How to read the images, as for `shard`.
         skip_bad: Leave out and count the images that cannot be read, in place of refusing them.
         cache: A local folder to copy a shard set's split to first.
+        cache_gb: The most that the copy may take; by default what fits. Other images are read where they lie.
         code: Files, classes or functions of yours that define the model's backbone or head. Files are run.
 
     Returns:
@@ -63,5 +65,5 @@ def evaluate(
         "split_column": split_column,
     }
     reading = ReadOptions(**given, query=query, class_depth=class_depth, keep_case=True)
-    images = Images(set_location(data), split, cache, reading, skip_bad)
+    images = Images(set_location(data), reading, split, cache, cache_gb, skip_bad)
     return evaluate_run(local_path(run, "The run"), images, prior, taxonomy, confidence)

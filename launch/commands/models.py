@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from longtail.common.errors import UserError
 from longtail.common.terminal import say, show_json, show_table
-from longtail.launch.commands.options import AsJson, Cache, Code, Confidence, Data, PartOf, Run, Taxonomy
+from longtail.launch.commands.options import AsJson, Cache, CacheGb, Code, Confidence, Data, PartOf, Run, Taxonomy
 
 Paths = Annotated[list[Path] | None, Argument(help="Images, and folders of them.")]
 Listing = Annotated[
@@ -100,13 +100,14 @@ def audit(
     top: Annotated[int | None, Option(min=1, help="List this many. Default: those likelier wrong than right.")] = None,
     out: Annotated[Path | None, Option(help="A new HTML file for the review page. Default: RUN/audit.html.")] = None,
     cache: Cache = None,
+    cache_gb: CacheGb = None,
     as_json: AsJson = False,
     code: Code = None,
 ) -> None:
     """List the training labels that are probably wrong, each with a suggested class."""
     from longtail import models
 
-    found = models.audit(run, data, top=top, out=out, cache=cache, code=code or ())
+    found = models.audit(run, data, top=top, out=out, cache=cache, cache_gb=cache_gb, code=code or ())
     if as_json:
         show_json([item._asdict() for item in found])
     elif found:
@@ -122,6 +123,7 @@ def suggest(
     data: Annotated[str | None, Option(help="The labelled set. Default: the one that trained the run.")] = None,
     seed: Annotated[int, Option(min=0, help="For the share that is drawn at random.")] = 0,
     cache: Cache = None,
+    cache_gb: CacheGb = None,
     as_json: AsJson = False,
     code: Code = None,
 ) -> None:
@@ -131,7 +133,16 @@ def suggest(
     from longtail import models
 
     found = models.suggest(
-        run, paths or (), count=count, listing=listing, out=out, data=data, seed=seed, cache=cache, code=code or ()
+        run,
+        paths or (),
+        count=count,
+        listing=listing,
+        out=out,
+        data=data,
+        seed=seed,
+        cache=cache,
+        cache_gb=cache_gb,
+        code=code or (),
     )
     if as_json:
         show_json([item._asdict() for item in found])

@@ -7,7 +7,7 @@ from typer import Argument, Context, Option
 
 from longtail.common.terminal import show, show_json
 from longtail.launch.commands.models import Prior
-from longtail.launch.commands.options import AsJson, Cache, Code, Confidence, Run, Taxonomy
+from longtail.launch.commands.options import AsJson, Cache, CacheGb, Code, Confidence, Run, Taxonomy
 
 
 def evaluate(
@@ -28,6 +28,7 @@ def evaluate(
     class_depth: Annotated[int | None, Option(help="The level of folders that names the classes.")] = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out the images that cannot be read.")] = False,
     cache: Cache = None,
+    cache_gb: CacheGb = None,
     code: Code = None,
     as_json: AsJson = False,
 ) -> None:

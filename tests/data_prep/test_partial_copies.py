@@ -61,6 +61,21 @@ def test_a_run_on_part_of_a_set_ends_as_a_local_one(cli, served, photo_set, tmp_
     assert not list((tmp_path / "cache").rglob("*.tar"))
 
 
+@pytest.mark.parametrize("command", ["eval", "audit", "suggest"])
+def test_a_model_is_used_on_part_of_a_set_as_on_a_local_one(cli, served, photo_set, tmp_path, no_reports, command):
+    run = train("ce", photo_set, tmp_path / "run", "epochs=1")
+    fill(tmp_path / "new", {"unlabelled": 6}, first=5000)
+    own = {"eval": [], "audit": ["--top", 5], "suggest": [tmp_path / "new", "--count", 3]}[command]
+
+    def answer(name, *where):
+        page = [] if command == "eval" else ["--out", tmp_path / f"{name}.html"]
+        return cli(command, run, *own, *page, "--json", "--data", *where).out
+
+    from_store = answer("remote", served.url, "--cache", tmp_path / "cache", "--cache-gb", 0)
+    assert not list((tmp_path / "cache").rglob("*.tar"))
+    assert from_store == answer("local", photo_set)
+
+
 def test_the_rarest_classes_are_fetched_once_and_the_others_each_time(served, photo_set, tmp_path):
     original, limit = ShardSet(photo_set), room_for_half(photo_set)
     for _ in range(2):  # as two starts of a job

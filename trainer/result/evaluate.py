@@ -48,10 +48,11 @@ class Images:
     """What to score, as `longtail.evaluate` describes it."""
 
     location: str
-    split: str | None
-    cache: AnyPath | None
     reading: ReadOptions
-    skip_bad: bool
+    split: str | None = None
+    cache: AnyPath | None = None
+    cache_gb: float | None = None
+    skip_bad: bool = False
 
 
 def evaluate_run(
@@ -133,7 +134,7 @@ def _groups(run: Path) -> Groups:
 def _stored_set(run: Path, images: Images, trained: TrainedImages) -> Iterator[tuple[ShardSet, list[str], Settings]]:
     if unused := images.reading.unused() + ["--skip-bad"] * images.skip_bad:
         raise UserError(f"{unused[0]} would have no effect on a shard set. Leave it out.")
-    shard_set = open_set(images.location, images.cache, splits=())
+    shard_set = open_set(images.location, images.cache, splits=(), cache_gb=images.cache_gb)
     manifest, wanted = shard_set.manifest, images.split
     # If this set did not train the model, its automatic holdout is no better than the rest, so score all of it.
     is_cut = wanted is None and manifest.automatic_holdout and manifest.splits.keys() == {"train", "val"}

@@ -57,7 +57,7 @@ def write_int8(out: Path, model: "ir.Model", batches: list[np.ndarray], run: Pat
         proto = ir.to_proto(model)
         files["float32"].write_bytes(proto.SerializeToString())
         files["int8"].write_bytes(content := quantised(proto, batches, Path(name)).SerializeToString())
-        images = Images(data, None, None, ReadOptions(keep_case=True), skip_bad=False)
+        images = Images(data, ReadOptions(keep_case=True))
         scores = {kind: evaluate_run(run, images, onnx_file=file) for kind, file in files.items()}
         rows = [
             (
