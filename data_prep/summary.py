@@ -36,9 +36,8 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
 def show_summary(manifest: Manifest) -> None:
     summary = summarise(manifest)
     sizes = ", ".join(f"{name} {split.images:,}" for name, split in manifest.splits.items())
-    show(
-        f"{len(manifest.classes):,} classes; images: {sizes}; {manifest.storage}; fingerprint {manifest.fingerprint}\n"
-    )
+    classes = counted(len(manifest.classes), "class")
+    show(f"{classes}; images: {sizes}; {manifest.storage}; fingerprint {manifest.fingerprint}\n")
     _show_distribution(manifest)
     if "groups" in summary:
         show(f"\nImbalance {summary['imbalance']:,.1f} (largest class over smallest)")
@@ -47,7 +46,7 @@ def show_summary(manifest: Manifest) -> None:
             sizes = f"{counted(group['classes'], 'class')}, {counted(group['images'], 'image')}"
             show(f"  {name} ({bound} images): {sizes}")
         if untrained := manifest.splits["train"].counts.count(0):
-            show(f"  no training image, so never predicted: {untrained:,} classes")
+            show(f"  no training image, so never predicted: {counted(untrained, 'class')}")
     if manifest.passed_over:
         show(f"Passed over {manifest.passed_over:,} hidden, system or non-image files.")
     for difference in manifest.differences:

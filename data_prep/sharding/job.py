@@ -269,7 +269,7 @@ def _say_conversions(written: Written) -> None:
     peaks, white_level = np.concatenate([tar.facts["peak"] for tar in written.tars]), written.white_level
     peaks, white = peaks[peaks >= 0], white_level or WHITE_LEVELS[-1]
     if len(peaks) and white_level:
-        say(f"{len(peaks):,} images have more than 8 bits. In all of them, {white:,} becomes white.")
+        say(f"In {counted(len(peaks), 'image')} of more than 8 bits, {white:,} becomes white.")
     if dark := (peaks <= DARK * white).sum():
         way_out = "" if white_level else " This set has no white level: shard its original files anew."
         say(f"{dark:,} of the 16-bit images use a small part of their range and become nearly black.{way_out}")

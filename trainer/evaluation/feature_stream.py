@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from longtail.common.terminal import say
+from longtail.common.text import counted
 from longtail.trainer.evaluation.feature_store import ROWS_PER_FILE, FeatureIndex, FeatureStore, size_limit
 from longtail.trainer.evaluation.features import SECONDS_BETWEEN_WRITES, store_key
 from longtail.trainer.model.network import Network, exact_float32
@@ -49,7 +50,7 @@ class FeatureStream:
         finally:
             self._close()
         if self._found:
-            say(f"The features of {self._found:,} images came from the cache.")
+            say(f"The features of {counted(self._found, 'image')} came from the cache.")
 
     def get(self, content: int) -> Tensor | None:
         for index in self._indexes:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from longtail.common.errors import UserError
+from longtail.common.text import counted
 from longtail.trainer.engine.session import MIN_EVALUATION_BATCH
 from longtail.trainer.recipe.checks import images_kept_together
 from longtail.trainer.recipe.resolve import Recipe
@@ -54,4 +55,4 @@ def _advice(error: Exception, recipe: Recipe, processes: int) -> str:
     counts = (count for count in range(config.accumulate + 1, own // fewest + 1) if own % (count * together) == 0)
     larger = next(counts, None)
     way_out = f"Run the same command with accumulate={larger}" if larger else "Use a smaller model or image_size"
-    return f"with {micro_batch} images at a time. {way_out}"
+    return f"with {counted(micro_batch, 'image')} at a time. {way_out}"
