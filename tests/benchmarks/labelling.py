@@ -28,10 +28,10 @@ def labels(files, out, *split):
     return write_csv(out, [("path", "label", *split), *rows])
 
 
-def first_set(photos, files, out):
+def first_set(photos, files, out, holdout=0.1):
     out.mkdir(parents=True, exist_ok=True)
     table = labels([*files, *sorted(photos.glob("test/*/*"))], out / "labels.csv", "split")
-    return longtail.shard(table, out=out / "set", holdout=0.1, workers=1)
+    return longtail.shard(table, out=out / "set", holdout=holdout, workers=1)
 
 
 def trained(shard_set, out, seed, **settings):

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 import longtail
-from tests.benchmarks.labelling import drawn, labels
+from tests.benchmarks.labelling import drawn, first_set
 
 LABELLED_SHARE = 1 / 3
-EPOCHS = 48  # as many steps as `student` makes on all the training images
+EPOCHS = 48  # about as many steps as `student` makes on all the training images
 
 
 def main(photos, out, seed="0"):
@@ -22,8 +22,7 @@ def main(photos, out, seed="0"):
     (out / "unlabelled").mkdir(parents=True, exist_ok=True)
     for number, file in enumerate(sorted(set().union(*classes) - set(labelled))):
         shutil.copyfile(file, out / "unlabelled" / f"{number}{file.suffix}")
-    table = labels([*labelled, *sorted(photos.glob("test/*/*"))], out / "labels.csv", "split")
-    shared = {"data": longtail.shard(table, out=out / "set", holdout=0, workers=1), "seed": seed}
+    shared = {"data": first_set(photos, labelled, out, holdout=0), "seed": seed}
 
     runs = {"teacher": longtail.train("finetune", out=out / "teacher", image_size=98, epochs=15, **shared)}
     for name, further in {"alone": {}, "with-unlabelled": {"unlabelled": out / "unlabelled"}}.items():
