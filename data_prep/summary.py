@@ -43,8 +43,8 @@ def show_summary(manifest: Manifest) -> None:
         show(f"\nImbalance {summary['imbalance']:,.1f} (largest class over smallest)")
         bounds = (f"{HEAD_FROM} or more", f"{TAIL_UP_TO + 1} to {HEAD_FROM - 1}", f"1 to {TAIL_UP_TO}")
         for (name, group), bound in zip(summary["groups"].items(), bounds, strict=True):
-            sizes = f"{counted(group['classes'], 'class')}, {counted(group['images'], 'image')}"
-            show(f"  {name} ({bound} images): {sizes}")
+            members = f"{counted(group['classes'], 'class')}, {counted(group['images'], 'image')}"
+            show(f"  {name} ({bound} images): {members}")
         if untrained := manifest.splits["train"].counts.count(0):
             show(f"  no training image, so never predicted: {counted(untrained, 'class')}")
     if manifest.passed_over:
