@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from longtail.common.shares import parse_share
+from longtail.common.work_shard import parse_work_shard
 from longtail.launch.app import new_app, run_app
 from longtail.launch.commands.options import Cache, PartOf, Quiet, Sets
 from longtail.launch.side_by_side import STOPPED_STATUS, follow_first_worker
@@ -24,7 +24,7 @@ def compare(
             follow_first_worker(stop)
             if not runs.train_beside_others(out, data, cache, stop, claims):
                 sys.exit(STOPPED_STATUS)
-        elif share := parse_share(part):
+        elif share := parse_work_shard(part):
             runs.train_part(out, data, cache, stop, share)
         elif (table := runs.train_study(out, data, cache, stop)) and not quiet:
             table.show()

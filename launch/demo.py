@@ -8,14 +8,15 @@ import numpy as np
 from longtail.common.errors import require_extra
 from longtail.common.files import digest
 from longtail.common.terminal import say, show, show_table
-from longtail.data_prep.images import encode_png
+from longtail.data_prep.images.decode import encode_png
 from longtail.data_prep.sharding.job import ShardOptions, build_set
-from longtail.data_prep.sources.catalog import Catalog, Entry, Held
+from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, Held
 from longtail.launch.commands.output import show_comparison
 from longtail.runs import compare
+from longtail.trainer.checkpoint.results_file import read_results
+from longtail.trainer.checkpoint.run_dir import check_unused
 from longtail.trainer.distributed.stopping import StopRequests
-from longtail.trainer.run.folder import check_unused
-from longtail.trainer.run.results import percent, read_results
+from longtail.trainer.report.formatting import percent
 
 RECIPES = {"ce": "plain", "drs": "two-stage", "dive": "distilled", "sprint": "fast"}
 TEST_IMAGES_PER_CLASS = 50
@@ -30,7 +31,7 @@ def digits_catalog() -> Catalog:
     pixels = (digits.images * 255 / 16).round().astype(np.uint8)[..., None].repeat(3, axis=3)
     origin = Held(lambda source: encode_png(pixels[int(source)]), digest(digits.target.tolist()))
     entries = [
-        Entry(f"{row:04d}", int(label), "test" if rank < TEST_IMAGES_PER_CLASS else "train", origin)
+        CatalogEntry(f"{row:04d}", int(label), "test" if rank < TEST_IMAGES_PER_CLASS else "train", origin)
         for label in np.unique(digits.target)
         for rank, row in enumerate(np.flatnonzero(digits.target == label))
     ]

@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING
 from longtail.common.errors import UserError, require_extra, suggest
 from longtail.common.machine import usable_cores
 from longtail.common.terminal import say
-from longtail.data_prep.staging import checked_manifest
+from longtail.data_prep.storage.staging import checked_manifest
 from longtail.launch.side_by_side import STOPPED_STATUS, side_by_side
+from longtail.trainer.checkpoint.identity import identity
+from longtail.trainer.checkpoint.results_file import RESULTS
+from longtail.trainer.checkpoint.run_dir import check_owner
 from longtail.trainer.compare.study import Study
+from longtail.trainer.config.settings.user_code import OBJECT_PREFIX, short_name
 from longtail.trainer.distributed.stopping import STOP, StopRequests
-from longtail.trainer.pipeline.job import Job, run_job
+from longtail.trainer.job import Job, run_job
 from longtail.trainer.report.pages import REPORT
-from longtail.trainer.run.folder import check_owner
-from longtail.trainer.run.identity import identity
-from longtail.trainer.run.results import RESULTS
-from longtail.trainer.settings.user_code import OBJECT_PREFIX, short_name
 
 if TYPE_CHECKING:
     from longtail.trainer.compare.folder import PlannedRun, Table
-    from longtail.trainer.recipe.resolve import Recipe
+    from longtail.trainer.config.recipe.resolve import Recipe
 
 TRAINER = "longtail.trainer"
 COMPARER = "longtail.launch.compare_worker"

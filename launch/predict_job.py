@@ -10,16 +10,16 @@ from typing import Literal, get_args
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path, read_json
-from longtail.common.shares import Share, parse_share
+from longtail.common.work_shard import WorkShard, parse_work_shard
 from longtail.launch.app import new_app, run_app
+from longtail.trainer.config.settings.user_code import Code
 from longtail.trainer.distributed.devices import use_cuda
 from longtail.trainer.evaluation.priors import PriorChoice
-from longtail.trainer.result.inputs import check_count
-from longtail.trainer.result.predict_files import Precision, Predicting
-from longtail.trainer.result.predict_output import check_out
-from longtail.trainer.result.predict_sources import SetImages, open_source
-from longtail.trainer.result.predictor import Predictor
-from longtail.trainer.settings.user_code import Code
+from longtail.trainer.inference.bulk.predict_files import Precision, Predicting
+from longtail.trainer.inference.bulk.predict_output import check_out
+from longtail.trainer.inference.bulk.predict_sources import SetImages, open_source
+from longtail.trainer.inference.inputs import check_count
+from longtail.trainer.inference.predictor import Predictor
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class PredictJob:
     def write(self, processes: int | str | None, device: str | None = None) -> None:
         from longtail.launch.local import process_count
 
-        out, share = local_path(self.out), parse_share(self.part)
+        out, share = local_path(self.out), parse_work_shard(self.part)
         check_out(out)
         count = 1 if device else process_count(processes)
         argument = self._as_argument() if count > 1 else ""
@@ -94,8 +94,8 @@ def _launch(argument: str, count: int) -> None:
 def _work(file: Path) -> None:
     """What each launched process runs: its share of the command's own."""
     job, rank, size = PredictJob(**read_json(file)), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    outer = parse_share(job.part) or Share(0, 1)
-    own = Share(outer.number * size + rank, outer.count * size)
+    outer = parse_work_shard(job.part) or WorkShard(0, 1)
+    own = WorkShard(outer.number * size + rank, outer.count * size)
     replace(job, part=str(own)).write(None, f"cuda:{rank}" if use_cuda() else "cpu")
 
 

@@ -53,7 +53,7 @@ def cli(capsys, monkeypatch):
 @pytest.fixture
 def no_reports(monkeypatch):
     """A report takes longer to draw than a test's run takes to train."""
-    monkeypatch.setattr("longtail.trainer.pipeline.finishing.write_report", lambda *arguments: None)
+    monkeypatch.setattr("longtail.trainer.workflow.write_results.write_report", lambda *arguments: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

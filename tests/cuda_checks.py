@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 import longtail
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.reading import read_source
-from longtail.trainer.result.predictor import Predictor
-from longtail.trainer.run.results import read_results
+from longtail.trainer.checkpoint.results_file import read_results
+from longtail.trainer.inference.predictor import Predictor
 from tests.samples import class_folders, photo_size
 
 GPUS = torch.cuda.device_count()

@@ -17,13 +17,14 @@ import torch
 
 from longtail.common.errors import UserError
 from longtail.launch.signals import as_member
+from longtail.trainer.data import generated
 from longtail.trainer.distributed import stopping
-from longtail.trainer.engine import session, update
+from longtail.trainer.engine import session
+from longtail.trainer.engine import step as update
 from longtail.trainer.evaluation.evaluator import Evaluator
-from longtail.trainer.load import generated
-from longtail.trainer.pipeline import finishing
-from longtail.trainer.pipeline.job import run_job
-from longtail.trainer.pipeline.stages import StageRunner
+from longtail.trainer.job import run_job
+from longtail.trainer.workflow import write_results as finishing
+from longtail.trainer.workflow.stage_runner import StageRunner
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__, "timm", "torch._dynamo", "longtail.trainer.report.charts"])

@@ -11,11 +11,11 @@ from unittest import mock
 import pytest
 import torch
 
+from longtail.trainer import job as jobs
+from longtail.trainer.config.recipe.documents import built_in
 from longtail.trainer.distributed.stopping import StopRequests
-from longtail.trainer.engine.update import Updater
+from longtail.trainer.engine.step import Updater
 from longtail.trainer.model.files import read_model
-from longtail.trainer.pipeline import job as jobs
-from longtail.trainer.recipe.documents import built_in
 
 SELF_CONTAINED_RECIPES = [name for name in built_in("recipe") if name != "student"]  # which needs a finished run
 ROOT = Path(__file__).parent.parent

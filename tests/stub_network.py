@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from longtail.data_prep.manifest import INDEX_ROW
-from longtail.data_prep.shard_set import ImageStore
+from longtail.data_prep.dataset.manifest import INDEX_ROW
+from longtail.data_prep.dataset.shard_set import ImageStore
+from longtail.trainer.config.settings.images import Preprocessing
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.model.backbones import Backbone
 from longtail.trainer.model.heads import LinearClassifier
 from longtail.trainer.model.network import Architecture, Network
-from longtail.trainer.settings.images import Preprocessing
 
 SIZE = 2
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from tests.helpers import ROOT, SMALL, need_extra, results
 from tests.samples import COUNTS, fill
 

@@ -15,7 +15,7 @@ from longtail.launch.commands.options import (
 )
 from longtail.launch.commands.output import show_finished
 from longtail.launch.signals import as_member, is_main_process
-from longtail.trainer.pipeline.job import Job, run_job
+from longtail.trainer.job import Job, run_job
 
 app = new_app()
 

@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from longtail.common.ahead import drawn_ahead
 from longtail.common.files import digest, read_json, write_json
-from longtail.common.shares import Share
+from longtail.common.prefetch import drawn_ahead
 from longtail.common.terminal import progress
-from longtail.data_prep.buckets import REQUESTS_AT_ONCE, file_sizes, map_over
-from longtail.data_prep.depth import white_level_for
-from longtail.data_prep.images import BadImage, PassingFailure, RegularImage, reads_heic, regularise
-from longtail.data_prep.manifest import INDEX_ROW, JPEG, PNG, Decoding, StoredFile
-from longtail.data_prep.metadata import JPEG_START
-from longtail.data_prep.migrations import VERSION
+from longtail.common.work_shard import WorkShard
+from longtail.data_prep.dataset.manifest import INDEX_ROW, JPEG, PNG, Decoding, StoredFile
+from longtail.data_prep.dataset.migrations import VERSION
+from longtail.data_prep.images.bit_depth import white_level_for
+from longtail.data_prep.images.decode import BadImage, PassingFailure, RegularImage, reads_heic, regularise
+from longtail.data_prep.images.metadata import JPEG_START
+from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES
 from longtail.data_prep.sharding.tar_writer import TarWriter, tar_writer
 from longtail.data_prep.sharding.workers import Workers
-from longtail.data_prep.signatures import SIGNATURE_BYTES
-from longtail.data_prep.sources.catalog import Entry, Item, Origin, Stored
+from longtail.data_prep.sources.catalog import CatalogEntry, Item, Origin, Stored
+from longtail.data_prep.storage.buckets import REQUESTS_AT_ONCE, file_sizes, map_over
 
 # A worker writes a chunk by itself. Their size follows the source alone, so any workers or parts write the same.
 CHUNKS_WANTED = 64
@@ -119,7 +119,7 @@ class Sample(NamedTuple):
 class Chunks:
     """Those of a job, in its folder `work`. They hold the `entries` at `positions`."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[CatalogEntry]
     positions: np.ndarray
     stamp_at: Callable[[int], str]
     conversion: Conversion
@@ -128,12 +128,12 @@ class Chunks:
 
     def write_all(self) -> Written:
         """Without a white level, chunks that hold deep images are written again once their largest value is known."""
-        written = self.write(Share(0, 1))
+        written = self.write(WorkShard(0, 1))
         if self.conversion.white_level is None and written.peak >= 0 and not written.not_read:
-            return self.write(Share(0, 1), white_level_for(written.peak))
+            return self.write(WorkShard(0, 1), white_level_for(written.peak))
         return written
 
-    def write(self, share: Share, white_level: int | None = None) -> Written:
+    def write(self, share: WorkShard, white_level: int | None = None) -> Written:
         """The chunks of `share`, but for those that an earlier start or a part has written."""
         settings = [VERSION, repr(self.conversion), reads_heic()]
         conversion = self.conversion._replace(white_level=white_level) if white_level else self.conversion

@@ -11,11 +11,10 @@ import numpy as np
 from longtail.common.errors import UserError
 from longtail.common.files import digest, is_remote, write_atomically
 from longtail.common.machine import usable_cores
-from longtail.common.shares import Share
 from longtail.common.terminal import say
 from longtail.common.text import counted
-from longtail.data_prep.depth import PER_FILE, WHITE_LEVELS
-from longtail.data_prep.manifest import (
+from longtail.common.work_shard import WorkShard
+from longtail.data_prep.dataset.manifest import (
     MANIFEST,
     WORK_FOLDER,
     Decoding,
@@ -24,23 +23,24 @@ from longtail.data_prep.manifest import (
     Storage,
     read_manifest,
 )
-from longtail.data_prep.sharding import target
-from longtail.data_prep.sharding.beton import require_ffcv
+from longtail.data_prep.dataset.summary import reject_lines
+from longtail.data_prep.images.bit_depth import PER_FILE, WHITE_LEVELS
+from longtail.data_prep.sharding import commit
 from longtail.data_prep.sharding.chunks import Chunks, Conversion, Tar, Written
-from longtail.data_prep.sharding.duplicates import find_duplicates
-from longtail.data_prep.sharding.group_ids import IdChoice
-from longtail.data_prep.sharding.holdout import restore_holdout
-from longtail.data_prep.sharding.old_tars import unchanged_tars
-from longtail.data_prep.sharding.placing import (
+from longtail.data_prep.sharding.ffcv_writer import require_ffcv
+from longtail.data_prep.sharding.reused_tars import unchanged_tars
+from longtail.data_prep.sharding.selection import chosen_entries, differences_from_published, holdout_share
+from longtail.data_prep.sharding.split_files import divide, finish_splits
+from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, file_stamp
+from longtail.data_prep.sources.classes import class_table
+from longtail.data_prep.splits.duplicates import find_duplicates
+from longtail.data_prep.splits.group_ids import IdChoice
+from longtail.data_prep.splits.growth import (
     Choices,
     Placement,
     TestChoice,
 )
-from longtail.data_prep.sharding.selection import chosen_entries, differences_from_published, holdout_share
-from longtail.data_prep.sharding.splits import divide, finish_splits
-from longtail.data_prep.sources.catalog import Catalog, Entry, file_stamp
-from longtail.data_prep.sources.classes import class_table
-from longtail.data_prep.summary import reject_lines
+from longtail.data_prep.splits.holdout import restore_holdout
 
 REJECTS_FILE = "rejected.txt"
 DARK = 1 / 16  # of the white level
@@ -67,11 +67,11 @@ class ShardOptions:
 
 def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
     """Make the set `out`, add splits to it, or continue or mend what the same call or its parts began."""
-    target.finish_commit(out)
+    commit.finish_commit(out)
     job = _Job(catalog, out, options)
     if job.is_done():
         return read_manifest(out)
-    with target.working_in(out, job.manifest_stamp, as_part=False) as work:
+    with commit.working_in(out, job.manifest_stamp, as_part=False) as work:
         old_tars, chunks = job.plan(work, job.stamps.__getitem__)
         written = chunks.write_all()
         written.tars[:0] = old_tars
@@ -79,15 +79,15 @@ def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
     return job.manifest
 
 
-def build_part(catalog: Catalog, out: Path, options: ShardOptions, share: Share) -> None:
+def build_part(catalog: Catalog, out: Path, options: ShardOptions, share: WorkShard) -> None:
     """Convert a share of the images. `build_set` finds them done, and is left with what needs all of them."""
-    if (out / WORK_FOLDER / target.COMMIT).exists():
+    if (out / WORK_FOLDER / commit.COMMIT).exists():
         say(f"{out} needs only its last step, which the command without --part takes.")
         return
     job = _Job(catalog, out, options)
     if job.is_done(read=False):
         return
-    with target.working_in(out, job.manifest_stamp, as_part=True) as work:
+    with commit.working_in(out, job.manifest_stamp, as_part=True) as work:
         written = job.plan(work, job.stamp_at)[1].write(share)
         if written.not_read:
             _rejects(written, catalog, job.entries, options.skip_bad, work)
@@ -102,7 +102,7 @@ class _Job:
     def __init__(self, catalog: Catalog, out: Path, options: ShardOptions) -> None:
         self.catalog, self.out, self.options = catalog, out, options
         self.manifest_stamp = file_stamp(out / MANIFEST)
-        self.manifest = manifest = target.existing_manifest(out, options.storage)
+        self.manifest = manifest = commit.existing_manifest(out, options.storage)
         if not catalog.entries:
             listing = "".join(f"\n  {line}" for line in reject_lines(catalog.rejected))
             raise UserError(f"The source lists no images{' that can be used:' if listing else '.'}{listing}")
@@ -139,7 +139,7 @@ class _Job:
     def is_done(self, read: bool = True) -> bool:
         if not self.to_mend:
             return False
-        if damaged := target.damaged_splits(self.out, self.manifest, self.to_mend, read):
+        if damaged := commit.damaged_splits(self.out, self.manifest, self.to_mend, read):
             say(f"The '{damaged[0]}' split of {self.out} is damaged, so its images are sharded again.")
         else:
             say(f"{self.out} already holds these images, and their files are intact.")
@@ -161,7 +161,7 @@ class _Job:
         placed.leave_out_corrected(catalog.corrected, manifest.classes)
         relabelled = placed.decide(manifest.classes)
         if not self.to_mend:
-            placed.say_shared_groups(target.existing_splits(out, manifest))
+            placed.say_shared_groups(commit.existing_splits(out, manifest))
         splits, groups = placed.by_entry()
         if self.to_mend and self.choices.holdout:
             restore_holdout(splits, entries, manifest, out)
@@ -185,8 +185,8 @@ class _Job:
             manifest.rejected += [reject for reject in rejected if reject not in before.rejected]
             say("The source now gives other pixels than it did, so runs on this set cannot be continued.")
         outdated = {file.name for file in before.files} - {file.name for file in manifest.files}
-        target.check_unchanged(out, self.manifest_stamp)
-        target.commit(out, manifest, {**moves, **dict.fromkeys(outdated)})
+        commit.check_unchanged(out, self.manifest_stamp)
+        commit.commit(out, manifest, {**moves, **dict.fromkeys(outdated)})
 
     @property
     def _workers(self) -> int:
@@ -212,7 +212,7 @@ def _decoding(manifests: list[Manifest], options: ShardOptions) -> Decoding:
     )
 
 
-def _job_signature(entries: list[Entry], stamps: list[str], short_side: int, holdout: float) -> str:
+def _job_signature(entries: list[CatalogEntry], stamps: list[str], short_side: int, holdout: float) -> str:
     signature = hashlib.sha256(repr((short_side, holdout)).encode())
     for entry, stamp in zip(entries, stamps, strict=True):
         signature.update(repr((entry.source, entry.label, entry.split, entry.group, stamp)).encode())
@@ -220,7 +220,7 @@ def _job_signature(entries: list[Entry], stamps: list[str], short_side: int, hol
 
 
 def _splits_made_before(
-    manifest: Manifest, entries: list[Entry], holdout: float, jobs: list[str], out: Path
+    manifest: Manifest, entries: list[CatalogEntry], holdout: float, jobs: list[str], out: Path
 ) -> list[str]:
     """The splits that this very job wrote earlier. It may write over no others."""
     names = {entry.split or "train" for entry in entries} | ({"val"} if holdout else set())
@@ -235,7 +235,7 @@ def _splits_made_before(
 
 def _check_other_splits(out: Path, manifest: Manifest, own: list[str]) -> None:
     """Damage in a split that another command made is an error when adding a split, and a warning when mending."""
-    if damaged := target.damaged_splits(
+    if damaged := commit.damaged_splits(
         out, manifest, [name for name in manifest.splits if name not in own], read=False
     ):
         message = f"The '{damaged[0]}' split of {out} is damaged. The `longtail shard` command that added it mends it."
@@ -244,7 +244,9 @@ def _check_other_splits(out: Path, manifest: Manifest, own: list[str]) -> None:
         say(message)
 
 
-def _rejects(written: Written, catalog: Catalog, entries: list[Entry], skip_bad: bool, work: Path) -> list[Reject]:
+def _rejects(
+    written: Written, catalog: Catalog, entries: list[CatalogEntry], skip_bad: bool, work: Path
+) -> list[Reject]:
     """The images that the set goes without. Raises unless the user has allowed that."""
     failures = written.not_read or written.bad
     rejects = [Reject(source=entries[at].source, reason=failures[at]) for at in sorted(failures)]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from longtail.common.errors import UserError
-from longtail.data_prep.manifest import Manifest
-from longtail.data_prep.sources.catalog import Catalog, Entry, split_name
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, split_name
 
 DEFAULT_HOLDOUT = 0.1
 PUBLISHED = {
@@ -35,7 +35,7 @@ def cut_long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
 
 def chosen_entries(
     catalog: Catalog, ids: dict[int | str, int], split: str | None, holdout: float | None, imbalance: float | None
-) -> list[Entry]:
+) -> list[CatalogEntry]:
     """The entries with their class ids and splits, cut to a long tail if asked, in one order for any kind of source."""
     named = {entry.split for entry in catalog.entries}
     if split is not None:
@@ -62,7 +62,7 @@ def chosen_entries(
     return sorted(entries, key=lambda entry: (entry.label, entry.source, entry.split or ""))
 
 
-def holdout_share(entries: list[Entry], asked: float | None, is_growing: bool) -> float:
+def holdout_share(entries: list[CatalogEntry], asked: float | None, is_growing: bool) -> float:
     """The share of the entries without a split that becomes val."""
     named = {entry.split for entry in entries}
     if None not in named:

@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 
 from longtail.common.files import atomic_writer
-from longtail.data_prep.images import RegularImage
-from longtail.data_prep.manifest import INDEX_ROW, JPEG, StoredFile
+from longtail.data_prep.dataset.manifest import INDEX_ROW, JPEG, StoredFile
+from longtail.data_prep.images.decode import RegularImage
 
 BLOCK = tarfile.BLOCKSIZE
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.files import is_remote
-from longtail.data_prep.buckets import in_store, object_stamp, path_at
-from longtail.data_prep.images import read_image_file
-from longtail.data_prep.manifest import Corrected, Manifest, Reject, Relabelled, Renamed
+from longtail.data_prep.dataset.manifest import Corrected, Manifest, Reject, Relabelled, Renamed
+from longtail.data_prep.images.decode import read_image_file
+from longtail.data_prep.storage.buckets import in_store, object_stamp, path_at
 
 NONE = "none"  # as --split-column or --group-column: there is no such column
 _COLUMNS = ("path_column", "label_column", "split_column", "group_column")
@@ -31,7 +31,7 @@ class GroupId(NamedTuple):
     is_sure: bool = True  # false if its own table leaves open whether the column is a group
 
 
-class Entry(NamedTuple):
+class CatalogEntry(NamedTuple):
     source: str
     label: int | str  # a class id, or a class name
     split: str | None  # None leaves the choice to the holdout
@@ -72,7 +72,7 @@ class Origin(ABC):
         """Each of `sources` (keyed by position) once, in the order given unless only another can be read quickly."""
 
 
-class Files(Origin):
+class LocalFiles(Origin):
     def __init__(self, locate: Callable[[str], Path]) -> None:
         self.locate = locate
 
@@ -97,7 +97,7 @@ class Held(Origin):
 
 @dataclass
 class Catalog:
-    entries: list[Entry]
+    entries: list[CatalogEntry]
     names: dict[int, str] = field(default_factory=dict)  # of class ids
     empty_classes: Sequence[str] = ()
     dataset: str | None = None

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from longtail.common.errors import UserError
 from longtail.common.text import clean_name, clipped, fold_name, quoted, some
-from longtail.data_prep.manifest import Renamed
-from longtail.data_prep.sources.catalog import Catalog, Entry, Item, Origin
+from longtail.data_prep.dataset.manifest import Renamed
+from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, Item, Origin
 
 MAX_CLASS_ID = 1_000_000
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}(\.0+)?")
@@ -164,7 +164,7 @@ def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = 
         return catalogs[0]
     has_ids = any(isinstance(entry.label, int) for catalog in catalogs for entry in catalog.entries[:1])
     classes: list[str] = []
-    entries: list[Entry] = []
+    entries: list[CatalogEntry] = []
     taken: set[str] = set()
     renamed: list[Renamed] = []
     notes = []
@@ -196,6 +196,6 @@ def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = 
     )
 
 
-def _renamed(entries: list[Entry], prefix: str) -> list[Entry]:
+def _renamed(entries: list[CatalogEntry], prefix: str) -> list[CatalogEntry]:
     origins = {origin: Prefixed(origin, prefix) for origin in {entry.origin for entry in entries}}
     return [entry._replace(source=prefix + entry.source, origin=origins[entry.origin]) for entry in entries]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.text import clean_name, counted, quoted, some, without_apostrophe
-from longtail.data_prep.manifest import Corrected, Relabelled, Renamed
-from longtail.data_prep.sources.catalog import Catalog, Entry
+from longtail.data_prep.dataset.manifest import Corrected, Relabelled, Renamed
+from longtail.data_prep.sources.catalog import Catalog, CatalogEntry
 from longtail.data_prep.sources.classes import class_table, is_missing_mark
 from longtail.data_prep.sources.packaged.stored import content_of
 from longtail.data_prep.sources.tables.table import read_rows, title_key
@@ -19,7 +19,7 @@ YES, NO = ("true", "yes", "y", "x", "1", "1.0", "remove"), ("false", "no", "n", 
 Changes = dict[str, str | None]  # the new label of each image or class, or None to remove it
 
 
-class _Row(NamedTuple):
+class _Correction(NamedTuple):
     source: str
     label: str
     remove: bool
@@ -80,7 +80,7 @@ def corrected(catalog: Catalog, file: Path, keep_case: bool) -> Catalog:
     )
 
 
-def _read(file: Path, classes: Collection[str]) -> list[_Row]:
+def _read(file: Path, classes: Collection[str]) -> list[_Correction]:
     rows = read_rows(file)
     keys = [list(map(title_key, row)) for row in rows[:20]]
     header = next((at for at, own in enumerate(keys) if "source" in own and {"label", "remove"} & set(own)), None)
@@ -100,11 +100,11 @@ def _read(file: Path, classes: Collection[str]) -> list[_Row]:
             raise UserError(f"{file}: `remove` is {quoted(remove)} for {quoted(source)}. Write true, or nothing.")
         label = "" if is_missing_mark(label) and label not in classes else clean_name(label)
         if source or label or remove.lower() in YES:
-            found.append(_Row(source, label, remove.lower() in YES))
+            found.append(_Correction(source, label, remove.lower() in YES))
     return found
 
 
-def _changes(rows: Sequence[_Row], catalog: Catalog, file: Path) -> tuple[Changes, Changes]:
+def _changes(rows: Sequence[_Correction], catalog: Catalog, file: Path) -> tuple[Changes, Changes]:
     """Those of images, and those of classes."""
     classes = set(catalog.names.values())
     namesakes: dict[str, set[str]] = {clean_name(row.source): set() for row in rows}
@@ -136,14 +136,14 @@ def _spellings(
     changes: Sequence[tuple[str, str | None]], kept: Sequence[str], catalog: Catalog, keep_case: bool
 ) -> dict[str, str]:
     """The class that each new label means, by the rules for any source's labels."""
-    wanted = [Entry(source, label, None, catalog.entries[0].origin) for source, label in changes if label]
+    wanted = [CatalogEntry(source, label, None, catalog.entries[0].origin) for source, label in changes if label]
     if not wanted:
         return {}
     classes, ids = class_table(Catalog(wanted), kept, keep_case)
     return {str(label): classes[at] for label, at in sorted(ids.items(), key=lambda pair: pair[1])}
 
 
-def _remaining_copies(before: Sequence[Entry], images: Changes, after: Sequence[Entry]) -> list[str]:
+def _remaining_copies(before: Sequence[CatalogEntry], images: Changes, after: Sequence[CatalogEntry]) -> list[str]:
     removed = {content_of(entry) for entry in before if images.get(entry.source, "") is None}
     return [entry.source for entry in after if removed and content_of(entry) in removed]
 

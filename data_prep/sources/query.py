@@ -16,7 +16,6 @@ import numpy as np
 from longtail.common.errors import UserError
 from longtail.common.files import is_remote
 from longtail.common.text import clipped, counted, some
-from longtail.data_prep.buckets import is_folder
 from longtail.data_prep.sources.catalog import Catalog, ReadOptions
 from longtail.data_prep.sources.files.archives import is_archive
 from longtail.data_prep.sources.files.locating import Locator
@@ -25,6 +24,7 @@ from longtail.data_prep.sources.tables.json_files import field_text
 from longtail.data_prep.sources.tables.table import NoLabels, Table, columns_of, stacked, title_key
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, table_of
 from longtail.data_prep.sources.trees.layout import Layout, find_layout
+from longtail.data_prep.storage.buckets import is_folder
 
 ALL_ROWS = "all_rows"
 ROWS_PER_BATCH = 10_000

@@ -15,9 +15,8 @@ from longtail.common.errors import UserError
 from longtail.common.files import is_remote
 from longtail.common.text import clipped, counted, quoted, some
 from longtail.common.urls import is_url, without_secrets
-from longtail.data_prep.buckets import in_store, is_folder, path_at
-from longtail.data_prep.manifest import FORMAT, MANIFEST, WORK_FOLDER, Manifest, read_manifest
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.manifest import FORMAT, MANIFEST, WORK_FOLDER, Manifest, read_manifest
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sources.catalog import NONE, Catalog, ReadOptions, split_name
 from longtail.data_prep.sources.classes import class_table, merged, notes_on_labels
 from longtail.data_prep.sources.corrections import corrected
@@ -42,6 +41,7 @@ from longtail.data_prep.sources.tables.parquet import image_column
 from longtail.data_prep.sources.tables.table import BY_QUERY, Table
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, table_of
 from longtail.data_prep.sources.trees.tree import read_tree
+from longtail.data_prep.storage.buckets import in_store, is_folder, path_at
 
 SAMPLES_SHOWN = 3
 SOURCES_SHOWN = 6

@@ -21,25 +21,25 @@ if TYPE_CHECKING:
     from longtail.runs import train as train
     from longtail.scores import evaluate as evaluate
     from longtail.sets import shard as shard
-    from longtail.trainer.actions.action import Action as Action
-    from longtail.trainer.load.own_augmentation import Augmentation as Augmentation
+    from longtail.trainer.data.user_augmentation import Augmentation as Augmentation
+    from longtail.trainer.inference.predictor import Predictor as Predictor
     from longtail.trainer.objective.distillation import Distillation as Distillation
     from longtail.trainer.objective.losses import Loss as Loss
     from longtail.trainer.objective.mixing import Mixing as Mixing
     from longtail.trainer.optim.callbacks import Callback as Callback
     from longtail.trainer.optim.optimizers import Optimizer as Optimizer
     from longtail.trainer.plan.samplers import Sampler as Sampler
-    from longtail.trainer.result.predictor import Predictor as Predictor
+    from longtail.trainer.posthoc.action import Action as Action
 
 _HOMES = {
-    "Action": "trainer.actions.action",
-    "Augmentation": "trainer.load.own_augmentation",
+    "Action": "trainer.posthoc.action",
+    "Augmentation": "trainer.data.user_augmentation",
     "Callback": "trainer.optim.callbacks",
     "Distillation": "trainer.objective.distillation",
     "Loss": "trainer.objective.losses",
     "Mixing": "trainer.objective.mixing",
     "Optimizer": "trainer.optim.optimizers",
-    "Predictor": "trainer.result.predictor",
+    "Predictor": "trainer.inference.predictor",
     "Run": "runs",
     "Sampler": "trainer.plan.samplers",
     "UserError": "common.errors",

@@ -6,16 +6,16 @@ from os import PathLike
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.staging import open_set, set_location
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.storage.staging import open_set, set_location
+from longtail.trainer.config.settings.user_code import Code
+from longtail.trainer.curation.audit import DoubtfulLabel, audit_labels
+from longtail.trainer.curation.suggest import Suggestion, run_precision, suggest_images
 from longtail.trainer.evaluation.priors import PriorChoice
+from longtail.trainer.export.export import Format, export_run
+from longtail.trainer.inference.inputs import Input, image_files, listed_files
+from longtail.trainer.inference.predictor import Predictor
 from longtail.trainer.model.user_backbone import allow_code
-from longtail.trainer.result.audit import DoubtfulLabel, audit_labels
-from longtail.trainer.result.export import Format, export_run
-from longtail.trainer.result.inputs import Input, image_files, listed_files
-from longtail.trainer.result.predictor import Predictor
-from longtail.trainer.result.suggest import Suggestion, run_precision, suggest_images
-from longtail.trainer.settings.user_code import Code
 
 
 def export(

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from longtail.common.files import AnyPath, local_path, path_or_url
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.launch.predict_job import PredictJob
+from longtail.trainer.config.settings.user_code import Code
 from longtail.trainer.evaluation.priors import PriorChoice
-from longtail.trainer.result.predict_files import Precision
-from longtail.trainer.settings.user_code import Code
+from longtail.trainer.inference.bulk.predict_files import Precision
 
 
 def predict(

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path, path_or_url
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.staging import set_location
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.storage.staging import set_location
 from longtail.launch.local import Processes, compare_here, compare_side_by_side, process_count, train_here
+from longtail.trainer.checkpoint.results_file import read_results
 from longtail.trainer.compare.study import plan_study
+from longtail.trainer.config.settings import user_code
+from longtail.trainer.config.settings.components import Component
 from longtail.trainer.distributed.stopping import StopRequests
-from longtail.trainer.pipeline.job import Job, as_overrides
-from longtail.trainer.run.results import read_results
-from longtail.trainer.settings import user_code
-from longtail.trainer.settings.parts import Part
+from longtail.trainer.job import Job, as_overrides
 
 if TYPE_CHECKING:
     from longtail.trainer.compare.folder import Table
@@ -180,7 +180,7 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, Part):
+    if isinstance(value, Component):
         return value.model_dump(mode="json") | {"name": user_code.add_object(type(value))}
     if isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from longtail.common.files import AnyPath, local_path
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sources.catalog import ReadOptions
-from longtail.data_prep.staging import set_location
-from longtail.trainer.settings.user_code import Code
+from longtail.data_prep.storage.staging import set_location
+from longtail.trainer.config.settings.user_code import Code
 
 
 def evaluate(
@@ -54,8 +54,8 @@ def evaluate(
         UserError: The model, the images or a table cannot be read, or the model's logits are not finite,
             or `prior` is given for a model whose own is unknown.
     """
+    from longtail.trainer.inference.evaluate import Images, evaluate_run
     from longtail.trainer.model.user_backbone import allow_code
-    from longtail.trainer.result.evaluate import Images, evaluate_run
 
     allow_code(code)
     given: dict[str, Any] = {

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, is_remote, local_path, path_or_url
-from longtail.common.shares import parse_share
 from longtail.common.terminal import say, show
 from longtail.common.urls import is_url
+from longtail.common.work_shard import parse_work_shard
 
 if TYPE_CHECKING:
-    from longtail.data_prep.shard_set import ShardSet
+    from longtail.data_prep.dataset.shard_set import ShardSet
 
 _RANGES = {"holdout": (0, 0.9), "imbalance": (1, None), "short_side": (0, None), "workers": (1, None)}
 
@@ -59,7 +59,7 @@ def shard(
         split_column: The column of splits, or "none" to ignore the splits that the source names.
         group_column: The column whose equal values stay on one side of the holdout, or "none".
         query: SQL (DuckDB's) that gives `path` and `label`, and perhaps `split` and `group`. Each source is a table
-            of text, named after its file without the extension. docs/exports.md has ready queries.
+            of text, named after its file without the extension. docs/label-files.md has ready queries.
         class_depth: The level of folders that names the classes: 1 (the default) is the top, -1 the deepest.
             Split folders, and folders that hold all the classes, do not count.
         corrections: A table of changes to the shard set among the sources, with the columns `source`, `label` and
@@ -89,14 +89,14 @@ def shard(
     """
     given = dict(locals())
 
-    from longtail.data_prep.buckets import explaining_stores, path_at
     from longtail.data_prep.sharding.job import ShardOptions, build_part, build_set
     from longtail.data_prep.sources.catalog import ReadOptions
     from longtail.data_prep.sources.reading import check_sense, line, read_sources
-    from longtail.data_prep.staging import open_set
+    from longtail.data_prep.storage.buckets import explaining_stores, path_at
+    from longtail.data_prep.storage.staging import open_set
 
     _check_values(given)
-    share, tell = parse_share(part), show if dry_run else say
+    share, tell = parse_work_shard(part), show if dry_run else say
     for name in ("corrections", "group_key"):
         given[name] = None if given[name] is None else local_path(given[name], f"--{name.replace('_', '-')}")
     with explaining_stores():
@@ -118,11 +118,11 @@ def shard(
 
 def _opened(sources: tuple[Any, ...], out: Path) -> list[Any]:
     """Each source as a path, a URL, a table or a shard set."""
-    from longtail.data_prep.buckets import is_web, path_at, share_store
-    from longtail.data_prep.shard_set import ShardSet
+    from longtail.data_prep.dataset.shard_set import ShardSet
     from longtail.data_prep.sources.query import table_of_frame
     from longtail.data_prep.sources.reading import is_shard_set
-    from longtail.data_prep.staging import open_set
+    from longtail.data_prep.storage.buckets import is_web, path_at, share_store
+    from longtail.data_prep.storage.staging import open_set
 
     def opened(source: Any) -> Any:
         if hasattr(source, "columns"):

@@ -7,7 +7,7 @@ from typer import Option
 
 from longtail.common.terminal import say, show, show_json, show_table
 from longtail.launch.commands.options import AsJson, Cache, CacheGb, Data, Overrides, Preset, RecipeName, with_cache_gb
-from longtail.trainer.pipeline.job import Job
+from longtail.trainer.job import Job
 
 
 def bench(
@@ -28,8 +28,8 @@ def bench(
     import torch
 
     from longtail.common.machine import usable_cores
-    from longtail.data_prep.staging import open_job_set
-    from longtail.trainer.pipeline.bench import bench_recipe
+    from longtail.data_prep.storage.staging import open_job_set
+    from longtail.trainer.workflow.bench import bench_recipe
 
     processes = processes or max(1, torch.cuda.device_count())
     torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // processes)))

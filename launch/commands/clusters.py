@@ -23,7 +23,7 @@ from longtail.launch.commands.options import (
     Zero,
     with_cache_gb,
 )
-from longtail.trainer.pipeline.job import Job
+from longtail.trainer.job import Job
 
 CPUS_OF_A_PART = 8  # for each GPU, if it has any
 MAX_JOBS = 1000  # in an array, by SLURM's default
@@ -146,7 +146,7 @@ def cache(
     as_json: Annotated[bool, Option("--json")] = False,
 ) -> None:
     """List or clear the copies of sets and the computed features that are kept on this machine."""
-    from longtail.data_prep.cache import cache_entries, clear_cache
+    from longtail.data_prep.storage.cache_dir import cache_entries, clear_cache
 
     folder = folder and local_path(folder, "--cache")
     if clear:

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 
 def show_finished(run: Path) -> None:
+    from longtail.trainer.checkpoint.results_file import read_results
     from longtail.trainer.report.remarks import show_scores
-    from longtail.trainer.run.results import read_results
 
     show_scores(read_results(run))
     show(f"Report: {run / 'report.html'}\nTry it: longtail predict {shlex.quote(str(run))} PHOTO...")

@@ -15,7 +15,7 @@ from longtail.launch.commands.options import AsJson
 
 def shard(sources: list[str], **options: Any) -> None:
     """Turn labelled images into a shard set. The same command continues an unfinished one."""
-    from longtail.data_prep.summary import show_summary
+    from longtail.data_prep.dataset.summary import show_summary
 
     if (made := sets.shard(*sources, **options)) is not None:
         show_summary(made.manifest)
@@ -48,8 +48,8 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show a shard set's classes, imbalance and rejected images."""
-    from longtail.data_prep.staging import fetch_manifest, open_set
-    from longtail.data_prep.summary import show_summary, summarise
+    from longtail.data_prep.dataset.summary import show_summary, summarise
+    from longtail.data_prep.storage.staging import fetch_manifest, open_set
 
     if verify:
         if files := open_set(shard_set).damaged_files():

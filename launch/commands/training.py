@@ -100,7 +100,7 @@ def recipes(
     name: Annotated[str | None, Argument(help="Show this recipe's file.")] = None, as_json: AsJson = False
 ) -> None:
     """List the built-in recipes, or show one."""
-    from longtail.trainer.recipe.documents import built_in, lineage, recipe_descriptions
+    from longtail.trainer.config.recipe.documents import built_in, lineage, recipe_descriptions
 
     if name is None:
         descriptions = recipe_descriptions()

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.terminal import say
-from longtail.data_prep.manifest import Manifest
-from longtail.trainer.pipeline.job import Job
-from longtail.trainer.recipe.checks import images_kept_together
-from longtail.trainer.recipe.documents import CONFIGS, flattened, lineage, parse_override
-from longtail.trainer.recipe.resolve import Recipe
-from longtail.trainer.run.identity import IDENTITY, read_identity
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.trainer.checkpoint.identity import IDENTITY, read_identity
+from longtail.trainer.config.recipe.checks import images_kept_together
+from longtail.trainer.config.recipe.documents import CONFIGS, flattened, lineage, parse_override
+from longtail.trainer.config.recipe.resolve import Recipe
+from longtail.trainer.job import Job
 
 IMAGES_OF_A_GPU = (32, 16, 8)  # the first that leaves enough steps; a GPU with fewer mostly waits
 ENOUGH_STEPS = 100  # in an epoch

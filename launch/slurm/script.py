@@ -12,8 +12,8 @@ from jinja2 import Environment, StrictUndefined
 
 from longtail.common.errors import UserError
 from longtail.common.files import digest
-from longtail.data_prep.remote import SECRET_URL_VARIABLE
-from longtail.data_prep.staging import SCRATCH_VARIABLE
+from longtail.data_prep.storage.remote import SECRET_URL_VARIABLE
+from longtail.data_prep.storage.staging import SCRATCH_VARIABLE
 from longtail.launch.local import SECONDS_TO_SAVE, SHUTDOWN_VARIABLE, launcher_flags
 from longtail.launch.signals import RETRY_VARIABLE
 from longtail.trainer.distributed.devices import GPUS_VARIABLE

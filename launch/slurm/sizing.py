@@ -11,11 +11,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from longtail.common.terminal import say
-from longtail.data_prep.manifest import Manifest
+from longtail.data_prep.dataset.manifest import Manifest
 from longtail.launch.slurm.script import Resources
-from longtail.trainer.load.loader import MAX_WORKERS
+from longtail.trainer.config.settings.schema import Config
+from longtail.trainer.data.loader import MAX_WORKERS
 from longtail.trainer.model.backbones import inspect_backbone
-from longtail.trainer.settings.schema import Config
 
 # One core's time for an image: decoding each stored byte, and resizing to each pixel of the crop.
 SECONDS_PER_STORED_BYTE = 9.5e-9

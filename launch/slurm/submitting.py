@@ -9,26 +9,26 @@ from pathlib import Path
 from longtail.common.terminal import say, show
 from longtail.common.text import counted
 from longtail.common.urls import without_secrets
-from longtail.data_prep.staging import checked_manifest, open_set
+from longtail.data_prep.storage.staging import checked_manifest, open_set
 from longtail.launch.local import COMPARER, TRAINER, study_arguments
 from longtail.launch.slurm.sbatch import hand_over, require_sbatch
 from longtail.launch.slurm.scaling import scaled_to_gpus
 from longtail.launch.slurm.script import Resources, batch_script
 from longtail.launch.slurm.sizing import image_bytes, with_cpus
-from longtail.trainer.compare.dealing import families
+from longtail.trainer.checkpoint.identity import identity
+from longtail.trainer.checkpoint.results_file import RESULTS, read_results
+from longtail.trainer.checkpoint.run_dir import check_owner, lock_run_dir
 from longtail.trainer.compare.folder import begin_study, check_study, with_sets
 from longtail.trainer.compare.runs import PART_DONE
+from longtail.trainer.compare.scheduler import families
 from longtail.trainer.compare.study import Study
+from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.distributed.stopping import STOP
+from longtail.trainer.job import Job
 from longtail.trainer.model.weights import initial_backbone
-from longtail.trainer.pipeline.job import Job
-from longtail.trainer.pipeline.run import is_finished
-from longtail.trainer.recipe.resolve import Recipe
 from longtail.trainer.report.pages import REPORT
 from longtail.trainer.report.remarks import show_scores
-from longtail.trainer.run.folder import check_owner, claimed
-from longtail.trainer.run.identity import identity
-from longtail.trainer.run.results import RESULTS, read_results
+from longtail.trainer.train import is_finished
 
 
 def submit_run(job: Job, out: Path, resources: Resources, dry_run: bool) -> None:
@@ -48,7 +48,7 @@ def submit_run(job: Job, out: Path, resources: Resources, dry_run: bool) -> None
         show_scores(read_results(out))
     else:
         _prepare([recipe])
-        with claimed(out, recipe, manifest):
+        with lock_run_dir(out, recipe, manifest):
             _submit(script, job.data, out)
 
 

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 import longtail
+from longtail.trainer.checkpoint.manager import Checkpoint
 from longtail.trainer.model import files
-from longtail.trainer.run.checkpoints import Checkpoint
 from tests import samples
 from tests.helpers import stopping_after
 

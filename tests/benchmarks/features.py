@@ -16,8 +16,8 @@ import psutil
 import torch
 
 from longtail.trainer.distributed.group import ProcessGroup
-from longtail.trainer.evaluation.familiarity import fit_familiarity, sampled_rows
 from longtail.trainer.evaluation.features import FeatureCache
+from longtail.trainer.evaluation.ood import fit_familiarity, sampled_rows
 from tests.stub_network import StubLoader, stub_network
 
 IMAGES, WIDTH, CLASSES, TOKENS = 437_513, 768, 8_142, 17

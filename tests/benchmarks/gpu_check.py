@@ -25,12 +25,12 @@ import torch
 import longtail
 from longtail.common.files import read_json, write_json
 from longtail.common.machine import usable_cores
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.reading import read_source
-from longtail.trainer.pipeline.bench import bench_recipe
-from longtail.trainer.recipe.resolve import load_recipe
-from longtail.trainer.run.results import read_results
+from longtail.trainer.checkpoint.results_file import read_results
+from longtail.trainer.config.recipe.resolve import load_recipe
+from longtail.trainer.workflow.bench import bench_recipe
 from tests import cuda_checks
 from tests.benchmarks import peers
 from tests.benchmarks.photos import repeated_photos

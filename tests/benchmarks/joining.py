@@ -9,21 +9,21 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from longtail.common.shares import Share
-from longtail.trainer.result.image_queue import ImageQueue
-from longtail.trainer.result.predict_output import Output
-from longtail.trainer.result.predict_sources import Entry
-from longtail.trainer.result.predictor import COLUMNS, Prediction
+from longtail.common.work_shard import WorkShard
+from longtail.trainer.inference.bulk.image_queue import ImageQueue
+from longtail.trainer.inference.bulk.predict_output import PredictionOutput
+from longtail.trainer.inference.bulk.predict_sources import ImageRef
+from longtail.trainer.inference.predictor import COLUMNS, Prediction
 
 
 def main(rows="100000"):
     def queued(file):
-        entries = (Entry(f"s3://lab/unlabelled/{row % 997}/{row}.jpg", str(row)) for row in range(int(rows)))
+        entries = (ImageRef(f"s3://lab/unlabelled/{row % 997}/{row}.jpg", str(row)) for row in range(int(rows)))
         return closing(ImageQueue(entries, file.cell_of))
 
     with tempfile.TemporaryDirectory() as top:
-        out, started = Output(Path(top, "rows.parquet"), COLUMNS, {"top_k": 1}), time.process_time()
-        with queued(part := out.part(Share(0, 1))) as queue, part.continued(queue):
+        out, started = PredictionOutput(Path(top, "rows.parquet"), COLUMNS, {"top_k": 1}), time.process_time()
+        with queued(part := out.part(WorkShard(0, 1))) as queue, part.continued(queue):
             for entry, record in zip(queue, queue.records(), strict=True):
                 part.write([Prediction(entry.name, "Salmo trutta", 0.123456789, "train", False)], record)
         written = time.process_time()

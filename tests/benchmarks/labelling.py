@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 
 import longtail
-from longtail.data_prep.groups import TAIL_UP_TO
-from longtail.trainer.result.inputs import named_inputs
+from longtail.data_prep.dataset.class_groups import TAIL_UP_TO
+from longtail.trainer.inference.inputs import named_inputs
 from tests.samples import write_csv
 
 SEEDS = (0, 1, 2)
@@ -35,7 +35,7 @@ def first_set(photos, files, out, holdout=0.1):
 
 
 def trained(shard_set, out, seed, **settings):
-    with mock.patch("longtail.trainer.pipeline.finishing.write_report"):
+    with mock.patch("longtail.trainer.workflow.write_results.write_report"):
         return longtail.train("linear-probe", data=shard_set, out=out, image_size=98, seed=seed, **settings)
 
 

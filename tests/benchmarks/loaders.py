@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torchvision import transforms
 
-from longtail.trainer.load.loader import Loader
+from longtail.trainer.config.settings.images import Augment, Preprocessing
+from longtail.trainer.data.loader import Loader
 from longtail.trainer.plan.plan import Step
-from longtail.trainer.settings.images import Augment, Preprocessing
 from tests.benchmarks import peers
 from tests.benchmarks.photos import rescaled_photos
 from tests.benchmarks.racing import race, report, sharded, some_batches

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from longtail.data_prep.manifest import read_manifest
+from longtail.data_prep.dataset.manifest import read_manifest
 from tests.helpers import LONGTAIL, wait_for
 from tests.launch.slurm_cluster import slurm_cluster
 from tests.samples import fill, picture, write_csv

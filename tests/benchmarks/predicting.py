@@ -14,9 +14,9 @@ os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", LONGTAIL_FEATURE
 import torch
 
 from longtail.common.machine import keep_freed_memory
-from longtail.trainer.result.predict_files import Predicting
-from longtail.trainer.result.predict_sources import open_source
-from longtail.trainer.result.predictor import Predictor
+from longtail.trainer.inference.bulk.predict_files import Predicting
+from longtail.trainer.inference.bulk.predict_sources import open_source
+from longtail.trainer.inference.predictor import Predictor
 from tests.benchmarks.photos import repeated_photos
 from tests.benchmarks.racing import race, report, sharded
 

@@ -4,7 +4,7 @@ import itertools
 import statistics
 import time
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.reading import read_source
 

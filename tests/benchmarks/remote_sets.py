@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 import longtail
-from longtail.data_prep.staging import open_job_set, open_set
-from longtail.trainer.load.loader import Loader
+from longtail.data_prep.storage.staging import open_job_set, open_set
+from longtail.trainer.config.settings.images import Augment, Preprocessing
+from longtail.trainer.data.loader import Loader
 from longtail.trainer.plan.plan import Step
-from longtail.trainer.settings.images import Augment, Preprocessing
 from tests.benchmarks.racing import report, sharded
 from tests.benchmarks.slow_store import count_of, slow_store
 from tests.helpers import assert_same_weights

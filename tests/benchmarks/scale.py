@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.sharding.splits import stored_file
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.sharding.split_files import stored_file
 from longtail.trainer.plan.samplers import ClassBalanced, Pool
 from tests.helpers import LONGTAIL, wait_for
 from tests.samples import write_tar

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from longtail.data_prep.images import SUFFIXES
-from longtail.data_prep.sharding.ties import find_units
-from longtail.data_prep.signatures import copies, records_of, seen_among, signature_of
+from longtail.data_prep.images.decode import SUFFIXES
+from longtail.data_prep.images.perceptual_hash import copies, records_of, seen_among, signature_of
+from longtail.data_prep.splits.leakage_groups import find_units
 from tests.helpers import LONGTAIL
 from tests.samples import encoded
 

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from longtail.data_prep.sharding.selection import long_tail_counts
+from longtail.trainer.config.recipe.resolve import load_recipe
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import StopRequests
-from longtail.trainer.engine.loop import Training
 from longtail.trainer.engine.session import Session
+from longtail.trainer.engine.trainer import Trainer
 from longtail.trainer.plan.samplers import ClassBalanced, Pool
 from longtail.trainer.plan.seeds import uniform_rows
-from longtail.trainer.recipe.resolve import load_recipe
 from tests.benchmarks import peers
 from tests.benchmarks.photos import repeated_photos
 from tests.benchmarks.racing import race, report, sharded, some_batches
@@ -37,7 +37,7 @@ def last_stage(shard_set, folder, recipe, preset, *overrides):
     checked = load_recipe(recipe, shard_set.manifest, preset, overrides)
     session = Session(checked, shard_set, ProcessGroup(), folder, StopRequests())
     session.log.say = lambda message: None
-    return Training(session, replace(checked.stages[-1], parent=None), None)
+    return Trainer(session, replace(checked.stages[-1], parent=None), None)
 
 
 def engine(cifar, top):

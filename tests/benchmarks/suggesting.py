@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 import longtail
-from longtail.data_prep.signatures import SIGNATURE_BYTES
-from longtail.trainer.result.streaming import Decoded, Outputs
+from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES
+from longtail.trainer.inference.streaming import Decoded, Outputs
 
 BATCH = 250
 

@@ -20,7 +20,7 @@ os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 
 import psutil
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from tests.benchmarks.speed import last_stage
 
 SECONDS_BETWEEN_PAUSES = 30

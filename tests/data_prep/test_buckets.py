@@ -8,8 +8,9 @@ import pytest
 from s3fs import S3FileSystem
 
 import longtail
-from longtail.data_prep.sharding import chunks, target
-from longtail.data_prep.staging import set_location
+from longtail.data_prep.sharding import chunks
+from longtail.data_prep.sharding import commit as target
+from longtail.data_prep.storage.staging import set_location
 from tests.data_prep.set_server import s3_on_loopback
 from tests.data_prep.test_growing import stored_images
 from tests.helpers import contents

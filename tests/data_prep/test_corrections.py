@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 import longtail
-from longtail.data_prep.manifest import Manifest, Renamed
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.manifest import Manifest, Renamed
+from longtail.data_prep.dataset.shard_set import ShardSet
 from tests.helpers import contents, train
 from tests.samples import fill, write_csv
 

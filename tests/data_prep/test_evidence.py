@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import longtail
 from longtail.common.errors import UserError
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sources.tables import table as tables
 from tests.data_prep.readings import Reading, write
 from tests.data_prep.set_server import serving

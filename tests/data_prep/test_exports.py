@@ -1,4 +1,4 @@
-"""Each command of docs/exports.md, on a small export with the real one's column names."""
+"""Each command of docs/label-files.md, on a small export with the real one's column names."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sharding import job
 from tests.data_prep.readings import write
 from tests.helpers import ROOT
@@ -15,7 +15,7 @@ from tests.samples import encoded, picture, write_zip
 
 pytestmark = pytest.mark.processes
 
-SECTIONS = re.split("^## ", (ROOT / "docs" / "exports.md").read_text(), flags=re.MULTILINE)
+SECTIONS = re.split("^## ", (ROOT / "docs" / "label-files.md").read_text(), flags=re.MULTILINE)
 COMMANDS = {
     (section.partition("\n")[0], at): command
     for section in SECTIONS

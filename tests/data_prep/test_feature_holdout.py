@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from longtail.data_prep import feature_holdout
-from longtail.data_prep.feature_holdout import redraw_holdout, similar_pairs
-from longtail.data_prep.graphs import components
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.splits import feature_holdout
+from longtail.data_prep.splits.feature_holdout import redraw_holdout, similar_pairs
+from longtail.data_prep.splits.graphs import components
 from tests.samples import picture, write_csv
 
 

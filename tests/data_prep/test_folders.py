@@ -9,7 +9,7 @@ import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sharding.selection import cut_long_tail
 from tests.helpers import contents
 from tests.samples import COUNTS, fill, picture

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import xxhash
 
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.sharding.splits import stored_file
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.sharding.split_files import stored_file
 from tests.data_prep.test_holdout import sides, sizes
 from tests.helpers import contents
 from tests.samples import fill, picture, write_csv

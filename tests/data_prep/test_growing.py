@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import longtail
-from longtail.data_prep.depth import PER_FILE
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.images.bit_depth import PER_FILE
 from longtail.data_prep.sharding import chunks
-from longtail.data_prep.sharding.splits import stored_file
+from longtail.data_prep.sharding.split_files import stored_file
 from longtail.data_prep.sharding.tar_writer import member_header
 from tests.data_prep.test_holdout import sides, sizes
 from tests.data_prep.test_images import IN_P3, wide_gamut_profile, with_secrets
@@ -170,7 +170,7 @@ def test_metadata_in_a_set_of_version_1_does_not_reach_its_copy(cli, tmp_path, m
     source = fill(tmp_path / "in", {"a": 3, "b": 3})
     (source / "a" / "home.jpg").write_bytes(with_secrets("JPEG", picture(7, 7)))
     with monkeypatch.context() as patch:
-        patch.setattr("longtail.data_prep.images.bare_jpeg", bytes)
+        patch.setattr("longtail.data_prep.images.decode.bare_jpeg", bytes)
         cli("shard", source, "--out", tmp_path / "old", "--workers", 1)
     as_version_1(tmp_path / "old")
     cli("shard", tmp_path / "old", "--out", tmp_path / "set")

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from longtail.data_prep.manifest import parse_manifest
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.sharding.holdout import choose_holdout
-from longtail.data_prep.sharding.ties import BURST_GAP, MOST_LOOK_ALIKES, find_bursts, find_units
+from longtail.data_prep.dataset.manifest import parse_manifest
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.splits.holdout import choose_holdout
+from longtail.data_prep.splits.leakage_groups import BURST_GAP, MOST_LOOK_ALIKES, find_bursts, find_units
 from tests.data_prep.test_signatures import saved_again, scene, signatures
 from tests.helpers import ROOT
 from tests.samples import class_folders, fill, picture

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, PngImagePlugin
 
-from longtail.data_prep import images
-from longtail.data_prep.images import BadImage, decode, is_image_file, regularise
-from longtail.data_prep.manifest import Decoding
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.manifest import Decoding
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.images import decode as images
+from longtail.data_prep.images.decode import BadImage, decode, is_image_file, regularise
 from tests.data_prep.test_signatures import scene
 from tests.helpers import need_extra
 from tests.samples import encoded, fill, picture

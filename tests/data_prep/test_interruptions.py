@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from longtail.data_prep import images
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.sharding import chunks, placing
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.images import decode as images
+from longtail.data_prep.sharding import chunks
+from longtail.data_prep.splits import growth as placing
 from tests.helpers import LONGTAIL, contents, run_process
 from tests.samples import COUNTS, encoded, fill, picture, write_tar
 

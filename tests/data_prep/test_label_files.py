@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sources.files.places import MAX_ANNOTATION_BYTES
 from tests.samples import encoded, fill, picture, write_csv, write_tar
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from torchvision.datasets import cifar
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from tests.samples import encoded, picture, write_tar
 
 

@@ -10,12 +10,14 @@ from s3fs import S3FileSystem
 
 import longtail
 from longtail.common.errors import UserError
-from longtail.data_prep import kept, ranges, remote, staging
-from longtail.data_prep.cache import copies
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.staging import open_job_set, open_set
-from longtail.trainer.load.loader import Loader
-from longtail.trainer.settings.images import Preprocessing
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.storage import image_cache as kept
+from longtail.data_prep.storage import range_reader as ranges
+from longtail.data_prep.storage import remote, staging
+from longtail.data_prep.storage.cache_dir import copies
+from longtail.data_prep.storage.staging import open_job_set, open_set
+from longtail.trainer.config.settings.images import Preprocessing
+from longtail.trainer.data.loader import Loader
 from tests.data_prep.set_server import s3_on_loopback, serving
 from tests.helpers import SMALL, assert_same_weights, contents, results, train
 from tests.samples import fill, photo_size

@@ -8,7 +8,7 @@ import pytest
 
 import longtail
 from longtail.common.errors import UserError
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sharding import chunks
 from tests.data_prep.test_growing import stored_images
 from tests.data_prep.test_interruptions import CHUNK, KILLED_AT, flip_a_byte, processed  # noqa: F401

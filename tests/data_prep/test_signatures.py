@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.signatures import copies, seen_among, signature_of
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.images.perceptual_hash import copies, seen_among, signature_of
 from tests.helpers import ROOT, contents
 from tests.samples import encoded, picture
 

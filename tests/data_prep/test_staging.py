@@ -7,10 +7,10 @@ import pytest
 from s3fs import S3FileSystem
 
 from longtail.common.errors import UserError
-from longtail.data_prep import remote
-from longtail.data_prep.cache import copies
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.staging import SCRATCH_VARIABLE, open_job_set, open_set
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.storage import remote
+from longtail.data_prep.storage.cache_dir import copies
+from longtail.data_prep.storage.staging import SCRATCH_VARIABLE, open_job_set, open_set
 from tests.data_prep.set_server import s3_on_loopback, serving
 from tests.group import finish
 from tests.helpers import SMALL, contents, job, results
@@ -184,7 +184,7 @@ def test_a_signature_is_sent_but_never_shown_or_stored(served, tmp_path, capsys,
 
 
 def test_without_room_a_job_reads_the_set_in_place(tiny_set, tmp_path, monkeypatch):
-    monkeypatch.setattr("longtail.data_prep.staging.FREE_SHARE", 0)
+    monkeypatch.setattr("longtail.data_prep.storage.staging.FREE_SHARE", 0)
     monkeypatch.setenv(SCRATCH_VARIABLE, str(tmp_path))
     assert open_job_set(str(tiny_set), None).folder == tiny_set
     assert not list(tmp_path.iterdir())

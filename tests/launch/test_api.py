@@ -18,7 +18,7 @@ from pydantic import PrivateAttr
 
 import longtail
 from longtail.launch.local import process_count
-from longtail.trainer.engine.update import Updater
+from longtail.trainer.engine.step import Updater
 from tests.group import FLOAT64, Fault, finish, run_group
 from tests.helpers import NO_BATCH_NORM, ROOT, SMALL, assert_same_weights, job, metrics, need_extra, run_process
 from tests.samples import COUNTS, fill, photo_size
@@ -54,7 +54,7 @@ def make_backbone():
 """
 NOTEBOOK = """
 import pathlib, time
-from longtail.trainer.engine.update import Updater
+from longtail.trainer.engine.step import Updater
 
 def train(out):
     settings = dict(model=make_backbone, image_size=16, batch_size=8, epochs=3, checkpoint_steps=2)

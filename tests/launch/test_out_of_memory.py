@@ -40,10 +40,10 @@ def test_in_the_network(advice, monkeypatch, is_training, settings, expected):
 @pytest.mark.parametrize(
     ("place", "expected"),
     [
-        ("longtail.trainer.run.checkpoints.write_tensors", "outside the training steps"),
+        ("longtail.trainer.checkpoint.manager.write_tensors", "outside the training steps"),
         ("longtail.trainer.evaluation.evaluator.Evaluator.predictions", "outside the training steps"),
         ("torch.optim.SGD._init_group", "--zero 1"),
-        ("longtail.data_prep.shard_set.ImageStore.read_many", "while loading images"),
+        ("longtail.data_prep.dataset.shard_set.ImageStore.read_many", "while loading images"),
     ],
 )
 def test_elsewhere(advice, monkeypatch, place, expected):

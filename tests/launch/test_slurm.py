@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from longtail.data_prep.cache import copies
+from longtail.data_prep.storage.cache_dir import copies
 from longtail.launch.slurm import arrays, script
 from tests.group import finish
 from tests.helpers import LONGTAIL, SMALL, assert_same_weights, contents, job, results, wait_for

@@ -7,13 +7,13 @@ import pytest
 import timm
 from safetensors.torch import save_file
 
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.staging import SCRATCH_VARIABLE
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.storage.staging import SCRATCH_VARIABLE
 from longtail.launch.slurm import sizing
 from longtail.launch.slurm.scaling import scaled_to_gpus
 from longtail.launch.slurm.script import Resources, batch_script, limit_seconds
 from longtail.trainer.distributed.devices import GPUS_VARIABLE
-from longtail.trainer.pipeline.job import Job
+from longtail.trainer.job import Job
 from tests.data_prep.set_server import serving
 from tests.helpers import SMALL, contents, job, run_process, train
 

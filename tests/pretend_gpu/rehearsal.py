@@ -6,9 +6,9 @@ import traceback
 import torch
 
 from longtail.trainer.distributed.stopping import StopRequests
-from longtail.trainer.engine.update import Updater
-from longtail.trainer.pipeline import finishing
-from longtail.trainer.pipeline.job import run_job
+from longtail.trainer.engine.step import Updater
+from longtail.trainer.job import run_job
+from longtail.trainer.workflow import write_results as finishing
 from tests.group import CONTEXT
 from tests.pretend_gpu.device import record
 from tests.pretend_gpu.runtime import pretend_gpu

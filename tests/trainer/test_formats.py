@@ -10,17 +10,17 @@ from dataclasses import fields
 import pytest
 from pydantic import BaseModel
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.scores import evaluate
+from longtail.trainer.checkpoint.identity import read_identity
+from longtail.trainer.checkpoint.manager import Progress
+from longtail.trainer.config.recipe.documents import read_document
+from longtail.trainer.config.recipe.migrations import migrated_recipe
+from longtail.trainer.config.settings.schema import Execution, Reporting
+from longtail.trainer.inference.predictor import Predictor
 from longtail.trainer.model.files import read_metadata, read_tensors
 from longtail.trainer.model.migrations import VERSION
 from longtail.trainer.model.network import Architecture
-from longtail.trainer.recipe.documents import read_document
-from longtail.trainer.recipe.migrations import migrated_recipe
-from longtail.trainer.result.predictor import Predictor
-from longtail.trainer.run.checkpoints import Progress
-from longtail.trainer.run.identity import read_identity
-from longtail.trainer.settings.schema import Execution, Reporting
 from tests.helpers import ROOT, assert_same_weights, contents, results
 
 FORMAT_1, FORMAT_2 = (ROOT / "tests" / "data" / name for name in ("format-1", "format-2"))

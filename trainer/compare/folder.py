@@ -11,18 +11,18 @@ from pathlib import Path
 from longtail.common.errors import UserError
 from longtail.common.files import locked, read_json, write_atomically, write_json
 from longtail.common.terminal import say
-from longtail.data_prep.manifest import Manifest
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.trainer.checkpoint.identity import identity
+from longtail.trainer.checkpoint.results_file import RESULTS, read_results
+from longtail.trainer.checkpoint.run_dir import LOCK, LOCK_PATIENCE_SECONDS, check_owner, check_unused
 from longtail.trainer.compare.study import Study, set_names
+from longtail.trainer.config.recipe.checks import check_division
+from longtail.trainer.config.recipe.resolve import Recipe, load_recipe
 from longtail.trainer.distributed.stopping import STOP
-from longtail.trainer.recipe.checks import check_division
-from longtail.trainer.recipe.resolve import Recipe, load_recipe
 from longtail.trainer.report.comparison import Comparison
 from longtail.trainer.report.overview import Overview
 from longtail.trainer.report.pages import REPORT
-from longtail.trainer.report.rows import Row
-from longtail.trainer.run.folder import LOCK, LOCK_PATIENCE_SECONDS, check_owner, check_unused
-from longtail.trainer.run.identity import identity
-from longtail.trainer.run.results import RESULTS, read_results
+from longtail.trainer.report.rows import ComparisonRow
 
 STUDY = "compare.json"
 HOLDOUT = "holdout.json"  # the one that a set's rows share
@@ -127,7 +127,7 @@ def holding(out: Path, shared: bool = False) -> AbstractContextManager[None]:
 
 
 def table_of(study: Study, runs: list[PlannedRun]) -> Table:
-    columns = [[Row(variant.title, {}) for variant in study.variants] for _ in study.sets or [""]]
+    columns = [[ComparisonRow(variant.title, {}) for variant in study.variants] for _ in study.sets or [""]]
     for run in runs:
         row = columns[run.column][run.row]
         if run.failure:  # results that it may have are of other images

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.files import digest, write_atomically
-from longtail.common.shares import Share
 from longtail.common.terminal import explain, prefixed, say
-from longtail.data_prep.shard_set import ShardSet
-from longtail.trainer.compare.dealing import claimed_runs, families
+from longtail.common.work_shard import WorkShard
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.trainer.checkpoint.identity import Holdout, read_identity
+from longtail.trainer.checkpoint.run_dir import has_begun
 from longtail.trainer.compare.folder import (
     HOLDOUT,
     RELAUNCH,
@@ -24,16 +25,15 @@ from longtail.trainer.compare.folder import (
     set_folders,
     write_tables,
 )
-from longtail.trainer.compare.sharing import Keys, SharedFolder, epoch_keys
+from longtail.trainer.compare.scheduler import claimed_runs, families
+from longtail.trainer.compare.shared_prefix import Keys, SharedFolder, epoch_keys
+from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import STOP, Stopped, StopRequests, lost_peer
 from longtail.trainer.engine.session import Session
-from longtail.trainer.pipeline.holdout import choose_holdout
-from longtail.trainer.pipeline.job import agreed_manifest, staged_set
-from longtail.trainer.pipeline.run import run_recipe
-from longtail.trainer.recipe.resolve import Recipe
-from longtail.trainer.run.folder import has_begun
-from longtail.trainer.run.identity import Holdout, read_identity
+from longtail.trainer.job import agreed_manifest, staged_set
+from longtail.trainer.train import run_recipe
+from longtail.trainer.workflow.choose_holdout import choose_holdout
 
 PART_DONE = ".part-{part}.done"
 
@@ -51,7 +51,7 @@ def train_study(out: Path, data: Sequence[str], cache: Path | None, stop: StopRe
     return table
 
 
-def train_part(out: Path, data: Sequence[str], cache: Path | None, stop: StopRequests, share: Share) -> None:
+def train_part(out: Path, data: Sequence[str], cache: Path | None, stop: StopRequests, share: WorkShard) -> None:
     """Train one job's share of an array. It needs nothing of the other shares, which may run at any time."""
     group = ProcessGroup()
     with suppress(Stopped), ExitStack() as stack:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.urls import is_url, without_secrets
-from longtail.trainer.recipe.documents import locate, parse_yaml, read_document
-from longtail.trainer.settings.base import Settings, Strict, validated
+from longtail.trainer.config.recipe.documents import locate, parse_yaml, read_document
+from longtail.trainer.config.settings.base import Settings, Strict, validated
 
 MAX_RUNS = 2000
 MAX_SET_NAME = 60
@@ -28,7 +28,7 @@ class TableRow(Strict):
     set: Settings = {}
 
 
-class Table(Strict):
+class StudyTable(Strict):
     description: str = ""
     rows: list[TableRow]
     missing: list[str] = []
@@ -61,7 +61,7 @@ def plan_study(words: Sequence[str], table: str | None, vary: Sequence[str], see
     missing = []
     if table:
         file = locate("table", table)
-        listed = validated(Table, read_document(file), str(file))
+        listed = validated(StudyTable, read_document(file), str(file))
         missing = listed.missing
         for row in listed.rows:
             own = tuple(f"{key}={json.dumps(value)}" for key, value in row.set.items())

@@ -18,14 +18,14 @@ from torch import Tensor, nn
 
 from longtail.common.errors import UserError
 from longtail.common.machine import keep_freed_memory, usable_cores
+from longtail.trainer.config.settings.schema import Config
+from longtail.trainer.data.loader import MAX_WORKERS
 from longtail.trainer.distributed import zero
 from longtail.trainer.distributed.devices import use_cuda
 from longtail.trainer.distributed.hosts import reachable_interface
 from longtail.trainer.distributed.precision import faster_half_type, half_type
 from longtail.trainer.distributed.stopping import Stopped
-from longtail.trainer.load.loader import MAX_WORKERS
 from longtail.trainer.model.network import Network
-from longtail.trainer.settings.schema import Config
 
 Result = TypeVar("Result")
 PATIENCE = timedelta(hours=6)  # one node may still be staging the set; a dead process is noticed at once

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.distributed import zero
 from longtail.trainer.distributed.batch_norm import sync_batch_norm
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.model.files import Tensors
 from longtail.trainer.optim.state import by_name, load_state_tensors, state_tensors
-from longtail.trainer.settings.schema import Config
 
 
 class Replica:

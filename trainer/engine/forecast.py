@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from longtail.trainer.recipe.stages import Stage, TrainingStage
-from longtail.trainer.settings.schema import Config
+from longtail.trainer.config.recipe.stages import Stage, TrainingStage
+from longtail.trainer.config.settings.schema import Config
 
 TIMED_SECONDS = 8
 WORTH_SAYING = 60  # seconds

@@ -10,6 +10,10 @@ import torch
 
 from longtail.common.errors import UserError
 from longtail.common.terminal import say
+from longtail.trainer.checkpoint.manager import with_prefix, without_prefix
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.config.settings.components import Component
+from longtail.trainer.config.settings.user_code import short_name
 from longtail.trainer.engine.session import Session
 from longtail.trainer.model.files import Tensors
 from longtail.trainer.model.network import Network
@@ -18,10 +22,6 @@ from longtail.trainer.objective.objective import Objective
 from longtail.trainer.optim.callbacks import Callback, CallbackContext
 from longtail.trainer.plan.plan import Step
 from longtail.trainer.plan.seeds import Purpose
-from longtail.trainer.run.checkpoints import named, under
-from longtail.trainer.settings.base import Settings
-from longtail.trainer.settings.parts import Part
-from longtail.trainer.settings.user_code import short_name
 
 RECORD_KEYS = ("stage", "epoch", "stage_epoch", "seconds", "cpu_seconds")  # that an epoch's record gains later
 
@@ -94,7 +94,7 @@ class PrivateState(Hook):
 
     advice = "keep it as a tensor, an array or a JSON value"
 
-    def __init__(self, part: Part, device: torch.device) -> None:
+    def __init__(self, part: Component, device: torch.device) -> None:
         self._part, self._device = part, device
         self._warned_of: set[str] = set()
 
@@ -114,9 +114,9 @@ class PrivateState(Hook):
         return tensors
 
     def load_state(self, tensors: Tensors) -> None:
-        private = {name: value.to(self._device) for name, value in under(tensors, "tensor").items()}
-        arrays = {name: value.numpy() for name, value in under(tensors, "array").items()}
-        plain = {name: json.loads(value.numpy().tobytes()) for name, value in under(tensors, "json").items()}
+        private = {name: value.to(self._device) for name, value in without_prefix(tensors, "tensor").items()}
+        arrays = {name: value.numpy() for name, value in without_prefix(tensors, "array").items()}
+        plain = {name: json.loads(value.numpy().tobytes()) for name, value in without_prefix(tensors, "json").items()}
         for name, value in (private | arrays | plain).items():
             setattr(self._part, name, value)
 
@@ -138,11 +138,11 @@ class LossState(PrivateState):
         self._loss.after_step(self._module, self._objective.sum_over_processes)
 
     def state(self) -> Tensors:
-        return ({} if self._module is None else named("module", self._module.state_dict())) | super().state()
+        return ({} if self._module is None else with_prefix("module", self._module.state_dict())) | super().state()
 
     def load_state(self, tensors: Tensors) -> None:
         if self._module is not None:
-            self._module.load_state_dict(under(tensors, "module"))
+            self._module.load_state_dict(without_prefix(tensors, "module"))
         super().load_state(tensors)
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.recipe.stages import TrainingStage
 from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_part
 from longtail.trainer.optim.state import Parameters
-from longtail.trainer.recipe.stages import TrainingStage
 
 FIRST_LAYERS_SHARE = 0.025  # of the backbone's weights
 

@@ -6,23 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.data_prep.shard_set import ImageStore, ShardSet
+from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
+from longtail.trainer.checkpoint.manager import CheckpointManager
+from longtail.trainer.config.recipe.resolve import Recipe
+from longtail.trainer.config.recipe.stages import Stage
+from longtail.trainer.config.settings.schema import Config
+from longtail.trainer.data.generated import GeneratedImages
+from longtail.trainer.data.loader import Loader
 from longtail.trainer.distributed.group import ProcessGroup, Result
 from longtail.trainer.distributed.stopping import Stopped, StopRequests
 from longtail.trainer.engine.forecast import Forecast
 from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.evaluation.feature_table import FeatureTable
-from longtail.trainer.load.generated import GeneratedImages
-from longtail.trainer.load.loader import Loader
 from longtail.trainer.model.files import read_model
 from longtail.trainer.model.network import Network
 from longtail.trainer.plan.samplers import Pool
 from longtail.trainer.plan.seeds import Purpose, generator
-from longtail.trainer.recipe.resolve import Recipe
-from longtail.trainer.recipe.stages import Stage
-from longtail.trainer.run.checkpoints import Checkpoints
-from longtail.trainer.run.log import RunLog
-from longtail.trainer.settings.schema import Config
+from longtail.trainer.tracking.log import RunLog
 
 MIN_EVALUATION_BATCH = 32
 
@@ -72,7 +72,7 @@ class Session:
     ) -> None:
         self.recipe, self.config, self.group, self.folder, self.stop = recipe, recipe.config, group, folder, stop
         self.data = RunData(shard_set, recipe.config, group, folder)
-        self.checkpoints = Checkpoints(folder, [stage.name for stage in recipe.stages])
+        self.checkpoints = CheckpointManager(folder, [stage.name for stage in recipe.stages])
         self.scored_split = scored_split(recipe.config, shard_set)
         self.stored_model = cache(read_model)  # a teacher's or a starting one is read and checked once
         self.log = RunLog(folder, recipe.config, group.is_main)

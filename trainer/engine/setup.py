@@ -6,6 +6,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from longtail.trainer.config.recipe.stages import Stage, TrainingStage
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.config.settings.components import build_component
 from longtail.trainer.engine.session import Session
 from longtail.trainer.model.backbones import Backbone
 from longtail.trainer.model.heads import Classifier, CosineClassifier, Head, Linear, LinearClassifier
@@ -15,9 +18,6 @@ from longtail.trainer.model.surgery import ClassFeatures, take_over_rows
 from longtail.trainer.model.weights import head_misfit, initial_backbone
 from longtail.trainer.objective.objective import Objective
 from longtail.trainer.plan.seeds import Purpose, seed_torch
-from longtail.trainer.recipe.stages import Stage, TrainingStage
-from longtail.trainer.settings.base import Settings
-from longtail.trainer.settings.parts import build_part
 
 
 def starting_network(session: Session, stage: Stage) -> Network:
@@ -32,7 +32,7 @@ def starting_network(session: Session, stage: Stage) -> Network:
         backbone, structure = previous.backbone, previous.architecture.network
     else:
         backbone, structure = initial_backbone(config, len(session.data.counts), session.stored_model)
-        if notice := build_part(Structure, structure, "network").notice(backbone):
+        if notice := build_component(Structure, structure, "network").notice(backbone):
             session.log.say(notice)
     seed_torch(session.random(stage, Purpose.HEAD), group.device)
     outputs = len(stage.task.counts(session.data.counts))

@@ -6,14 +6,14 @@ from contextlib import nullcontext
 import numpy as np
 from torch import Tensor
 
+from longtail.trainer.data.loader import Loader
+from longtail.trainer.data.transfer import to_device
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.features import FeatureCache
 from longtail.trainer.evaluation.inference import infer
 from longtail.trainer.evaluation.predictions import Predictions, Scorer
 from longtail.trainer.evaluation.priors import Prior
 from longtail.trainer.evaluation.selection import Selection
-from longtail.trainer.load.loader import Loader
-from longtail.trainer.load.transfer import to_device
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.network import Network, exact_float32
 

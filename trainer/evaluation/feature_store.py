@@ -21,7 +21,7 @@ from torch import Tensor
 from longtail.common.errors import UserError
 from longtail.common.machine import cache_folder
 from longtail.common.terminal import explain, say
-from longtail.data_prep.cache import FEATURES, USE_LOCK, hold
+from longtail.data_prep.storage.cache_dir import FEATURES, USE_LOCK, hold
 from longtail.trainer.model.files import DamagedFile, read_tensors, write_tensors
 
 LIMIT_VARIABLE = "LONGTAIL_FEATURE_CACHE_GB"

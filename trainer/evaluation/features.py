@@ -12,15 +12,15 @@ from torch import Tensor
 
 from longtail.common.files import digest
 from longtail.common.terminal import say
+from longtail.trainer.config.settings.images import Preprocessing
+from longtail.trainer.config.settings.user_code import is_user_code
+from longtail.trainer.data.loader import Loader
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.feature_store import NO_CONTENT, ROWS_PER_FILE, FeatureStore
 from longtail.trainer.evaluation.feature_table import DiskRows, FeatureTable
 from longtail.trainer.evaluation.inference import local_batches
-from longtail.trainer.load.loader import Loader
 from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.model.network import Network, exact_float32
-from longtail.trainer.settings.images import Preprocessing
-from longtail.trainer.settings.user_code import is_user_code
 
 VERSION = 1  # part of every key: raise it when the centre view changes
 SECONDS_BETWEEN_WRITES = 60  # the most work that a kill loses

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from longtail.common.terminal import progress
+from longtail.trainer.data.transfer import to_device
 from longtail.trainer.distributed.group import ProcessGroup
-from longtail.trainer.load.transfer import to_device
 
 ROWS_PER_EXCHANGE = 8192
 Batches = Callable[[Iterable[np.ndarray]], Generator[Tensor]]

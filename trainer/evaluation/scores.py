@@ -6,13 +6,13 @@ from typing import cast
 import numpy as np
 
 from longtail.common.errors import UserError
-from longtail.data_prep.groups import class_groups, group_support
+from longtail.data_prep.dataset.class_groups import class_groups, group_support
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.evaluation.intervals import effective_images, wilson_interval
 from longtail.trainer.evaluation.predictions import TOP, Predictions
 from longtail.trainer.evaluation.priors import distribution
 from longtail.trainer.evaluation.results import Evaluation
-from longtail.trainer.settings.base import Settings
-from longtail.trainer.settings.schema import Groups
 
 CALIBRATION_BINS = 10
 CONFUSIONS_KEPT = 12
@@ -24,14 +24,14 @@ IMBALANCES = (50, 25, 10, 5, 2)  # of the test mixes, as in LADE (Hong et al. 20
 Estimates = dict[str, tuple[float, float] | None]
 
 
-def accuracies(predictions: Predictions, groups: Groups) -> Settings:
+def accuracies(predictions: Predictions, groups: ClassGroups) -> Settings:
     """The scores of an epoch or a stage, with their intervals and images. Empty if no image could be scored."""
     if not len(predictions.labels):
         return {}
     return _with_intervals(_accuracies(predictions, groups)) | predictions.selection.summary()
 
 
-def evaluation(predictions: Predictions, groups: Groups) -> Evaluation:
+def evaluation(predictions: Predictions, groups: ClassGroups) -> Evaluation:
     """Everything that results say about one split."""
     metadata = predictions.metadata
     if broken := np.isnan(predictions.confidence).sum():
@@ -131,7 +131,7 @@ def _weighted_mean(support: np.ndarray, correct: np.ndarray, weights: np.ndarray
     return float(100 * np.average(correct / support, weights=weights)), effective_images(support, weights)
 
 
-def _accuracies(predictions: Predictions, groups: Groups) -> Estimates:
+def _accuracies(predictions: Predictions, groups: ClassGroups) -> Estimates:
     support, correct = predictions.support_and_correct()
     recall = correct / np.maximum(support, 1)
     members = class_groups(np.array(predictions.metadata.train_counts), groups.head_from, groups.tail_up_to)
@@ -154,7 +154,7 @@ def _with_intervals(estimates: Estimates) -> Settings:
     return scores | {"intervals": {name: wilson_interval(*found) for name, found in estimates.items() if found}}
 
 
-def _under_prior(predictions: Predictions, groups: Groups) -> Settings:
+def _under_prior(predictions: Predictions, groups: ClassGroups) -> Settings:
     """Also the accuracy on traffic that is distributed like the training images."""
     support, correct = predictions.support_and_correct()
     scored, like_training = support > 0, None

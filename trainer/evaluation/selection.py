@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from longtail.common.files import digest
-from longtail.data_prep.manifest import Manifest
-from longtail.data_prep.shard_set import ShardSet
-from longtail.data_prep.signatures import SIGNATURE_BYTES, seen_among
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, seen_among
+from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.model.files import Tensors, model_file, read_tensors, write_tensors
-from longtail.trainer.settings.base import Settings
 
 SIGNATURES, CONTENTS, COMPLETE = "trained_images", "trained_images_contents", "trained_images_complete"
 RECORD = "trained_images_record"  # among a model's extras: the checksum in the name of the record's file

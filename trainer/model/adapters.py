@@ -9,11 +9,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings import user_code
+from longtail.trainer.config.settings.components import register
+from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.structures import Structure
-from longtail.trainer.settings import user_code
-from longtail.trainer.settings.parts import register
-from longtail.trainer.settings.schema import Config
 
 MAX_RANK = 4096
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError, suggest
+from longtail.trainer.config.settings import user_code
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.model.cifar_resnet import CifarResNet
 from longtail.trainer.model.cpu_convolutions import with_cpu_guards
 from longtail.trainer.model.user_backbone import UserBackbone
 from longtail.trainer.model.wide import WideNet
-from longtail.trainer.settings import user_code
-from longtail.trainer.settings.base import Settings
-from longtail.trainer.settings.schema import Config
 
 RESNETS: dict[str, tuple[str, Settings]] = {
     "resnet10": ("resnet18", {"layers": (1, 1, 1, 1)}),

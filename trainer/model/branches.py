@@ -14,11 +14,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.components import register
+from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.model.backbones import RESNETS, Backbone, inspect_backbone
 from longtail.trainer.model.cifar_resnet import WIDTHS, CifarResNet, NormLayer, residual_stage
 from longtail.trainer.model.structures import Structure
-from longtail.trainer.settings.parts import register
-from longtail.trainer.settings.schema import Config
 
 CHANNEL_MULTIPLE = 8  # group norm needs it, and it suits tensor cores
 

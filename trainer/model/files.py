@@ -13,11 +13,11 @@ from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.common.files import atomic_path, file_sha256
+from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.migrations import VERSION, migrated_description
 from longtail.trainer.model.network import Architecture, Network
-from longtail.trainer.settings.base import Settings
 
 EXTRAS_PREFIX = "longtail/"
 TRAINED_HEAD_PREFIX = "trained_head/"  # among the extras

@@ -9,9 +9,9 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.components import Component, register
 from longtail.trainer.model.backbones import Backbone
 from longtail.trainer.model.branches import forks
-from longtail.trainer.settings.parts import Part, register
 
 
 class Output(NamedTuple):
@@ -151,7 +151,7 @@ class HardAndSoftClassifier(Classifier):
         return self.soft.weight, self.soft.bias
 
 
-class Head(Part):
+class Head(Component):
     """The settings of a classifier, as a stage's `head` gives them. Subclass it and write `build`.
 
     Class attributes:

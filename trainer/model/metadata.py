@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from longtail.common.errors import UserError
-from longtail.data_prep.manifest import Decoding
+from longtail.data_prep.dataset.manifest import Decoding
+from longtail.trainer.config.settings.base import Settings, Strict
 from longtail.trainer.model.network import Architecture
-from longtail.trainer.settings.base import Settings, Strict
 
 
 class PriorFit(Strict):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from longtail.common.formats import check_version
-from longtail.data_prep.migrations import OLD_DECODING
-from longtail.trainer.settings.base import Settings
+from longtail.data_prep.dataset.migrations import OLD_DECODING
+from longtail.trainer.config.settings.base import Settings
 
 VERSION = 3
 CLASS_DRAWS = "class_draws"

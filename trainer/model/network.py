@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from longtail.trainer.config.settings.base import Settings, Strict
+from longtail.trainer.config.settings.components import build_component
+from longtail.trainer.config.settings.images import Preprocessing
 from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.branches import forks
 from longtail.trainer.model.heads import Classifier, Head, Output
 from longtail.trainer.model.layers import with_layers
 from longtail.trainer.model.structures import Structure
-from longtail.trainer.settings.base import Settings, Strict
-from longtail.trainer.settings.images import Preprocessing
-from longtail.trainer.settings.parts import build_part
 
 BRANCHES = "branches"  # a place to mix: the features, after an image and its partner have each taken their own branch
 LARGEST_UNFUSED_SIDE = 256  # above it, keeping each block's attention map takes too much memory
@@ -77,8 +77,8 @@ class Network(nn.Module):
             architecture.model, architecture.norm, architecture.image_size, **architecture.model_options
         )
         backbone = with_layers(backbone, architecture.layers, architecture.image_size)
-        backbone = build_part(Structure, architecture.network, "network").build(backbone)
-        head = build_part(Head, architecture.head, "head").build(backbone, architecture.outputs, None)
+        backbone = build_component(Structure, architecture.network, "network").build(backbone)
+        head = build_component(Head, architecture.head, "head").build(backbone, architecture.outputs, None)
         return cls(architecture, backbone, head)
 
     def normalised(self, pixels: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longtail.trainer.load.transfer import to_device
+from longtail.trainer.data.transfer import to_device
 
 DROPS_UNTIL = 0.8  # of the schedule
 

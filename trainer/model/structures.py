@@ -6,13 +6,13 @@ from typing import ClassVar
 from torch import nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.components import Component, register
+from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.model.backbones import Backbone
-from longtail.trainer.settings.parts import Part, register
-from longtail.trainer.settings.schema import Config
 
 
 @register("plain")
-class Structure(Part):
+class Structure(Component):
     """A change to a backbone, such as adapters or experts. The base changes nothing.
 
     Subclass it, declare its settings as fields, and write `build`. The settings are stored with the model, which is

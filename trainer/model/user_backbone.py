@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings import user_code
 from longtail.trainer.model.checksums import tensors_checksum
-from longtail.trainer.settings import user_code
 
 
 class UserBackbone(nn.Module):

@@ -11,6 +11,10 @@ from torch import nn
 
 from longtail.common.errors import UserError
 from longtail.common.text import quoted, some
+from longtail.trainer.config.settings import user_code
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.config.settings.components import build_component
+from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.files import (
     StoredModel,
@@ -23,10 +27,6 @@ from longtail.trainer.model.files import (
 from longtail.trainer.model.hub import fetch_weights
 from longtail.trainer.model.layers import with_layers
 from longtail.trainer.model.structures import Structure
-from longtail.trainer.settings import user_code
-from longtail.trainer.settings.base import Settings
-from longtail.trainer.settings.parts import build_part
-from longtail.trainer.settings.schema import Config
 
 PLAIN = {"name": "plain"}
 
@@ -56,7 +56,7 @@ def fixes_layers(source: Path, with_head: bool) -> bool:
     network = read_metadata(source).architecture.network
     if with_head or user_code.is_user_code(network["name"]):
         return True
-    return not build_part(Structure, network, "network").keeps_features
+    return not build_component(Structure, network, "network").keeps_features
 
 
 def check_weights(config: Config) -> None:
@@ -105,7 +105,7 @@ def initial_backbone(
         file = config.pretrained
         backbone = _from_file(config, Path(file)) if isinstance(file, str) else _from_hub(config)
         backbone = with_layers(backbone, config.layers, config.image_size)
-    structure = build_part(Structure, config.network, "network").for_classes(classes)
+    structure = build_component(Structure, config.network, "network").for_classes(classes)
     return structure.build(backbone), structure.model_dump(mode="json")
 
 

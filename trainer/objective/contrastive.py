@@ -9,11 +9,11 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.components import register
 from longtail.trainer.model.backbones import Backbone
 from longtail.trainer.model.heads import CosineClassifier, LinearClassifier
 from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.softmax_losses import LogitAdjustment
-from longtail.trainer.settings.parts import register
 
 
 class Contrastive(LogitAdjustment):

@@ -7,15 +7,15 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.base import Proportion
+from longtail.trainer.config.settings.components import Component, register
 from longtail.trainer.model.heads import Output
 from longtail.trainer.objective.losses import Batch, Beta, Loss, class_weights
 from longtail.trainer.objective.softmax_losses import kl_divergence
 from longtail.trainer.objective.three_head import ThreeHeadLoss
-from longtail.trainer.settings.base import Share
-from longtail.trainer.settings.parts import Part, register
 
 
-class Distillation(Part):
+class Distillation(Component):
     """The base of every distillation: `alpha` times T² times the KL divergence from a target to the student.
 
     Subclass it, declare its settings as fields, and write `target`. The teacher is frozen, in evaluation mode, and sees
@@ -78,7 +78,7 @@ class Distillation(Part):
 class Plain(Distillation):
     """Knowledge distillation (Hinton et al. 2015), in which `alpha` moves weight from the labels to the teacher."""
 
-    alpha: Share = 0.5
+    alpha: Proportion = 0.5
     power: PositiveFloat = 1.0
 
     @property

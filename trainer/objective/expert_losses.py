@@ -4,10 +4,10 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from longtail.trainer.config.settings.base import Proportion
+from longtail.trainer.config.settings.components import register
 from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.softmax_losses import Ldam, cross_entropy, kl_divergence
-from longtail.trainer.settings.base import Share
-from longtail.trainer.settings.parts import register
 
 
 @register("ride")
@@ -16,7 +16,7 @@ class Ride(Ldam):
 
     needs_head = "experts"
     diversity: NonNegativeFloat = 0.2
-    rho: Share = 0.0  # how far each class's temperature follows its size
+    rho: Proportion = 0.0  # how far each class's temperature follows its size
 
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
         experts, counts = batch.output.heads, batch.counts
@@ -43,7 +43,7 @@ class Mdcs(Loss):
     # Each expert's logits gain a multiple of the log class sizes. The multiples are evenly spaced between these two.
     lambdas: tuple[float, float] = (-0.5, 2.5)
     consistency: NonNegativeFloat = 0.6
-    ramp: Share = 0.05  # of the schedule, over which `consistency` rises from zero: 20 epochs of 400
+    ramp: Proportion = 0.05  # of the schedule, over which `consistency` rises from zero: 20 epochs of 400
 
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
         counts = batch.counts

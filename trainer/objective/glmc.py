@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
+from longtail.trainer.config.settings.components import register
 from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.mixing import Mix, Mixup, pasted, random_box
 from longtail.trainer.objective.softmax_losses import cross_entropy
 from longtail.trainer.plan.plan import Position
 from longtail.trainer.plan.samplers import Sampler
-from longtail.trainer.settings.parts import register
 
 
 class _Partners(Sampler):

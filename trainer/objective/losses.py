@@ -10,10 +10,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from longtail.trainer.config.settings.components import Component
 from longtail.trainer.model.backbones import Backbone
 from longtail.trainer.model.heads import Classifier, Output
 from longtail.trainer.plan.plan import Position
-from longtail.trainer.settings.parts import Part
 
 Beta = Annotated[float, Field(gt=0, lt=1)]
 Weighting = Literal["none", "cs", "cb"]
@@ -66,7 +66,7 @@ class Batch:
     log: Callable[[str, Tensor], None] = lambda name, values: None
 
 
-class Loss(Part):
+class Loss(Component):
     """The base of every loss. Subclass it, declare its settings as fields, and write `per_sample`.
 
     The engine reduces over the global batch, so the gradient is the same on any number of processes and micro-batches,

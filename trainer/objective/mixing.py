@@ -10,22 +10,22 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.base import Proportion
+from longtail.trainer.config.settings.components import Component, build_component, register
+from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.model.backbones import inspect_backbone
 from longtail.trainer.model.branches import TwoBranches
 from longtail.trainer.model.network import BRANCHES
 from longtail.trainer.model.structures import Structure
 from longtail.trainer.plan.plan import Position
 from longtail.trainer.plan.samplers import Reversed, Sampler
-from longtail.trainer.settings.base import Share
-from longtail.trainer.settings.parts import Part, build_part, register
-from longtail.trainer.settings.schema import Config
 
 BBN_HORIZONS = {90: 100, 180: 200}  # by the schedule's length, as in the authors' code
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @register("none")
-class Mixing(Part):
+class Mixing(Component):
     """How each image is combined with a partner. The base mixes nothing.
 
     Subclass it, set `pairs_images`, and write `draw` for another distribution of λ, or `choose` and `mix` for another
@@ -117,7 +117,7 @@ class ManifoldMixup(Mixup):
 
     def check(self, config: Config) -> None:
         if self.at.startswith("stage"):
-            replaced = build_part(Structure, config.network, "network").replaced_stages
+            replaced = build_component(Structure, config.network, "network").replaced_stages
             stages = len(inspect_backbone(config).stage_names) - replaced
             if int(self.at.removeprefix("stage")) > stages:
                 shared = f" before its {config.network['name']}" if replaced else ""
@@ -129,7 +129,7 @@ class Remix(Mixup):
     """Remix (Chou et al. 2020): mixup in which a much rarer class takes the whole label."""
 
     kappa: Annotated[float, Field(ge=1)] = 3.0
-    tau: Share = 0.5
+    tau: Proportion = 0.5
 
     def label_shares(self, lam: float, counts: np.ndarray, partner_counts: np.ndarray) -> np.ndarray:
         yields = (counts >= self.kappa * partner_counts) & (lam < self.tau)
@@ -155,7 +155,7 @@ def pasted(values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
 class CutMix(Mixup):
     """CutMix (Yun et al. 2019): a box of the partner is pasted in, and the labels count by area."""
 
-    probability: Share = 1.0  # that a batch is mixed
+    probability: Proportion = 1.0  # that a batch is mixed
 
     def choose(self, random: np.random.Generator, position: Position, side: int) -> tuple[float, ...]:
         is_mixed = random.random() < self.probability and self.is_active(position)
@@ -174,15 +174,15 @@ class MinorityOversampling(CutMix):
     """CMO (Park et al. 2022): CutMix whose boxes come from a class-balanced batch."""
 
     follows_progress = True
-    probability: Share = 0.5
+    probability: Proportion = 0.5
     partners: Literal["class-balanced", "square-root", "reversed"] = "class-balanced"
     # Shares of the schedule without mixing, rounded to whole epochs: of 200, four and three.
-    skip_first: Share = 0.02
-    skip_last: Share = 0.015
+    skip_first: Proportion = 0.02
+    skip_last: Proportion = 0.015
 
     @property
     def partner_sampler(self) -> Sampler:
-        return build_part(Sampler, {"name": self.partners}, "mixing.partners")
+        return build_component(Sampler, {"name": self.partners}, "mixing.partners")
 
     def is_active(self, position: Position) -> bool:
         return self.skip_first <= (position.epoch - 0.5) / position.epochs <= 1 - self.skip_last
@@ -216,5 +216,5 @@ class CumulativeLearning(Mixing):
         return torch.cat([2 * choices * values, 2 * (1 - choices) * partners], dim=1)
 
     def check(self, config: Config) -> None:
-        if not isinstance(build_part(Structure, config.network, "network"), TwoBranches):
+        if not isinstance(build_component(Structure, config.network, "network"), TwoBranches):
             raise UserError("the bbn mixing needs network=two-branches.")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longtail.trainer.load.transfer import to_device
+from longtail.trainer.data.transfer import to_device
 from longtail.trainer.model.heads import Classifier, Output
 from longtail.trainer.model.network import Blend
 from longtail.trainer.objective.distillation import Distillation

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from longtail.trainer.config.settings.components import register
 from longtail.trainer.objective.contrastive import Contrastive
 from longtail.trainer.objective.losses import Batch, Sum
 from longtail.trainer.plan.plan import Position
-from longtail.trainer.settings.parts import register
 
 MAX_CONCENTRATION = 1e5
 UNSEEN_LENGTH = 0.9  # of the mean of a class that has had no image yet

@@ -3,10 +3,10 @@
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
+from longtail.trainer.config.settings.components import register
 from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.softmax_losses import cross_entropy
 from longtail.trainer.objective.tasks import Rotation
-from longtail.trainer.settings.parts import register
 
 
 @register("ce-and-rotation")

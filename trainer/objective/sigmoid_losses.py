@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from longtail.trainer.config.settings.components import register
 from longtail.trainer.objective.losses import Batch, WeightedLoss, Weighting
 from longtail.trainer.objective.softmax_losses import is_label
-from longtail.trainer.settings.parts import register
 
 
 @register("focal")

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from longtail.trainer.config.settings.base import Proportion
+from longtail.trainer.config.settings.components import register
 from longtail.trainer.objective.losses import Batch, Loss, WeightedLoss, Weighting
-from longtail.trainer.settings.base import Share
-from longtail.trainer.settings.parts import register
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class SquareRootCostSensitive(CostSensitive):
 
 
 @register("cb-ce")
-class ClassBalanced(CostSensitive):
+class ClassBalancedLoss(CostSensitive):
     """Cross-entropy weighted by the inverse of each class's effective number of images (Cui et al. 2019)."""
 
     weights: Weighting = "cb"
@@ -103,7 +103,7 @@ class LogitAdjustment(Loss):
 class PriorSmoothing(LogitAdjustment):
     """Logit adjustment with a share of the target spread by the prior. Spread evenly, it would favour rare classes."""
 
-    epsilon: Share = 0.1
+    epsilon: Proportion = 0.1
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         adjustment = self.tau * log_prior(batch.counts).to(logits.dtype)
@@ -118,7 +118,7 @@ class PriorSmoothing(LogitAdjustment):
 class LabelSmoothing(Loss):
     """Label smoothing (Szegedy et al. 2016): a share of the target is spread over all classes."""
 
-    epsilon: Share = 0.1
+    epsilon: Proportion = 0.1
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         return F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.epsilon)
@@ -128,8 +128,8 @@ class LabelSmoothing(Loss):
 class LabelAwareSmoothing(Loss):
     """Label-aware smoothing (Zhong et al. 2021): commoner classes are smoothed more."""
 
-    eps_head: Share = 0.4
-    eps_tail: Share = 0.1
+    eps_head: Proportion = 0.4
+    eps_tail: Proportion = 0.1
     shape: Literal["concave", "linear", "convex"] = "concave"
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
@@ -147,8 +147,8 @@ class SoftmaxEqualisation(Loss):
 
     needs_noise = True
     balances = True
-    drop_prob: Share = 0.9
-    threshold: Share | None = None  # of the training images; by default half of an even share
+    drop_prob: Proportion = 0.9
+    threshold: Proportion | None = None  # of the training images; by default half of an even share
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         assert batch.noise is not None

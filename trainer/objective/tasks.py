@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.trainer.settings.parts import Part, register
+from longtail.trainer.config.settings.components import Component, register
 
 
 @register("classes")
-class Task(Part):
+class Task(Component):
     """What a stage's network is asked about each image. The base predicts the classes.
 
     For a pretext task, subclass it, set `predicts_classes = False` and write all three methods. The stage then trains

@@ -8,10 +8,10 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.base import Proportion
+from longtail.trainer.config.settings.components import register
 from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.softmax_losses import cross_entropy
-from longtail.trainer.settings.base import Share
-from longtail.trainer.settings.parts import register
 
 
 @register("three-head")
@@ -21,7 +21,7 @@ class ThreeHeadLoss(Loss):
     needs_head = "three-head"
     balances = True
     cuts: tuple[PositiveInt, PositiveInt] | None = None
-    fusion: Share = 0.005
+    fusion: Proportion = 0.005
     reduction: Literal["pooled", "per-head"] = "pooled"
 
     def rank_cuts(self, classes: int) -> tuple[int, int]:

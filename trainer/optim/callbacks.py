@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from longtail.trainer.config.settings.components import Component
 from longtail.trainer.model.network import Network
 from longtail.trainer.plan.plan import Position
-from longtail.trainer.settings.parts import Part
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class CallbackContext:
     is_main: bool
 
 
-class Callback(Part):
+class Callback(Component):
     """Work around a stage's steps and epochs. Subclass it, declare its settings as fields, and write any methods.
 
     Every process calls them, without gradient, and must change the weights alike. Private attributes go into

@@ -8,11 +8,11 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 
 from longtail.common.errors import UserError, suggest
+from longtail.trainer.config.settings import user_code
+from longtail.trainer.config.settings.base import Settings, validated
+from longtail.trainer.config.settings.components import Component, register, registered
+from longtail.trainer.config.settings.schema import OptimizerSettings
 from longtail.trainer.optim.muon import Muon
-from longtail.trainer.settings import user_code
-from longtail.trainer.settings.base import Settings, validated
-from longtail.trainer.settings.parts import Part, register, registered
-from longtail.trainer.settings.schema import OptimizerSettings
 
 Group = dict[str, Any]
 
@@ -36,7 +36,7 @@ class OptimizerContext:
     autocast: torch.dtype | None = None
 
 
-class Optimizer(Part):
+class Optimizer(Component):
     """How gradients change the weights. Subclass it, declare its `optimizer.options` as fields, and write `build`.
 
     A subclass of `torch.optim.Optimizer` can also be named as it is. Checkpoints hold whatever its `state_dict` does.

@@ -1,6 +1,5 @@
 """A stage as a sequence of global batches, each with its learning rate."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.schema import Schedule
+from longtail.trainer.plan.lr_schedule import lr_factor
 from longtail.trainer.plan.samplers import Pool, Sampler
 from longtail.trainer.plan.seeds import Purpose, generator
-from longtail.trainer.settings.schema import Schedule
 
 
 class Position(NamedTuple):
@@ -92,20 +92,3 @@ class Plan:
         first_epoch, first_step = divmod(done, self.steps_per_epoch)
         for epoch in range(first_epoch, self.epochs):
             yield from self.epoch(epoch, first_step if epoch == first_epoch else 0)
-
-
-def lr_factor(schedule: Schedule, epochs_done: int, part_of_epoch: float, total_epochs: int) -> float:
-    """What the base rate is multiplied by. `part_of_epoch` is the middle of the step, from 0 to 1."""
-    if schedule.decay != "step":  # changes at every step, so that a schedule of a few epochs is still a curve
-        time = epochs_done + part_of_epoch
-        warm = min(1, time / schedule.warmup) if schedule.warmup else 1
-        if time <= schedule.hold:
-            return warm
-        done, length = time - schedule.hold, total_epochs - schedule.hold
-        return warm * (1 - done / length if schedule.decay == "linear" else (1 + math.cos(math.pi * done / length)) / 2)
-    epoch = epochs_done + 1
-    start = schedule.warmup_from
-    warm = start + (1 - start) * epoch / schedule.warmup if epoch < schedule.warmup else 1
-    if epoch == schedule.warmup == 1 and start == 0:  # or a shortened run would begin at the full rate after all
-        warm = part_of_epoch
-    return warm * schedule.factor ** sum(epoch > milestone for milestone in schedule.milestones)

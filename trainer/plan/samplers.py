@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from longtail.trainer.settings.parts import Part, register
+from longtail.trainer.config.settings.components import Component, register
 
 
 class Pool:
@@ -25,7 +25,7 @@ class Pool:
         return random.permutation(self._rows[self._starts[classes] + random.integers(self._sizes[classes])])
 
 
-class Sampler(Part):
+class Sampler(Component):
     """Which images an epoch holds, and in which order.
 
     Subclass it, declare its settings as fields, and write `weights`: each draw then picks a class, and one of its

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from longtail.data_prep.groups import class_groups
+from longtail.data_prep.dataset.class_groups import class_groups
 
 CLASSES_SHOWN = 10
 MORE_IMAGES = 10

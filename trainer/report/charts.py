@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from longtail.data_prep.groups import class_groups
+from longtail.data_prep.dataset.class_groups import class_groups
 from longtail.trainer.report.remarks import FEW_IMAGES
 
 GROUP_COLOURS = {"head": "#0072b2", "medium": "#009e73", "tail": "#d55e00"}

@@ -12,11 +12,11 @@ from urllib.parse import quote
 from longtail.common.files import write_atomically
 from longtail.common.terminal import show, show_table
 from longtail.common.text import counted
+from longtail.trainer.report.formatting import SCORE_TITLES, interval_text, percent
 from longtail.trainer.report.pages import REPORT, render
 from longtail.trainer.report.remarks import remarks
-from longtail.trainer.report.rows import Difference, Row
+from longtail.trainer.report.rows import ComparisonRow, Difference
 from longtail.trainer.report.tables import latex_text, markdown_text, to_csv, to_latex, to_markdown
-from longtail.trainer.run.results import SCORE_TITLES, interval_text, percent
 
 DIFFERENCES_SHOWN = ("top1", "balanced_top1")
 # Each column's key in the results, what divides it, and its format.
@@ -44,7 +44,7 @@ class Cell(NamedTuple):
 
 @dataclass
 class Comparison:
-    rows: list[Row]
+    rows: list[ComparisonRow]
     missing: Sequence[str] = ()  # rows of a published table that have no recipe
 
     @cached_property
@@ -132,7 +132,7 @@ class Comparison:
         return [title for title in titles if title != "model" or len(models) > 1], cells
 
 
-def _cells(row: Row, differences: dict[str, Difference]) -> dict[str, Cell]:
+def _cells(row: ComparisonRow, differences: dict[str, Difference]) -> dict[str, Cell]:
     cells = {}
     for key, title in SCORE_TITLES.items():
         cells[title] = (
@@ -151,7 +151,7 @@ def _cells(row: Row, differences: dict[str, Difference]) -> dict[str, Cell]:
     return cells | {"seeds": Cell(str(len(row.runs)))}
 
 
-def _numbers(row: Row, differences: dict[str, Difference]) -> dict[str, object]:
+def _numbers(row: ComparisonRow, differences: dict[str, Difference]) -> dict[str, object]:
     numbers: dict[str, object] = {"recipe": row.title}
     for key in SCORE_TITLES:
         numbers |= {key: row.mean(key), f"{key}_sd": row.spread(key)}

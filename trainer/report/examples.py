@@ -12,10 +12,10 @@ from PIL import Image, ImageOps
 from pydantic import BaseModel, NonNegativeInt
 
 from longtail.common.files import write_json
-from longtail.data_prep.shard_set import Split
+from longtail.data_prep.dataset.shard_set import Split
+from longtail.trainer.checkpoint.migrations import migrated_examples
+from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.evaluation.intervals import wilson_interval
-from longtail.trainer.run.migrations import migrated_examples
-from longtail.trainer.settings.base import Settings
 
 if TYPE_CHECKING:
     from longtail.trainer.evaluation.predictions import Predictions

@@ -10,10 +10,10 @@ from urllib.parse import quote
 from longtail.common.files import write_atomically
 from longtail.common.terminal import show, show_table
 from longtail.trainer.report.comparison import COSTS, Comparison
+from longtail.trainer.report.formatting import percent
 from longtail.trainer.report.pages import REPORT, render
-from longtail.trainer.report.rows import Row
+from longtail.trainer.report.rows import ComparisonRow
 from longtail.trainer.report.tables import latex_table, latex_text, markdown_table, markdown_text, to_csv
-from longtail.trainer.run.results import percent
 
 COSTS_SHOWN = ("passes", "minutes")
 LEGEND = (
@@ -23,7 +23,7 @@ LEGEND = (
 )
 
 
-class Entry(NamedTuple):
+class OverviewCell(NamedTuple):
     text: str
     is_best: bool = False
 
@@ -39,7 +39,7 @@ class Overview:
     sets: dict[str, Comparison]
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[ComparisonRow]:
         """Those of every set."""
         return [row for table in self.sets.values() for row in table.rows]
 
@@ -76,31 +76,33 @@ class Overview:
         links = dict(zip(self.sets, pages, strict=True))
         write_atomically(folder / REPORT, render("overview.html.j2", entries=entries, links=links, notes=notes))
 
-    def _entries(self) -> list[list[Entry]]:
+    def _entries(self) -> list[list[OverviewCell]]:
         """The header, and then a row for each recipe."""
         columns = [_scores(table.rows) for table in self.sets.values()]
-        entries = [list(map(Entry, ("recipe", *self.sets, "network", *COSTS_SHOWN)))]
+        entries = [list(map(OverviewCell, ("recipe", *self.sets, "network", *COSTS_SHOWN)))]
         for at, rows in enumerate(zip(*(table.rows for table in self.sets.values()), strict=True)):
             models = " ".join(dict.fromkeys(model for row in rows for model in row.values("model")))
-            costs = [Entry(_cost(rows, *COSTS[title])) for title in COSTS_SHOWN]
-            entries.append([Entry(rows[0].title), *(column[at] for column in columns), Entry(models), *costs])
+            costs = [OverviewCell(_cost(rows, *COSTS[title])) for title in COSTS_SHOWN]
+            entries.append(
+                [OverviewCell(rows[0].title), *(column[at] for column in columns), OverviewCell(models), *costs]
+            )
         return entries
 
 
-def _scores(rows: Sequence[Row]) -> list[Entry]:
+def _scores(rows: Sequence[ComparisonRow]) -> list[OverviewCell]:
     """All whose mean is printed like the highest are the best."""
     best = max((mean for row in rows if (mean := row.mean("top1")) is not None), default=None)
     entries = []
     for row in rows:
         if (mean := row.mean("top1")) is None:
-            entries.append(Entry("no score" if row.runs else "failed"))
+            entries.append(OverviewCell("no score" if row.runs else "failed"))
         else:
             spread = "" if row.spread("top1") is None else f" ± {percent(row.spread('top1'))}"
-            entries.append(Entry(percent(mean) + spread, percent(mean) == percent(best)))
+            entries.append(OverviewCell(percent(mean) + spread, percent(mean) == percent(best)))
     return entries
 
 
-def _cost(rows: Sequence[Row], key: str, unit: int, style: str) -> str:
+def _cost(rows: Sequence[ComparisonRow], key: str, unit: int, style: str) -> str:
     """Nothing where a set is missing, since the sum would then look too small."""
     means = [row.mean(key) for row in rows]
     return "" if None in means else format(sum(filter(None, means)) / unit, style)

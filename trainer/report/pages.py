@@ -17,8 +17,8 @@ from longtail.common.files import write_atomically
 from longtail.common.text import counted
 from longtail.trainer.evaluation.intervals import wilson_interval
 from longtail.trainer.report.advice import CLASSES_SHOWN, neediest_classes, worse_classes
+from longtail.trainer.report.formatting import FURTHER_TITLES, SCORE_TITLES, interval_text, percent, support_of
 from longtail.trainer.report.remarks import remarks
-from longtail.trainer.run.results import FURTHER_TITLES, SCORE_TITLES, interval_text, percent, support_of
 
 REPORT = "report.html"
 LONG_WORD = 30  # characters

@@ -9,8 +9,8 @@ import numpy as np
 
 from longtail.common.errors import UserError
 from longtail.common.files import write_atomically
+from longtail.trainer.checkpoint.results_file import PREDICTIONS
 from longtail.trainer.report.tables import to_csv
-from longtail.trainer.run.results import PREDICTIONS
 
 if TYPE_CHECKING:
     from longtail.trainer.evaluation.predictions import Predictions
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 HEADER = ["row", "source", "label_id", "label", "predicted_id", "predicted", "confidence"]
 
 
-class Answers(NamedTuple):
+class ScoredAnswers(NamedTuple):
     rows: np.ndarray  # in the split, ascending
     labels: np.ndarray
     is_right: np.ndarray
@@ -34,7 +34,7 @@ def write_predictions(run: Path, predictions: "Predictions", sources: Sequence[s
     write_atomically(run / PREDICTIONS, to_csv(HEADER, lines))
 
 
-def read_answers(run: Path, results: Mapping[str, Any]) -> Answers | None:
+def read_answers(run: Path, results: Mapping[str, Any]) -> ScoredAnswers | None:
     """None if the run has no such file."""
     if not (run / PREDICTIONS).is_file():
         return None
@@ -49,4 +49,4 @@ def read_answers(run: Path, results: Mapping[str, Any]) -> Answers | None:
         raise UserError(
             f"{run / PREDICTIONS} is damaged. Delete it, and the command that trained the run writes it again."
         ) from None
-    return Answers(rows, labels, labels == predicted)
+    return ScoredAnswers(rows, labels, labels == predicted)

@@ -5,7 +5,7 @@ from typing import Any
 
 from longtail.common.terminal import show, show_table
 from longtail.common.text import counted
-from longtail.trainer.run.results import FURTHER_TITLES, SCORE_TITLES, interval_text, percent, support_of
+from longtail.trainer.report.formatting import FURTHER_TITLES, SCORE_TITLES, interval_text, percent, support_of
 
 FEW_IMAGES = 30  # with fewer, an interval around 50% spans over 30 points
 NAMES_SHOWN = 5

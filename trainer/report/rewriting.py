@@ -7,10 +7,10 @@ from pathlib import Path
 from longtail.common.errors import UserError
 from longtail.common.files import check_new, write_new
 from longtail.common.terminal import say
+from longtail.trainer.checkpoint.results_file import read_results
 from longtail.trainer.report.comparison import Comparison
 from longtail.trainer.report.pages import REPORT, report_page, write_report
-from longtail.trainer.report.rows import Row
-from longtail.trainer.run.results import read_results
+from longtail.trainer.report.rows import ComparisonRow
 
 READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
@@ -28,7 +28,7 @@ def rewrite_reports(runs: Sequence[Path], out: Path | None) -> tuple[list[Path],
                 raise
             say(f"{run} is read-only, so it stays as it is. For a new page: longtail report RUN --out FILE.html")
     pages = [run / REPORT for run in results if (run / REPORT).exists()]
-    comparison = Comparison([Row(str(run), {run: results[run]}) for run in runs])
+    comparison = Comparison([ComparisonRow(str(run), {run: results[run]}) for run in runs])
     if out:
         write_new(out, comparison.page(out.parent) if len(runs) > 1 else report_page(runs[0], results[runs[0]]))
         pages.append(out)

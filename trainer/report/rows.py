@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from longtail.data_prep.groups import class_groups
+from longtail.data_prep.dataset.class_groups import class_groups
 from longtail.trainer.evaluation.intervals import interval_over_seeds, paired_difference
-from longtail.trainer.report.predictions_file import Answers, read_answers
+from longtail.trainer.report.predictions_file import ScoredAnswers, read_answers
 
 Difference = tuple[float, list[float]]  # in points, with its interval
 
 
 @dataclass
-class Row:
+class ComparisonRow:
     """A recipe's runs. A `key` is one of those of `results.json`, such as "top1" or "tail"."""
 
     title: str
@@ -39,7 +39,7 @@ class Row:
         intervals = [found[key] for found in self.values("intervals") if key in found]
         return interval_over_seeds(self.values(key), intervals) if intervals else None
 
-    def differences(self, baseline: "Row") -> dict[str, Difference]:
+    def differences(self, baseline: "ComparisonRow") -> dict[str, Difference]:
         """How far each accuracy lies above the baseline's, on the images that both scored. Empty if they share none."""
         fingerprints = {*self.values("split_fingerprint"), *baseline.values("split_fingerprint")}
         if len(fingerprints) != 1 or not self.answers or not baseline.answers:
@@ -63,7 +63,7 @@ class Row:
         }
 
     @cached_property
-    def answers(self) -> list[Answers]:
+    def answers(self) -> list[ScoredAnswers]:
         """In order of seed. Empty unless every run has them."""
         runs = sorted(self.runs.items(), key=lambda run: run[1]["seed"])
         found = [answers for run, results in runs if (answers := read_answers(run, results))]

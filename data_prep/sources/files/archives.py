@@ -15,9 +15,9 @@ from typing import IO, Any, cast
 
 from longtail.common.errors import UserError
 from longtail.common.files import is_remote
-from longtail.data_prep.buckets import open_for_jumps
-from longtail.data_prep.images import MAX_FILE_BYTES, BadImage
+from longtail.data_prep.images.decode import MAX_FILE_BYTES, BadImage
 from longtail.data_prep.sources.catalog import Item, Origin, file_stamp, item_of_bytes
+from longtail.data_prep.storage.buckets import open_for_jumps
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")

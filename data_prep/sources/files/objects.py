@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from longtail.data_prep.buckets import in_store
-from longtail.data_prep.images import MAX_FILE_BYTES, BadImage, PassingFailure, check_file_size
+from longtail.data_prep.images.decode import MAX_FILE_BYTES, BadImage, PassingFailure, check_file_size
 from longtail.data_prep.sources.catalog import Item, Origin
+from longtail.data_prep.storage.buckets import in_store
 
 
 class Objects(Origin):

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.files import is_remote
-from longtail.data_prep.buckets import children, in_store, is_folder, map_over, object_stamp
-from longtail.data_prep.images import SUFFIXES, is_image_file
-from longtail.data_prep.sources.catalog import Files, Origin, file_stamp
+from longtail.data_prep.images.decode import SUFFIXES, is_image_file
+from longtail.data_prep.sources.catalog import LocalFiles, Origin, file_stamp
 from longtail.data_prep.sources.files.archives import ARCHIVE_SUFFIXES, Archive, Zip, clean_path, is_archive, members
 from longtail.data_prep.sources.files.objects import Objects, spellings_of
+from longtail.data_prep.storage.buckets import children, in_store, is_folder, map_over, object_stamp
 
 SEPARATED_SUFFIXES = (".csv", ".tsv")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
@@ -66,7 +66,7 @@ class Folder(ImageWalk):
     """With `searched`, a label file says which images count, so what cannot be listed is no fault."""
 
     def __init__(self, path: Path, leave_out: Path, searched: bool = False) -> None:
-        self.path, self.origin = path, Files(self._file)
+        self.path, self.origin = path, LocalFiles(self._file)
         self._leave_out, self._searched, self._found = _is_on_disk(leave_out) and leave_out, searched, Listing()
 
     @cached_property

@@ -11,8 +11,8 @@ from typing import Any
 
 from longtail.common.errors import UserError
 from longtail.common.text import counted, some
-from longtail.data_prep.manifest import Reject
-from longtail.data_prep.sources.catalog import NONE, Catalog, Files, Origin, ReadOptions
+from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.sources.catalog import NONE, Catalog, LocalFiles, Origin, ReadOptions
 from longtail.data_prep.sources.classes import class_id
 from longtail.data_prep.sources.files.archives import Archive
 from longtail.data_prep.sources.files.places import Packed, is_image_name
@@ -84,7 +84,7 @@ def read_parquet(paths: Sequence[Path], column: str, options: ReadOptions) -> Ca
 
 
 def _catalog(table: Table, homes: Homes, options: ReadOptions) -> Catalog:
-    catalog = catalog_of(table, Files(Path), options)
+    catalog = catalog_of(table, LocalFiles(Path), options)
     if catalog.labels_from == "folders":  # of the tars or of the members, which need not be classes
         raise UserError(f"{table.name} has no field of labels:{table.listed()}Name one with --label-column.")
     own = ((entry, *homes[entry.source]) for entry in catalog.entries)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from longtail.common.errors import UserError
-from longtail.data_prep.images import encode_png
-from longtail.data_prep.sources.catalog import NONE, Catalog, Entry, Files, Held, Origin, ReadOptions
+from longtail.data_prep.images.decode import encode_png
+from longtail.data_prep.sources.catalog import NONE, Catalog, CatalogEntry, Held, LocalFiles, Origin, ReadOptions
 from longtail.data_prep.sources.classes import class_id
 from longtail.data_prep.sources.files.archives import Archive, clean_path
 from longtail.data_prep.sources.files.places import decode, read_bytes
@@ -25,7 +25,7 @@ PLACES_HOME = "http://places2.csail.mit.edu"
 def read_inat2018(root: Path) -> Catalog:
     origin: Origin
     if (root / "train_val2018").is_dir():
-        origin = Files(root.joinpath)
+        origin = LocalFiles(root.joinpath)
     elif archive := _find(root, "train_val2018.tar.gz", "train_val2018.tar"):
         origin = Archive(archive, key=partial(_last_parts, 2))
     else:
@@ -62,7 +62,7 @@ def _ilsvrc_origin(root: Path, part: str, wnids: dict[str, str]) -> Origin:
         return _find(root, source, f"{part}/{name}", f"{part}/{wnids[name]}/{name}") or root / source
 
     if (root / part).is_dir():
-        return Files(locate)
+        return LocalFiles(locate)
     if archive := _find(root, f"ILSVRC2012_img_{part}.tar"):
         return Archive(archive, key=partial(_last_parts, 1), nested=True)
     raise UserError(f"{root} has neither {part}/ nor ILSVRC2012_img_{part}.tar. Get it from https://image-net.org.")
@@ -88,7 +88,7 @@ def _places_origin(root: Path, is_val: bool) -> Origin:
         return _find(folder, easy, posixpath.join(scene, name), nested.lstrip("/")) or folder / easy
 
     if folder := next((root / n for n in (easy, f"places365_standard/{easy}", *others) if (root / n).is_dir()), None):
-        return Files(partial(locate, folder))
+        return LocalFiles(partial(locate, folder))
     if archive := _find(root, "places365standard_easyformat.tar", *tars):
         return Archive(archive, key=_places_key)
     raise UserError(
@@ -116,7 +116,9 @@ def read_cifar(name: str, root: Path) -> Catalog:
         except (OSError, RuntimeError) as error:
             raise UserError(f"Cannot read or download {name} ({error}). Put {dataset.filename} in {root}.") from None
         origin = Held(partial(_cifar_image, data.data), name)
-        catalog.entries += [Entry(f"{split}/{row:05d}", int(y), split, origin) for row, y in enumerate(data.targets)]
+        catalog.entries += [
+            CatalogEntry(f"{split}/{row:05d}", int(y), split, origin) for row, y in enumerate(data.targets)
+        ]
         catalog.names = dict(enumerate(data.classes))
     return catalog
 
@@ -148,7 +150,7 @@ def _from_lists(name: str, root: Path, prefix: str, class_of: Callable[[str], st
                 f"{root} has no {prefix}_LT_{split}.txt. The three lists are not in the images' archives: "
                 f"get them from {LISTS_HOME} and put them there."
             )
-        _add_split(catalog, file, Files(root.joinpath), split)
+        _add_split(catalog, file, LocalFiles(root.joinpath), split)
     catalog.names = {int(e.label): class_of(e.source) for e in reversed(catalog.entries) if e.split == "train"}
     return catalog
 

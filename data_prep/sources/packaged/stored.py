@@ -9,11 +9,11 @@ import numpy as np
 import xxhash
 
 from longtail.common.files import is_remote
-from longtail.data_prep.buckets import is_web, path_at, read_range, share_store
-from longtail.data_prep.images import encode_png
-from longtail.data_prep.manifest import RAW, Manifest
-from longtail.data_prep.shard_set import ShardSet, Split, damaged
-from longtail.data_prep.sources.catalog import Catalog, Entry, GroupId, Item, Origin, Stored, item_of_bytes
+from longtail.data_prep.dataset.manifest import RAW, Manifest
+from longtail.data_prep.dataset.shard_set import ShardSet, Split, damaged
+from longtail.data_prep.images.decode import encode_png
+from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, GroupId, Item, Origin, Stored, item_of_bytes
+from longtail.data_prep.storage.buckets import is_web, path_at, read_range, share_store
 
 
 class StoredSplit(Origin):
@@ -62,7 +62,7 @@ def read_set(shard_set: ShardSet) -> Catalog:
         sources = _unique(split.sources())
         origin = StoredSplit(shard_set, split, sources)
         rows = zip(sources, split.labels.tolist(), stored_ids(split), strict=True)
-        entries += [Entry(source, label, name, origin, ids=ids) for source, label, ids in rows]
+        entries += [CatalogEntry(source, label, name, origin, ids=ids) for source, label, ids in rows]
     short_sides = [split.short_side for split in manifest.splits.values()]
     return Catalog(
         entries,
@@ -78,7 +78,7 @@ def read_set(shard_set: ShardSet) -> Catalog:
     )
 
 
-def content_of(entry: Entry) -> int:
+def content_of(entry: CatalogEntry) -> int:
     """The hash of the pixels of one of `read_set`'s entries."""
     assert isinstance(entry.origin, StoredSplit)
     return int(entry.origin.split.index["content"][entry.origin.rows[entry.source]])

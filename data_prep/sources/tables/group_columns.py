@@ -8,11 +8,11 @@ from functools import cache
 import numpy as np
 
 from longtail.common.text import some
-from longtail.data_prep.graphs import components, equal_pairs
 from longtail.data_prep.sources.catalog import NONE, GroupId, ReadOptions
 from longtail.data_prep.sources.classes import as_integer, clean_name, is_missing_mark
 from longtail.data_prep.sources.split_names import word_set, words_of
 from longtail.data_prep.sources.tables.table import Found, Table, title_key
+from longtail.data_prep.splits.graphs import components, equal_pairs
 
 BRIEF_GROUPS = word_set("sequence seq burst observation obs occurrence video clip track event encounter session")
 _PERSON_WORDS = word_set("patient individual subject participant case")

@@ -17,7 +17,7 @@ from longtail.data_prep.sources.split_names import split_names_among
 from longtail.data_prep.sources.tables import sheets
 from longtail.data_prep.sources.tables.label_columns import mentions_label
 from longtail.data_prep.sources.tables.path_columns import PATH_TITLES
-from longtail.data_prep.sources.tables.sheets import Row, Rows
+from longtail.data_prep.sources.tables.sheets import Rows, SheetRow
 from longtail.data_prep.sources.tables.table import NoLabels, Table, columns_of, stacked, title_key
 
 MAX_TITLE_ROWS = 50
@@ -34,7 +34,7 @@ def text_table(name: str, data: bytes, locator: Locator | None, named: Collectio
     """A CSV, a TSV or a list, parted in the first way that gives a column of images."""
     is_list = Path(name).suffix.lower() not in SEPARATED_SUFFIXES
 
-    def separated(separator: str) -> Iterator[Row]:
+    def separated(separator: str) -> Iterator[SheetRow]:
         return (row for row in sheets.text_rows(name, data, separator) if not (is_list and _is_comment(row)))
 
     readings: list[Rows] = [partial(separated, separator) for separator in sheets.likely_separators(data)]
@@ -83,7 +83,7 @@ def _best_reading(readings: Iterable[Rows], locator: Locator | None) -> tuple[Ro
     return rows, column, is_image_name
 
 
-def _sample(rows: Iterable[Row]) -> list[Row]:
+def _sample(rows: Iterable[SheetRow]) -> list[SheetRow]:
     """Rows at even steps through the file."""
     kept, step = [], 1
     for at, row in enumerate(rows):
@@ -94,7 +94,7 @@ def _sample(rows: Iterable[Row]) -> list[Row]:
     return kept
 
 
-def _image_column(sample: list[Row], names_image: NamesImage) -> int | None:
+def _image_column(sample: list[SheetRow], names_image: NamesImage) -> int | None:
     """The column that names most images. Most of a list may be missing, but one stray cell proves nothing."""
     found = {(at, cell) for row in sample for at, cell in enumerate(row.cells[:1000]) if cell and names_image(cell)}
     column, count = [*Counter(at for at, _ in sorted(found)).most_common(1), (None, 0)][0]
@@ -102,7 +102,7 @@ def _image_column(sample: list[Row], names_image: NamesImage) -> int | None:
 
 
 def _table(
-    name: str, rows: Iterator[Row], column: int | None, names_image: NamesImage, named: Collection[str], unit: str
+    name: str, rows: Iterator[SheetRow], column: int | None, names_image: NamesImage, named: Collection[str], unit: str
 ) -> Table:
     if not (head := list(islice(rows, MAX_TITLE_ROWS + ROWS_COMPARED))):
         raise NoLabels(f"{name} is empty.")
@@ -113,7 +113,7 @@ def _table(
         rows = (_shifted(row) if is_image_name(row.cells[0]) else row for row in chain(head, rows))
         head, column, table.splits_optional = list(islice(rows, len(head))), 1, True
 
-    def is_data(row: Row) -> bool:
+    def is_data(row: SheetRow) -> bool:
         cell = "" if column is None else _cell(row, column)
         return bool(cell) and (is_image_name(cell) or bool(names_image(cell)))
 
@@ -122,7 +122,7 @@ def _table(
     titles, head = header and header.cells, [row for row in head[start:] if not _is_comment(row)]
     # R's `write.table` begins each row with its name, and gives that column no title.
     is_one_short = header and column and all(row.width == header.width + 1 for row in head)
-    usual = header or Row(0, [], Counter(row.width for row in head).most_common(1)[0][0] if head else 0)
+    usual = header or SheetRow(0, [], Counter(row.width for row in head).most_common(1)[0][0] if head else 0)
     if is_one_short and column and title_key(_cell(usual, column - 1)) in PATH_TITLES:
         usual = _shifted(usual)
 
@@ -144,7 +144,9 @@ def _table(
     return table
 
 
-def _header(above: list[Row], data: list[Row], column: int | None, named: Collection[str]) -> tuple[Row | None, int]:
+def _header(
+    above: list[SheetRow], data: list[SheetRow], column: int | None, named: Collection[str]
+) -> tuple[SheetRow | None, int]:
     """The header among the rows `above` the first image that was found, and the position of the first row of data.
 
     A row with titles that the user has `named` is the header, whatever the others look like.
@@ -163,16 +165,16 @@ def _header(above: list[Row], data: list[Row], column: int | None, named: Collec
     return above[best], best + 1 + any(_gives_units(row, column) for row in above[best + 1 : best + 2])
 
 
-def _likeliest_header(above: list[Row], data: list[Row], column: int) -> tuple[int, int]:
+def _likeliest_header(above: list[SheetRow], data: list[SheetRow], column: int) -> tuple[int, int]:
     """Its position, or -1, and that of the first row that looks like data."""
     values = {(at, cell) for row in data for at, cell in enumerate(row.cells)}
     width = Counter(len(row.cells) for row in data).most_common(1)[0][0]
 
-    def known_titles(row: Row) -> int:
+    def known_titles(row: SheetRow) -> int:
         has_path = not PATH_TITLES.isdisjoint(map(title_key, row.cells))
         return has_path + (len(row.cells) > 1 and any(map(mentions_label, row.cells)))
 
-    def is_like_data(row: Row) -> bool:
+    def is_like_data(row: SheetRow) -> bool:
         """Its image is missing, but it shares a value with the data, or has an id of the same form."""
         shares_value = any((at, cell) in values for at, cell in enumerate(row.cells) if cell and at != column)
         forms = {re.sub("[0-9a-f]+", "0", _cell(own, column)) for own in (row, data[0])}
@@ -185,22 +187,24 @@ def _likeliest_header(above: list[Row], data: list[Row], column: int) -> tuple[i
     return max(fits, key=lambda at: (ranks[at][2] == 2, ranks[at]), default=-1), start
 
 
-def _gives_units(row: Row, column: int | None = None) -> bool:
+def _gives_units(row: SheetRow, column: int | None = None) -> bool:
     """Whether it is a row of units or types, such as `[t] [f]`, that stands below a header."""
     return all(map(_BRACKETED.fullmatch, row.cells if column is None else [_cell(row, column)]))
 
 
-def _shifted(row: Row) -> Row:
-    return Row(row.number, ["", *row.cells], row.width + 1)
+def _shifted(row: SheetRow) -> SheetRow:
+    return SheetRow(row.number, ["", *row.cells], row.width + 1)
 
 
-def _is_comment(row: Row) -> bool:
+def _is_comment(row: SheetRow) -> bool:
     return row.cells[0].startswith("# ") and not any(map(is_image_name, row.cells))
 
 
-def _without_footer(rows: Iterable[Row], column: int, is_data: Callable[[Row], bool], table: Table) -> Iterator[Row]:
+def _without_footer(
+    rows: Iterable[SheetRow], column: int, is_data: Callable[[SheetRow], bool], table: Table
+) -> Iterator[SheetRow]:
     """Drops last rows such as `Total, 120`, if they look like no image's name and share no value with the data."""
-    held: deque[Row] = deque()
+    held: deque[SheetRow] = deque()
     for row in rows:
         held.append(row)
         if len(held) > ROWS_COMPARED:
@@ -209,7 +213,7 @@ def _without_footer(rows: Iterable[Row], column: int, is_data: Callable[[Row], b
     end = next((at + 1 for at in reversed(range(len(body))[-MAX_FOOTER_ROWS - 1 :]) if is_data(body[at])), len(body))
     values = {pair for row in body[:end] for pair in enumerate(row.cells) if pair[1]}
 
-    def is_footer(row: Row) -> bool:
+    def is_footer(row: SheetRow) -> bool:
         cell, last = _cell(row, column), _cell(body[end - 1], column)
         looks_unlike = is_image_name(last) or not cell or " " in cell or (_has_digit(last) and not _has_digit(cell))
         return bool(looks_unlike) and values.isdisjoint(enumerate(row.cells))
@@ -221,5 +225,5 @@ def _without_footer(rows: Iterable[Row], column: int, is_data: Callable[[Row], b
     yield from body
 
 
-def _cell(row: Row, column: int) -> str:
+def _cell(row: SheetRow, column: int) -> str:
     return row.cells[column] if column < len(row.cells) else ""

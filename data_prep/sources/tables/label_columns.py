@@ -136,7 +136,8 @@ def _with_genus_checked(table: Table, labels: Labels) -> Labels:
             raise UnclearLabels(
                 f"{table.name}: one value of {table.shown(species)} stands under several genera, which would merge. "
                 f"To name the classes by {table.shown(genus)} and {table.shown(species)}, give --query the label "
-                f"genus || ' ' || species (see docs/exports.md). To merge them, pass {table.option('label', species)}."
+                f"genus || ' ' || species (see docs/label-files.md). "
+                f"To merge them, pass {table.option('label', species)}."
             )
     return labels
 

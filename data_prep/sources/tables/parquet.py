@@ -9,12 +9,12 @@ from typing import Any
 
 from longtail.common.errors import UserError, require_extra
 from longtail.common.text import quoted, some
-from longtail.data_prep.buckets import open_for_jumps
 from longtail.data_prep.sources.catalog import Item, Origin, ReadOptions, file_stamp, item_of_bytes
 from longtail.data_prep.sources.files.archives import MAX_RATIO, SMALL_ARCHIVE_BYTES, refused_item
 from longtail.data_prep.sources.files.places import check_size
 from longtail.data_prep.sources.tables.json_files import field_text
 from longtail.data_prep.sources.tables.table import NoLabels, Table, check_cells
+from longtail.data_prep.storage.buckets import open_for_jumps
 
 IMAGES_PER_BATCH = 32
 MAX_GROUP_BYTES = 4 << 30

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.text import quoted
-from longtail.data_prep.images import SUFFIXES
+from longtail.data_prep.images.decode import SUFFIXES
 from longtail.data_prep.sources.catalog import SPLIT_NAMES
 from longtail.data_prep.sources.files.places import text_lines
 
@@ -30,13 +30,13 @@ _OPEN_QUOTE = re.compile(r'(?<![^\t]) *"(?!(?:[^"\t]|"")*+")"*')
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 
 
-class Row(NamedTuple):
+class SheetRow(NamedTuple):
     number: int
     cells: list[str]  # stripped, and without the empty ones at the end
     width: int = 0  # with them, in a text table
 
 
-Rows = Callable[[], Iterator[Row]]  # parses its file again at each call, so that no large file is held as rows
+Rows = Callable[[], Iterator[SheetRow]]  # parses its file again at each call, so that no large file is held as rows
 
 
 def likely_separators(data: bytes) -> list[str]:
@@ -51,7 +51,7 @@ def likely_separators(data: bytes) -> list[str]:
     return sorted(filter(regularity, SEPARATORS), key=regularity, reverse=True)
 
 
-def text_rows(name: str, data: bytes, separator: str) -> Iterator[Row]:
+def text_rows(name: str, data: bytes, separator: str) -> Iterator[SheetRow]:
     lines = text_lines(name, data)
     # With as many tabs in every line, no cell spans a tab or a line. Such files, GBIF's for one, leave quotes open.
     if separator == "\t" and len({line.count("\t") for line in text_lines(name, data) if line.strip()}) == 1:
@@ -61,17 +61,17 @@ def text_rows(name: str, data: bytes, separator: str) -> Iterator[Row]:
     try:
         for written in reader:
             if cells := _trimmed([cell.strip() for cell in written]):
-                yield Row(start, cells, len(written))
+                yield SheetRow(start, cells, len(written))
             start = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{name}, line {start}: {error}. Is a quotation mark left open?") from None
 
 
-def workbook_sheets(name: str, data: bytes) -> dict[str, list[Row]]:
+def workbook_sheets(name: str, data: bytes) -> dict[str, list[SheetRow]]:
     """The rows of each visible sheet, by its title. A formula gives its last computed value."""
     import openpyxl
 
-    sheets: dict[str, list[Row]] = {}
+    sheets: dict[str, list[SheetRow]] = {}
     cells_read = 0
     try:
         _check_unpacked_size(name, data)
@@ -88,7 +88,7 @@ def workbook_sheets(name: str, data: bytes) -> dict[str, list[Row]]:
                             "for a workbook. Keep only what is needed, or save it as CSV."
                         )
                     if cells := _trimmed(list(map(cell_text, values))):
-                        rows.append(Row(number, cells))
+                        rows.append(SheetRow(number, cells))
     except (UserError, MemoryError):
         raise
     except Exception:  # openpyxl, the XML parser and zipfile each fail in several ways
@@ -128,10 +128,10 @@ def _check_unpacked_size(name: str, data: bytes) -> None:
 def list_readings(name: str, data: bytes) -> Iterator[Rows]:
     """The ways to part a list, the likeliest first. Spaces part its columns, but paths and names may hold them too."""
 
-    def parted(split: Callable[[str], list[str]]) -> Iterator[Row]:
+    def parted(split: Callable[[str], list[str]]) -> Iterator[SheetRow]:
         for number, line in enumerate(map(str.strip, text_lines(name, data)), start=1):
             if line and not (line.startswith("#") and not _PATH_END.search(line)):
-                yield Row(number, split(line))
+                yield SheetRow(number, split(line))
 
     has_header = [any(map(_PATH_END.search, row.cells)) for row in islice(parted(str.split), 2)] == [False, True]
     if has_header and len({len(row.cells) for row in parted(str.split)}) == 1:
@@ -162,7 +162,7 @@ def _with_columns(name: str, rows: Rows) -> Rows:
         return rows
     _refuse_merged_classes(name, [rests[rest] for rest in uses.elements()], extra)
     parted = {rest: [*filter(None, [" ".join(words[:-extra])]), *words[-extra:]] for rest, words in rests.items()}
-    return lambda: (Row(r.number, [r.cells[0], *parted[r.cells[1]]]) if r.cells[1:] else r for r in rows())
+    return lambda: (SheetRow(r.number, [r.cells[0], *parted[r.cells[1]]]) if r.cells[1:] else r for r in rows())
 
 
 def _refuse_merged_classes(name: str, rests: list[list[str]], extra: int) -> None:

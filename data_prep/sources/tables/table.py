@@ -9,8 +9,8 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longtail.common.ahead import batched
 from longtail.common.errors import UserError
+from longtail.common.prefetch import batched
 from longtail.common.text import clipped, counted, quoted, some
 from longtail.data_prep.sources.catalog import GroupId
 from longtail.data_prep.sources.files.places import WORKBOOK_SUFFIXES, read_bytes
@@ -20,7 +20,7 @@ from longtail.data_prep.sources.tables.sheets import ROWS_SAMPLED, likely_separa
 MAX_CELLS = 100_000_000
 ROWS_PER_CHUNK = 1024
 COLUMNS_LISTED = 8
-BY_QUERY = "--query can join tables, combine cells or take part of one: see docs/exports.md."
+BY_QUERY = "--query can join tables, combine cells or take part of one: see docs/label-files.md."
 SEVERAL = "\x1f"  # parts the values of a cell that held a list
 
 

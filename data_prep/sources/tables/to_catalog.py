@@ -8,8 +8,8 @@ from typing import Any
 
 from longtail.common.errors import UserError
 from longtail.common.text import counted, quoted, some
-from longtail.data_prep.manifest import Reject
-from longtail.data_prep.sources.catalog import Catalog, Entry, Origin, ReadOptions
+from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, Origin, ReadOptions
 from longtail.data_prep.sources.classes import as_integer, class_id
 from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import WORKBOOK_SUFFIXES
@@ -73,7 +73,7 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
         row_of = {label: row for row, cell, *_ in rows for label in classes[cell]}
         if image and len(row_of) == 1:
             for _, _, split, group, ids in {row[2]: row for row in rows}.values():
-                catalog.entries.append(Entry(image, next(iter(row_of)), split, origin, group, ids))
+                catalog.entries.append(CatalogEntry(image, next(iter(row_of)), split, origin, group, ids))
         elif image and row_of:
             each = (f"{quoted(catalog.name_of(label))} at {table.place(row)}" for label, row in row_of.items())
             catalog.rejected.append(Reject(source=image, reason=f"{_SEVERAL_LABELS}: {some(each, 3)}"))

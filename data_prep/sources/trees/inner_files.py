@@ -9,8 +9,8 @@ from functools import cached_property
 
 from longtail.common.errors import UserError
 from longtail.common.text import clipped, counted, quoted, some
-from longtail.data_prep.manifest import Reject
-from longtail.data_prep.sources.catalog import NONE, Catalog, Entry, ReadOptions
+from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.sources.catalog import NONE, Catalog, CatalogEntry, ReadOptions
 from longtail.data_prep.sources.files.locating import Locator, name_key, stem_of
 from longtail.data_prep.sources.files.places import LABEL_SUFFIXES, Place, decode
 from longtail.data_prep.sources.split_names import notes_on_merging, other_words, split_in, word_set, words_of
@@ -112,7 +112,7 @@ class InnerFiles:
     def _split_of(self, name: str) -> str | None:
         return split_in(posixpath.basename(name)) if self.options.split_column != NONE else None
 
-    def _with_split(self, entry: Entry, of_file: str | None) -> Entry:
+    def _with_split(self, entry: CatalogEntry, of_file: str | None) -> CatalogEntry:
         """A list may draw val from the training folder, but the images of a test folder stay there."""
         of_folder = self.layout.splits.get(posixpath.dirname(entry.source))
         return entry._replace(split=(of_folder in (None, "train") and (entry.split or of_file)) or of_folder)
@@ -134,7 +134,7 @@ def folders_above(name: str) -> list[str]:
     return ["/".join(parts[:end]) for end in range(1, len(parts))]
 
 
-def _disagreement(place: Place, one: str, other: str, entry: Entry) -> UserError:
+def _disagreement(place: Place, one: str, other: str, entry: CatalogEntry) -> UserError:
     return UserError(
         f"{place.path / one} and {place.path / other} differ on the label or split of {clipped(entry.source)}. Pass "
         f"--root {place.path} and give the right files as the sources, or ignore splits with --split-column {NONE}."
@@ -155,7 +155,7 @@ def add_splits_and_groups(catalog: Catalog, files: InnerFiles) -> None:
     found = files.about(sources)
     lists = _split_lists(found)
     catalog.notes += _compare_with_folders(found, files)
-    grouped: dict[str, Entry] = {}
+    grouped: dict[str, CatalogEntry] = {}
     # `trainval.txt` repeats `train.txt` and `val.txt`, so it comes last and contradicts neither.
     pools = {name for name in found if {"train", "val"} <= set(words_of(stem_of(name))) and "test" not in stem_of(name)}
     for name, own in sorted(found.items(), key=lambda item: item[0] in pools):
@@ -175,7 +175,7 @@ def add_splits_and_groups(catalog: Catalog, files: InnerFiles) -> None:
         _apply_splits(catalog, splits or _numbered_splits(files, sources), files)
 
 
-def _with_groups(entry: Entry, other: Entry | None) -> Entry:
+def _with_groups(entry: CatalogEntry, other: CatalogEntry | None) -> CatalogEntry:
     return entry._replace(group=entry.group or other.group, ids=entry.ids + other.ids) if other else entry
 
 

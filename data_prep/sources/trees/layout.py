@@ -150,7 +150,7 @@ def check_no_classes_merge(place: Place, layout: Layout) -> None:
         name = min(shared)
         raise UserError(
             f"In {place.path}, {some((f'{parent}/{name}' for parent in shared[name]), 3)} would merge into one class. "
-            "Take another level with --class-depth, or say what the classes are with --query: see docs/exports.md."
+            "Take another level with --class-depth, or say what the classes are with --query: see docs/label-files.md."
         )
 
 

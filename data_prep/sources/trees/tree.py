@@ -6,8 +6,8 @@ from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.text import clipped, counted, some
-from longtail.data_prep.manifest import Reject
-from longtail.data_prep.sources.catalog import SPLIT_NAMES, Catalog, Entry, ReadOptions
+from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.sources.catalog import SPLIT_NAMES, Catalog, CatalogEntry, ReadOptions
 from longtail.data_prep.sources.classes import merged
 from longtail.data_prep.sources.files.archives import is_archive
 from longtail.data_prep.sources.files.places import Place
@@ -71,7 +71,9 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
 
 def _class_folders(place: Place, layout: Layout, images_in: dict[str, list[str]]) -> Catalog:
     entries = [
-        Entry(i, name, layout.splits[f], place.origin) for f, name in layout.classes.items() for i in images_in[f]
+        CatalogEntry(i, name, layout.splits[f], place.origin)
+        for f, name in layout.classes.items()
+        for i in images_in[f]
     ]
     check_no_classes_merge(place, layout)
     parents = {posixpath.dirname(folder) for folder in layout.class_folders}

@@ -3,8 +3,8 @@ import statistics
 
 import pytest
 
-from longtail.trainer.engine.update import Updater
-from longtail.trainer.pipeline import finishing
+from longtail.trainer.engine.step import Updater
+from longtail.trainer.workflow import write_results as finishing
 from tests.helpers import SMALL, assert_same_weights, metrics, results, train
 
 pytestmark = pytest.mark.slow

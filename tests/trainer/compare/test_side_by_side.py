@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 import longtail
 from longtail.common.errors import UserError
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.launch.side_by_side import side_by_side
-from longtail.trainer.compare.dealing import families
 from longtail.trainer.compare.folder import holding, planned_runs
+from longtail.trainer.compare.scheduler import families
 from longtail.trainer.compare.study import plan_study, set_names
 from longtail.trainer.distributed.stopping import StopRequests
 from longtail.trainer.report.comparison import Comparison
 from longtail.trainer.report.overview import Overview
-from longtail.trainer.report.rows import Row
+from longtail.trainer.report.rows import ComparisonRow
 from tests.helpers import LONGTAIL, SMALL, contents, results, wait_for
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -125,7 +125,9 @@ def test_a_sets_name_holds_no_secret():
 def test_the_table_is_as_papers_print_it():
     def row(title, *scores):
         cost = {"split": "test", "model": "resnet10", "forward_passes": 1000, "seconds": 90}
-        return Row(title, {seed: cost | {"top1": top1} for seed, top1 in enumerate(scores)}, [] if scores else ["NaN"])
+        return ComparisonRow(
+            title, {seed: cost | {"top1": top1} for seed, top1 in enumerate(scores)}, [] if scores else ["NaN"]
+        )
 
     first = Comparison([row("ce", 40, 42), row("a_&_b", 43, 47), row("c", 44, 46.02)])
     second = Comparison([row("ce", 60, 61), row("a_&_b", 50, 50), row("c")])

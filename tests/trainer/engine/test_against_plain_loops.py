@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from longtail.data_prep.shard_set import ShardSet
-from longtail.trainer.engine import loop
-from longtail.trainer.engine.update import Updater
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.trainer.checkpoint.manager import Checkpoint
+from longtail.trainer.engine import trainer as loop
+from longtail.trainer.engine.step import Updater
 from longtail.trainer.plan.seeds import Purpose
-from longtail.trainer.run.checkpoints import Checkpoint
 from tests.helpers import metrics, train
 from tests.samples import COUNTS
 

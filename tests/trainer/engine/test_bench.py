@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from longtail.trainer.data.loader import Loader
 from longtail.trainer.distributed.group import ProcessGroup
-from longtail.trainer.load.loader import Loader
 
 
 def test_bench_names_the_limit(cli, photo_set):
@@ -23,7 +23,7 @@ def test_bench_takes_one_ranks_share_of_the_cores_and_the_batch(cli, photo_set, 
         return views(loader, (seen.add((loader.workers, len(step.rows))) or step for step in steps), *more)
 
     monkeypatch.setattr(Loader, "views", watched)
-    monkeypatch.setattr("longtail.trainer.pipeline.bench.usable_cores", lambda: 8)
+    monkeypatch.setattr("longtail.trainer.workflow.bench.usable_cores", lambda: 8)
     monkeypatch.setattr(ProcessGroup, "workers", lambda group, config: config.workers or 3)  # as on a GPU
     words = ("bench", "ce", "--data", photo_set, "--json", "--seconds", "0", "image_size=32", "batch_size=8")
     assert json.loads(cli(*words, "--only", "loader", *options).out)["workers"] == workers

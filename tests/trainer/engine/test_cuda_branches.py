@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import longtail
-from longtail.trainer.result import streaming
+from longtail.trainer.inference import streaming
 from tests.helpers import SELF_CONTAINED_RECIPES, assert_same_weights, job, need, train
 from tests.pretend_gpu import rehearsal
 from tests.pretend_gpu.runtime import IS_KNOWN_BUILD

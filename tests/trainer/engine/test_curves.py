@@ -34,7 +34,7 @@ def short(recipe):
 
 def uncalibrated(recipe, data, out):
     """A fitted temperature would hide a change in the scale of the logits."""
-    with mock.patch("longtail.trainer.pipeline.shipping.calibrate", without_temperature):
+    with mock.patch("longtail.trainer.workflow.final_model.calibrate", without_temperature):
         return train(recipe, data, out, *short(recipe))
 
 

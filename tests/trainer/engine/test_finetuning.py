@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import longtail
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.model.files import load_model
 from longtail.trainer.plan.samplers import Pool
 from tests.group import Fault, finish, run_group

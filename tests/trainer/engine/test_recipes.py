@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from longtail.trainer.load.loader import Loader
-from longtail.trainer.recipe.documents import built_in
+from longtail.trainer.config.recipe.documents import built_in
+from longtail.trainer.data.loader import Loader
 from tests.helpers import ROOT, SMALL, assert_same_weights, metrics, results, train
 from tests.samples import class_folders
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from longtail.trainer.engine.update import Updater
+from longtail.trainer.engine.step import Updater
 from tests.group import Fault, finish, run_group, start_group
 from tests.helpers import SMALL, assert_same_weights, contents, job, metrics, stopping_after, train, wait_for
 
@@ -127,7 +127,7 @@ def test_a_folder_of_another_run_is_refused_with_the_difference(cli, tiny_set, p
 
 @pytest.mark.processes
 def test_a_live_run_is_not_joined(cli, tiny_set, tmp_path, monkeypatch):
-    monkeypatch.setattr("longtail.trainer.run.folder.LOCK_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("longtail.trainer.checkpoint.run_dir.LOCK_PATIENCE_SECONDS", 0)
     run = tmp_path / "run"
     (live,) = start_group([(job("ce", tiny_set, "epochs=9999"), run)], 1, tmp_path / "log")
     try:

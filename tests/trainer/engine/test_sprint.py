@@ -9,17 +9,17 @@ import torch.nn.functional as F
 
 import longtail
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.schema import Schedule
 from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.files import load_model
 from longtail.trainer.model.heads import Output
 from longtail.trainer.model.wide import whitening_filters
 from longtail.trainer.objective.losses import Batch
 from longtail.trainer.objective.softmax_losses import PriorSmoothing
-from longtail.trainer.plan.plan import lr_factor
-from longtail.trainer.settings.schema import Schedule
+from longtail.trainer.plan.lr_schedule import lr_factor
 from tests.group import FLOAT64, Fault, finish, run_group
 from tests.helpers import ACCELERATE, assert_same_weights, job, results, run_process, train
-from tests.trainer.recipe.test_config import load
+from tests.trainer.config.test_config import load
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 NARROW = ("model=wide8", "precision=fp32")

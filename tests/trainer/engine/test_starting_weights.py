@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from longtail.common.errors import UserError
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.trainer.checkpoint.manager import Checkpoint
+from longtail.trainer.config.settings.user_code import add_object
 from longtail.trainer.model import files
 from longtail.trainer.model.backbones import build_backbone
 from longtail.trainer.model.files import load_model
 from longtail.trainer.model.weights import initial_backbone
-from longtail.trainer.run.checkpoints import Checkpoint
-from longtail.trainer.settings.user_code import add_object
 from tests.helpers import SMALL, contents, results, train
 from tests.samples import class_folders
-from tests.trainer.recipe.test_config import load
+from tests.trainer.config.test_config import load
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_reports")]
 MEANS = "stages=[{name: means, action: class-means, head: cosine}]"

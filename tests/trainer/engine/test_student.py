@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from longtail.data_prep.shard_set import ShardSet
-from longtail.trainer.load.generated import GeneratedImages
-from longtail.trainer.load.loader import Loader
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.trainer.data.generated import GeneratedImages
+from longtail.trainer.data.loader import Loader
 from tests.helpers import assert_same_weights, results, train
 from tests.samples import COUNTS, fill
 

@@ -16,14 +16,14 @@ from safetensors.torch import load_file
 
 from longtail.launch.cli import main
 from longtail.scores import evaluate
-from longtail.trainer.engine.update import Updater
+from longtail.trainer.engine.step import Updater
 from longtail.trainer.model.files import read_metadata
 from longtail.trainer.model.network import exact_float32
 from longtail.trainer.plan.seeds import uniform_rows
 from tests.helpers import SMALL, assert_same_weights, contents, metrics, results, train
 from tests.samples import COUNTS
+from tests.trainer.config.test_config import load
 from tests.trainer.model.test_models import network
-from tests.trainer.recipe.test_config import load
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_reports")]
 
@@ -198,7 +198,7 @@ def test_val_cannot_score_a_refitted_model(cli, tiny_set, tmp_path):
 def test_a_kill_between_the_refitted_model_and_its_results_is_noticed(tiny_set, tmp_path, monkeypatch, refit):
     run = train("ce", tiny_set, tmp_path / "run", "epochs=1")
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("longtail.trainer.pipeline.run.write_results", None)
+        patch.setattr("longtail.trainer.train.write_results", None)
         train("ce", tiny_set, run, "epochs=1", "refit=true")
     assert sum(read_metadata(run).train_counts) == 71
     train("ce", tiny_set, run, "epochs=1", f"refit={refit}")

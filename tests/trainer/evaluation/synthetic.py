@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from longtail.trainer.config.settings.images import Preprocessing
 from longtail.trainer.evaluation.predictions import Scorer
 from longtail.trainer.evaluation.selection import Selection
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.network import Architecture
-from longtail.trainer.settings.images import Preprocessing
 
 
 def metadata_of(train_counts, names=None):

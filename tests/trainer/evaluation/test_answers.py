@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score
 
 from longtail import UserError, evaluate
+from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.evaluation.readout import NO_ANSWER, Readout, answering
 from longtail.trainer.evaluation.scores import evaluation
 from longtail.trainer.model.files import read_metadata
-from longtail.trainer.settings.schema import Groups
 from tests.helpers import results, train
 from tests.samples import COUNTS
 from tests.trainer.evaluation.synthetic import metadata_of, predictions_of
@@ -62,7 +62,7 @@ def test_the_answer_is_the_deepest_rank_that_passes_and_is_scored_there(ranked, 
     assert [readout.answers()[at] for at in answers] == list(expected)
     assert summed.tolist() == pytest.approx(totals, abs=1e-6)
 
-    (scores,) = evaluation(predictions_of(logits, labels, model, "balanced"), Groups())["answers"]
+    (scores,) = evaluation(predictions_of(logits, labels, model, "balanced"), ClassGroups())["answers"]
     assert scores["images"] == len(labels) - expected.count(NO_ANSWER)
     for rank, found in scores["ranks"].items():
         pairs = zip(expected, labels, strict=True)
@@ -83,7 +83,7 @@ def test_a_test_mix_is_the_accuracy_with_reweighted_images():
     random, counts = np.random.default_rng(0), [20, 300, 5, 80, 40]
     labels = random.choice([0, 1, 2, 3], 200, p=[0.1, 0.2, 0.3, 0.4])  # the last class has no image to score
     logits = random.normal(size=(200, 5)) + np.eye(5)[labels] * np.log(counts) / 2
-    scores = evaluation(predictions_of(logits, labels, metadata_of(counts)), Groups())
+    scores = evaluation(predictions_of(logits, labels, metadata_of(counts)), ClassGroups())
     place = np.array([2, 0, 3, 1]) / 3
     for name, shares in {"forward-50": 50**-place, "uniform": np.ones(4), "backward-5": 5**place}.items():
         weights = (shares / np.bincount(labels))[labels]

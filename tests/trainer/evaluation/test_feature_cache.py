@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longtail.common.errors import UserError
-from longtail.data_prep.cache import clear_cache
+from longtail.data_prep.storage.cache_dir import clear_cache
+from longtail.trainer.config.settings.images import Preprocessing
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.evaluation.features import FeatureCache
 from longtail.trainer.evaluation.inference import infer
 from longtail.trainer.model.files import read_model
-from longtail.trainer.settings.images import Preprocessing
 from tests.group import finish
 from tests.helpers import assert_same_weights, job, results, train
 from tests.samples import fill

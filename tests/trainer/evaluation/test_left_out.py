@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from longtail.data_prep.manifest import MANIFEST
+from longtail.data_prep.dataset.manifest import MANIFEST
 from longtail.scores import evaluate
 from longtail.sets import shard
 from tests.helpers import ROOT, SMALL, metrics, results, train

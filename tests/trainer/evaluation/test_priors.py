@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from longtail import Predictor, evaluate, export, shard
+from longtail.trainer.config.settings.components import build_component
 from longtail.trainer.evaluation.priors import calibrate
 from longtail.trainer.evaluation.readout import Readout
 from longtail.trainer.model.files import read_metadata
@@ -18,11 +19,10 @@ from longtail.trainer.model.heads import Output
 from longtail.trainer.model.metadata import PriorFit
 from longtail.trainer.objective.losses import Batch, Loss
 from longtail.trainer.objective.softmax_losses import CrossEntropy
-from longtail.trainer.settings.parts import build_part
 from tests.helpers import ROOT, results, train
 from tests.samples import COUNTS, fill
+from tests.trainer.config.test_config import load
 from tests.trainer.evaluation.synthetic import metadata_of
-from tests.trainer.recipe.test_config import load
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 SIZES = np.array([900, 300, 90, 30, 9])
@@ -44,7 +44,7 @@ def test_a_method_without_an_exact_prior_claims_none(name):
 @pytest.mark.parametrize("name", ["ce", "cs-ce", "sqrt-cs-ce", "cb-ce", "logit-adjustment"])
 def test_an_exact_prior_is_where_the_loss_is_least(name):
     """For an image that says nothing of its class, the best probabilities are the prior itself."""
-    loss, counts = build_part(Loss, {"name": name}, "loss"), torch.from_numpy(SIZES).double()
+    loss, counts = build_component(Loss, {"name": name}, "loss"), torch.from_numpy(SIZES).double()
     logits = torch.from_numpy(np.log(SIZES * loss.exact_prior_shift(SIZES))).requires_grad_()
     for_each = logits.expand(len(SIZES), -1)
     terms = loss.numerators(torch.arange(len(SIZES)), Batch(counts, Output(for_each, for_each, for_each[None])))

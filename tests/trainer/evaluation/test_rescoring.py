@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.scores import evaluate
 from longtail.sets import shard
-from longtail.trainer.engine.update import Updater
+from longtail.trainer.engine.step import Updater
 from tests.helpers import ROOT, SMALL, results, train
 from tests.samples import fill
 

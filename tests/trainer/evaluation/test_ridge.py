@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge as TheirRidge
 
-from longtail.trainer.actions.ridge_head import _judged, _units
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.evaluation.ridge import VARIANCE_FLOOR, Moments, Ridge
+from longtail.trainer.posthoc.ridge_head import _judged, _units
 
 WIDTHS = [3, 9]
 

@@ -6,9 +6,9 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.evaluation.readout import answering
 from longtail.trainer.evaluation.scores import accuracies, evaluation
-from longtail.trainer.settings.schema import Groups
 from tests.trainer.evaluation.synthetic import metadata_of, predictions_of
 
 # Class 2 has no training image, and so no output. Classes 3 and 8 have no scored image.
@@ -30,7 +30,7 @@ def noisy_logits(seed):
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
 def test_scores_are_scikit_learns_on_uneven_support(seed):
     logits = noisy_logits(seed)
-    scores = evaluation(predictions_of(logits, LABELS, metadata_of(TRAIN_COUNTS)), Groups())
+    scores = evaluation(predictions_of(logits, LABELS, metadata_of(TRAIN_COUNTS)), ClassGroups())
     predicted, scored = OUTPUTS[logits.argmax(1)], np.flatnonzero(SUPPORT)
     macro = {"average": "macro", "zero_division": 0}
     expected = {
@@ -55,7 +55,7 @@ def test_scores_are_scikit_learns_on_uneven_support(seed):
 
 
 def test_a_score_says_which_classes_and_images_it_covers():
-    scores = evaluation(predictions_of(noisy_logits(0), LABELS, metadata_of(TRAIN_COUNTS)), Groups())
+    scores = evaluation(predictions_of(noisy_logits(0), LABELS, metadata_of(TRAIN_COUNTS)), ClassGroups())
     assert (scores["images"], scores["classes_scored"]) == (150, 6)
     assert scores["support"]["tail"] == {"images": 12, "classes_scored": 3, "classes": 4}
     assert scores["support"]["all"] == {"images": 150, "classes_scored": 6, "classes": 8}
@@ -64,7 +64,7 @@ def test_a_score_says_which_classes_and_images_it_covers():
 def test_thresholds_and_priors_follow_the_probabilities():
     logits, metadata = noisy_logits(1), metadata_of(TRAIN_COUNTS)
     balanced = softmax(logits - np.log(np.array(TRAIN_COUNTS)[OUTPUTS]), axis=1)
-    scores = evaluation(predictions_of(logits, LABELS, metadata, "balanced"), Groups())
+    scores = evaluation(predictions_of(logits, LABELS, metadata, "balanced"), ClassGroups())
     is_right = OUTPUTS[balanced.argmax(1)] == LABELS
     assert scores["top1"] == scores["by_prior"]["balanced"]["top1"] == pytest.approx(100 * is_right.mean())
     assert scores["by_prior"]["train"]["top1"] == pytest.approx(100 * (OUTPUTS[logits.argmax(1)] == LABELS).mean())
@@ -79,9 +79,9 @@ def test_thresholds_and_priors_follow_the_probabilities():
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_are_wrong_in_an_epoch_and_refused_in_results(value):
     predictions = predictions_of([[9, 0], [value, value], [0, value]], [0, 0, 0], metadata_of([3, 2]))
-    assert accuracies(predictions, Groups())["top1"] == pytest.approx(100 / 3)
+    assert accuracies(predictions, ClassGroups())["top1"] == pytest.approx(100 / 3)
     with pytest.raises(UserError, match="not finite for 2 of 3 images"):
-        evaluation(predictions, Groups())
+        evaluation(predictions, ClassGroups())
 
 
 FRUIT = metadata_of([4, 3, 2, 1], ["Gala", "Fuji", "Lime", "Leek"])
@@ -99,7 +99,7 @@ def test_each_coarser_rank_is_scored(tmp_path, text):
     (tmp_path / "ranks.csv").write_text(text)
     ranked = answering(FRUIT, tmp_path / "ranks.csv", 0.8)
     predictions = predictions_of(np.eye(4)[[1, 0, 0, 1, 2, 3]], [0, 0, 0, 2, 3, 3], ranked)
-    scores = evaluation(predictions, Groups())["taxonomy"]
+    scores = evaluation(predictions, ClassGroups())["taxonomy"]
     assert {rank: [found["top1"], found["balanced_top1"], found["classes"]] for rank, found in scores.items()} == {
         "kind": pytest.approx([100 * 4 / 6, 50, 3]),
         "aisle": pytest.approx([100 * 5 / 6, 75, 2]),

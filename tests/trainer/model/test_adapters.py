@@ -9,9 +9,9 @@ from timm.models.vision_transformer import Block, ResPostBlock
 from torch import nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.settings.components import build_component
 from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.structures import Structure
-from longtail.trainer.settings.parts import build_part
 
 SIZE = 16
 COMMON = {"img_size": SIZE, "patch_size": 4, "embed_dim": 16, "num_classes": 0}
@@ -33,7 +33,7 @@ OTHERS = {
 
 
 def structure(name, classes=10, **settings):
-    return build_part(Structure, {"name": name, **settings}, "network").for_classes(classes)
+    return build_component(Structure, {"name": name, **settings}, "network").for_classes(classes)
 
 
 def adapter_parameters(module):
@@ -63,7 +63,9 @@ def test_adapters_start_without_effect_and_every_one_learns(family, name):
 def test_vit_b_gains_as_many_parameters_as_in_lift(classes, count):
     stored = structure("adaptformer", classes).model_dump()
     with torch.device("meta"):
-        blocks = build_part(Structure, stored, "network").build(nn.Sequential(*(Block(768, 12) for _ in range(12))))
+        blocks = build_component(Structure, stored, "network").build(
+            nn.Sequential(*(Block(768, 12) for _ in range(12)))
+        )
     assert sum(parameter.numel() for parameter in adapter_parameters(blocks).values()) == count
 
 

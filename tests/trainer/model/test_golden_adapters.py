@@ -8,8 +8,8 @@ import torch
 from timm.models.vision_transformer import Block
 from torch import nn
 
+from longtail.trainer.config.settings.components import build_component
 from longtail.trainer.model.structures import Structure
-from longtail.trainer.settings.parts import build_part
 from tests.helpers import ROOT
 
 GOLDEN = json.loads((ROOT / "tests" / "data" / "golden_methods.json").read_text())["vit_block"]
@@ -29,7 +29,7 @@ def adapted_block(name):
     block = Block(width, GOLDEN["heads"], hidden / width, qkv_bias=True, norm_layer=norm).double()
     block.load_state_dict(weights)
     rank = len(own["q.B" if name == "lora" else "down.weight"])
-    build_part(Structure, {"name": name, "rank": rank}, "network").build(block).double()
+    build_component(Structure, {"name": name, "rank": rank}, "network").build(block).double()
     adapter = block.get_submodule("attn.qkv.adapter" if name == "lora" else "mlp.adapter")
     adapter.load_state_dict(own)
     return block, adapter

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from longtail.trainer.config.settings.components import registered
+from longtail.trainer.config.settings.images import Preprocessing
 from longtail.trainer.model.branches import forks
 from longtail.trainer.model.heads import LinearClassifier, Output
 from longtail.trainer.model.network import BRANCHES, Architecture, Blend, Network
@@ -9,8 +11,6 @@ from longtail.trainer.objective.losses import Loss
 from longtail.trainer.objective.mixing import CumulativeLearning, Mixing, Mixup
 from longtail.trainer.objective.objective import Objective
 from longtail.trainer.objective.tasks import Rotation, Task
-from longtail.trainer.settings.images import Preprocessing
-from longtail.trainer.settings.parts import registered
 
 
 def network(model="cifar_resnet8", head="linear", outputs=10, structure="plain", **settings):

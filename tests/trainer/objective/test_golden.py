@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from longtail.data_prep.sharding.selection import cut_long_tail
-from longtail.trainer.actions.head_actions import TauNorm
+from longtail.trainer.config.settings.components import registered
+from longtail.trainer.config.settings.schema import Schedule
 from longtail.trainer.model.heads import CosineClassifier, LinearClassifier, Output, ScaledClassifier
 from longtail.trainer.objective.distillation import Distillation
 from longtail.trainer.objective.losses import Loss
 from longtail.trainer.objective.mixing import Mixing
 from longtail.trainer.objective.objective import Objective
 from longtail.trainer.objective.tasks import Task
-from longtail.trainer.plan.plan import lr_factor
+from longtail.trainer.plan.lr_schedule import lr_factor
 from longtail.trainer.plan.samplers import Sampler
-from longtail.trainer.settings.parts import registered
-from longtail.trainer.settings.schema import Schedule
+from longtail.trainer.posthoc.head_actions import TauNorm
 from tests.helpers import ROOT
 
 GOLDEN = json.loads((ROOT / "tests" / "data" / "golden_losses.json").read_text())

@@ -16,7 +16,7 @@ from longtail.trainer.objective.proco import ProCo, log_bessel
 from longtail.trainer.objective.tasks import Task
 from longtail.trainer.plan.plan import Position, Step
 from tests.helpers import ROOT
-from tests.trainer.recipe.test_config import load
+from tests.trainer.config.test_config import load
 
 GOLDEN = json.loads((ROOT / "tests" / "data" / "golden_methods.json").read_text())
 COUNTS = torch.tensor(GOLDEN["inputs"]["class_counts"], dtype=torch.float64)

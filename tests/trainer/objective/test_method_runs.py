@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from longtail.common.errors import UserError
-from longtail.trainer.compare.sharing import epoch_keys
+from longtail.trainer.compare.shared_prefix import epoch_keys
+from longtail.trainer.export.export import export_run
 from longtail.trainer.model.files import load_model, read_metadata
-from longtail.trainer.result.export import export_run
 from tests.group import FLOAT64, Fault, finish, run_group
 from tests.helpers import NO_BATCH_NORM, assert_same_weights, job, need_extra, results
+from tests.trainer.config.test_config import load
 from tests.trainer.distributed.test_processes import EXACT, ROUNDING, ZERO
-from tests.trainer.recipe.test_config import load
 
 pytestmark = pytest.mark.processes
 

@@ -14,7 +14,7 @@ from longtail.trainer.objective.softmax_losses import CrossEntropy
 from longtail.trainer.objective.tasks import Task
 from longtail.trainer.plan.plan import Position, Step
 from longtail.trainer.plan.samplers import Pool
-from tests.trainer.recipe.test_config import load
+from tests.trainer.config.test_config import load
 
 COUNTS = np.array([1000, 100, 4])
 

@@ -7,14 +7,14 @@ from torch import nn
 
 import longtail
 from longtail.common.errors import UserError
-from longtail.data_prep.shard_set import ShardSet
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.trainer.config.recipe.checks import check_zero
 from longtail.trainer.model.files import read_model
-from longtail.trainer.recipe.checks import check_zero
 from tests.group import FLOAT64, Fault, finish, run_group
 from tests.helpers import NO_BATCH_NORM, SMALL, assert_same_weights, job, metrics, need_extra, results, stopping_after
 from tests.test_manual_examples import blocks
+from tests.trainer.config.test_config import load
 from tests.trainer.distributed.test_processes import EXACT, ROUNDING, ZERO
-from tests.trainer.recipe.test_config import load
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.recipe.checks import check_zero
+from longtail.trainer.config.settings.schema import OptimizerSettings
 from longtail.trainer.optim.muon import orthogonalised
 from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_part
 from longtail.trainer.optim.state import load_state_tensors, state_tensors
-from longtail.trainer.recipe.checks import check_zero
-from longtail.trainer.settings.schema import OptimizerSettings
 from tests.helpers import assert_same_weights, train
-from tests.trainer.recipe.test_config import load
+from tests.trainer.config.test_config import load
 
 SHAPES = {"backbone.filters": (6, 4, 3, 3), "backbone.tall": (7, 5), "backbone.bias": (6,), "head.weight": (4, 6)}
 LR, DECAY = 0.02, 0.1

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from longtail.trainer.config.settings.components import registered
 from longtail.trainer.plan.samplers import Pool, Sampler
-from longtail.trainer.settings.parts import registered
-from tests.trainer.recipe.test_config import load
+from tests.trainer.config.test_config import load
 
 class_counts = st.lists(st.integers(1, 30), min_size=2, max_size=6).map(np.array)
 

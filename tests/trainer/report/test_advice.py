@@ -27,7 +27,7 @@ def test_a_clear_loss_comes_before_one_that_may_be_chance():
 
 def test_the_starting_model_is_scored_on_the_same_images_under_their_new_names(tiny_set, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("longtail.trainer.pipeline.finishing.write_report", lambda *arguments: None)
+        patch.setattr("longtail.trainer.workflow.write_results.write_report", lambda *arguments: None)
         first = train("balanced-softmax", tiny_set, tmp_path / "first", "epochs=4")
     changes = write_csv(tmp_path / "changes.csv", [("source", "label"), ("ant", "wasp")])
     renamed = shard(tiny_set, corrections=changes, out=tmp_path / "set", workers=1)

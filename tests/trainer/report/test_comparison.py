@@ -6,13 +6,13 @@ import pytest
 from sklearn import metrics
 
 from longtail.common.errors import UserError
+from longtail.trainer.checkpoint.results_file import read_results
+from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.evaluation.scores import evaluation
 from longtail.trainer.evaluation.selection import Selection
 from longtail.trainer.report.comparison import Comparison
 from longtail.trainer.report.predictions_file import write_predictions
-from longtail.trainer.report.rows import Row
-from longtail.trainer.run.results import read_results
-from longtail.trainer.settings.schema import Groups
+from longtail.trainer.report.rows import ComparisonRow
 from tests.helpers import ROOT
 from tests.trainer.evaluation.synthetic import metadata_of, predictions_of
 
@@ -26,13 +26,13 @@ def row_of(folder, title, predicted, seeds=(0, 1, 2), first_row=0, **differing):
     """Every seed predicts the same."""
     predictions = predictions_of(np.eye(3)[predicted[first_row:]], LABELS[first_row:], metadata_of([200, 50, 5]))
     predictions = replace(predictions, selection=Selection(np.arange(first_row, 80), LABELS[first_row:]))
-    results, runs = read_results(OLD_RUN) | evaluation(predictions, Groups()) | differing, {}
+    results, runs = read_results(OLD_RUN) | evaluation(predictions, ClassGroups()) | differing, {}
     for seed in seeds:
         run = folder / f"{title}-{seed}"
         run.mkdir()
         write_predictions(run, predictions, [f"{row}\r.jpg" for row in range(80)])
         runs[run] = results | {"seed": seed}
-    return Row(title, runs)
+    return ComparisonRow(title, runs)
 
 
 def test_seeds_that_agree_do_not_look_certain(tmp_path):
@@ -57,7 +57,7 @@ def test_a_difference_covers_only_the_images_that_both_rows_scored(tmp_path):
 
 def test_runs_on_other_images_or_of_version_1_are_not_paired(tmp_path):
     other = row_of(tmp_path, "other", BETTER, fingerprint="y", split_fingerprint="x")
-    old = Row("old", {OLD_RUN: read_results(OLD_RUN)})
+    old = ComparisonRow("old", {OLD_RUN: read_results(OLD_RUN)})
     table = Comparison([row_of(tmp_path, "first", FIRST), other, old])
     assert table.differences == [{}, {}, {}]
     assert "These runs were not all scored on the same images." in table.notes()

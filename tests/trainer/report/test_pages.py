@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longtail.common.errors import UserError
+from longtail.trainer.checkpoint.results_file import read_results
 from longtail.trainer.report import pages
 from longtail.trainer.report.remarks import remarks, show_scores
 from longtail.trainer.report.tables import to_csv, to_latex, to_markdown
-from longtail.trainer.run.results import read_results
 from tests.helpers import contents, results, train
 
 

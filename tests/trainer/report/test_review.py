@@ -45,7 +45,7 @@ def hostile_set(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(hostile_set, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("longtail.trainer.pipeline.finishing.write_report", lambda *arguments: None)
+        patch.setattr("longtail.trainer.workflow.write_results.write_report", lambda *arguments: None)
         return train("ce", hostile_set.folder, tmp_path_factory.mktemp("run"), "epochs=4")
 
 

@@ -1,0 +1,1 @@
+"""The stored format of a shard set, and reading images from it."""

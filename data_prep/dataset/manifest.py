@@ -1,0 +1,158 @@
+"""The stored format of a shard set: `manifest.json` and each split's index."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, StringConstraints, ValidationError
+
+from longtail.common.errors import UserError
+from longtail.common.files import digest, read_json
+from longtail.data_prep.dataset.migrations import VERSION, upgrade_manifest
+
+FORMAT = "longtail-shard-set"
+MANIFEST = "manifest.json"
+WORK_FOLDER = ".sharding"
+PLAIN_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
+
+JPEG, PNG, RAW = range(3)
+INDEX_ROW = np.dtype(
+    [
+        ("offset", "<u8"),
+        ("checksum", "<u8"),  # of the stored bytes, to notice damage
+        ("content", "<u8"),  # of the pixels, to notice identical images
+        ("shard", "<u4"),
+        ("length", "<u4"),
+        ("label", "<i4"),
+        ("height", "<u2"),
+        ("width", "<u2"),
+        ("encoding", "u1"),
+    ]
+)
+
+Storage = Literal["wds", "ffcv"]
+
+
+class StoredFile(BaseModel):
+    # Plain names only, so that a manifest from elsewhere cannot lead a copy out of its folder.
+    name: Annotated[str, StringConstraints(pattern=PLAIN_NAME)]
+    bytes: int
+    sha256: str
+
+
+class SplitRecord(BaseModel):
+    images: int
+    counts: list[int]
+    fingerprint: str
+    longest_side: int
+    short_side: int
+    job: str  # the source and options that made it, by which the same command knows it is done
+    index: StoredFile
+    sources: StoredFile
+    shards: list[StoredFile]
+    signatures: StoredFile | None = None  # without this file, they are computed when needed
+    groups: StoredFile | None = None
+    group_kinds: list[str] = []  # of the columns of `groups`
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [file for file in (self.index, self.sources, self.signatures, self.groups, *self.shards) if file]
+
+
+class Reject(BaseModel):
+    source: str
+    reason: str
+
+
+class Duplicate(BaseModel):
+    reason: str
+    copies: int
+    sources: list[str]
+
+
+class Relabelled(BaseModel):
+    source: str
+    old_label: str
+    label: str
+
+
+class Renamed(BaseModel):
+    """A class that `--corrections` renamed, or merged into another."""
+
+    old: str
+    new: str
+
+
+class Corrected(BaseModel):
+    """An image that `--corrections` relabelled or removed. If it comes again with its old label, it is left out."""
+
+    content: int  # the hash of its pixels
+    old_label: str
+
+
+class Decoding(BaseModel, frozen=True):
+    """How image files become pixels. A set that grows, and a model that it trained, keep the set's."""
+
+    colour_profiles: bool = True  # convert from an embedded profile to sRGB
+    first_page: bool = False  # take a TIFF of several pages, where it would be a bad image
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    storage: Storage = "wds"
+    dataset: str | None = None
+    differences: list[str] = []
+    classes: list[str] = []
+    splits: dict[str, SplitRecord] = {}
+    rejected: list[Reject] = []
+    duplicates: list[Duplicate] = []
+    relabelled: list[Relabelled] = []  # when the set last grew or was corrected
+    renamed: list[Renamed] = []  # ever, from first to last
+    corrected: list[Corrected] = []  # ever
+    passed_over: int = 0
+    automatic_holdout: bool = False  # `shard` chose every image of `val`
+    # The value that became white in images of more than 8 bits. None: there were none. It may be PER_FILE.
+    white_level: int | None = None
+    decoding: Decoding = Decoding()
+
+    @property
+    def fingerprint(self) -> str:
+        return digest({name: split.fingerprint for name, split in self.splits.items()})
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [file for split in self.splits.values() for file in split.files]
+
+    def current_names(self, names: Sequence[str]) -> list[str]:
+        """What the classes of a model from an earlier version of this set are called now. No two get one name."""
+        places = {name: at for at, name in enumerate(names)}
+        for change in self.renamed:
+            if change.old in places and change.new not in places:
+                places[change.new] = places.pop(change.old)
+        changed = {at: name for name, at in places.items()}
+        return [changed.get(at, name) for at, name in enumerate(names)]
+
+
+def parse_manifest(stored: object, where: str) -> Manifest:
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise UserError(f"{where} is not a shard set: its {MANIFEST} was not written by longtail.")
+    try:
+        return Manifest.model_validate(upgrade_manifest(stored, where))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise UserError(f"The {MANIFEST} of {where} is damaged at {key}: {first['msg']}") from None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if (folder / MANIFEST).is_file():
+        return parse_manifest(read_json(folder / MANIFEST), str(folder))
+    if (folder / WORK_FOLDER).is_dir():
+        raise UserError(f"{folder} is an unfinished shard set. Run its `longtail shard` command again to finish it.")
+    if any(folder.glob("*.sources.jsonl")):
+        raise UserError(f"{folder} has lost its {MANIFEST}. Mend it with the `longtail shard` command that made it.")
+    if not folder.exists():
+        raise UserError(f"{folder} does not exist. Give the folder that `longtail shard` wrote.")
+    raise UserError(f"{folder} is not a shard set. Make one from it with: longtail shard {folder} --out SET")

@@ -1,0 +1,194 @@
+"""Opening a shard set and reading any one image from it."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from longtail.common.errors import UserError, suggest
+from longtail.common.files import file_sha256
+from longtail.common.prefetch import batched, drawn_ahead
+from longtail.common.terminal import progress
+from longtail.data_prep.dataset.manifest import RAW, SplitRecord, StoredFile, read_manifest
+from longtail.data_prep.images.decode import decode
+from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, signature_of
+from longtail.data_prep.storage.image_cache import AbsentTars
+from longtail.data_prep.storage.range_reader import Place
+
+MAX_OPEN_SHARDS = max(16, os.sysconf("SC_OPEN_MAX") // 8)
+ROWS_PER_READING, READINGS_AHEAD = 32, 8
+
+
+def damaged(path: Path) -> UserError:
+    return UserError(
+        f"{path} is damaged or missing. Copy it again, or mend it with the `longtail shard` command that made it. "
+        "If it is in a cache, delete it: the same command fetches it again."
+    )
+
+
+class ImageStore:
+    """Images that lie in shards, by their rows of the index. For one thread at a time.
+
+    Each is one `pread` away, or one request if its shard is among the `absent`.
+    """
+
+    def __init__(self, shards: Sequence[Path], index: np.ndarray, absent: AbsentTars | None = None) -> None:
+        self.shards, self.index, self.absent = list(shards), index, absent
+        self._descriptors: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_descriptors": {}}
+
+    def __del__(self) -> None:
+        for descriptor in self._descriptors.values():
+            os.close(descriptor)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.index["label"].astype(np.int64)
+
+    def read(self, row: int) -> bytes:
+        return next(self.start_reading([row])) if self.absent else self._pread(row)
+
+    def read_many(self, rows: Iterable[int]) -> Iterator[bytes]:
+        """In order. With absent shards, `rows` is taken some hundreds ahead, and those are fetched meanwhile."""
+        if not self.absent:
+            yield from map(self._pread, rows)
+            return
+        for reading in drawn_ahead(map(self.start_reading, batched(rows, ROWS_PER_READING)), READINGS_AHEAD):
+            yield from reading
+
+    def start_reading(self, rows: Sequence[int]) -> Iterator[bytes]:
+        """As `read_many` for a few rows, whose requests are all under way when it returns."""
+        if not self.absent:
+            return map(self._pread, rows)
+        places = [
+            Place(self.shards[shard].name, offset, length, checksum)
+            if self.shards[shard] in self.absent.paths
+            else None
+            for offset, checksum, _, shard, length, *_ in self.index[rows].tolist()
+        ]
+        fetched = self.absent.start_reading([place for place in places if place])
+        return (next(fetched) if place else self._pread(row) for row, place in zip(rows, places, strict=True))
+
+    def _pread(self, row: int) -> bytes:
+        offset, checksum, _, shard, length, *_ = self.index[row].item()
+        if shard not in self._descriptors:
+            if len(self._descriptors) == MAX_OPEN_SHARDS:
+                os.close(self._descriptors.pop(next(iter(self._descriptors))))
+            self._descriptors[shard] = os.open(self.shards[shard], os.O_RDONLY)
+        data = os.pread(self._descriptors[shard], length, offset)
+        if xxhash.xxh3_64_intdigest(data) != checksum:
+            raise damaged(self.shards[shard])
+        return data
+
+    def pixels(self, row: int) -> np.ndarray:
+        """The image as height × width × 3 bytes."""
+        return self.decoded(row, self.read(row))
+
+    def all_pixels(self) -> Iterator[np.ndarray]:
+        return map(self.decoded, range(len(self)), self.read_many(range(len(self))))
+
+    def decoded(self, row: int, data: bytes, rows_needed: int | None = None) -> np.ndarray:
+        """`pixels`, from what was read for the row, on any thread. Below `rows_needed` it may be cut off."""
+        *_, height, width, encoding = self.index[row].item()
+        if encoding == RAW:
+            return np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3)
+        return decode(data, rows_needed)
+
+    def joined(self, other: "ImageStore") -> "ImageStore":
+        index = np.concatenate([self.index, other.index])
+        index["shard"][len(self) :] += len(self.shards)
+        return ImageStore(self.shards + other.shards, index, self.absent or other.absent)
+
+
+class Split(ImageStore):
+    def __init__(self, folder: Path, name: str, record: SplitRecord, absent: AbsentTars | None = None) -> None:
+        self.folder, self.name, self.record = folder, name, record
+        self._descriptors = {}
+        self._signatures: np.ndarray | None = None
+        for file in record.files:
+            is_absent = absent and folder / file.name in absent.paths
+            if not is_absent and not is_intact(folder, file, read=file is record.index):
+                raise damaged(folder / file.name)
+        index = np.asarray(np.load(folder / record.index.name, mmap_mode="r"))
+        super().__init__([folder / shard.name for shard in record.shards], index, absent)
+
+    def sources(self) -> list[str]:
+        """Where each image came from, by row."""
+        return list(self.each_source())
+
+    def each_source(self) -> Iterator[str]:
+        with self._checked(self.record.sources).open() as lines:
+            yield from map(json.loads, lines)
+
+    def signatures(self) -> np.ndarray:
+        """Each image's `signature_of`, as images × 64 bytes. If none were stored, every image is decoded."""
+        if self.record.signatures:
+            return np.load(self._checked(self.record.signatures))
+        if self._signatures is None:
+            signatures = np.empty((len(self), SIGNATURE_BYTES), np.uint8)
+            with progress(f"Reading {self.name}", len(self)) as advance:
+                for row, pixels in enumerate(self.all_pixels()):
+                    signatures[row] = signature_of(pixels)
+                    advance(1)
+            self._signatures = signatures
+        return self._signatures
+
+    def groups(self) -> dict[str, np.ndarray]:
+        """For each kind of group, such as "patient", a hash of each image's id. 0 stands for none."""
+        if not self.record.groups:
+            return {}
+        return dict(zip(self.record.group_kinds, np.load(self._checked(self.record.groups)).T, strict=True))
+
+    def _checked(self, file: StoredFile) -> Path:
+        if not is_intact(self.folder, file, read=True):
+            raise damaged(self.folder / file.name)
+        return self.folder / file.name
+
+
+class ShardSet:
+    absent: AbsentTars | None = None
+
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self.manifest = read_manifest(self.folder)
+        self._splits: dict[str, Split] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.manifest.splits
+
+    @property
+    def location(self) -> str:
+        """The folder or URL that opens the set again."""
+        return str(self.folder)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.manifest.classes
+
+    @property
+    def scored_split(self) -> str:
+        """The split that results are given on."""
+        return next((name for name in ("test", "val") if name in self), "train")
+
+    def split(self, name: str) -> Split:
+        if name not in self:
+            raise UserError(f"{self.folder} has no '{name}' split. {suggest(name, self.manifest.splits)}")
+        if name not in self._splits:
+            self._splits[name] = Split(self.folder, name, self.manifest.splits[name], self.absent)
+        return self._splits[name]
+
+    def damaged_files(self) -> list[Path]:
+        return [self.folder / file.name for file in self.manifest.files if not is_intact(self.folder, file, read=True)]
+
+
+def is_intact(folder: Path, file: StoredFile, read: bool) -> bool:
+    path = folder / file.name
+    return path.is_file() and path.stat().st_size == file.bytes and (not read or file_sha256(path) == file.sha256)

@@ -1,0 +1,1 @@
+"""Decoding, converting and hashing single images."""

@@ -1,0 +1,308 @@
+"""Any image file into an upright, 8-bit RGB JPEG or PNG, and those back into pixels."""
+
+import errno
+import importlib.util
+import io
+import re
+import stat
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+import xxhash
+from PIL import ExifTags, Image, ImageOps, ImageSequence, TiffImagePlugin, UnidentifiedImageError
+
+from longtail.data_prep.dataset.manifest import JPEG, PNG, Decoding
+from longtail.data_prep.images.bit_depth import MOST_CLIPPED, deep_values, is_deep, peak_of, to_8_bits
+from longtail.data_prep.images.color_profiles import transform_to_srgb
+from longtail.data_prep.images.metadata import (
+    JPEG_START,
+    WIPED_SECTOR,
+    Shot,
+    bare_jpeg,
+    bare_png,
+    has_wiped_sector,
+    shot_of,
+)
+from longtail.data_prep.images.perceptual_hash import signature_of
+
+MAX_PIXELS = 250_000_000
+MAX_SIDE = 65_500  # JPEG's own limit
+MAX_FILE_BYTES = 1 << 30
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
+# Formats that we cannot read are here too: such a photo is reported as bad, not passed over as a non-image.
+SUFFIXES = frozenset(
+    f".{suffix}"
+    for group in (
+        "jpg jpeg jpe jfif mpo png webp tif tiff bmp gif avif jp2 ppm pgm pbm heic heif hif",
+        "jxl dng cr2 cr3 nef arw orf raf rw2 dcm",
+    )
+    for suffix in group.split()
+)
+_HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
+_CORRUPT = "its JPEG data is corrupt or ends early"
+_MOST_SPARE_BYTES = 16  # that a careless encoder leaves after a JPEG's last block
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_TURNED = range(2, 9)  # the EXIF orientations of an image that is not stored upright
+_SUBFILE_TYPE, _IS_PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and its flags
+_MOST_PREVIEWS = 32
+_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
+
+DEFAULT_DECODING = Decoding()
+
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, which is not used
+
+
+class BadImage(Exception):
+    """An image that is missing or cannot be read. The message is the reason."""
+
+
+class PassingFailure(BadImage):
+    """An image that could not be read this time, through no fault of its own."""
+
+
+class RegularImage(NamedTuple):
+    data: bytes
+    encoding: int
+    height: int
+    width: int
+    content: int  # a hash of the pixels
+    signature: bytes = b""
+    shot: Shot | None = None
+    peak: int | None = None  # the largest value but for hot pixels, if the source had more than 8 bits
+    has_more: bool = False  # the source had further pages or frames
+
+
+def is_image_file(path: Path) -> bool:
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            if not _HEIC_START.match(file.read(12)):
+                Image.open(file, formats=FORMATS)
+    except (UnidentifiedImageError, ValueError):
+        return False
+    except (OSError, Image.DecompressionBombError):
+        pass  # sharding will say what is wrong with it
+    return True
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise BadImage(f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
+
+
+def read_image_file(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise BadImage("no such file")
+        check_file_size(status.st_size)
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_SUCH_FILE:
+            raise PassingFailure(str(error.strerror)) from None
+        raise BadImage("no such file") from None
+
+
+def reads_heic() -> bool:
+    return importlib.util.find_spec("pillow_heif") is not None
+
+
+def regularise(
+    data: bytes, short_side: int, white_level: int | None = None, decoding: Decoding = DEFAULT_DECODING
+) -> RegularImage:
+    """An image file as a person sees it, without its metadata. An ordinary JPEG or PNG is not compressed again.
+
+    Args:
+        data: The file's bytes.
+        short_side: A larger image is shrunk to this. 0 is for never.
+        white_level: The value that becomes white in an image of more than 8 bits: a set's `Manifest.white_level`.
+        decoding: A set's `Manifest.decoding`.
+
+    Raises:
+        BadImage: With the reason why the image cannot be used.
+    """
+    image, pixels = regular_pixels(data, short_side, white_level, decoding)
+    return image._replace(signature=signature_of(pixels).tobytes())
+
+
+def regular_pixels(
+    data: bytes, short_side: int, white_level: int | None, decoding: Decoding
+) -> tuple[RegularImage, np.ndarray]:
+    """As `regularise` without the signature, and what `decode` would make of it."""
+    try:
+        with _opened(data) as image:
+            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+                raise Image.DecompressionBombError
+            has_more = _has_more_pictures(image, data)
+            if has_more and image.format == "TIFF" and not decoding.first_page:
+                raise BadImage("has several pages: save each as a file, or shard with --first-page")
+            shrink_to = short_side if short_side < min(image.size) else 0
+            regular, pixels = _regular(image, data, shrink_to, white_level, decoding)
+            return regular._replace(has_more=has_more), pixels
+    except BadImage:
+        raise
+    except UnidentifiedImageError:
+        raise BadImage("not an image in a format that can be read" if data else "empty file") from None
+    except Image.DecompressionBombError:
+        raise BadImage(f"over the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side") from None
+    except Exception as error:  # decoders raise many kinds of error for damaged files
+        if _is_out_of_memory(error):
+            raise PassingFailure("out of memory") from None
+        raise BadImage(f"cannot be decoded: {error}") from None
+
+
+def decode(data: bytes, rows_needed: int | None = None) -> np.ndarray:
+    """The pixels of a regular image. Below `rows_needed` they may be cut off."""
+    if not data.startswith(JPEG_START):
+        return np.array(Image.open(io.BytesIO(data), formats=["PNG"]))
+    if rows_needed is None:
+        return simplejpeg.decode_jpeg(data)
+    # Chroma is interpolated from the next rows, so a few more keep the needed ones exact.
+    return simplejpeg.decode_jpeg(_shortened(data, rows_needed + 4), strict=False)
+
+
+def encode_png(pixels: np.ndarray) -> bytes:
+    return _saved(Image.fromarray(pixels), "PNG", compress_level=1)
+
+
+def _shortened(jpeg: bytes, height: int) -> bytes:
+    """A baseline JPEG whose header claims at most `height` rows, so that the decoder stops there."""
+    at = 2
+    while jpeg[at] == 0xFF and 0xC0 <= jpeg[at + 1] < 0xFF:
+        if jpeg[at + 1] in _FRAME_MARKERS:
+            if jpeg[at + 1] == 0xC0 and height < int.from_bytes(jpeg[at + 5 : at + 7]):
+                return b"".join((jpeg[: at + 5], height.to_bytes(2), memoryview(jpeg)[at + 7 :]))
+            break
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    return jpeg
+
+
+def _opened(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        if not _HEIC_START.match(data):
+            raise
+    if not reads_heic():
+        raise BadImage("HEIC needs the 'heic' extra: run pip install '.[heic]' in longtail's folder")
+    from pillow_heif import HeifImageFile
+
+    return HeifImageFile(io.BytesIO(data))
+
+
+def _has_more_pictures(image: Image.Image, data: bytes) -> bool:
+    """Whether the file has further frames, or further pages that are not previews of the first."""
+    if image.format in ("MPO", "HEIF") or not getattr(image, "is_animated", False):  # those two name their main image
+        return False
+    if image.format != "TIFF":
+        return True
+    with TiffImagePlugin.TiffImageFile(io.BytesIO(data)) as pages:
+        for number, page in enumerate(ImageSequence.Iterator(pages)):
+            scale = page.width / image.width
+            is_smaller_copy = scale <= 0.51 and abs(page.height - scale * image.height) <= 2
+            is_preview = is_smaller_copy or pages.tag_v2.get(_SUBFILE_TYPE, 0) & _IS_PREVIEW_OR_MASK
+            if number > _MOST_PREVIEWS or (number and not is_preview):
+                return True
+    return False
+
+
+def _regular(
+    image: Image.Image, data: bytes, shrink_to: int, white_level: int | None, decoding: Decoding
+) -> tuple[RegularImage, np.ndarray]:
+    deep = is_deep(image)  # before anything loads the image
+    shot, peak = shot_of(image), None
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    to_srgb = transform_to_srgb(image) if decoding.colour_profiles else None
+    changes = shrink_to or deep or to_srgb or image.has_transparency_data or orientation in _TURNED
+    ordinary = image.mode == "RGB" and not changes
+    was_lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
+    long_side = round(max(image.size) * shrink_to / min(image.size))
+    if shrink_to:
+        image.draft(None, (2 * shrink_to, 2 * shrink_to))
+
+    if ordinary and image.format == "PNG":
+        return _described(bare_png(data), np.asarray(image), shot)
+    if image.format in ("JPEG", "MPO") and (pixels := _checked_pixels(bare := bare_jpeg(data), image)) is not None:
+        if ordinary and image.format == "JPEG":
+            return _described(bare, pixels, shot)
+        image = Image.fromarray(pixels)
+        image.getexif()[ExifTags.Base.Orientation] = orientation if orientation in _TURNED else 1
+        ImageOps.exif_transpose(image, in_place=True)
+    elif deep:
+        values = deep_values(image, data)
+        peak = peak_of(values)
+        if white_level and (values > white_level).mean() > MOST_CLIPPED:
+            raise BadImage(f"has values up to {peak:,}, but white is {white_level:,} in the set's images")
+        image = to_8_bits(image, values, peak, white_level)
+    else:
+        ImageOps.exif_transpose(image, in_place=True)
+
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    mode = to_srgb.input_mode if to_srgb else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    if shrink_to:
+        size = (long_side, shrink_to) if image.width > image.height else (shrink_to, long_side)
+        image = image.resize(size, Image.Resampling.BICUBIC)
+    if to_srgb:  # after shrinking, which leaves far fewer pixels to convert
+        image = to_srgb.apply(image)
+    if shrink_to:
+        data = _saved(image, "JPEG", quality=90)
+    else:
+        data = _saved(image, "JPEG", quality=95, subsampling=0) if was_lossy else _saved(image, "PNG", compress_level=1)
+    return _described(data, decode(data), shot, peak)
+
+
+def _described(
+    data: bytes, pixels: np.ndarray, shot: Shot | None, peak: int | None = None
+) -> tuple[RegularImage, np.ndarray]:
+    height, width, _ = pixels.shape
+    content = xxhash.xxh3_64_intdigest(pixels.data, seed=width)
+    encoding = JPEG if data.startswith(JPEG_START) else PNG
+    return RegularImage(data, encoding, height, width, content, shot=shot, peak=peak), pixels
+
+
+def _checked_pixels(jpeg: bytes, image: Image.Image) -> np.ndarray | None:
+    """The RGB pixels at `image`'s size, or None if they are left to Pillow, which fills in damage without a word."""
+    if has_wiped_sector(jpeg):
+        raise BadImage(_CORRUPT)
+    is_cmyk = image.mode == "CMYK"
+    width, height = image.size if image.decoderconfig else (0, 0)  # type: ignore[attr-defined]
+    try:
+        pixels = simplejpeg.decode_jpeg(jpeg, "CMYK" if is_cmyk else "RGB", min_height=height, min_width=width)
+    except ValueError as objection:
+        if _is_out_of_memory(objection):
+            raise
+        if _is_damage(str(objection), jpeg):
+            raise BadImage(_CORRUPT) from None
+        return None
+    return None if is_cmyk else pixels
+
+
+def _is_damage(objection: str, jpeg: bytes) -> bool:
+    spare = re.search(r"(\d+) extraneous bytes before marker", objection)
+    if not spare:
+        return bool(re.search("corrupt|premature", objection, re.IGNORECASE))
+    # Damage makes the decoder finish early, with data to spare. One byte repeated, if never reached, is only padding.
+    unpadded = jpeg[:-2].rstrip(jpeg[-3:-2])
+    return abs(int(spare[1]) - (len(jpeg) - 2 - len(unpadded))) > _MOST_SPARE_BYTES or WIPED_SECTOR in unpadded
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(
+        re.search("(out of|insufficient) memory|memory alloc", str(error), re.I)
+    )
+
+
+def _saved(image: Image.Image, file_format: str, **options: int) -> bytes:
+    image.info.clear()  # a profile or orientation of the old pixels must not be written beside the new
+    file = io.BytesIO()
+    image.save(file, file_format, **options)
+    return file.getvalue()

@@ -1,0 +1,269 @@
+"""Recognising an image that comes back resized or saved again.
+
+A signature holds a tiny thumbnail, which must agree within the error that resizing and JPEG leave, and two hashes of
+the subject's detail, which tell apart small things on one plain background. The usual perceptual hashes keep only the
+signs of the whole image's coarse frequencies, so they confuse such images, and flat ones.
+
+Signatures are stored in sets and models: a change to how they are computed needs a new version of both formats.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from longtail.data_prep.splits.graphs import components
+
+SIGNATURE_BYTES = 64
+CROWD = 4  # this many matching images of one size are taken for frames of one scene, not for copies of one photo
+_RECORD = np.dtype(
+    [
+        ("grey", "u1", 36),  # 6 × 6
+        ("colour", "u1", 8),  # red and blue less grey, halved, in each quarter
+        ("side", "<u2"),  # the short side, in pixels
+        ("subject_side", "<u2"),
+        ("strength", "u1", 2),  # of the subject's coarse and fine detail, from 0 to 255
+        ("detail", "u1", (2, 7)),  # a SimHash of each
+    ]
+)
+_SIDE = 48
+_BITS = 56
+_FAINT = 4  # grey levels. Any stronger detail counts alike, so that an outline does not drown what is inside it
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
+# Each pixel is added to one bit's sum, or taken from it. The legacy generator's stream never changes.
+_BIT = np.random.RandomState(0).permutation(_SIDE**2) % _BITS
+_SIGN = np.random.RandomState(1).choice([-1.0, 1.0], _SIDE**2)
+_ONES = np.unpackbits(np.arange(1 << 16, dtype=np.uint16)[:, None].view(np.uint8), axis=1).sum(1, dtype=np.uint8)
+_THUMBNAIL_TABLES, _DETAIL_TABLES = 8, 12
+_NEIGHBOURS = 3
+_ROW_BITS = 26
+_AT_ONCE = 1 << 14  # rows, few enough to stay in the processor's cache
+
+
+def _blur(sigma: float) -> np.ndarray:
+    weights = np.exp(-0.5 * (_SIDE * (_CENTRES[:, None] - _CENTRES) / sigma) ** 2)
+    return np.where(weights > 1e-6, weights / weights.sum(1, keepdims=True), 0).astype(np.float32)
+
+
+_BLURS = np.stack([_blur(3), _blur(1.3), _blur(0.6)])
+
+
+def signature_of(pixels: np.ndarray) -> np.ndarray:
+    """The 64 bytes (uint8) that stand for an image of height × width × 3 bytes."""
+    height, width, _ = pixels.shape
+    small = _thumbnail(pixels, (0, 0, width, height))
+    grey = small @ _LUMA
+    bands = _bands(grey)
+    (top, bottom), (left, right) = (_subject_span((bands[0] ** 2).sum(axis)) for axis in (1, 0))
+    if (bottom - top) * (right - left) < 1:
+        bands = _bands(_thumbnail(pixels, (left * width, top * height, right * width, bottom * height)) @ _LUMA)
+    bands = (bands / np.sqrt(bands**2 + _FAINT**2)).reshape(2, -1)
+    record = np.zeros(1, _RECORD)
+    record["grey"] = _block_means(grey, 6).round()
+    record["colour"] = (128 + _block_means(small[..., ::2] - grey[..., None], 2) / 2).round()
+    record["side"] = min(height, width)
+    record["subject_side"] = min((bottom - top) * height, (right - left) * width)
+    record["strength"] = 255 * np.sqrt((bands**2).mean(1))
+    record["detail"] = np.packbits([np.bincount(_BIT, band * _SIGN) > 0 for band in bands], axis=1)
+    return record.view(np.uint8)
+
+
+def seen_among(
+    query: np.ndarray,
+    known: np.ndarray,
+    query_contents: np.ndarray | None = None,
+    known_contents: np.ndarray | None = None,
+) -> np.ndarray:
+    """For each row of `query`, whether its image is one of `known`'s. Both hold one signature a row.
+
+    A signature that does not tell the known images apart is no evidence, so for those only equal pixels count. The
+    contents are the rows' hashes of their pixels. Where a known one is missing or 0, an equal signature stands in.
+    """
+    seen = _matches_any(query, known)
+    if not seen.any():
+        return seen
+    if known_contents is None or query_contents is None:
+        query_contents, known_contents = np.zeros(len(query), np.uint64), np.zeros(len(known), np.uint64)
+    pairs = copies(known)
+    is_vague = in_crowds(known, known_contents, pairs)
+    if is_vague.any():
+        is_same = np.isin(query_contents, known_contents[known_contents != 0])
+        is_same |= np.isin(_as_keys(query), _as_keys(known[known_contents == 0]))
+        seen &= ~is_same
+        seen[seen] = _matches_any(query[seen], known[~is_vague])
+        # Two frames with a large object in about the same place match each other, though neither matches the crowd.
+        scenes = known[is_vague][np.unique(components(len(known), pairs)[is_vague], return_index=True)[1]]
+        seen[seen] = ~_show_any(query[seen], scenes)
+        seen |= is_same
+    return seen
+
+
+def in_crowds(signatures: np.ndarray, contents: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """A mask of the images that their signatures do not tell apart, such as a fixed camera's. `pairs` are `copies`."""
+    clusters = components(len(signatures), pairs).astype(np.int64)
+    rows = np.flatnonzero(np.bincount(clusters)[clusters] >= CROWD)
+    distinct = rows[np.unique(_as_keys(signatures[rows], contents[rows]), return_index=True)[1]]
+    keys, counts = np.unique(clusters[distinct] << 16 | records_of(signatures[distinct])["side"], return_counts=True)
+    return np.isin(clusters, keys[counts >= CROWD] >> 16)
+
+
+def _show_any(frames: np.ndarray, scenes: np.ndarray) -> np.ndarray:
+    """Whether each frame has the size of one of `scenes`, and two thirds of its thumbnail."""
+    frames, shows = records_of(frames), np.zeros(len(frames), bool)
+    for scene in records_of(scenes):
+        rows = np.flatnonzero(frames["side"] == scene["side"])
+        shows[rows] |= (np.abs(frames["grey"][rows] - scene["grey"].astype(np.int16)) <= 2).mean(1) >= 2 / 3
+    return shows
+
+
+def _as_keys(*columns: np.ndarray) -> np.ndarray:
+    """Each row's bytes as one value that can be sorted."""
+    joined = np.hstack([np.ascontiguousarray(np.column_stack([column])).view(np.uint8) for column in columns])
+    return joined.view(f"V{joined.shape[1]}")[:, 0]
+
+
+def _matches_any(query: np.ndarray, known: np.ndarray) -> np.ndarray:
+    query, known = records_of(query), records_of(known)
+    seen = np.zeros(len(query), bool)
+    if not len(query) or not len(known):
+        return seen
+    for query_keys, known_keys in zip(_keys(query), _keys(known), strict=True):
+        (known_keys, order), (query_keys, query_order) = sort_keys(known_keys), sort_keys(query_keys)
+        places = np.searchsorted(known_keys, query_keys)
+        for shift in range(-_NEIGHBOURS, _NEIGHBOURS):
+            others = (places + shift).clip(0, len(known) - 1)
+            wanted = ~seen[query_order] & _are_near(query_keys, known_keys[others])
+            rows = query_order[wanted]
+            seen[rows] = _match(query, rows, known, order[others[wanted]])
+    return seen
+
+
+def copies(signatures: np.ndarray) -> np.ndarray:
+    """Pairs of rows (n × 2) that show one image: not every such pair, but enough to link all of its copies."""
+    records = records_of(signatures)
+    pairs = np.empty(0, np.int64)
+    for keys in _keys(records):
+        keys, order = sort_keys(keys)
+        for shift in range(1, _NEIGHBOURS + 1):
+            places = np.flatnonzero(_are_near(keys[:-shift], keys[shift:]))
+            first, second = order[places], order[places + shift]
+            found = (first * len(records) + second)[_match(records, first, records, second)]
+            pairs = np.union1d(pairs, found)
+    return np.stack(np.divmod(pairs, max(1, len(records))), axis=1)
+
+
+def records_of(signatures: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(signatures, np.uint8).reshape(-1, SIGNATURE_BYTES).view(_RECORD)[:, 0]
+
+
+def differing_bits(detail: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return _ONES[(detail ^ other).reshape(-1, 2 * _BITS // 8).view(np.uint16)].sum(1, dtype=np.uint8)
+
+
+def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Keys of up to 38 bits in order, and their rows. Sorting both as one number is far quicker than argsort."""
+    if len(keys) > 1 << _ROW_BITS:
+        return np.sort(keys), np.argsort(keys, kind="stable")
+    packed = np.sort(keys.astype(np.uint64) << np.uint64(_ROW_BITS) | np.arange(len(keys), dtype=np.uint64))
+    return packed >> np.uint64(_ROW_BITS), (packed & np.uint64((1 << _ROW_BITS) - 1)).astype(np.intp)
+
+
+def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
+    """Locality-sensitive hashing: sorted by any one of these keys, copies are likely to lie side by side.
+
+    A key is 24 bits of bucket above 14 bits of brightness. Only the nearest few rows are compared, so the time is that
+    of sorting, however alike the images are.
+    """
+    random = np.random.RandomState(0)
+    brightness = records["grey"].sum(1, dtype=np.uint64)
+
+    def key(columns: np.ndarray) -> np.ndarray:
+        bucket = np.zeros(len(records), np.uint64)
+        for start in range(0, len(records), _AT_ONCE):
+            part = bucket[start : start + _AT_ONCE]
+            for column in columns[:, start : start + _AT_ONCE]:
+                part ^= part >> np.uint64(29) ^ column
+                part *= np.uint64(0x9E3779B97F4A7C15)
+        return bucket >> np.uint64(40) << np.uint64(14) | brightness
+
+    yield key(records.view(np.uint64).reshape(len(records), SIGNATURE_BYTES // 8).T)
+    ninths = records["grey"].reshape(-1, 3, 2, 3, 2).sum((2, 4), dtype=np.uint16).reshape(-1, 9).T.copy()
+    for _ in range(_THUMBNAIL_TABLES):
+        yield key((ninths + random.randint(64, size=(9, 1)).astype(np.uint16)) // 64)
+    coarse = records["detail"][:, 0].T.copy()
+    for _ in range(_DETAIL_TABLES):
+        yield key(coarse & np.packbits(random.permutation(_BITS) < 22)[:, None])
+
+
+def _are_near(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.maximum(keys, others) - np.minimum(keys, others) <= 36 * 4  # one bucket, and within four grey levels
+
+
+def _match(records: np.ndarray, rows: np.ndarray, others: np.ndarray, other_rows: np.ndarray) -> np.ndarray:
+    same = np.zeros(len(rows), bool)
+    for start in range(0, len(rows), _AT_ONCE):
+        one, other = records.take(rows[start : start + _AT_ONCE]), others.take(other_rows[start : start + _AT_ONCE])
+        alike = np.flatnonzero(_details_agree(one, other))
+        same[start + alike] = _thumbnails_agree(one.take(alike), other.take(alike))
+    return same
+
+
+# The limits of the next two are a little above the errors that resizing and JPEG leave in real photos.
+def _details_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """More bits flip where detail is faint or has few pixels. Without a plain background, thumbnails say enough."""
+    side, resized = _smaller_side(one, other)
+    subject_side = np.minimum(one["subject_side"], other["subject_side"]).clip(1)
+    faintness = 500 / np.maximum(one["strength"][:, 1], other["strength"][:, 1]).clip(1)
+    smallness = np.minimum(np.where(resized, 600, 200) / subject_side, np.where(subject_side < side / 2, 9, 24))
+    return differing_bits(one["detail"], other["detail"]) <= 5 + faintness + smallness + 10 * (subject_side / side) ** 2
+
+
+def _thumbnails_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    side, resized = _smaller_side(one, other)
+    grey = one["grey"].astype(np.float32)
+    error, colour_error = np.abs(grey - other["grey"]), np.abs(one["colour"].astype(np.int16) - other["colour"])
+    limit = 1 + np.minimum(grey.std(1), 40) * (0.02 + resized * 2 / side)
+    return ((error**2).mean(1) <= limit**2) & (error.max(1) <= 3 * limit) & (colour_error.max(1) <= 2 + limit)
+
+
+def _smaller_side(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The smaller of two sides, and whether to allow for resizing: under 16 pixels, that would confuse digits."""
+    side = np.minimum(one["side"], other["side"]).clip(1)
+    return side, (one["side"] != other["side"]) & (side >= 16)
+
+
+def _thumbnail(pixels: np.ndarray, box: tuple[float, float, float, float]) -> np.ndarray:
+    left, top, right, bottom = box
+    pixels = pixels[int(top) : int(np.ceil(bottom))]
+    # Averaging rows in NumPy first is several times faster than giving Pillow the whole image.
+    step = min(max(1, len(pixels) // _SIDE), 256)
+    rows = np.full((-(-len(pixels) // step), *pixels.shape[1:]), step // 2, np.uint16)
+    for first in range(step):
+        part = pixels[first::step]
+        rows[: len(part)] += part
+        rows[len(part) :] += pixels[-1]
+    rows //= step
+    box = (left, (top - int(top)) / step, right, (bottom - int(top)) / step)
+    image = Image.fromarray(rows.astype(np.uint8))
+    return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box), np.float32)
+
+
+def _bands(grey: np.ndarray) -> np.ndarray:
+    """Coarse and fine detail, as differences of Gaussian blurs."""
+    return np.diff(_BLURS @ grey @ _BLURS.transpose(0, 2, 1), axis=0)
+
+
+def _subject_span(detail: np.ndarray) -> tuple[float, float]:
+    """Where along one side the detail lies, from 0 to 1. It moves smoothly, so that a copy gives the same span."""
+    weights = detail + 1.0
+    weights /= weights.sum()
+    centre = weights @ _CENTRES
+    reach = min(0.5, 2.5 * np.sqrt(weights @ (_CENTRES - centre) ** 2))
+    centre = min(max(centre, reach), 1 - reach)
+    return centre - reach, min(1.0, centre + reach)
+
+
+def _block_means(values: np.ndarray, blocks: int) -> np.ndarray:
+    side = _SIDE // blocks
+    return values.reshape(blocks, side, -1).sum(1).reshape(blocks, blocks, side, -1).sum(2).ravel() / side**2

@@ -1,0 +1,69 @@
+"""The tars of a set that is a source. One whose images all stay as they are goes into the new set unchanged."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from longtail.common.files import atomic_path, file_sha256, is_remote
+from longtail.data_prep.dataset.shard_set import damaged
+from longtail.data_prep.sharding.chunks import FACTS, Tar
+from longtail.data_prep.sources.catalog import CatalogEntry
+from longtail.data_prep.sources.packaged.stored import StoredSplit
+from longtail.data_prep.storage.buckets import copy_within_store, on_disk, share_store
+
+
+def unchanged_tars(entries: Sequence[CatalogEntry], short_side: int, out: Path) -> list[Tar]:
+    """The old tars whose images are all among `entries`, with their split, class id and size."""
+    found: dict[StoredSplit, np.ndarray] = {}  # for each row of a split, its position and its label now
+    for position, entry in enumerate(entries):
+        if isinstance(origin := entry.origin, StoredSplit) and entry.split == origin.split.name:
+            if origin not in found:
+                found[origin] = np.full((len(origin.split), 2), -1)
+            found[origin][origin.rows[entry.source]] = position, entry.label
+    return [tar for origin, now in found.items() for tar in _unchanged(origin, now, short_side, out)]
+
+
+def _unchanged(origin: StoredSplit, now: np.ndarray, short_side: int, out: Path) -> list[Tar]:
+    split, index, (positions, labels) = origin.split, origin.split.index, now.T
+    # Images that were stored without signatures may also hold metadata.
+    if origin.manifest.storage != "wds" or not split.record.signatures:
+        return []
+    is_same = labels == index["label"]
+    if short_side:
+        is_same &= np.minimum(index["height"], index["width"]) <= short_side
+    facts = np.zeros(len(index), FACTS)
+    facts["signature"], facts["peak"] = split.signatures(), -1
+    sizes = np.bincount(index["shard"], minlength=len(split.shards))
+    rows_of = np.split(np.lexsort((index["offset"], index["shard"])), sizes.cumsum()[:-1])
+    index = index.copy()
+    index["shard"] = 0  # as in any other `Tar`
+    return [
+        Tar(split.name, path, file, positions[rows], index[rows], facts[rows])
+        for path, file, rows in zip(origin.tars_for(out), split.record.shards, rows_of, strict=True)
+        if len(rows) and is_same[rows].all()
+    ]
+
+
+def take_over(tar: Tar, target: Path) -> None:
+    """By a copy within its store, or a hard link. Only where neither can be made are its bytes written again."""
+    if share_store(tar.path, target):
+        copy_within_store(tar.path, target)
+        return
+    with on_disk(tar.path) as path:
+        if file_sha256(path) != tar.file.sha256:
+            raise damaged(tar.path)
+        if is_remote(target) or not _link(path, target):
+            with atomic_path(target) as temporary:
+                shutil.copyfile(path, temporary)
+
+
+def _link(path: Path, target: Path) -> bool:
+    target.unlink(missing_ok=True)
+    try:
+        os.link(path, target)
+    except OSError:  # another disk, or one without hard links
+        return False
+    return True

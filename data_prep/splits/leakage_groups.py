@@ -1,0 +1,88 @@
+"""Which images must stay on one side of a holdout: copies, look-alikes, bursts and groups."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from longtail.data_prep.images.perceptual_hash import copies, differing_bits, records_of, sort_keys
+from longtail.data_prep.splits.graphs import components, equal_pairs
+
+BURST_GAP = 10  # seconds from one frame to the next
+MOST_FRAMES_A_SECOND = 30  # more than this share a time only when the camera's clock was not running
+# Likeness is not transitive: without a limit, it would chain together all the specimens on one background.
+MOST_LOOK_ALIKES = 30
+_MOST_THUMBNAIL_DISTANCE = 0.3  # relative to the thumbnails' contrast
+_MOST_DIFFERING_BITS = 36
+_TABLES, _NEIGHBOURS, _KEY_BITS = 12, 2, 24
+_ROWS_AT_ONCE = 1 << 14
+
+
+def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """For frames of one class that one camera took moments apart, a number that they share. For other images 0."""
+    bursts = np.zeros(len(labels), np.uint64)
+    rows = np.flatnonzero(cameras)
+    rows = rows[np.lexsort((contents[rows], seconds[rows], cameras[rows], labels[rows]))]
+
+    def runs(rows: np.ndarray, gap: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's run of frames at most `gap` apart, as its first row and its length."""
+        starts = np.ones(len(rows), bool)
+        starts[1:] = (np.diff(labels[rows]) != 0) | (np.diff(cameras[rows]) != 0) | (np.diff(seconds[rows]) > gap)
+        run = starts.cumsum() - 1
+        return rows[starts][run], np.bincount(run)[run]
+
+    rows = rows[runs(rows, 0)[1] <= MOST_FRAMES_A_SECOND]
+    firsts, lengths = runs(rows, BURST_GAP)
+    bursts[rows] = np.where(lengths > 1, contents[firsts], 0)
+    return bursts
+
+
+def find_units(labels: np.ndarray, signatures: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each image, a number shared by all that are tied to it, directly or through others.
+
+    `groups` has a column for each further kind of tie, in which equal values other than 0 tie their rows.
+    """
+    return components(len(labels), look_alikes(labels, signatures), copies(signatures), *map(equal_pairs, groups.T))
+
+
+def look_alikes(labels: np.ndarray, signatures: np.ndarray) -> np.ndarray:
+    """Pairs that link similar images of one class, in chains of MOST_LOOK_ALIKES at most."""
+    chains, linked = DisjointSet(), []
+    for pairs in _similar_pairs(labels, signatures):
+        for first, second in pairs.tolist():
+            chains.add(first)
+            chains.add(second)
+            has_room = chains.subset_size(first) + chains.subset_size(second) <= MOST_LOOK_ALIKES
+            if has_room and chains.merge(first, second):
+                linked.append((first, second))
+    return np.array(linked, np.int64).reshape(-1, 2)
+
+
+def _similar_pairs(labels: np.ndarray, signatures: np.ndarray) -> Iterator[np.ndarray]:
+    """Pairs of rows of one class that differ by little more than a slight shift, crop or change of light.
+
+    Rows are sorted by which side of some random planes their thumbnails lie on, and compared with the next few.
+    """
+    records = records_of(signatures)
+    # Small whole numbers, so that every processor gives the same sums.
+    thumbnails = records["grey"] - records["grey"].mean(1, keepdims=True).round().astype(np.float32)
+    energy = np.einsum("ij,ij->i", thumbnails, thumbnails)
+    usable = np.flatnonzero(records["side"] >= 16)
+    detail = records["detail"].copy()
+    random = np.random.RandomState(0)
+    for _ in range(_TABLES):
+        planes = np.array([random.permutation(36) % 2 * 2 - 1 for _ in range(_KEY_BITS)], np.float32)
+        keys = labels.astype(np.int64) % (1 << 14) << _KEY_BITS
+        for start in range(0, len(keys), _ROWS_AT_ONCE):
+            sides = np.packbits(thumbnails[start : start + _ROWS_AT_ONCE] @ planes.T > 0, axis=1)
+            keys[start : start + _ROWS_AT_ONCE] |= sides @ np.array([1 << 16, 1 << 8, 1], np.int64)
+        order = usable[sort_keys(keys[usable])[1]]
+        for start in range(0, len(order), _ROWS_AT_ONCE):
+            rows = order[start : start + _ROWS_AT_ONCE + _NEIGHBOURS]
+            bits = detail.take(rows, axis=0)
+            for shift in range(1, _NEIGHBOURS + 1):
+                near = differing_bits(bits[:-shift], bits[shift:]) <= _MOST_DIFFERING_BITS
+                first, second = rows[:-shift][near], rows[shift:][near]
+                distance = ((thumbnails[first] - thumbnails[second]) ** 2).sum(1)
+                alike = 2 * distance < _MOST_THUMBNAIL_DISTANCE**2 * (energy[first] + energy[second])
+                yield np.stack([first, second], axis=1)[alike & (labels[first] == labels[second])]

@@ -1,0 +1,71 @@
+"""A set whose `train` and `val` are divided anew, without writing anything."""
+
+from collections.abc import Iterator
+from itertools import compress
+
+import numpy as np
+import xxhash
+
+from longtail.common.files import digest
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.data_prep.dataset.shard_set import ShardSet, Split
+
+POOLED = ("train", "val")
+
+
+class PooledSplit(Split):
+    """The `chosen` ones of a set's rows of `train`, followed by those of its `val`."""
+
+    def __init__(self, name: str, train: Split, val: Split, chosen: np.ndarray) -> None:
+        self.folder, self.name, self.parts, self._chosen = train.folder, name, (train, val), chosen
+        pool = train.joined(val)
+        super(Split, self).__init__(pool.shards, pool.index[chosen], pool.absent)
+        origin = [train.record.fingerprint, val.record.fingerprint, xxhash.xxh3_64_hexdigest(chosen.tobytes())]
+        counts = np.bincount(self.labels, minlength=len(train.record.counts)).tolist()
+        changes = {"images": len(self), "counts": counts, "fingerprint": digest(origin), "groups": None}
+        self.record = train.record.model_copy(update=changes)
+
+    def each_source(self) -> Iterator[str]:
+        return compress((source for part in self.parts for source in part.each_source()), self._chosen)
+
+    def signatures(self) -> np.ndarray:
+        return np.concatenate([part.signatures() for part in self.parts])[self._chosen]
+
+    def groups(self) -> dict[str, np.ndarray]:
+        parts = [(part.groups(), np.zeros(len(part), np.uint64)) for part in self.parts]
+        kinds = dict.fromkeys(kind for groups, _ in parts for kind in groups)
+        return {kind: np.concatenate([own.get(kind, none) for own, none in parts])[self._chosen] for kind in kinds}
+
+
+class _ResplitManifest(Manifest):
+    stored_fingerprint: str
+
+    @property
+    def fingerprint(self) -> str:
+        """It is still the same set."""
+        return self.stored_fingerprint
+
+
+class ResplitSet(ShardSet):
+    """`is_held` marks the new `val` among the rows of the stored `train` and `val`. Without it, all of them train."""
+
+    def __init__(self, shard_set: ShardSet, is_held: np.ndarray | None = None) -> None:
+        self.stored: ShardSet = shard_set.stored if isinstance(shard_set, ResplitSet) else shard_set
+        train, val = map(self.stored.split, POOLED)
+        masks = (
+            {"train": np.ones(len(train) + len(val), bool)} if is_held is None else {"train": ~is_held, "val": is_held}
+        )
+        self._splits = {name: PooledSplit(name, train, val, chosen) for name, chosen in masks.items()}
+        manifest, self.folder = self.stored.manifest, self.stored.folder
+        records = {name: split.record for name, split in self._splits.items()}
+        records |= {name: record for name, record in manifest.splits.items() if name not in POOLED}
+        changes = {"splits": records, "stored_fingerprint": manifest.fingerprint}
+        self.manifest = _ResplitManifest.model_validate(dict(manifest) | changes)
+
+    def split(self, name: str) -> Split:
+        return self._splits[name] if name in self._splits else self.stored.split(name)
+
+
+def pooled(shard_set: ShardSet) -> Split:
+    """The stored `train` and then `val`, as one split."""
+    return ResplitSet(shard_set).split("train")

@@ -1,0 +1,46 @@
+"""The presets of the large benchmarks group their classes as the papers on them do."""
+
+import numpy as np
+import pytest
+
+from longtail.data_prep.dataset.class_groups import class_groups
+from longtail.data_prep.dataset.manifest import Manifest, SplitRecord
+from longtail.trainer.config.recipe.resolve import load_recipe
+
+
+def config_for(dataset, counts, recipe="ce", preset=None):
+    train = SplitRecord.model_construct(counts=list(counts), longest_side=500, fingerprint="f")
+    classes = list(map(str, range(len(counts))))
+    manifest = Manifest.model_construct(classes=classes, splits={"train": train}, dataset=dataset)
+    return load_recipe(recipe, manifest, preset).config
+
+
+def group_sizes(counts, config):
+    return [members.sum() for members in class_groups(np.array(counts), **config.groups.model_dump()).values()]
+
+
+@pytest.mark.parametrize("preset", ["imagenet-lt", "imagenet-lt-paper", "inat2018", "inat2018-paper", "places-lt"])
+def test_classes_of_exactly_20_or_100_images_are_medium(preset):
+    counts = [1000, 101, 100, 50, 20, 19]
+    assert group_sizes(counts, config_for(None, counts, preset=preset)) == [2, 3, 1]
+
+
+def test_the_real_counts_give_the_published_groups(real_data):
+    lists = real_data("split_lists.tar.xz")
+    imagenet, inat = (
+        np.loadtxt(lists / name / "train_counts.csv", int, delimiter=",", skiprows=1, usecols=2)
+        for name in ("imagenet_lt", "inat2018")
+    )
+    places = np.bincount(np.loadtxt(lists / "places_lt" / "Places_LT_train.txt", int, usecols=1))
+    for dataset, counts, published in (
+        ("imagenet-lt", imagenet, [385, 479, 136]),
+        ("inat2018", inat, [842, 4076, 3224]),
+        ("places-lt", places, [131, 163, 71]),
+    ):
+        assert group_sizes(counts, config_for(dataset, counts)) == published
+
+
+def test_places_starts_from_imagenet_and_a_pretrained_recipe_keeps_its_own_rates():
+    config = config_for("places-lt", [500, 5])
+    assert (config.preset, config.model, config.pretrained) == ("places-lt", "timm/resnet152.tv_in1k", True)
+    assert config_for("places-lt", [500, 5], "finetune").optimizer == config_for(None, [500, 5], "finetune").optimizer

@@ -1,0 +1,83 @@
+"""`minutes=N`, with made-up rates in place of a clock's."""
+
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longtail.trainer.engine import forecast
+from longtail.trainer.workflow import time_budget as time_limit
+from longtail.trainer.workflow.time_budget import Cost
+from longtail.trainer.workflow.timing import StageBench
+from tests.helpers import assert_same_weights, results
+
+VIT = ("finetune", "model=timm/test_vit", "pretrained=false", "batch_size=4", "preset=photos")
+pytestmark = pytest.mark.usefixtures("no_reports")
+
+
+@given(st.floats(0, 100), st.floats(1e-4, 1), st.floats(0, 10), st.floats(1, 3600), st.integers(32, 10**7))
+def test_the_chosen_length_fits_and_wastes_little(fixed, per_image, per_epoch, seconds, images):
+    length = time_limit._length(Cost(fixed, per_image, per_epoch), seconds, images, 10, 32)
+    if length is None:
+        assert fixed + 5 * (min(images, 320) * per_image + per_epoch) > seconds
+        return
+    epoch = length.get("epoch_images", images) * per_image + per_epoch
+    assert fixed + length["epochs"] * epoch <= seconds * (1 + 1e-9)
+    assert length["epochs"] == 40 or fixed + (length["epochs"] + 1) * epoch > seconds
+
+
+@pytest.mark.parametrize(("seconds", "size"), [(5, 32), (39, 32), (40, 64), (1000, 96)])
+def test_the_size_is_the_largest_at_which_the_recipes_length_fits(seconds, size):
+    def cost_at(side):
+        return Cost(0, (side / 32) ** 2 / 100, 0)
+
+    assert time_limit._largest_affordable([32, 64, 96], cost_at, 1000, 10, lambda: seconds) == (size, cost_at(size))
+
+
+def test_a_run_says_and_keeps_what_it_chose(cli, photo_set, tmp_path, monkeypatch):
+    monkeypatch.setattr(time_limit, "TIMED_SHARE", 0)
+    measured = StageBench.end_to_end
+    monkeypatch.setattr(StageBench, "end_to_end", lambda bench: min(measured(bench), 0.01))
+    run, where = tmp_path / "run", ("--data", photo_set, "--out")
+    assert "chose image_size=32 epochs=5 epoch_images=44" in cli("train", *VIT, "minutes=400", *where, run).err
+    assert results(run)["stages"][-1]["steps"] == 55
+    assert json.loads((run / "run.json").read_text())["minutes"] == 400
+    assert "minutes" not in yaml.safe_load((run / "config.yaml").read_text())
+    cli("train", *VIT, "minutes=100", *where, tmp_path / "short", fails="minutes=100 is too short here")
+    assert not (tmp_path / "short").exists()
+
+    monkeypatch.setattr(StageBench, "end_to_end", None)
+    (run / "results.json").unlink()
+    cli("train", *VIT, "minutes=400", *where, run)
+    cli("train", *VIT, "minutes=500", *where, run, fails="minutes: 400.0 there, 500.0 now")
+    cli("train", run / "config.yaml", *where, tmp_path / "again")
+    assert_same_weights(run, tmp_path / "again")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("sprint", "minutes=5", "epochs=3"), "not both"),
+        (("sprint", "minutes=0"), "above 0"),
+        (("sprint", "minutes=soon"), "above 0"),
+        (("sprint", "minute=5"), "minutes"),
+        (("linear-probe", "minutes=5"), "has no epochs"),
+    ],
+)
+def test_a_limit_that_cannot_be_kept_is_refused(cli, tiny_set, tmp_path, words, message):
+    cli("train", *words, "--data", tiny_set, "--out", tmp_path / "run", fails=message)
+
+
+def test_the_forecast_counts_later_stages_by_their_pixels(monkeypatch, tiny_set):
+    from longtail.data_prep.dataset.shard_set import ShardSet
+    from tests.helpers import job
+
+    recipe = job("sprint", tiny_set, "epochs=25", "image_size=32").load_recipe(ShardSet(tiny_set).manifest)
+    said, clock = [], iter([0, 0, 2, 60])
+    monkeypatch.setattr(forecast.time, "monotonic", lambda: next(clock, 99))
+    made = forecast.Forecast(recipe.stages, recipe.config, recipe.counts, said.append)
+    for share in (0.1, 0.11, 0.2, 0.3):
+        made.step_ended("small", share)
+    assert said == [f"At this rate, training takes about {10 * (0.8 + 10 / 15 / 0.75**2):.0f} min more."]

@@ -1,0 +1,101 @@
+"""`run.json`: the settings and checksums that a run began with, and how another command's differ."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from longtail.common.errors import UserError
+from longtail.common.files import read_json, write_json
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.trainer.checkpoint.migrations import VERSION, migrated_identity
+from longtail.trainer.config.recipe.documents import flattened
+from longtail.trainer.config.settings.base import Settings, validated
+from longtail.trainer.config.settings.schema import Config
+
+if TYPE_CHECKING:
+    from longtail.trainer.config.recipe.resolve import Recipe
+    from longtail.trainer.config.recipe.stages import Stage
+
+IDENTITY = "run.json"
+
+
+class Holdout(BaseModel):
+    """The images that a run holds out in place of the set's `val`."""
+
+    drawn_with: str  # the backbone whose features tied similar images together
+    cut_from: list[str]  # the fingerprints of the set's train and val
+    contents: list[Annotated[int, Field(ge=0, lt=2**64)]]  # the hashes of their pixels
+    seconds: float = 0.0  # that the features took, which the stages then find in the cache
+    cpu_seconds: float = 0.0
+
+
+class Identity(BaseModel):
+    version: int = VERSION
+    settings: Settings
+    checksums: dict[str, str]
+    imports: dict[str, str] = {}
+    training_images: dict[str, str]  # the fingerprint of each split that is trained on
+    holdout: Holdout | None = None
+    minutes: float | None = None  # the time limit that the image size and the length were chosen for
+
+    def config(self) -> Config:
+        return validated(Config, {"recipe": "", "preset": ""} | self.settings)
+
+    def stages(self) -> "list[Stage]":
+        from longtail.trainer.config.recipe.linking import link_stages
+
+        return link_stages(self.config())
+
+    def canonical(self) -> Settings:
+        """All that defines the weights, by dotted key."""
+        from longtail.trainer.config.recipe.identity import run_dump, stage_dump
+
+        stages = [stage_dump(stage, self.checksums) for stage in self.stages()]
+        for stage in stages:
+            stage |= {f"views.{at}" if at else "augment": view for at, view in enumerate(stage.pop("views", []))}
+        whole = run_dump(self.config(), self.checksums) | {"stages": stages}
+        return flattened(whole) | {"stages": [stage["name"] for stage in stages]}
+
+
+def identity(recipe: "Recipe", manifest: Manifest) -> Identity:
+    trained = ["train", "val"] if recipe.config.refit else ["train"]
+    return Identity(
+        settings=recipe.settings(),
+        checksums=recipe.checksums,
+        imports=recipe.imports,
+        training_images={name: manifest.splits[name].fingerprint for name in trained},
+        minutes=recipe.time_limit.minutes if recipe.time_limit else None,
+    )
+
+
+def read_identity(folder: Path, checksums: Mapping[str, str] | None = None) -> Identity:
+    """Give the `checksums` of a command's outside files if the run's are to be compared with them."""
+    file = folder / IDENTITY
+    try:
+        return Identity.model_validate(migrated_identity(read_json(file), file, checksums or {}))
+    except (ValidationError, LookupError, TypeError, AttributeError):
+        raise UserError(f"{file} is damaged, or was not written by longtail. Give another --out.") from None
+
+
+def write_identity(folder: Path, stored: Identity) -> None:
+    write_json(folder / IDENTITY, stored.model_dump(), indent=1)
+
+
+def differences(stored: Identity, wanted: Identity) -> list[str]:
+    """A line for each reason why `wanted` may not continue the run, the broadest first."""
+    try:
+        there, now = stored.canonical(), wanted.canonical()
+    except UserError as error:  # such as a part of the user's that this command does not name
+        return [str(error)]
+    there["refit"] |= now["refit"]  # a finished run may go on to be refitted
+    now["redraw_holdout"] &= there["redraw_holdout"]  # one that began on the set's own holdout stays on it
+    if wanted.minutes:
+        there["minutes"], now["minutes"] = stored.minutes, wanted.minutes
+    for key, label in (("training_images", "training images ({})"), ("imports", "the module {}")):
+        old, new = getattr(stored, key), getattr(wanted, key)
+        there |= {label.format(name): old[name][:16] for name in old.keys() & new.keys()}
+        now |= {label.format(name): new[name][:16] for name in old.keys() & new.keys()}
+    keys = sorted(there.keys() | now.keys(), key=lambda key: (key.count("."), key))
+    return [f"{key}: {there.get(key)} there, {now.get(key)} now" for key in keys if there.get(key) != now.get(key)]

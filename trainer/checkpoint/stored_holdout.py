@@ -1,0 +1,84 @@
+"""A run's own holdout, which takes the place of a set's automatic `val`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from longtail.common.errors import UserError
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.splits.feature_holdout import tied_units
+from longtail.data_prep.splits.resplit import POOLED, ResplitSet, pooled
+from longtail.trainer.checkpoint.identity import IDENTITY, Holdout, read_identity
+from longtail.trainer.checkpoint.resume import BEFORE_REFIT
+from longtail.trainer.evaluation.selection import TrainedImages
+from longtail.trainer.model.files import MODEL, model_file
+
+
+class RedrawnSet(ResplitSet):
+    def __init__(self, shard_set: ShardSet, holdout: Holdout) -> None:
+        if holdout.cut_from != _fingerprints(shard_set):
+            raise UserError(
+                "This run drew its holdout from the set's train and val, which have changed since. Give the set as it "
+                "was, or another --out."
+            )
+        super().__init__(shard_set, _is_listed(shard_set, [holdout]))
+        self.holdout = holdout
+
+
+def redrawn_with(shard_set: ShardSet) -> str | None:
+    """The backbone whose features drew this set's `val`, or None if that is the stored one."""
+    return shard_set.holdout.drawn_with if isinstance(shard_set, RedrawnSet) else None
+
+
+def split_as_in(run: Path, shard_set: ShardSet, trained: TrainedImages) -> ShardSet:
+    """The set as the run behind a model divided it. `trained` are that model's training images."""
+    holdout = carried_over(shard_set, holdouts_behind([run]), trained)
+    return RedrawnSet(shard_set, holdout) if holdout else shard_set
+
+
+def holdouts_behind(models: Sequence[Path]) -> list[Holdout]:
+    """Those of the runs that these folders or model files belong to."""
+    runs = [file.parent for file in map(model_file, models) if file.name in (MODEL, BEFORE_REFIT)]
+    return [holdout for run in runs if (run / IDENTITY).is_file() and (holdout := read_identity(run).holdout)]
+
+
+def carried_over(shard_set: ShardSet, earlier: Sequence[Holdout], trained: TrainedImages) -> Holdout | None:
+    """The holdout of an earlier run, for this set. None if the set has none of its images.
+
+    A set that has grown since adds its own `val`. Groups stay whole, and one with a `trained` image is not held out.
+    """
+    if not (earlier and shard_set.manifest.automatic_holdout):
+        return None
+    if same := next((holdout for holdout in earlier if holdout.cut_from == _fingerprints(shard_set)), None):
+        return same.model_copy(update={"seconds": 0.0, "cpu_seconds": 0.0})
+    if not (is_held := _is_listed(shard_set, earlier)).any():
+        return None
+    is_held[len(shard_set.split("train")) :] = True
+    return holdout_of(shard_set, is_held, among_pooled(shard_set, trained), earlier[0].drawn_with)
+
+
+def holdout_of(shard_set: ShardSet, is_held: np.ndarray, is_trained: np.ndarray, drawn_with: str) -> Holdout | None:
+    """The `is_held` images and those tied to them, unless one of them `is_trained` or a class would lose all."""
+    units, labels = tied_units(pooled(shard_set)), _pooled(shard_set, "label")
+    is_held = np.isin(units, units[is_held]) & ~np.isin(units, units[is_trained])
+    is_held &= ~np.isin(units, units[~np.isin(labels, labels[~is_held])])
+    contents = np.unique(_pooled(shard_set, "content")[is_held]).tolist()
+    return Holdout(drawn_with=drawn_with, cut_from=_fingerprints(shard_set), contents=contents) if contents else None
+
+
+def among_pooled(shard_set: ShardSet, trained: TrainedImages) -> np.ndarray:
+    return np.concatenate([trained.among(shard_set, name) for name in POOLED])
+
+
+def _is_listed(shard_set: ShardSet, holdouts: Sequence[Holdout]) -> np.ndarray:
+    listed = np.array([content for holdout in holdouts for content in holdout.contents], np.uint64)
+    return np.isin(_pooled(shard_set, "content"), listed)
+
+
+def _pooled(shard_set: ShardSet, column: str) -> np.ndarray:
+    return np.concatenate([shard_set.split(name).index[column] for name in POOLED])
+
+
+def _fingerprints(shard_set: ShardSet) -> list[str]:
+    return [shard_set.manifest.splits[name].fingerprint for name in POOLED if name in shard_set]

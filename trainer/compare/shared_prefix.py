@@ -1,0 +1,108 @@
+"""Epochs that several runs have in common, trained once.
+
+Each epoch has a key: a digest of everything that the weights and the optimiser after it depend on.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from longtail.common.files import digest, read_json, write_json
+from longtail.trainer.checkpoint.manager import Checkpoint, Draws, Progress
+from longtail.trainer.config.recipe.identity import run_dump, stage_dump
+from longtail.trainer.config.recipe.resolve import Recipe
+from longtail.trainer.config.recipe.stages import Stage, TrainingStage
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.config.settings.user_code import is_user_code
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.model.files import DamagedFile
+from longtail.trainer.plan.lr_schedule import lr_factor
+
+Keys = dict[str, list[str]]  # by stage: one for each epoch, or one for an action
+# Left out of the run's and the stage's digests, since they count through each epoch's own settings and learning rate.
+INHERITED = {"epochs", "lr", "schedule", "optimizer", "augment"}
+TIMING = {"name", "epochs", "epochs_before", "lr", "schedule", "clock_start", "clock_length"}
+BEGINNING = {"parent", "continues", "head", "new_head"}  # what counts once, before the stage's first epoch
+
+
+def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
+    keys: Keys = {}
+    run = {key: value for key, value in run_dump(recipe.config, recipe.checksums).items() if key not in INHERITED}
+    for stage in recipe.stages:
+        dump = stage_dump(stage, recipe.checksums)
+        dump |= {field: keys[other.name][-1] for field, other in vars(stage).items() if isinstance(other, Stage)}
+        if dump.get("distill"):
+            dump["distill"]["teacher"] = dump["teacher"]
+        throughout = [
+            {field: value for field, value in dump.items() if field not in TIMING | BEGINNING},
+            recipe.imports,
+        ]
+        key = dump["parent"] or digest([fingerprint, run])
+        if not dump.get("continues"):
+            key = digest([key, dump["head"], stage.new_head])
+        if not isinstance(stage, TrainingStage):
+            keys[stage.name] = [digest([key, throughout])]
+            continue
+        follows_progress = any(part.follows_progress or is_user_code(part.name) for part in stage.parts.values())
+        keys[stage.name] = []
+        for clock in range(stage.clock_start, stage.clock_start + stage.epochs):
+            lrs = [stage.lr * lr_factor(stage.schedule, clock, part, stage.clock_length) for part in (0.25, 0.75)]
+            if stage.schedule.min_warmup_steps:
+                lrs += [stage.schedule.min_warmup_steps, stage.schedule.warmup, stage.schedule.warmup_from]
+            probabilities = stage.sampler.probabilities(recipe.counts, (clock + 1) / stage.clock_length)
+            key = digest([key, throughout, lrs, probabilities.tobytes().hex(), follows_progress and stage.clock_length])
+            keys[stage.name].append(key)
+    return keys
+
+
+class SharedFolder:
+    """A folder with the record of each epoch that runs share, and a checkpoint wherever they part. One for each run."""
+
+    def __init__(self, folder: Path, own: Keys, others: Sequence[Keys], group: ProcessGroup) -> None:
+        self.folder, self.keys, self._group = folder, own, group
+        own_keys = {key for keys in own.values() for key in keys}
+        self._common: set[str] = set()
+        self._branch_points: set[str] = set()
+        for other in others:
+            for theirs in other.values():
+                common = [key for key in theirs if key in own_keys]
+                self._common.update(common)
+                self._branch_points.update(common[-1:])
+
+    def awaited(self) -> list[Path]:
+        """The checkpoints at which this run parts from others, and which none has written yet."""
+        return [file for key in self._branch_points if not (file := self.folder / f"{key}.safetensors").exists()]
+
+    def offer(self, stage: Stage, records: list[Settings], draws: np.ndarray, save: Callable[[], Checkpoint]) -> None:
+        key = self.keys[stage.name][len(records) - 1]
+        if key not in self._common:
+            return
+        state = save() if key in self._branch_points else None
+
+        def write() -> None:
+            self.folder.mkdir(exist_ok=True)
+            write_json(self.folder / f"{key}.json", {"record": records[-1], "draws": draws.tolist()})
+            if state:
+                state.write(self.folder / f"{key}.safetensors")
+
+        self._group.on_main(write)
+
+    def furthest(self, stage: Stage, steps_per_epoch: int) -> Checkpoint | None:
+        keys = self.keys[stage.name]
+        for epochs in range(len(keys), 0, -1):
+            weights = self.folder / f"{keys[epochs - 1]}.safetensors"
+            files = [self.folder / f"{key}.json" for key in keys[:epochs]]
+            if weights.exists() and all(file.exists() for file in files):
+                try:
+                    checkpoint = Checkpoint.read(weights)
+                except DamagedFile:
+                    continue
+                draws, records = Draws.none(len(checkpoint.draws.in_stage)), []
+                for epoch in map(read_json, files):
+                    draws = draws.plus(np.array(epoch["draws"])).for_next_epoch()
+                    records.append(epoch["record"])
+                progress = Progress(epochs * steps_per_epoch, records, scaler=checkpoint.progress.scaler)
+                return replace(checkpoint, draws=draws, progress=progress)
+        return None

@@ -1,0 +1,58 @@
+"""A run's settings of an earlier format, as today's. Its `config.yaml` and `run.json` hold them."""
+
+from pathlib import Path
+
+from longtail.common.formats import check_version
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.model.migrations import ADDED_TO_ARCHITECTURE, Added, add_old_values
+
+VERSION = 3
+# Beside those of ADDED_TO_ARCHITECTURE. A stage takes its own from the run's, so it needs no entry.
+ADDED_TO_SETTINGS: Added = {
+    2: {
+        "start": None,
+        "refit": False,
+        "schedule": {"min_warmup_steps": 0, "warmup_from": 1 / 3},
+        "optimizer": {"adapter_rate": None, "decay_norms": True, "groups": [], "clip_norm": None, "ema": None},
+        "augment": {
+            "vertical_flip": False,
+            "rotation": 0.0,
+            "autoaugment": None,
+            "randaugment_deviation": 0.0,
+            "hue": 0.0,
+            "jitter_probability": 1.0,
+            "greyscale": 0.0,
+            "cutout_fill": "grey",
+        },
+    },
+    3: {
+        "redraw_holdout": False,
+        "epoch_images": None,
+        "schedule": {"hold": 0},
+        "optimizer": {"options": {}, "sam": None},
+        "augment": {"zoom": [0.85, 1.4], "shift": 0.1, "shear": 0.15, "stretch": 0.12}
+        | dict.fromkeys(("saturation", "contrast", "brightness", "tint"), 0.0),
+    },
+}
+ADDED_TO_PARTS: dict[tuple[str, str], Added] = {  # by a stage's key and the part's name
+    ("action", "class-means"): {2: {"unit_features": True}, 3: {"images_per_class": None}},
+}
+
+
+def migrated_recipe(document: Settings, file: Path) -> Settings:
+    """A recipe file's content. Only one that a run wrote is changed."""
+    if "version" in document:
+        return migrated_settings(document, check_version(document.pop("version"), VERSION, file, "recipe"))
+    # Formats 1 and 2 gave config.yaml no version. It is known by spelling out what other recipes leave open.
+    is_from_a_run = {"recipe", "preprocessing", "stages"} <= document.keys() and "extends" not in document
+    return migrated_settings(document, 1) if is_from_a_run else document
+
+
+def migrated_settings(settings: Settings, version: int) -> Settings:
+    add_old_values(settings, version, ADDED_TO_ARCHITECTURE)
+    add_old_values(settings, version, ADDED_TO_SETTINGS)
+    for stage in settings["stages"] if isinstance(settings.get("stages"), list) else ():
+        for (key, name), added in ADDED_TO_PARTS.items():
+            if isinstance(stage, dict) and isinstance(part := stage.get(key), dict) and part.get("name") == name:
+                add_old_values(part, version, added)
+    return settings

@@ -1,0 +1,277 @@
+"""A recipe, a preset and overrides into one `Recipe`."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from longtail.common.errors import UserError, suggest
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.trainer.config.recipe.checks import check_recipe
+from longtail.trainer.config.recipe.documents import CONFIGS, built_in, flattened, lineage, parse_override
+from longtail.trainer.config.recipe.layers import (
+    PART_KEYS,
+    apply_layer,
+    limit_weight_decay,
+    resolve_lengths,
+    take_minutes,
+)
+from longtail.trainer.config.recipe.linking import link_stages
+from longtail.trainer.config.recipe.migrations import VERSION, migrated_recipe
+from longtail.trainer.config.recipe.shorthands import SHORTHANDS, expand_shorthands
+from longtail.trainer.config.recipe.stages import ActionStage, Stage, TrainingStage
+from longtail.trainer.config.settings import user_code
+from longtail.trainer.config.settings.base import Settings, validated
+from longtail.trainer.config.settings.schema import Config, StageConfig
+from longtail.trainer.evaluation.class_tables import read_taxonomy
+from longtail.trainer.model.backbones import is_timm_convnet, pretrained_settings, sized_options
+from longtail.trainer.model.files import model_file, read_metadata, weights_checksum
+from longtail.trainer.model.metadata import Taxonomy
+from longtail.trainer.model.weights import source_model, source_settings
+
+TINY_SIDE = 64
+CONVOLUTIONAL = "convolutional"  # a block of `presets` that goes by the backbone
+Layer = tuple[Settings, Path]
+Documents = list[tuple[Path, Settings]]
+
+
+@dataclass(frozen=True)
+class TimeLimit:
+    """`minutes=N`. It is no setting of the run, which gets an image size and a length in its place."""
+
+    minutes: float
+    is_size_open: bool
+    revised: Callable[[Settings], "Recipe"]  # the recipe again, with those choices
+    started: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    stages: list[Stage]
+    counts: np.ndarray  # of the classes that have training images
+    checksums: dict[str, str]  # of the user's files and code that the run depends on
+    imports: dict[str, str]  # likewise of the modules that those files import from beside them
+    taxonomy: Taxonomy | None = None
+    time_limit: TimeLimit | None = None
+
+    def settings(self) -> Settings:
+        """The configuration with every part's settings spelt out. It reruns as a recipe."""
+        settings = self.config.model_dump(mode="json", exclude={"stages"})
+        written = {stage.name: stage for stage in self.config.stages}
+        settings["stages"] = []
+        for stage in self.stages:
+            own = written[stage.name].model_dump(mode="json", exclude_defaults=True)
+            implied = {"head", *(["task"] if isinstance(stage, ActionStage) else [])} - own.keys()
+            parts = {key: part.model_dump(mode="json") for key, part in stage.parts.items() if key not in implied}
+            settings["stages"].append(own | parts)
+        return settings
+
+    def stored_models(self, stage: Stage | None = None) -> tuple[Path, ...]:
+        """The models of other runs that it learns from, or that one stage's network does."""
+        needed = {stage.name} if stage else {stage.name for stage in self.stages}
+        for earlier in reversed(self.stages):
+            needed |= {other.name for other in earlier.needs if earlier.name in needed}
+        source = source_model(self.config.start, self.config.pretrained)
+        teachers = _outside_teachers([stage for stage in self.stages if stage.name in needed])
+        return tuple(dict.fromkeys([source, *teachers] if source else teachers))
+
+    def to_yaml(self) -> str:
+        document = {"version": VERSION} | self.settings()
+        return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
+
+
+def default_preset(manifest: Manifest) -> str:
+    if manifest.dataset in built_in("preset"):
+        return str(manifest.dataset)
+    return "cifar" if manifest.splits["train"].longest_side <= TINY_SIDE else "photos"
+
+
+def load_recipe(
+    name: str,
+    manifest: Manifest,
+    preset: str | None = None,
+    overrides: Sequence[str] = (),
+    values: Mapping[str, Any] | None = None,
+    chosen: Settings | None = None,
+) -> Recipe:
+    """`overrides` are KEY=VALUE texts. Then come `values`, already parsed, and what a time limit has `chosen`."""
+    revised = partial(load_recipe, name, manifest, preset, overrides, values)
+    if "train" not in manifest.splits:
+        raise UserError("The set has no 'train' split. Add one with: longtail shard SOURCE --split train --out SET")
+    all_counts = np.array(manifest.splits["train"].counts)
+    counts = all_counts[all_counts > 0]
+    changes = dict(map(parse_override, overrides)) | copy.deepcopy(dict(values or {}))
+    recipes = [(file, migrated_recipe(document, file)) for file, document in lineage("recipe", name)]
+    named = [document.pop("preset") for _, document in recipes if "preset" in document]
+    preset = str(changes.pop("preset", preset or (named[-1] if named else default_preset(manifest))))
+    presets = lineage("preset", preset)
+
+    blocks, last = _block_names([file.stem for file, _ in presets], counts), [changes, chosen or {}]
+    written, settings, own = _layered(presets, recipes, blocks, last)
+    if any(CONVOLUTIONAL in document.get("presets", {}) for _, document in recipes) and is_timm_convnet(
+        settings.get("model")
+    ):
+        written, settings, own = _layered(presets, recipes, [*blocks, CONVOLUTIONAL], last)
+    code = _run_user_files(written)  # never files that only a stored model names
+    if not settings.get("stages"):
+        raise UserError(f"{name} has no 'stages'. List them, or start from a built-in recipe with 'extends: NAME'.")
+    settings.setdefault("recipe", recipes[-1][0].stem)
+    settings["preset"] = presets[-1][0].stem if preset.lower() in built_in("preset") else str(presets[-1][0].resolve())
+
+    is_shipped_batch = not any("batch_size" in layer for layer in own)
+    if is_shipped_batch and isinstance(size := settings.get("batch_size"), int) and size > counts.sum():
+        settings["batch_size"] = 1 << int(counts.sum()).bit_length() - 1  # the largest power of two that the set fills
+    expand_shorthands(settings)
+    minutes = take_minutes(settings, changes)
+    resolve_lengths(settings)
+    limit_weight_decay(settings, int(counts.sum()))
+    unknown = {key: settings.pop(key) for key in list(settings) if key not in Config.model_fields}
+    if isinstance(settings.get("network"), dict):
+        settings["network"].setdefault("name", "plain")
+    stages = [_stage_config(stage) for stage in settings["stages"]]
+    config = validated(Config, settings | {"stages": stages})
+    is_resized = any(stage.image_size not in (None, config.image_size) for stage in config.stages)
+    options = sized_options(config.model, config.image_size, is_resized) | config.model_options
+    config = config.model_copy(update={"model_options": options})
+    linked = link_stages(config)
+    imports = {module: found for name in code for module, found in user_code.imported_checksums(name).items()}
+    if minutes and not any(stage.epochs for stage in linked):
+        raise UserError(f"{config.recipe} has no epochs for minutes={minutes:g} to choose. Leave it out.")
+    is_size_open = not any(layer.get(key) for layer in own[:-1] for key in ("image_size", "start"))
+    limit = TimeLimit(minutes, is_size_open, revised) if minutes else None
+    recipe = Recipe(config, linked, counts, _checksums(config, linked), imports, _taxonomy(config, manifest), limit)
+    if unknown:
+        raise _unknown_key(next(iter(unknown)), recipe)
+    _check_against_set(recipe, manifest)
+    return recipe
+
+
+def _layered(
+    presets: Documents, recipes: Documents, blocks: list[str], last: list[Settings]
+) -> tuple[Settings, Settings, list[Settings]]:
+    """The settings as they are written; with what their starting weights bring too; and the user's own layers."""
+    preset_layers = [(document, file.parent) for file, document in presets]
+    recipe_layers = [layer for file, document in recipes for layer in _layers(document, file, blocks)]
+    shipped = [layer for layer in recipe_layers if layer[1].is_relative_to(CONFIGS)]
+    own = [*recipe_layers[len(shipped) :], *((layer, Path()) for layer in last)]
+    written = settings = _merged([*preset_layers, *shipped, *own])
+    # Later layers win. A pretrained backbone's preprocessing overrides the preset's; a stored model's, a recipe's too.
+    if source := source_model(written.get("start"), written.get("pretrained")):
+        is_start = bool(written.get("start"))
+        taken = source_settings(source, is_start) | ({"pretrained": False} if is_start else {})
+        settings = _merged([*preset_layers, *shipped, (taken, Path()), *own])
+    elif written.get("pretrained"):
+        taken = pretrained_settings(str(written.get("model")))
+        settings = _merged([*preset_layers, (taken, Path()), *shipped, *own])
+    return written, settings, [layer for layer, _ in own]
+
+
+def _taxonomy(config: Config, manifest: Manifest) -> Taxonomy | None:
+    if config.taxonomy is None:
+        return None
+    trained = [
+        split.counts for name, split in manifest.splits.items() if name == "train" or (config.refit and name == "val")
+    ]
+    return read_taxonomy(Path(config.taxonomy), manifest.classes, np.sum(trained, axis=0).tolist())
+
+
+def _check_against_set(recipe: Recipe, manifest: Manifest) -> None:
+    config = recipe.config
+    if config.refit and "val" not in manifest.splits:
+        raise UserError("refit=true adds val to the training images, and this set has no val split.")
+    if config.scored_split is not None and config.scored_split not in manifest.splits:
+        raise UserError(
+            f"The set has no '{config.scored_split}' split to score. {suggest(config.scored_split, manifest.splits)}"
+        )
+    counts = np.zeros(len(manifest.classes), np.int64)
+    for split in ("train", "val") if config.refit else ("train",):
+        counts += manifest.splits[split].counts
+        check_recipe(config, recipe.stages, counts[counts > 0], [manifest.classes[at] for at in np.flatnonzero(counts)])
+    for model in recipe.stored_models():
+        read_metadata(model).check_white_level(manifest.white_level, model)
+
+
+def _outside_teachers(stages: list[Stage]) -> list[Path]:
+    return [stage.teacher for stage in stages if isinstance(stage, TrainingStage) and isinstance(stage.teacher, Path)]
+
+
+def _run_user_files(settings: Settings) -> list[str]:
+    """Each file anew for each recipe, so that nothing is left in it from another run. Returns the names in them."""
+    parts = [settings.get("network"), *(stage.get(key) for stage in settings.get("stages", []) for key in PART_KEYS)]
+    names = [str(settings.get("model")), *(str(part.get("name")) for part in parts if isinstance(part, dict))]
+    optimizers = [holder.get("optimizer") for holder in (settings, *settings.get("stages", []))]
+    names += [str(optimizer.get("kind")) for optimizer in optimizers if isinstance(optimizer, dict)]
+    files = [Path(name) for name in settings.get("code", []) if not user_code.is_user_code(name)]
+    for name in filter(user_code.is_user_code, settings.get("code", [])):
+        user_code.allow_stand_in(name)
+    for file in dict.fromkeys([*files, *filter(None, map(user_code.file_of, names))]):
+        user_code.run_file(file)
+    return names
+
+
+def _checksums(config: Config, stages: list[Stage]) -> dict[str, str]:
+    starts = [Path(path) for path in (config.start, config.pretrained) if isinstance(path, str)]
+    found = {str(file): weights_checksum(file) for file in map(model_file, [*starts, *_outside_teachers(stages)])}
+    for name in (
+        config.model,
+        config.network["name"],
+        *(part.name for stage in stages for part in stage.parts.values()),
+        *(stage.optimizer.kind for stage in stages if isinstance(stage, TrainingStage)),
+    ):
+        found |= user_code.checksums(name)
+    for stage in stages:
+        found |= stage.action.checksums() if isinstance(stage, ActionStage) else {}
+    return found
+
+
+def _block_names(presets: list[str], counts: np.ndarray) -> list[str]:
+    """Published CIFAR settings also differ by the number of classes and the imbalance."""
+    if "cifar" not in presets:
+        return presets
+    return [*presets, f"cifar{len(counts)}", f"cifar{len(counts)}-{round(counts.max() / counts.min())}"]
+
+
+def _layers(document: Settings, file: Path, wanted: list[str]) -> list[Layer]:
+    document = dict(document)
+    blocks = document.pop("presets", {})
+    if not isinstance(blocks, dict) or not all(isinstance(block, dict) for block in blocks.values()):
+        raise UserError(f"{file}: 'presets' must hold settings under each preset's name.")
+    by_name = [(name.strip(), block) for names, block in blocks.items() for name in names.split(",")]
+    for name, _ in by_name:
+        is_known = name in (*wanted, *built_in("preset"), CONVOLUTIONAL)
+        if not is_known and not name.removeprefix("cifar").replace("-", "").isdigit():
+            raise UserError(f"{file}: there is no preset '{name}'. {suggest(name, built_in('preset'))}")
+    chosen = [block for name in wanted for other, block in by_name if other == name]
+    return [(layer, file.parent) for layer in (document, *chosen)]
+
+
+def _merged(layers: list[Layer]) -> Settings:
+    settings: Settings = {"schedule": {"length": "100%"}}
+    for layer, folder in layers:
+        apply_layer(settings, layer, folder)
+    return settings
+
+
+def _stage_config(stage: Settings) -> StageConfig:
+    for key in PART_KEYS:
+        default = StageConfig.model_fields[key].default
+        if default and isinstance(stage.get(key), dict):
+            stage[key] = default | stage[key]
+    return validated(StageConfig, stage, f"stages.{stage['name']}")
+
+
+def _unknown_key(key: str, recipe: Recipe) -> UserError:
+    """`temperature=5` is no misspelling: the key is right, but lives further down."""
+    places = [dotted for dotted in flattened(recipe.settings()) if dotted.endswith(f".{key}")]
+    if not places and key in StageConfig.model_fields:
+        places = [f"stages.{stage.name}.{key}" for stage in recipe.stages if isinstance(stage, TrainingStage)]
+    known = [*Config.model_fields, *SHORTHANDS, "minutes"]
+    hint = f"Did you mean {' or '.join(map(repr, places))}?" if places else suggest(key, known)
+    return UserError(f"Unknown key '{key}'. {hint}")

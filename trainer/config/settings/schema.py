@@ -1,0 +1,138 @@
+"""Every key of a recipe. Before a default changes, a migration must write the old one into stored runs."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from longtail.data_prep.dataset.class_groups import HEAD_FROM, TAIL_UP_TO
+from longtail.trainer.config.settings.base import Proportion, Settings, Strict
+from longtail.trainer.config.settings.images import Augment, Preprocessing
+
+MAX_EPOCHS = 100_000
+MAX_LAYERS = 8
+ImageSize = Annotated[int, Field(ge=4, le=4096)]
+Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
+
+
+class Schedule(Strict):
+    decay: Literal["step", "cosine", "linear"] = "cosine"
+    length: Epochs
+    milestones: list[PositiveInt] = []
+    factor: PositiveFloat = 0.1
+    warmup: NonNegativeInt = 0
+    hold: NonNegativeInt = 0  # the epoch at which a cosine or linear decay begins
+    min_warmup_steps: NonNegativeInt = 0  # lengthens the warm-up on a set whose epochs have few steps
+    warmup_from: Proportion = 1 / 3  # the share of the learning rate that a step schedule's warm-up rises from
+
+
+class ParameterGroup(Strict):
+    """What differs for the parameters whose names match a shell pattern, such as `backbone.*.norm1.*`."""
+
+    match: str
+    trained: bool | None = None
+    rate: PositiveFloat | None = None  # times the stage's learning rate
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+
+
+class OptimizerSettings(Strict):
+    kind: str = "sgd"
+    options: Settings = {}  # those of this kind alone
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    nesterov: bool = True
+    weight_decay: Annotated[float, Field(ge=0)] = 5e-4
+    backbone_rate: PositiveFloat = 1.0  # times the stage's learning rate
+    adapter_rate: PositiveFloat | None = None  # likewise for any adapters; by default backbone_rate
+    decay_norms: bool = True  # whether weight decay reaches norms' scales and all biases
+    groups: list[ParameterGroup] = []  # a later match overrides an earlier one
+    clip_norm: PositiveFloat | None = None
+    sam: PositiveFloat | None = None  # the radius of sharpness-aware minimisation
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+
+class ClassGroups(Strict):
+    head_from: PositiveInt = HEAD_FROM
+    tail_up_to: PositiveInt = TAIL_UP_TO
+
+
+class StageConfig(Strict):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,49}$")]
+    action: Settings | None = None
+    start: str = "previous"
+    epochs: Epochs | None = None
+    continues: bool = False
+    head: Settings | None = None
+    freeze: Literal["nothing", "first-layers", "backbone", "all-but-norms", "all-but-adapters"] = "nothing"
+    update_bn: bool = True
+    cache_features: bool = False
+    drop_patches: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of a vision transformer's
+    task: Settings = {"name": "classes"}
+    sampler: Settings = {"name": "instance"}
+    generated: str | None = None
+    mixing: Settings = {"name": "none"}
+    loss: Settings = {"name": "ce"}
+    distill: Settings | None = None
+    augmentation: Settings | None = None  # the user's own, after `augment`
+    callback: Settings | None = None
+    lr: PositiveFloat | None = None
+    # What differs from the run's own:
+    image_size: ImageSize | None = None
+    schedule: Settings = {}
+    optimizer: Settings = {}
+    augment: Settings = {}
+    views: list[Settings] = []  # further views of each image, each with what differs from `augment`
+
+
+class Execution(Strict):
+    """What does not define the result, and so may change when a run continues."""
+
+    code: list[str] = []  # files that define the parts of a teacher or a starting model
+    accumulate: PositiveInt = 1
+    workers: NonNegativeInt | None = None
+    cache_gb: NonNegativeFloat | None = None  # the most that a node keeps of the set; by default what fits
+    checkpoint_steps: PositiveInt | None = None
+    checkpoint_minutes: PositiveFloat = 10
+    val_every: PositiveInt = 1
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
+    compile: bool = False
+    cuda_graphs: bool = False
+    fused_optimizer: bool = False
+    overlap_copies: bool = False
+    gpu_decode: bool = False
+
+
+class Reporting(Strict):
+    """What names a run or shapes its scores, but not its weights."""
+
+    recipe: str
+    preset: str
+    description: str = ""
+    groups: ClassGroups = ClassGroups()
+    scored_split: str | None = None  # by default test, or else val
+    taxonomy: str | None = None  # a table of each class's coarser ranks, which are scored too
+
+
+class Config(Execution, Reporting):
+    """A run's settings. Those declared here define its weights."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    model: str
+    model_options: Settings = {}  # keywords for whatever builds the model
+    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = 1  # how many depths of the backbone give the features
+    network: Settings = {"name": "plain"}
+    pretrained: bool | str = False
+    start: str | None = None
+    refit: bool = False
+    redraw_holdout: bool = True  # by a pretrained backbone's features, where the set's `val` was drawn automatically
+    norm: Literal["batch", "group"] = "batch"
+    sync_bn: bool | None = None
+    precision: Literal["auto", "half", "fp32", "bf16", "fp16"] = "auto"
+    image_size: ImageSize
+    batch_size: PositiveInt
+    epochs: Epochs
+    epoch_images: PositiveInt | None = None  # an epoch ends after this many, if it has more
+    lr: PositiveFloat
+    schedule: Schedule
+    optimizer: OptimizerSettings = OptimizerSettings()
+    augment: Augment = Augment()
+    preprocessing: Preprocessing = Preprocessing()
+    stages: Annotated[list[StageConfig], Field(min_length=1)]

@@ -1,0 +1,85 @@
+"""Random resized crops: which box of each image is taken, where it lands in the square, and cutting whole batches."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.trainer.data.transfer import to_device
+
+MAX_ASPECT = 4 / 3
+ATTEMPTS = 10
+
+Region = tuple[slice, slice]
+
+
+def random_boxes(
+    heights: np.ndarray, widths: np.ndarray, min_area: float, random: np.random.Generator, fit: str = "crop"
+) -> np.ndarray:
+    """Top, left, height and width for each image, distributed as in the usual random resized crop.
+
+    With `fit` "pad" or "squash" the box is drawn on the square that the image is fitted to, and given in the image's
+    own pixels. A padded image's box may therefore reach past its edges.
+    """
+    sides = np.stack([heights, widths]).astype(np.int64)
+    canvas = sides if fit == "crop" else np.broadcast_to(sides.max(0), sides.shape)
+    area = canvas.prod(0) * random.uniform(min_area, 1, (ATTEMPTS, len(heights)))
+    aspect = np.exp(random.uniform(-math.log(MAX_ASPECT), math.log(MAX_ASPECT), area.shape))
+    tries = np.sqrt([area / aspect, area * aspect]).round().astype(np.int64)
+    fits = ((tries > 0) & (tries <= canvas[:, None])).all(0)
+    widest_allowed = np.minimum(canvas, (canvas[::-1] * MAX_ASPECT).round().astype(np.int64))
+    size = np.where(fits.any(0), tries[:, fits.argmax(0), np.arange(len(heights))], widest_allowed)
+    if fit == "squash":
+        size, canvas = np.maximum(1, (size * sides / canvas).round().astype(np.int64)), sides
+    # Along each axis the box lies within the image or holds all of it, so that it never shows padding alone.
+    slack, margin = sides - size, (canvas - sides) // 2
+    first = np.maximum(np.minimum(slack, 0), -margin)
+    last = np.minimum(np.maximum(slack, 0), canvas - margin - size)
+    corner = np.where(fits.any(0), first + random.integers(last - first + 1), (first + last) // 2)
+    return np.concatenate([corner, size]).T
+
+
+def regions(box: list[int], height: int, width: int, size: int) -> tuple[Region, Region]:
+    """The part of `box` that lies within an image, and its place in a square of `size` that shows the whole box."""
+    rows, target_rows = _span(box[0], box[2], height, size)
+    columns, target_columns = _span(box[1], box[3], width, size)
+    return (rows, columns), (target_rows, target_columns)
+
+
+def _span(start: int, length: int, side: int, size: int) -> tuple[slice, slice]:
+    first, end = max(start, 0), min(start + length, side)
+    target = min(round((first - start) * size / length), size - 1)
+    return slice(first, end), slice(target, max(target + 1, round((end - start) * size / length)))
+
+
+class BatchCropper:
+    """Gives the very bytes of `draw_box`, whose weights are 16-bit fractions that float32 sums without error."""
+
+    def __init__(self, side: int, size: int, device: torch.device) -> None:
+        table = np.zeros((side + 1, size, 2 * side), np.float32)
+        for length in range(1, side + 1):
+            table[length, :, side : side + length] = _weights(length, size)
+        # By a box's length and its distance from the far edge: size × side weights.
+        self._weights = to_device(table, device).unfold(2, side, 1).transpose(1, 2)
+        self.side, self.size = side, size
+
+    def __call__(self, images: Tensor, boxes: np.ndarray) -> Tensor:
+        """Images × side × side × 3 bytes and images × 4 boxes in, images × size × size × 3 bytes out."""
+        count, side, size = len(images), self.side, self.size
+        lengths, distances = to_device(np.stack([boxes[:, 2:].T, side - boxes[:, :2].T]), images.device)
+        down, across = self._weights[lengths, distances]
+        planes = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        planes = torch.bmm(planes.view(count, 3 * side, side), across.mT).add_(0.5).floor_()
+        planes = torch.matmul(down[:, None], planes.view(count, 3, side, size)).add_(0.5)
+        return planes.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)
+
+
+def _weights(length: int, size: int) -> np.ndarray:
+    """Size × length weights of antialiased bilinear resizing, rounded as torch rounds them for bytes."""
+    scale = length / size
+    distances = np.arange(length) + 0.5 - scale * (np.arange(size)[:, None] + 0.5)
+    weights = np.maximum(0, 1 - np.abs(distances) / max(scale, 1))
+    weights /= weights.sum(1, keepdims=True)
+    unit = max(2**bits for bits in range(23) if np.floor(weights.max() * 2**bits + 0.5) < 2**15)
+    return np.floor(weights * unit + 0.5) / unit

@@ -1,0 +1,83 @@
+"""RandAugment and AutoAugment: which operation each image gets, and how much of it."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import numpy as np
+
+from longtail.trainer.config.settings.images import MAX_MAGNITUDE
+
+# For each image, the name of an operation and its amount.
+Round = tuple[np.ndarray, np.ndarray]
+
+# An operation's amount at a level from -1 to 1, for images of a given side. The order is that of RandAugment's draws.
+AMOUNTS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+    "identity": lambda level, side: level,
+    "shear_x": lambda level, side: 0.3 * level,
+    "shear_y": lambda level, side: 0.3 * level,
+    "translate_x": lambda level, side: np.round(0.45 * level * side),
+    "translate_y": lambda level, side: np.round(0.45 * level * side),
+    "rotate": lambda level, side: 30 * level,
+    "brightness": lambda level, side: 1 + 0.9 * level,
+    "saturation": lambda level, side: 1 + 0.9 * level,
+    "contrast": lambda level, side: 1 + 0.9 * level,
+    "sharpness": lambda level, side: 1 + 0.9 * level,
+    "posterize": lambda level, side: 8 - np.round(4 * np.abs(level)),
+    "solarize": lambda level, side: 255 * (1 - np.abs(level)),
+    "autocontrast": lambda level, side: level,
+    "equalize": lambda level, side: level,
+}
+# As torchvision has them, so that the two can be compared pixel by pixel.
+AUTOAUGMENT_AMOUNTS = AMOUNTS | {
+    "rotate": lambda level, side: -30 * level,
+    "shear_x_from_corner": AMOUNTS["shear_x"],
+    "shear_y_from_corner": AMOUNTS["shear_y"],
+    "translate_x": lambda level, side: np.trunc(150 / 331 * level * side),
+    "translate_y": lambda level, side: np.trunc(150 / 331 * level * side),
+}
+TORCHVISION_NAMES = {
+    "ShearX": "shear_x_from_corner",
+    "ShearY": "shear_y_from_corner",
+    "TranslateX": "translate_x",
+    "TranslateY": "translate_y",
+    "Color": "saturation",
+}
+AUTOAUGMENT_LEVELS = 9
+
+
+def randaugment(choices: np.ndarray, magnitudes: np.ndarray | float, side: int) -> Round:
+    """One round of RandAugment (Cubuk et al. 2020), from two uniform numbers for each image: operation and sign."""
+    names = np.array(list(AMOUNTS))[(choices[:, 0].astype(float) * len(AMOUNTS)).astype(int)]
+    levels = np.clip(magnitudes, 0, MAX_MAGNITUDE) / MAX_MAGNITUDE * np.where(choices[:, 1] < 0.5, -1, 1)
+    return names, _amounts(AMOUNTS, names, levels, side)
+
+
+def autoaugment(choices: np.ndarray, policy: str, side: int) -> Iterator[Round]:
+    """The two rounds of AutoAugment (Cubuk et al. 2019).
+
+    `choices` has five uniform numbers for each image: its sub-policy, then each round's chance and sign.
+    """
+    all_names, probabilities, levels = _policy(policy)
+    picks = (choices[:, 0].astype(float) * len(all_names)).astype(int)
+    for turn in range(2):
+        applies, sign = choices[:, 1 + 2 * turn : 3 + 2 * turn].T
+        names = np.where(applies < probabilities[picks, turn], all_names[picks, turn], "identity")
+        yield names, _amounts(AUTOAUGMENT_AMOUNTS, names, levels[picks, turn] * np.where(sign < 0.5, -1, 1), side)
+
+
+def _amounts(table: dict, names: np.ndarray, levels: np.ndarray, side: int) -> np.ndarray:
+    return np.select([names == name for name in table], [amount(levels, side) for amount in table.values()])
+
+
+@cache
+def _policy(name: str) -> tuple[np.ndarray, ...]:
+    """A published policy's operations, probabilities and levels, each as sub-policies × 2."""
+    from torchvision.transforms import AutoAugment, AutoAugmentPolicy  # slow to import, and few recipes need it
+
+    policy = AutoAugment(AutoAugmentPolicy.CIFAR10 if name == "cifar" else AutoAugmentPolicy.IMAGENET).policies
+    entries = [
+        (TORCHVISION_NAMES.get(operation, operation.lower()), probability, (level or 0) / AUTOAUGMENT_LEVELS)
+        for pair in policy
+        for operation, probability, level in pair
+    ]
+    return tuple(np.array(column).reshape(-1, 2) for column in zip(*entries, strict=True))

@@ -1,0 +1,1 @@
+"""Exporting a model to safetensors, ONNX or pt2."""

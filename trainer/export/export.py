@@ -1,0 +1,102 @@
+"""A run's model as one plain classifier, in safetensors, ONNX or PyTorch's pt2."""
+
+import io
+import json
+import warnings
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from longtail.common.errors import UserError, suggest
+from longtail.common.files import AnyPath, check_new, write_new
+from longtail.common.terminal import say
+from longtail.trainer.data.views import describe_preprocessing
+from longtail.trainer.evaluation.ood import Familiarity
+from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
+from longtail.trainer.evaluation.readout import Readout, answering
+from longtail.trainer.export.exported_model import NEVER, ExportedModel
+from longtail.trainer.export.int8_export import calibration_batches, write_int8
+from longtail.trainer.export.onnx_file import onnx_model, write_onnx
+from longtail.trainer.inference.loading import open_model
+from longtail.trainer.inference.onnx_network import scoring_entry
+from longtail.trainer.model.files import model_bytes
+from longtail.trainer.model.network import Network
+from longtail.trainer.model.surgery import folded, with_linear_head
+
+Format = Literal["onnx", "safetensors", "pt2"]
+PT2_METADATA = "longtail.json"
+
+
+def export_run(
+    run: Path,
+    file_format: Format,
+    out: Path,
+    choice: PriorChoice = None,
+    taxonomy: AnyPath | None = None,
+    confidence: float | None = None,
+    int8_data: str | None = None,
+) -> str:
+    """Returns the name of the prior that the file assumes. With `int8_data`, a set, it is quantised on that."""
+    if file_format not in get_args(Format):
+        raise UserError(f"There is no format '{file_format}'. {suggest(str(file_format), get_args(Format))}")
+    if int8_data and file_format != "onnx":
+        raise UserError(f"--int8 is for --format onnx, not {file_format}.")
+    check_new(out)
+    stored = open_model(run)
+    metadata, network = answering(stored.metadata, taxonomy, confidence), stored.network()
+    readout, familiarity = Readout(metadata, choose_prior(choice, metadata)), Familiarity.stored_in(stored.extras)
+    familiarity = familiarity and familiarity.without_single_images(metadata.train_counts)
+    if file_format == "safetensors":
+        write_new(out, _safetensors(network, readout, familiarity))
+    else:
+        own = familiarity.in_bytes() if familiarity and file_format == "onnx" else familiarity
+        module = ExportedModel(folded(network) or network, readout, own).eval().requires_grad_(False)
+        size = metadata.architecture.image_size
+        preprocessing = describe_preprocessing(size, metadata.architecture.preprocessing)
+        about: dict[str, Any] = {
+            "classes": metadata.classes,
+            "preprocessing": preprocessing,
+            "prior": readout.prior_name,
+        }
+        if metadata.confidence:
+            about |= {"confidence": metadata.confidence, "answers": [answer._asdict() for answer in readout.answers()]}
+        example = torch.zeros(2, 3, size, size)
+        batches = calibration_batches(network, int8_data) if int8_data else []
+        with warnings.catch_warnings(action="ignore"):
+            if file_format == "pt2":
+                write_new(out, _pt2(module, example, about))
+            else:
+                model = onnx_model(module, example, about | scoring_entry(readout.metadata))
+                write_int8(out, model, batches, run, int8_data) if int8_data else write_onnx(out, model)
+        if familiarity is None:
+            say("This model cannot tell which images are unfamiliar, so the file has no such output.")
+        elif familiarity.misses_noise(network):
+            say("This model's `unfamiliar` misses even noise, so ignore that output. One that is trained again works.")
+    return readout.prior_name
+
+
+@torch.no_grad()
+def _safetensors(trained: Network, readout: Readout, familiarity: Familiarity | None) -> bytes:
+    """With a linear head that has the readout built in, and an output for every class id."""
+    metadata, network = readout.metadata, folded(trained)
+    if network is None:
+        raise UserError("This model's head is not one linear layer, as this format needs. Use --format pt2 or onnx.")
+    own_weight, own_bias = readout.after(*network.head.folded())
+    ids, classes = torch.from_numpy(metadata.output_ids), len(metadata.classes)
+    weight, bias = torch.zeros(classes, own_weight.shape[1]), torch.full([classes], NEVER)
+    weight[ids], bias[ids] = own_weight, own_bias
+    network = with_linear_head(network, weight, bias)
+    metadata = metadata.model_copy(update={"architecture": network.architecture, "trained_head": None})
+    return model_bytes(network, metadata, familiarity.state_dict() if familiarity else {})  # without the trained images
+
+
+def _pt2(module: ExportedModel, example: Tensor, about: dict[str, Any]) -> bytes:
+    program = torch.export.export(module, (example,), dynamic_shapes={"images": {0: torch.export.Dim.DYNAMIC}})
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the paths of the exporting machine
+    file = io.BytesIO()
+    torch.export.save(program, file, extra_files={PT2_METADATA: json.dumps(about)})
+    return file.getvalue()

@@ -1,0 +1,84 @@
+"""`export --int8`: calibrating on a set, and measuring the result beside the float model."""
+
+import statistics
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from longtail.common.errors import UserError, require_extra
+from longtail.common.files import write_new
+from longtail.common.terminal import say, show_table
+from longtail.data_prep.sources.catalog import ReadOptions
+from longtail.data_prep.storage.staging import open_set
+from longtail.trainer.evaluation.ood import sampled_rows
+from longtail.trainer.export.onnx_file import fits_one_file
+from longtail.trainer.inference.evaluate import Images, evaluate_run
+from longtail.trainer.inference.loading import loader_for
+from longtail.trainer.inference.onnx_network import inference_session
+from longtail.trainer.model.network import Network
+from longtail.trainer.report.formatting import interval_text, percent
+
+if TYPE_CHECKING:
+    from onnxscript import ir
+
+CALIBRATION_IMAGES, IMAGES_AT_A_TIME = 96, 8
+TIMED_SECONDS = 0.5
+HEADER = ("model", "MB", "ms an image", "top-1", "balanced", "95% interval")
+
+
+def calibration_batches(network: Network, data: str) -> list[np.ndarray]:
+    """Normalised training images, from all classes alike."""
+    shard_set = open_set(data, splits=())
+    if "train" not in shard_set:
+        raise UserError(f"--int8 calibrates on a set's train split, and {data} has none.")
+    train = shard_set.split("train")
+    rows = sampled_rows(train.labels, train.index["content"], CALIBRATION_IMAGES)
+    requests = np.split(rows, range(IMAGES_AT_A_TIME, len(rows), IMAGES_AT_A_TIME))
+    with closing(loader_for(network, train, torch.device("cpu")).centres(requests)) as batches:
+        return [network.normalised(pixels).contiguous().numpy() for pixels in batches]
+
+
+def write_int8(out: Path, model: "ir.Model", batches: list[np.ndarray], run: Path, data: str) -> None:
+    """Write the quantised model, and print how it compares on the images that `eval` would score for `run`."""
+    require_extra("onnxruntime", "onnx")
+    from onnxscript import ir
+
+    from longtail.trainer.export.int8 import quantised
+
+    if not fits_one_file(model):
+        raise UserError("--int8 takes models of up to 2 GiB, and this one is larger. Train a student of it first.")
+    with tempfile.TemporaryDirectory(prefix="longtail-int8-") as name:
+        files = {kind: Path(name) / f"{kind}.onnx" for kind in ("float32", "int8")}
+        proto = ir.to_proto(model)
+        files["float32"].write_bytes(proto.SerializeToString())
+        files["int8"].write_bytes(content := quantised(proto, batches, Path(name)).SerializeToString())
+        images = Images(data, ReadOptions(keep_case=True))
+        scores = {kind: evaluate_run(run, images, onnx_file=file) for kind, file in files.items()}
+        rows = [
+            (
+                kind,
+                f"{file.stat().st_size / 1e6:.1f}",
+                f"{1e3 * seconds_an_image(file, batches[0][:1]):.2f}",
+                percent(scores[kind]["top1"]),
+                percent(scores[kind]["balanced_top1"]),
+                interval_text(scores[kind]["intervals"].get("balanced_top1")),
+            )
+            for kind, file in files.items()
+        ]
+    write_new(out, content)
+    show_table(HEADER, rows)
+    say(f"Scored on {scores['int8']['images']:,} {scores['int8']['split']} images. Timed one at a time, on one thread.")
+
+
+def seconds_an_image(file: Path, image: np.ndarray) -> float:
+    session, times = inference_session(file, threads=1), list[float]()
+    while len(times) < 3 or sum(times) < TIMED_SECONDS:
+        started = time.perf_counter()
+        session.run(None, {"images": image})
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)

@@ -1,0 +1,81 @@
+"""ONNX: tracing a model, and writing one of any size."""
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from longtail.common.errors import UserError, require_extra
+from longtail.common.files import atomic_writer, write_new
+from longtail.common.terminal import say
+from longtail.trainer.export.exported_model import ExportedModel
+
+if TYPE_CHECKING:
+    from onnxscript import ir
+
+LARGEST_FILE = 2**31 - 2**24  # bytes that one protobuf message can hold, less some for the graph
+SMALLEST_OUTSIDE = 1024  # bytes; runtimes want small constants, such as shapes, within the graph
+ALIGNMENT = 1 << 16  # so that a runtime can map each tensor into memory
+
+
+def onnx_model(module: ExportedModel, example: Tensor, about: dict[str, Any]) -> "ir.Model":
+    """With each entry of `about` as JSON in its metadata."""
+    require_extra("onnxscript", "onnx")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    program = torch.onnx.export(
+        module,
+        (example,),
+        input_names=["images"],
+        output_names=module.output_names,
+        dynamic_shapes={"images": {0: "batch"}},
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in about.items()})
+    return program.model
+
+
+def fits_one_file(model: "ir.Model") -> bool:
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    return size + sum(map(len, model.metadata_props.values())) <= LARGEST_FILE
+
+
+def write_onnx(out: Path, model: "ir.Model") -> None:
+    """As one new file, or with the weights in `OUT.data` beside it if one cannot hold them."""
+    from onnxscript import ir
+
+    if fits_one_file(model):
+        write_new(out, ir.to_proto(model).SerializeToString())
+        return
+    _move_weights(model, weights := out.with_name(f"{out.name}.data"))
+    try:
+        write_new(out, ir.to_proto(model).SerializeToString())
+    except BaseException:
+        weights.unlink()
+        raise
+    say(f"One ONNX file holds at most 2 GiB, so the weights are in {weights}. Keep that beside it, under that name.")
+
+
+def _move_weights(model: "ir.Model", path: Path) -> None:
+    """ONNX's own writers would replace a file that exists, and leave half a one after a kill."""
+    from onnxscript import ir
+
+    if path.exists():
+        raise UserError(
+            f"This model's weights need a file of their own, and {path} exists already. Give another --out."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_writer(path, new=True) as file:
+        for name, value in model.graph.initializers.items():
+            if (tensor := value.const_value) is not None and tensor.nbytes >= SMALLEST_OUTSIDE:
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                value.const_value = ir.ExternalTensor(
+                    path.name, file.tell(), tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
+                )
+                file.write(tensor.tobytes())

@@ -1,0 +1,1 @@
+"""Using a trained model: loading it, predicting, and scoring it on a set."""

@@ -1,0 +1,1 @@
+"""`longtail predict`: any number of images into one file, with resuming."""

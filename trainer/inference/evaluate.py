@@ -1,0 +1,208 @@
+"""A finished model's scores on a shard set, or on labelled images that are sharded for the purpose."""
+
+import signal
+import sys
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from longtail.common.errors import UserError, suggest
+from longtail.common.files import AnyPath
+from longtail.common.terminal import say
+from longtail.common.urls import is_url
+from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
+from longtail.data_prep.sharding.job import ShardOptions, build_set
+from longtail.data_prep.sources.catalog import ReadOptions, split_name
+from longtail.data_prep.sources.reading import is_shard_set, read_sources
+from longtail.data_prep.storage.staging import open_set
+from longtail.trainer.checkpoint.results_file import results_if_whole
+from longtail.trainer.checkpoint.stored_holdout import redrawn_with, split_as_in
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.config.settings.schema import ClassGroups
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.evaluation.class_tables import matching_classes
+from longtail.trainer.evaluation.evaluator import Evaluator
+from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
+from longtail.trainer.evaluation.readout import answering
+from longtail.trainer.evaluation.scores import evaluation
+from longtail.trainer.evaluation.selection import UNKNOWN, TrainedImages, select
+from longtail.trainer.inference.loading import BATCH_SIZE, loader_for, open_model, placed
+from longtail.trainer.inference.onnx_network import OnnxNetwork, is_onnx
+from longtail.trainer.model.files import model_file
+from longtail.trainer.model.metadata import ModelMetadata
+from longtail.trainer.model.network import Network
+
+ALL = "all"
+
+
+@dataclass(frozen=True)
+class Images:
+    """What to score, as `longtail.evaluate` describes it."""
+
+    location: str
+    reading: ReadOptions
+    split: str | None = None
+    cache: AnyPath | None = None
+    cache_gb: float | None = None
+    skip_bad: bool = False
+
+
+def evaluate_run(
+    run: Path,
+    images: Images,
+    prior: PriorChoice = None,
+    taxonomy: AnyPath | None = None,
+    confidence: float | None = None,
+    onnx_file: Path | None = None,
+) -> Settings:
+    """With `onnx_file`, an export of `run`, that is scored on the images that `run` would be."""
+    group, groups = ProcessGroup(), _groups(run)
+    network, metadata, trained = _opened(run, onnx_file, group.device)
+    chosen_prior = choose_prior(prior, metadata)
+    metadata = answering(metadata, taxonomy, confidence, needs_confidence=False)
+
+    is_stored = is_url(images.location) or is_shard_set(Path(images.location))
+    opened = _stored_set(run, images, trained) if is_stored else _temporary_set(images, metadata)
+    with opened as (shard_set, splits, about):
+        metadata.check_white_level(shard_set.manifest.white_level, run)
+        if shard_set.manifest.decoding.colour_profiles != metadata.decoding.colour_profiles:
+            say(
+                "Only one of this set and the model's own applied colour profiles. If these photos have any, "
+                "give eval the original files, which it reads as the model's were."
+            )
+        if not len(trained.signatures):
+            _refuse_trained_splits(run, metadata, shard_set, splits)
+        class_ids = _class_ids(shard_set.classes, metadata)
+        selection = select(shard_set, splits, class_ids, trained)
+        stores: list[ImageStore] = [shard_set.split(name) for name in splits]
+        loader = loader_for(network, reduce(ImageStore.joined, stores), group.device)
+        predictions = Evaluator(group, BATCH_SIZE).predictions(network, metadata, loader, selection, prior=chosen_prior)
+
+    manifest = shard_set.manifest
+    is_present = np.any([manifest.splits[name].counts for name in splits], axis=0)
+    return {
+        **about,
+        "fingerprint": manifest.fingerprint,
+        **manifest.model_dump(include={"dataset", "differences", "automatic_holdout"}),
+        "holdout_redrawn_with": redrawn_with(shard_set),
+        **evaluation(predictions, groups),
+        "unknown_classes": [manifest.classes[at] for at in np.flatnonzero(is_present & (class_ids == UNKNOWN))],
+    }
+
+
+def _opened(run: Path, onnx_file: Path | None, device: torch.device) -> tuple[Network, ModelMetadata, TrainedImages]:
+    if is_onnx(model_file(run)):
+        network = OnnxNetwork(run)
+        return network.to(device), network.metadata, TrainedImages.of_model(run, {})
+    stored = open_model(run)
+    trained = TrainedImages.of_model(run, stored.extras)
+    if onnx_file:
+        network = OnnxNetwork(onnx_file)
+        return network.to(device), network.metadata, trained
+    return placed(stored, device), stored.metadata, trained
+
+
+def _refuse_trained_splits(run: Path, metadata: ModelMetadata, shard_set: ShardSet, splits: list[str]) -> None:
+    """An export, or a model that was copied alone, knows which splits trained it, though not which images."""
+    for name in splits:
+        if shard_set.manifest.splits[name].fingerprint in metadata.trained_splits:
+            raise UserError(
+                f"Images of the '{name}' split trained {run}, and only a run's folder records which. "
+                "Score the run's folder, which leaves them out, or give another --split."
+            )
+
+
+def _class_ids(names: list[str], metadata: ModelMetadata) -> np.ndarray:
+    ids, matches = np.flatnonzero(metadata.train_counts), matching_classes(names, metadata.trained_classes)
+    return np.array([ids[found[0]] if len(found) == 1 else UNKNOWN for found in matches])
+
+
+def _groups(run: Path) -> ClassGroups:
+    results = results_if_whole(run)
+    return ClassGroups(**results["groups"]) if results else ClassGroups()
+
+
+@contextmanager
+def _stored_set(run: Path, images: Images, trained: TrainedImages) -> Iterator[tuple[ShardSet, list[str], Settings]]:
+    if unused := images.reading.unused() + ["--skip-bad"] * images.skip_bad:
+        raise UserError(f"{unused[0]} would have no effect on a shard set. Leave it out.")
+    shard_set = open_set(images.location, images.cache, splits=(), cache_gb=images.cache_gb)
+    manifest, wanted = shard_set.manifest, images.split
+    # If this set did not train the model, its automatic holdout is no better than the rest, so score all of it.
+    is_cut = wanted is None and manifest.automatic_holdout and manifest.splits.keys() == {"train", "val"}
+    if is_cut and trained.complete and trained.among(shard_set, "train").mean() < 0.5:
+        wanted = ALL
+    splits, about = _choose({name: split.images for name, split in manifest.splits.items()}, wanted)
+    if splits in (["train"], ["val"]):
+        shard_set = split_as_in(run, shard_set, trained)
+        splits, about = _choose({name: split.images for name, split in shard_set.manifest.splits.items()}, wanted)
+    yield shard_set, splits, about
+
+
+@contextmanager
+def _temporary_set(images: Images, metadata: ModelMetadata) -> Iterator[tuple[ShardSet, list[str], Settings]]:
+    """Sharded as the model's training images were, so that it sees them as `predict` would."""
+    if images.cache:
+        raise UserError(f"--cache copies a shard set, and {images.location} is none. Leave it out.")
+    with _temporary_folder() as temporary:
+        out = temporary / "set"
+        catalog = read_sources([images.location], out, images.reading, say)
+        sizes = Counter(entry.split or ALL for entry in catalog.entries)
+        splits, about = _choose(dict(sizes) or {ALL: 0}, images.split)
+        # One split, named so that only a published set's own test images are scored whole.
+        name = "test" if about["split"] in ("val", "test") else "scored"
+        entries = [entry._replace(split=None, ids=()) for entry in catalog.entries if (entry.split or ALL) in splits]
+        options = ShardOptions(
+            split=name,
+            short_side=metadata.short_side,
+            white_level=metadata.white_level,
+            decoding=metadata.decoding,
+            skip_bad=images.skip_bad,
+            keep_case=True,
+        )
+        manifest = build_set(replace(catalog, entries=entries), out, options)
+        shard_set = ShardSet(out)
+        shard_set.manifest.differences = []  # they would count the splits that were not asked for
+        yield shard_set, [name], about | {"unreadable": len(manifest.rejected)}
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    """Removed on TERM and HUP too, which by default end Python without any cleaning up."""
+
+    def leave(number: int, frame: object) -> None:
+        handle_with(signal.SIG_IGN)  # a second signal must not interrupt the removal
+        sys.exit(128 + number)
+
+    def handle_with(handler: Callable[[int, object], None] | signal.Handlers) -> None:
+        for number in fatal:
+            signal.signal(number, handler)
+
+    may_handle = threading.current_thread() is threading.main_thread()
+    fatal = [
+        each for each in (signal.SIGTERM, signal.SIGHUP) if may_handle and signal.getsignal(each) == signal.SIG_DFL
+    ]
+    with ExitStack() as stack:
+        stack.callback(handle_with, signal.SIG_DFL)
+        handle_with(leave)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="longtail-eval-"))
+        stack.callback(handle_with, signal.SIG_IGN)
+        yield Path(folder)
+
+
+def _choose(sizes: dict[str, int], wanted: str | None) -> tuple[list[str], Settings]:
+    """The splits to score, given each one's number of images, and the keys that say so."""
+    wanted = split_name(str(wanted)) if wanted else next((name for name in ("test", "val") if name in sizes), ALL)
+    if wanted != ALL and wanted not in sizes:
+        raise UserError(f"--data has no '{wanted}' split. {suggest(wanted, sizes)}")
+    splits = list(sizes) if wanted == ALL else [wanted]
+    others = {name: images for name, images in sizes.items() if name not in splits}
+    return splits, {"split": splits[0] if len(splits) == 1 else ALL, "other_splits": others}

@@ -1,0 +1,283 @@
+"""Using a trained model from Python."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.common.errors import UserError
+from longtail.common.files import AnyPath, digest, local_path
+from longtail.common.machine import usable_cores
+from longtail.common.text import clipped
+from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.images.decode import BadImage, regular_pixels
+from longtail.data_prep.images.perceptual_hash import signature_of
+from longtail.trainer.config.settings.user_code import Code
+from longtail.trainer.data.views import evaluation_view
+from longtail.trainer.distributed.devices import use_cuda
+from longtail.trainer.distributed.precision import faster_half_type
+from longtail.trainer.evaluation.feature_stream import FeatureStream
+from longtail.trainer.evaluation.ood import Familiarity
+from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
+from longtail.trainer.evaluation.readout import Readout, answering
+from longtail.trainer.inference.inputs import Images, Input, StoredImage, check_count, named_inputs
+from longtail.trainer.inference.loading import open_model, placed
+from longtail.trainer.inference.streaming import BatchRunner, Decoded, Outputs, decoded_in_threads
+from longtail.trainer.model.checksums import tensors_checksum
+from longtail.trainer.model.user_backbone import allow_code
+
+BATCHES_AHEAD = 2
+COLUMNS = ("path", "label", "probability", "prior", "unfamiliar")
+NOT_FINITE = "the model's output for it is not finite"
+
+
+class _PredictionFields(NamedTuple):
+    path: str
+    label: str
+    probability: float
+    prior: str
+
+
+class Prediction(_PredictionFields):
+    """One class for one image. It unpacks as `path, label, probability, prior`.
+
+    Attributes:
+        path: The image's file. An image in memory is named by its position in the call, as `<image 0>`.
+        label: The class's name.
+        probability: From 0 to 1, under `prior`.
+        prior: `balanced`, `train`, `other`, `unknown`, or the name of the user's own.
+        unfamiliar: Whether the image is unlike the training images. None if the model cannot tell.
+        rank: With a `confidence`, the rank that `label` belongs to, such as `genus`. It is `none` if no rank reaches
+            the confidence; `label` is then empty, and `probability` is the likeliest class's.
+    """
+
+    unfamiliar: bool | None
+    rank: str | None
+
+    def __new__(
+        cls,
+        path: str,
+        label: str,
+        probability: float,
+        prior: str,
+        unfamiliar: bool | None = None,
+        rank: str | None = None,
+    ) -> Self:
+        prediction = super().__new__(cls, path, label, probability, prior)
+        prediction.unfamiliar, prediction.rank = unfamiliar, rank
+        return prediction
+
+    def _asdict(self) -> dict[str, Any]:
+        return super()._asdict() | {"unfamiliar": self.unfamiliar} | ({"rank": self.rank} if self.rank else {})
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**(self._asdict() | changes))
+
+    def __repr__(self) -> str:
+        return f"Prediction({', '.join(f'{name}={value!r}' for name, value in self._asdict().items())})"
+
+
+class Predictor:
+    """A trained model, which sees each image as sharding and evaluation would. Any thread may use it.
+
+    Args:
+        run: A finished run or its folder, or a model in safetensors.
+        prior: The class distribution to assume: "balanced", "train", the path of a table of class names and counts or
+            shares, or a dictionary of them. By default the model's own.
+        device: Such as "cpu" or "cuda:1". By default a GPU if there is one.
+        code: The Python files, classes, functions or modules that define the model's backbone or head, if they are
+            your own. A file is run.
+        precision: "fp32", as scores and exports are computed, or "half" for a backbone in 16 bits where that is faster.
+        taxonomy: A table with a row for each class and a column for each coarser rank. It needs `confidence`.
+        confidence: The probability that an answer must reach. Each image gets the deepest rank that does, or none.
+
+    Attributes:
+        columns: The attributes of a `Prediction` that a file of them has.
+        classes: The name of each column of `probabilities`.
+        prior: The name of the prior that holds.
+        tells_unfamiliar: Whether the model has what `Prediction.unfamiliar` needs.
+
+    Raises:
+        UserError: The model or the prior cannot be read, the model needs code that was not given, or `prior` is
+            given for a model whose own is unknown.
+    """
+
+    def __init__(
+        self,
+        run: AnyPath,
+        prior: PriorChoice = None,
+        device: str | None = None,
+        code: Iterable[Code] = (),
+        precision: str = "fp32",
+        taxonomy: AnyPath | None = None,
+        confidence: float | None = None,
+    ) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, whatever a container's quota
+            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+        self.device = _usable_device(device or ("cuda" if use_cuda() else "cpu"))
+        allow_code(code)
+        stored = open_model(local_path(run, "The run"))
+        self.metadata, self.classes = answering(stored.metadata, taxonomy, confidence), stored.metadata.output_classes
+        self.readout = Readout(self.metadata, choose_prior(prior, self.metadata)).to(self.device)
+        self.prior = self.readout.prior_name
+        self.network = placed(stored, self.device)
+        familiarity = Familiarity.stored_in(stored.extras)
+        if familiarity and familiarity.to(self.device).misses_noise(self.network):
+            familiarity = None
+        self.tells_unfamiliar = familiarity is not None
+        self._answers = self.readout.answers() if self.metadata.confidence else []
+        self.columns: tuple[str, ...] = (*COLUMNS, "rank") if self._answers else COLUMNS
+        self.set_precision(precision)
+        self._runner = BatchRunner(self.network, familiarity, self.device)
+
+    def predict(self, paths: Images, top_k: int = 1) -> list[Prediction]:
+        """The likeliest classes of each image.
+
+        Args:
+            paths: An image, or any iterable of them. Each is a path, a file's bytes, a PIL image, or a uint8 array of
+                height × width × 3 in RGB order. A folder stands for every image below it.
+            top_k: How many classes to give for each image.
+
+        Returns:
+            `top_k` rows for each image, in the order of the images, the likeliest class first.
+
+        Raises:
+            UserError: An image cannot be read.
+        """
+        return [prediction for answer in self.stream(paths, top_k) for prediction in _accepted(answer)]
+
+    def stream(self, paths: Images, top_k: int = 1) -> Iterator[list[Prediction] | Reject]:
+        """As `predict`, for any number of images: it holds one batch at a time, and goes on after a bad image.
+
+        Yields:
+            For each image in turn, its `top_k` rows, or a `Reject` with its `source` and the `reason`.
+        """
+        return self.answers(named_inputs(paths), top_k)
+
+    def embed(self, images: Images) -> np.ndarray:
+        """The backbone's features, which the head classifies, as float32 of images × width.
+
+        Args:
+            images: As for `predict`.
+
+        Raises:
+            UserError: An image cannot be read.
+        """
+        rows = [np.empty((0, self.network.backbone.width), np.float32)]
+        for outputs in self.outputs(named_inputs(images), signed=False):
+            for reject in outputs.rejects.values():
+                _accepted(reject)
+            rows.append(outputs.features.cpu().numpy())
+        return np.concatenate(rows[1:] or rows)
+
+    def view(self, data: bytes) -> np.ndarray:
+        """An image file's bytes as the model sees them: size × size × 3 bytes, or five of those with `five_crops`."""
+        return self._decoded(Input("", data)).view
+
+    def probabilities(self, views: np.ndarray) -> Tensor:
+        """For each of a stack of `view`s, the probability of each of `classes`."""
+        return self.readout(self._runner.outputs([Decoded("", view) for view in views]).logits).softmax(1).cpu()
+
+    def set_precision(self, precision: str) -> None:
+        """Change the `precision` that it was made with."""
+        if precision not in ("fp32", "half"):
+            raise UserError(f"precision must be 'fp32' or 'half', not {precision!r}.")
+        half = faster_half_type(self.device, self.network.architecture.model)
+        self.network.autocast = half if precision == "half" else None
+
+    def check_top_k(self, top_k: int) -> None:
+        check_count(top_k, "top_k")
+        if top_k > 1 and self._answers:
+            raise UserError("With --confidence each image gets one answer. Leave out --top-k.")
+
+    def identity(self) -> dict[str, str]:
+        """All that decides an image's rows. A file of them is continued only while this stays the same."""
+        metadata = self.metadata
+        identity = {
+            "model": tensors_checksum(self.network.state_dict(), metadata.classes),
+            "prior": tensors_checksum({"shift": self.readout.shift}, self.prior),
+        }
+        # Each only where it is used, so that a file from an earlier release can be continued.
+        used = metadata.model_dump(include={"temperature", "taxonomy", "confidence"}, exclude_defaults=True)
+        return identity | {name: digest(value) for name, value in used.items()}
+
+    def outputs(
+        self, inputs: Iterable[Input], bulk: bool = False, keep: bool = True, signed: bool = True
+    ) -> Iterator[Outputs]:
+        """The features and logits of a batch at a time.
+
+        With `bulk`, later batches are decoded meanwhile, and features come from the cache, which `keep` adds to.
+        With `signed`, each image has its signature.
+        """
+        runner, ahead = self._runner, BATCHES_AHEAD if bulk else 0
+        decode = partial(self._decoded_or_reject, signed=signed)
+        with (
+            FeatureStream(self.network, keep) if bulk and runner.can_use_cache else nullcontext() as cache,
+            closing(decoded_in_threads(decode, inputs, runner.batch_size, ahead)) as images,
+        ):
+            yield from runner.stream(images, cache)
+
+    def answers(
+        self, inputs: Iterable[Input], top_k: int, bulk: bool = False, keep: bool = True
+    ) -> Iterator[list[Prediction] | Reject]:
+        """`stream` for inputs that have their names already, with `bulk` and `keep` as for `outputs`."""
+        self.check_top_k(top_k)
+        held: list[list[Prediction] | Reject] = []
+        for outputs in self.outputs(inputs, bulk, keep, signed=False):
+            yield from held  # the caller writes the last batch's rows while a GPU works on this one
+            ranked, count = self._ranked(outputs, top_k), len(outputs.images) + len(outputs.rejects)
+            held = [outputs.rejects.get(at) or next(ranked) for at in range(count)]
+            if not bulk:
+                yield from held
+                held = []
+        yield from held
+
+    def _ranked(self, outputs: Outputs, top_k: int) -> Iterator[list[Prediction] | Reject]:
+        names, logits = outputs.names, self.readout(outputs.logits)
+        flags = [None] * len(names) if outputs.unfamiliar is None else outputs.unfamiliar.tolist()
+        if self._answers:
+            best, probabilities = (column[:, None] for column in self.readout.answer(logits.softmax(1)))
+        else:
+            best = logits.topk(min(top_k, self.readout.possible_classes)).indices  # tiny probabilities all round to 0
+            probabilities = logits.softmax(1).gather(1, best)
+        rows = best.tolist(), probabilities.tolist(), logits.isfinite().all(1).tolist()
+        for name, flag, labels, values, is_finite in zip(names, flags, *rows, strict=True):
+            answers = (self._answers[at] if self._answers else (self.classes[at], None) for at in labels)
+            ranked = zip(answers, values, strict=True)
+            predictions = [Prediction(name, label, value, self.prior, flag, rank) for (label, rank), value in ranked]
+            yield predictions if is_finite else Reject(source=name, reason=NOT_FINITE)
+
+    def _decoded(self, image: Input, signed: bool = False) -> Decoded:
+        metadata, architecture = self.metadata, self.metadata.architecture
+        if isinstance(image.image, StoredImage):
+            pixels, content = image.image.pixels(), image.image.content
+        else:
+            data = image.file_bytes()
+            regular, pixels = regular_pixels(data, metadata.short_side, metadata.white_level, metadata.decoding)
+            content = regular.content
+        view = evaluation_view(pixels, architecture.image_size, architecture.preprocessing)
+        return Decoded(image.name, view, content, signature_of(pixels).tobytes() if signed else b"")
+
+    def _decoded_or_reject(self, image: Input, signed: bool) -> Decoded | Reject:
+        try:
+            return self._decoded(image, signed)
+        except BadImage as reason:
+            return Reject(source=image.name, reason=str(reason))
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise UserError(f"device={name!r} cannot be used: {clipped(str(error), 200)}") from None
+
+
+def _accepted(answer: Any) -> Any:
+    if isinstance(answer, Reject):
+        raise UserError(f"{answer.source}: {answer.reason}")
+    return answer

@@ -1,0 +1,96 @@
+"""A recipe with its data and overrides, as every command that takes a RECIPE has them."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from longtail.common.terminal import say
+from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.storage.staging import checked_manifest, open_job_set
+from longtail.trainer.distributed.stopping import Stopped, StopRequests
+
+if TYPE_CHECKING:
+    from longtail.data_prep.dataset.manifest import Manifest
+    from longtail.trainer.checkpoint.results_file import Results
+    from longtail.trainer.config.recipe.resolve import Recipe
+    from longtail.trainer.distributed.group import ProcessGroup
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: str
+    data: str
+    preset: str | None = None
+    cache: Path | None = None
+    overrides: tuple[str, ...] = ()  # KEY=VALUE, from a command line
+    values: dict[str, Any] = field(default_factory=dict)  # further settings, from Python
+
+    def arguments(self) -> list[str]:
+        """This job on a command line."""
+        options = {"data": self.data, "preset": self.preset, "cache": self.cache}
+        flags = [f"--{name}={value}" for name, value in options.items() if value]
+        return [self.recipe, *self.overrides, *as_overrides(self.values), *flags]
+
+    def load_recipe(self, manifest: "Manifest") -> "Recipe":
+        from longtail.trainer.config.recipe.resolve import load_recipe
+
+        return load_recipe(self.recipe, manifest, self.preset, self.overrides, self.values)
+
+    def checked(self, processes: int, zero: int | None = None) -> tuple["Recipe", "Manifest"]:
+        """All that can be refused before any process is launched or any data is copied."""
+        manifest = checked_manifest(self.data, self.cache)
+        from longtail.trainer.config.recipe.checks import check_division, check_zero
+
+        recipe = self.load_recipe(manifest)
+        check_division(recipe.config, recipe.stages, processes)
+        if zero:
+            check_zero(recipe.stages)
+        return recipe, manifest
+
+
+def as_overrides(values: dict[str, Any]) -> list[str]:
+    """Settings as text, for another process or a stored comparison."""
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+
+
+def run_job(job: Job, out: Path, stop: StopRequests) -> "Results | None":
+    """Train as one of however many processes were launched. Returns the results, or None if it was stopped."""
+    stop.watch(out)
+    from longtail.trainer.distributed.group import ProcessGroup
+    from longtail.trainer.train import run_recipe
+
+    group, results = ProcessGroup(), None
+    with suppress(Stopped):
+        manifest = agreed_manifest(job.data, job.cache, group, stop)
+        recipe = job.load_recipe(manifest)
+        shard_set = staged_set(job.data, job.cache, manifest, group, stop, recipe.config.cache_gb)
+        results = run_recipe(recipe, shard_set, out, group, stop)
+    group.close()
+    return results
+
+
+def agreed_manifest(data: str, cache: Path | None, group: "ProcessGroup", stop: StopRequests) -> "Manifest":
+    """Only the main process asks the store, so all train on one version of the set."""
+    return group.on_main(lambda: stop.interruptible(lambda: checked_manifest(data, cache)))
+
+
+def staged_set(
+    data: str,
+    cache: Path | None,
+    manifest: "Manifest",
+    group: "ProcessGroup",
+    stop: StopRequests,
+    cache_gb: float | None = None,
+) -> ShardSet:
+    """Open the set on every process, copying it if need be. If any is asked to stop, all raise `Stopped`."""
+    shard_set = None
+    with suppress(Stopped):
+        shard_set = stop.interruptible(lambda: open_job_set(data, cache, manifest, cache_gb))
+    if any(group.gather(shard_set is None or stop.pending(group.is_main))):
+        if group.is_main:
+            say("Stopped before training. The same command continues.")
+        raise Stopped
+    assert shard_set is not None
+    return shard_set

@@ -1,0 +1,116 @@
+"""A stage that does not train, and what it may use."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from longtail.common.errors import UserError
+from longtail.common.terminal import progress
+from longtail.data_prep.dataset.shard_set import ShardSet, Split
+from longtail.data_prep.images.decode import RegularImage
+from longtail.trainer.config.settings.components import Component
+from longtail.trainer.config.settings.schema import Config
+from longtail.trainer.data.generated import IMAGES_PER_PART, GeneratedImages
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.evaluation.feature_table import FeatureTable
+from longtail.trainer.model.heads import Head
+from longtail.trainer.model.network import Network
+from longtail.trainer.plan.samplers import Pool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionContext:
+    """What an action may use. Labels count the classes that have training images, as the network's outputs do.
+
+    Attributes:
+        stage: The stage's name.
+        config: The run's settings.
+        folder: The run's folder.
+        group: The processes, with this one's `device` and `rank`.
+        shard_set: The set, as the run divides it.
+        images: The training images, by row.
+        pool: Their `labels`, and the `counts` of each label.
+        class_ids: The set's class id for each label.
+        class_names: The name for each label.
+        is_warm_start: Whether the head has just been set from `start=RUN`.
+        batch_size: How many images fit through the network at a time.
+        generated: Where to write new images.
+        features: Gives a network's features of the training images, or of some rows, as a table that processes share.
+        random: Gives the seeded generator for a number of the action's choosing.
+        say: Writes a line to the log.
+        stop_if_asked: Ends the run here if a stop was asked for. Every process must call it equally often.
+    """
+
+    stage: str
+    config: Config
+    folder: Path
+    group: ProcessGroup
+    shard_set: ShardSet
+    images: Split
+    pool: Pool
+    class_ids: np.ndarray
+    class_names: list[str]
+    is_warm_start: bool
+    batch_size: int
+    generated: GeneratedImages
+    features: Callable[..., FeatureTable]
+    random: Callable[[int], np.random.Generator]
+    say: Callable[[str], None]
+    stop_if_asked: Callable[[], object]
+
+    def generate(self, parts: int, images: Callable[[int], Iterable[tuple[RegularImage, int, str]]]) -> None:
+        """Write each of `parts` that `generated` still lacks. Every process calls this, and takes a share.
+
+        Args:
+            parts: How many there are, of about `IMAGES_PER_PART` images each.
+            images: Gives the images of a part by its number, each with its class id in the set and its origin.
+        """
+        group, generated = self.group, self.generated
+        missing = group.on_main(lambda: [number for number in range(parts) if not generated.has(number)])
+        with progress(self.stage, len(missing) * IMAGES_PER_PART, visible=group.is_main) as advance:
+            for start in range(0, len(missing), group.size):
+                self.stop_if_asked()
+                for number in missing[start + group.rank : start + group.rank + 1]:
+                    generated.write(number, images(number))
+                advance(group.size * IMAGES_PER_PART)
+        self.stop_if_asked()  # also waits for the last parts
+        group.on_main(lambda: generated.complete(parts))
+
+
+class Action(Component):
+    """The base of stages that change a network without training it. Subclass it and write `run`.
+
+    Class attributes:
+        makes_images: Whether it writes to `context.generated`, for a later stage's `generated`.
+        uses_features: Whether it leaves the backbone as it is and asks for features, which scoring then reuses.
+    """
+
+    makes_images: ClassVar[bool] = False
+    uses_features: ClassVar[bool] = False
+
+    def run(self, context: ActionContext, network: Network) -> None:
+        """Change `network.head` or `network.backbone` in place, or write files. Every process calls this."""
+        raise NotImplementedError
+
+    def checksums(self) -> dict[str, str]:
+        """Of the outside files that its settings name, by path. A run continues only while they stay the same."""
+        return {}
+
+    def images_read(self, counts: np.ndarray) -> int:
+        """How many training images it sends through the backbone, for the run's cost."""
+        return int(counts.sum()) if self.uses_features else 0
+
+    def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray | None:
+        """The class distribution that the network assumes afterwards, up to a factor, given the exact one `before`.
+
+        Give it only if it is exact too, since `--prior` relies on it. With None, the prior is fitted on `val`.
+        """
+        return None
+
+    def check(self, config: Config, head: Head, is_new_head: bool) -> None:
+        """Raise a UserError if the action cannot work on this model and head."""
+        if is_new_head and not config.start:
+            raise UserError(f"{self.name} works on the head of an earlier stage, so it cannot have a new one.")

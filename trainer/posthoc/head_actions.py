@@ -1,0 +1,77 @@
+"""Setting a head without training it."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+
+from longtail.common.errors import UserError
+from longtail.trainer.config.settings.components import register
+from longtail.trainer.config.settings.schema import Config
+from longtail.trainer.evaluation.ood import sampled_rows
+from longtail.trainer.model.heads import Head
+from longtail.trainer.model.network import Network
+from longtail.trainer.posthoc.action import Action, ActionContext
+
+
+class LinearHeadAction(Action):
+    tau: float = 1.0
+
+    def check(self, config: Config, head: Head, is_new_head: bool) -> None:
+        super().check(config, head, is_new_head)
+        if head.name != "linear":
+            raise UserError(f"{self.name} needs a linear head, not {head.name}.")
+
+
+@register("tau-norm")
+class TauNorm(LinearHeadAction):
+    """τ-normalisation (Kang et al. 2020): divides each class's weights by their length to the power `tau`."""
+
+    keep_bias: bool = True
+
+    @torch.no_grad()
+    def run(self, context: ActionContext, network: Network) -> None:
+        weight, bias = network.head.folded()
+        weight /= weight.norm(dim=1, keepdim=True) ** self.tau
+        bias *= self.keep_bias
+
+
+@register("adjust-logits")
+class AdjustLogits(LinearHeadAction):
+    """Post-hoc logit adjustment (Menon et al. 2021): takes `tau` times the log of the class's share off its bias."""
+
+    @torch.no_grad()
+    def run(self, context: ActionContext, network: Network) -> None:
+        _, bias = network.head.folded()
+        bias -= self.tau * torch.from_numpy(np.log(context.pool.counts / context.pool.counts.sum())).to(bias)
+
+    def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return before * counts.astype(float) ** -self.tau
+
+
+@register("class-means")
+class ClassMeans(Action):
+    """Points each row of a cosine head at its class's mean feature: a sound classifier before any step."""
+
+    uses_features = True
+    unit_features: bool = True  # whether each image's features are scaled to length 1 before the mean
+    images_per_class: PositiveInt | None = None  # at most; by default all
+
+    @torch.no_grad()
+    def run(self, context: ActionContext, network: Network) -> None:
+        if context.is_warm_start:  # known classes have their trained rows, and new ones their means
+            return
+        weight = network.head.get_parameter("weight")
+        labels, most = context.pool.labels, self.images_per_class
+        rows = sampled_rows(labels, context.images.index["content"], per_class=most or len(labels))
+        sums = context.features(network, rows if most else None).class_sums(
+            labels[rows], len(weight), self.unit_features
+        )
+        weight.copy_(F.normalize(sums))
+
+    def images_read(self, counts: np.ndarray) -> int:
+        return int(np.minimum(counts, self.images_per_class or counts).sum())
+
+    def check(self, config: Config, head: Head, is_new_head: bool) -> None:
+        if head.name != "cosine":
+            raise UserError(f"{self.name} needs head=cosine, not {head.name}.")

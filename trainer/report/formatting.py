@@ -1,0 +1,31 @@
+"""Scores as text, for logs, terminals and pages."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from longtail.common.text import counted
+
+SCORE_TITLES = {"top1": "top-1", "balanced_top1": "balanced", "head": "head", "medium": "medium", "tail": "tail"}
+FURTHER_TITLES = {"top5": "top-5", "macro_precision": "precision", "macro_f1": "macro-F1"}
+
+
+def percent(value: float | None) -> str:
+    return "–" if value is None else f"{value:.1f}"
+
+
+def interval_text(interval: list[float] | None) -> str:
+    return " to ".join(map(percent, interval or ()))
+
+
+def support_of(results: Mapping[str, Any], score: str) -> dict[str, int]:
+    """The images and classes behind one of the scores."""
+    return results["support"].get(score, results["support"]["all"])
+
+
+def score_line(scores: Mapping[str, Any], prefix: str = "") -> str:
+    """An epoch's or a stage's scores on one line. In an epoch's record their keys have the `prefix` "val_"."""
+    own = {key.removeprefix(prefix): value for key, value in scores.items() if key.startswith(prefix)}
+    top1, balanced = (f"{own[key]:.1f} ({interval_text(own['intervals'][key])})" for key in ("top1", "balanced_top1"))
+    left_out = sum(filter(None, own["left_out"].values()))
+    line = f"top-1 {top1}, balanced {balanced} on {counted(own['images'], 'image')}"
+    return f"{line}, {left_out:,} left out" if left_out else line

@@ -1,1 +1,0 @@
-"""Using a trained model: predict, evaluate, export and audit."""

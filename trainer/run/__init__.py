@@ -1,1 +1,0 @@
-"""A run's folder: its checkpoints, log and results."""

@@ -1,0 +1,150 @@
+"""Running a stage from wherever its checkpoints have it, and scoring its end."""
+
+import time
+from functools import partial
+
+from longtail.common.files import digest
+from longtail.trainer.checkpoint.manager import Checkpoint, Draws, Progress
+from longtail.trainer.config.recipe.stages import ActionStage, Stage, TrainingStage
+from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.distributed.stopping import Stopped
+from longtail.trainer.engine.session import Session
+from longtail.trainer.engine.setup import starting_network
+from longtail.trainer.engine.trainer import SharedEpochs, Trainer
+from longtail.trainer.evaluation.predictions import Predictions
+from longtail.trainer.evaluation.scores import accuracies
+from longtail.trainer.model.metadata import Taxonomy, ValFit
+from longtail.trainer.model.network import Network
+from longtail.trainer.plan.seeds import Purpose
+from longtail.trainer.posthoc.action import ActionContext
+from longtail.trainer.report.formatting import score_line
+from longtail.trainer.workflow.final_model import model_metadata
+from longtail.trainer.workflow.trained_images import held_out
+
+
+def stage_predictions(
+    session: Session,
+    stage: Stage,
+    network: Network,
+    split: str,
+    fit: ValFit | None = None,
+    taxonomy: Taxonomy | None = None,
+) -> Predictions:
+    """Results are given in float32. Other splits, and a head that only starts a run, take the run's precision."""
+    is_start = isinstance(stage, ActionStage) and stage.parent is None and stage is not session.recipe.stages[-1]
+    return session.evaluator.predictions(
+        network,
+        model_metadata(session, stage, network.architecture, fit).model_copy(update={"taxonomy": taxonomy}),
+        session.data.loader(split),
+        held_out(session, stage, split),
+        exact=split == session.scored_split and not is_start,
+        frozen=stage.uses_cached_features,
+    )
+
+
+class StageRunner:
+    def __init__(self, session: Session, shared: SharedEpochs | None = None, scores_stages: bool = True) -> None:
+        self.session, self.group, self.say, self.shared = session, session.group, session.log.say, shared
+        self.split, self.scores_stages = session.scored_split, scores_stages
+        self._scored_on = ""  # a digest that changes whenever a score would
+        if scores_stages:
+            manifest, groups = session.data.shard_set.manifest, session.config.groups.model_dump()
+            self._scored_on = digest([self.split, manifest.splits[self.split].fingerprint, manifest.dataset, groups])
+        self.predictions: dict[str, Predictions] = {}  # by stage, of those that were scored just now
+
+    def run_all(self) -> None:
+        for stage in self.session.recipe.stages:
+            self.run(stage)
+
+    def last_network(self) -> Network:
+        checkpoint = self.session.checkpoints.read_end(self.session.recipe.stages[-1].name)
+        return self.group.place(checkpoint.network(), self.session.config)
+
+    def run(self, stage: Stage) -> None:
+        session = self.session
+        newest = self.group.on_main(lambda: session.checkpoints.latest_intact(stage.name, self.say))
+        checkpoint = Checkpoint.read(newest) if newest else None
+        if checkpoint and checkpoint.progress.scores is not None:
+            session.log.set_epochs(stage.name, checkpoint.progress.epochs)
+            if checkpoint.progress.scored_on == self._scored_on:
+                return
+            self._score(stage, self.group.place(checkpoint.network(), session.config), checkpoint.progress)
+        else:
+            session.stop_if_asked()
+            checkpoint = self._train(stage, checkpoint) if isinstance(stage, TrainingStage) else self._act(stage)
+        self.group.on_main(lambda: session.checkpoints.save(stage.name, checkpoint))
+        if scores := checkpoint.progress.scores:
+            self.say(f"{stage.name} ended: {self.split} {score_line(scores)}")
+
+    def _act(self, stage: Stage) -> Checkpoint:
+        assert isinstance(stage, ActionStage)
+        session, data, started = self.session, self.session.data, time.monotonic()
+        cpu_started = time.process_time()
+        network = starting_network(session, stage).eval()
+        context = ActionContext(
+            stage=stage.name,
+            config=session.config,
+            folder=session.folder,
+            group=self.group,
+            shard_set=data.shard_set,
+            images=data.train,
+            pool=data.pool(),
+            class_ids=data.class_ids,
+            class_names=data.class_names,
+            is_warm_start=stage.start is not None,
+            batch_size=session.evaluator.batch_size,
+            generated=data.generated(stage),
+            features=session.training_features,
+            random=partial(session.random, stage, Purpose.GENERATION),
+            say=self.say,
+            stop_if_asked=session.stop_if_asked,
+        )
+        stage.action.run(context, network)
+        progress = Progress()
+        self._score(stage, network, progress)
+        progress.seconds, progress.cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
+        session.log.set_epochs(stage.name, [])
+        no_draws = Draws.none(len(data.counts))
+        return Checkpoint(network.architecture, network.state_dict(), {}, no_draws, progress)
+
+    def _train(self, stage: TrainingStage, resumed: Checkpoint | None) -> Checkpoint:
+        if resumed:
+            self.say(f"Resuming {stage.name} at step {resumed.progress.step}.")
+        if self.shared:
+            resumed = self._furthest_shared(stage, resumed, self.shared)
+        has_val = "val" in self.session.data.shard_set and stage.is_scored
+        on_val: Predictions | None = None
+
+        def validate(network: Network) -> Settings:
+            nonlocal on_val
+            on_val = stage_predictions(self.session, stage, network, "val")
+            return accuracies(on_val, self.session.config.groups)
+
+        training = Trainer(self.session, stage, resumed, self.shared, validate if has_val else None)
+        try:
+            training.run()
+            checkpoint = training.checkpoint()
+            with training.averaged():
+                # The last epoch is always validated, and only a callback can have changed the network since.
+                known = on_val if self.split == "val" and not stage.callback else None
+                self._score(stage, training.network, checkpoint.progress, known)
+        except Stopped:
+            training.save()
+            self.say(f"Saved {stage.name} at step {training.progress.step}.")
+            raise
+        return checkpoint
+
+    def _furthest_shared(self, stage: TrainingStage, own: Checkpoint | None, shared: SharedEpochs) -> Checkpoint | None:
+        steps_per_epoch = stage.steps_per_epoch(self.session.data.counts, self.session.config.batch_size)
+        theirs = self.group.on_main(lambda: shared.furthest(stage, steps_per_epoch))
+        if theirs is None or (own and own.progress.step >= theirs.progress.step):
+            return own
+        self.say(f"{stage.name}: {len(theirs.progress.epochs)} epochs are taken from a run that has them in common.")
+        return theirs
+
+    def _score(self, stage: Stage, network: Network, progress: Progress, known: Predictions | None = None) -> None:
+        scores: Settings = {}
+        if self.scores_stages and stage.is_scored:
+            self.predictions[stage.name] = known or stage_predictions(self.session, stage, network, self.split)
+            scores = accuracies(self.predictions[stage.name], self.session.config.groups)
+        progress.scores, progress.scored_on = scores, self._scored_on
