@@ -1,15 +1,44 @@
-"""Beginning work before its results are needed."""
+"""Starting work on later items of a stream while the caller uses the earlier ones."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+
+def prefetch_map(
+    function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int | None = None
+) -> Generator[R, None, None]:
+    """Yield `function(item)` for each item, in order, while a thread pool works on the items that follow.
+
+    Args:
+        function: Runs on the pool's threads. An exception is raised at its item's turn and ends the stream, so a
+            function whose failures should be skipped must return them instead.
+        items: Consumed lazily, on the caller's thread.
+        threads: The size of the pool.
+        ahead: How many items are started beyond the one that is yielded, which bounds memory. The default is `threads`.
+
+    Closing the generator cancels the calls that have not started. It does not wait for the running ones, because
+    they may be waiting for a server that does not answer.
+    """
+    pool = ThreadPoolExecutor(threads)
+    try:
+        futures = (pool.submit(function, item) for item in items)
+        for future in drawn_ahead(futures, threads if ahead is None else ahead):
+            yield future.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def drawn_ahead(items: Iterable[T], count: int) -> Iterator[T]:
-    """`items` in order. Each is given once `count` later ones have been drawn, and so begun."""
+    """Yield `items` in order, staying `count` items ahead of the caller.
+
+    This prefetches from an iterator that starts background work whenever an item is taken from it.
+    """
     waiting: deque[T] = deque()
     for item in items:
         waiting.append(item)
@@ -20,7 +49,7 @@ def drawn_ahead(items: Iterable[T], count: int) -> Iterator[T]:
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """As `itertools.batched`, which Python 3.11 lacks."""
+    """Yield lists of up to `size` items. Python 3.11 does not have `itertools.batched`."""
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch

@@ -12,7 +12,9 @@ import weakref
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -286,6 +288,40 @@ def _size(path: Path) -> int:
         return path.stat().st_size
     except FileNotFoundError:
         return -1
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """Where a shard set is and how this machine may cache it. Pass this around in place of the three options.
+
+    Attributes:
+        location: The set's folder, or its `http(s)://`, `s3://` or other fsspec URL.
+        cache: The folder that holds copies of sets. Without it a local set is read in place, and a remote set is
+            copied to the user's cache folder.
+        cache_gb: The most that the copy may take. The default is what fits on the disk. Images that do not fit are
+            read from `location`.
+    """
+
+    location: str
+    cache: Path | None = None
+    cache_gb: float | None = None
+
+    @classmethod
+    def of(cls, data: object, cache: AnyPath | None = None, cache_gb: float | None = None) -> Self:
+        """Check and convert a user's arguments. `data` is a path, a URL or an open `ShardSet`."""
+        return cls(set_location(data), None if cache is None else local_path(cache, "--cache"), cache_gb)
+
+    def open(self, splits: Collection[str] | None = None) -> ShardSet:
+        """Open the set and copy `splits` now (by default all). Any other split is copied when it is first read."""
+        return open_set(self.location, self.cache, splits, self.cache_gb)
+
+    def manifest(self) -> Manifest:
+        """Return the manifest to train on, without copying any images. See `checked_manifest`."""
+        return checked_manifest(self.location, self.cache)
+
+    def open_for_training(self, manifest: Manifest | None = None) -> ShardSet:
+        """Open the version of the set that `manifest` describes, on a batch job's scratch disk if it has one."""
+        return open_job_set(self.location, self.cache, manifest, self.cache_gb)
 
 
 def set_location(data: object) -> str:
