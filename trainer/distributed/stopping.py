@@ -14,6 +14,8 @@ Result = TypeVar("Result")
 STOP = "STOP"
 # A batch job's own stop file. Unlike STOP it is never cleared, so a warning during start-up is not lost.
 JOB_STOP_VARIABLE = "LONGTAIL_STOP_FILE"
+# The id of the process that started a `--part` worker. The worker stops if that process dies.
+PARENT_VARIABLE = "LONGTAIL_PARENT_PID"
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 SECONDS_BETWEEN_LOOKS = 0.1
 SECONDS_TO_FINISH = 1.0  # work that is this short is not interrupted
@@ -37,6 +39,8 @@ class StopRequests:
         self._left_over: dict[Path, int | None] = {}
         # The launcher starts each rank in a session of its own, where it would train on after the launcher's death.
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        if PARENT_VARIABLE in os.environ:
+            self._launcher = int(os.environ[PARENT_VARIABLE])
 
     def pending(self, look_for_files: bool) -> bool:
         if self.signal or (self._launcher and os.getppid() != self._launcher):
