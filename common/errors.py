@@ -1,4 +1,4 @@
-"""Mistakes that a user can put right."""
+"""Errors that a user can fix, and help with their messages."""
 
 import difflib
 import importlib.util
@@ -8,7 +8,7 @@ from longtail.common.urls import without_secrets
 
 
 class UserError(Exception):
-    """Shown as one message, without a traceback. It names the cause and the way out."""
+    """An error that is shown as one message, without a traceback. It names the cause and what to do about it."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(without_secrets(message))
@@ -20,7 +20,7 @@ def require_extra(module: str, extra: str, also: str = "") -> None:
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """A sentence naming the nearest valid name, or the choices if none is near."""
+    """Return a sentence that suggests the closest valid name, or lists all choices if none is close."""
     choices = sorted(valid)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
     if nearest:

@@ -1,4 +1,4 @@
-"""What this machine lets a process use."""
+"""The resources that this machine allows a process, and the features of its processor."""
 
 import ctypes
 import math
@@ -15,13 +15,13 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def cache_folder() -> Path:
-    """Where copies of remote sets and computed features are kept. It may not exist yet."""
+    """Return the folder for cached sets and features. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longtail"
 
 
 @cache
 def has_native_bf16() -> bool:
-    """Whether the processor multiplies bfloat16 itself, as x86 does from Zen 4 and Sapphire Rapids on."""
+    """Return whether the processor has bfloat16 instructions, as x86 does from Zen 4 and Sapphire Rapids on."""
     return _has_any_flag("avx512_bf16", "amx_bf16")
 
 
@@ -35,20 +35,20 @@ def _has_any_flag(*flags: str) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Make glibc reuse freed blocks of up to 1 GiB. Otherwise each CPU step faults their pages in again."""
+    """Make glibc reuse freed blocks of up to 1 GiB. Otherwise every CPU training step causes new page faults."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             mallopt(setting, 1 << 30)
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or its container's CPU quota, rounded up, if that is less."""
+    """Return the number of cores that this process may use, given its affinity and its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *(math.ceil(quota) for quota in _cpu_quotas())])
 
 
 def _cpu_quotas() -> Iterator[float]:
-    """The quota, in cores, of each control group that holds this process and has one."""
+    """Yield the CPU quota, in cores, of each control group that limits this process."""
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers:  # cgroup v2

@@ -1,4 +1,4 @@
-"""What the commands print. Results go to standard output, everything else to standard error."""
+"""Printing to the terminal. Results go to standard output, and everything else goes to standard error."""
 
 import io
 import json
@@ -17,13 +17,13 @@ from rich.text import Text
 from longtail.common.errors import UserError
 from longtail.common.urls import without_secrets
 
-PIPE_WIDTH = 10_000  # nothing is wrapped or cut short in a file
-FIRST_LINE_AFTER = 10  # seconds of work, where progress is logged in lines
+PIPE_WIDTH = 10_000  # so wide that no table is wrapped or cut when the output is a file
+FIRST_LINE_AFTER = 10  # seconds before the first line of progress in a log
 SECONDS_BETWEEN_LINES = 60
 
 
 def printable(text: str) -> str:
-    """`text` without URLs' secrets, and with control characters spelt out so that a name cannot drive the terminal."""
+    """Remove the secrets from URLs in `text`, and escape control characters so that they cannot affect the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in without_secrets(text))
 
 
@@ -37,14 +37,14 @@ class _PrefixedLines(io.TextIOBase):
 
     def write(self, text: str) -> int:
         *lines, self._begun = (self._begun + text).split("\n")
-        with suppress(BrokenPipeError):  # a worker may outlive whoever read it, and must still save
+        with suppress(BrokenPipeError):  # A worker whose parent has died must still be able to save its checkpoint.
             self._stream.write("".join(f"{self._prefix}{line}\n" for line in lines))
             self._stream.flush()
         return len(text)
 
 
 def prefixed(prefix: str) -> AbstractContextManager[Any]:
-    """For processes that share a terminal. Within the block, what is said comes in whole lines that begin so."""
+    """Prefix each line written to standard error in this block, to tell apart processes that share a terminal."""
     return redirect_stderr(_PrefixedLines(prefix))
 
 
@@ -85,7 +85,7 @@ class _Remark(ProgressColumn):
 
 
 class _ProgressLines:
-    """Progress for a log file or a pipe. Short work says nothing."""
+    """Reports progress as lines, for a log file or a pipe. Work that ends quickly prints nothing."""
 
     def __init__(self, title: str, total: int | None, done: int, remark: Callable[[], str]) -> None:
         self._remark = remark
@@ -108,7 +108,7 @@ class _ProgressLines:
 def progress(
     title: str, total: int | None, done: int = 0, visible: bool = True, remark: Callable[[], str] = str
 ) -> Iterator[Callable[[int], None]]:
-    """Images done, rate, time left and `remark`: a bar on a terminal, else a line a minute. Yields what advances it."""
+    """Show progress as a bar on a terminal, and otherwise as one line a minute. Yields a function that adds images."""
     if not (visible and sys.stderr.isatty()):
         yield _ProgressLines(title, total, done, remark) if visible else lambda count: None
         return

@@ -1,1 +1,1 @@
-"""From rows of the plan to uint8 batches on the device."""
+"""Loading and augmenting images: from the rows of a batch plan to uint8 tensors on the device."""

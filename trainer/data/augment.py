@@ -1,4 +1,7 @@
-"""Augmentation of a batch on its device. Every choice is drawn for the global batch, then sliced."""
+"""Augmenting a batch on its device.
+
+Random choices are drawn for the global batch and then sliced, so they do not depend on the number of ranks.
+"""
 
 import numpy as np
 import torch
@@ -22,9 +25,10 @@ def augmented(
     local: slice,
     background: tuple[int, ...] = BLACK,
 ) -> Tensor:
-    """`images`, the slice `local` of `total`, come as images × side × side × 3 and leave channels first.
+    """Augment this rank's images, which are the slice `local` of a global batch of `total` images.
 
-    They may be changed in place. Rotation uncovers `background`, or with `crop: pad` the black of its padding.
+    They come in as images × side × side × 3, may be changed in place, and are returned channels first. Corners that a
+    rotation uncovers are filled with `background`, or with black for `crop: pad`.
     """
 
     def uniform(columns: int) -> np.ndarray:
@@ -77,7 +81,7 @@ def augmented(
 
 
 def _shifted(images: Tensor, padding: int, offsets: np.ndarray) -> Tensor:
-    """A window of each image after padding it with black, all in one gather of whole rows."""
+    """Pad the images with black and cut a window at each image's offset, all in one indexing operation."""
     count, height, width, _ = images.shape
     padded = F.pad(images.reshape(count, height, 3 * width), (3 * padding, 3 * padding, padding, padding))
     windows = padded.unfold(1, height, 1).unfold(2, 3 * width, 3)

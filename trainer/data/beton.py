@@ -1,4 +1,4 @@
-"""Training crops from a `.beton` file through FFCV's loader, in the plan's order and with the plan's boxes."""
+"""Loading training crops from a `.beton` file with FFCV, using our own sample order and crop boxes."""
 
 import sys
 import traceback
@@ -22,9 +22,10 @@ BATCHES_PER_PASS = 256
 
 
 class PlannedCrop(ResizedCropRGBImageDecoder):
-    """FFCV's decoder, given rows of a sample and its boxes where it expects sample numbers.
+    """An FFCV decoder that takes its crop boxes from us.
 
-    A box is top, left, height and width. A sample's views lie one below the other in its output image.
+    In place of each sample index, it gets the index followed by the sample's boxes (top, left, height, width). The
+    views of one sample are stacked vertically in its output image.
     """
 
     get_crop_generator = None
@@ -56,7 +57,7 @@ class PlannedCrop(ResizedCropRGBImageDecoder):
 
 
 class BetonReader:
-    """Keep one for a whole run: FFCV compiles its pipeline for each loader."""
+    """Reads batches through FFCV. Reuse it for a whole run, since FFCV compiles a pipeline for each new loader."""
 
     def __init__(self, store: ImageStore, size: int, views: int, batch_size: int, threads: int) -> None:
         self.store, self.size, self.views = store, size, views
@@ -73,7 +74,7 @@ class BetonReader:
 
     def decoded(self, requests: Iterable[Request]) -> Iterator[Tensor]:
         for some in batched(requests, BATCHES_PER_PASS):
-            # FFCV's batches are of one size, so a short request is filled up with repeats.
+            # FFCV needs batches of one size, so a short request is padded with repeats.
             draws = np.concatenate(
                 [
                     np.resize(np.column_stack([rows, *boxes]), (self.loader.batch_size, 1 + 4 * self.views))
@@ -88,7 +89,7 @@ class BetonReader:
                 for request, (batch,) in zip(some, batches, strict=True):
                     torch.set_num_threads(torch_threads)
                     for row in request.rows.tolist():
-                        self.store.read(row)  # FFCV decodes damaged bytes without a word
+                        self.store.read(row)  # This verifies the checksum. FFCV would decode damaged bytes silently.
                     views = batch[: len(request.rows)].reshape(-1, self.views, self.size, self.size, 3).swapaxes(0, 1)
                     yield torch.from_numpy(views.copy())  # FFCV will write over its buffer
             finally:
@@ -97,7 +98,7 @@ class BetonReader:
 
 
 def _ignoring_numba(hook: Callable[[Any], Any]) -> Callable[[Any], None]:
-    """Numba raises harmless KeyErrors while a compiled pipeline is collected."""
+    """Wrap an unraisable hook to ignore the harmless KeyErrors that Numba raises when a pipeline is freed."""
 
     def filtered(event: Any) -> None:
         files = [frame.filename for frame in traceback.extract_tb(event.exc_traceback)]

@@ -1,4 +1,4 @@
-"""Random resized crops: which box of each image is taken, where it lands in the square, and cutting whole batches."""
+"""Random resized crops: drawing each image's box, and cropping whole batches of small images at once."""
 
 import math
 
@@ -17,10 +17,10 @@ Region = tuple[slice, slice]
 def random_boxes(
     heights: np.ndarray, widths: np.ndarray, min_area: float, random: np.random.Generator, fit: str = "crop"
 ) -> np.ndarray:
-    """Top, left, height and width for each image, distributed as in the usual random resized crop.
+    """Draw a box (top, left, height, width) for each image, distributed as in torchvision's RandomResizedCrop.
 
-    With `fit` "pad" or "squash" the box is drawn on the square that the image is fitted to, and given in the image's
-    own pixels. A padded image's box may therefore reach past its edges.
+    If `fit` is "pad" or "squash", the box is drawn on the padded or squashed square and converted back to the image's
+    pixels. A padded image's box may therefore reach past the image's edges.
     """
     sides = np.stack([heights, widths]).astype(np.int64)
     canvas = sides if fit == "crop" else np.broadcast_to(sides.max(0), sides.shape)
@@ -32,7 +32,7 @@ def random_boxes(
     size = np.where(fits.any(0), tries[:, fits.argmax(0), np.arange(len(heights))], widest_allowed)
     if fit == "squash":
         size, canvas = np.maximum(1, (size * sides / canvas).round().astype(np.int64)), sides
-    # Along each axis the box lies within the image or holds all of it, so that it never shows padding alone.
+    # Along each axis, the box either lies within the image or covers all of it. So it never shows only padding.
     slack, margin = sides - size, (canvas - sides) // 2
     first = np.maximum(np.minimum(slack, 0), -margin)
     last = np.minimum(np.maximum(slack, 0), canvas - margin - size)
@@ -41,7 +41,7 @@ def random_boxes(
 
 
 def regions(box: list[int], height: int, width: int, size: int) -> tuple[Region, Region]:
-    """The part of `box` that lies within an image, and its place in a square of `size` that shows the whole box."""
+    """Return the part of `box` inside the image, and where that part lands when the box is resized to `size`."""
     rows, target_rows = _span(box[0], box[2], height, size)
     columns, target_columns = _span(box[1], box[3], width, size)
     return (rows, columns), (target_rows, target_columns)
@@ -54,18 +54,21 @@ def _span(start: int, length: int, side: int, size: int) -> tuple[slice, slice]:
 
 
 class BatchCropper:
-    """Gives the very bytes of `draw_box`, whose weights are 16-bit fractions that float32 sums without error."""
+    """Crops and resizes a batch of small images with two matrix products, bit-identical to `draw_box`.
+
+    The results are exact because torch resizes bytes with 16-bit fixed-point weights, which float32 sums without error.
+    """
 
     def __init__(self, side: int, size: int, device: torch.device) -> None:
         table = np.zeros((side + 1, size, 2 * side), np.float32)
         for length in range(1, side + 1):
             table[length, :, side : side + length] = _weights(length, size)
-        # By a box's length and its distance from the far edge: size × side weights.
+        # Indexed by a box's length and its distance from the far edge. Each entry is a size × side matrix.
         self._weights = to_device(table, device).unfold(2, side, 1).transpose(1, 2)
         self.side, self.size = side, size
 
     def __call__(self, images: Tensor, boxes: np.ndarray) -> Tensor:
-        """Images × side × side × 3 bytes and images × 4 boxes in, images × size × size × 3 bytes out."""
+        """Crop one box from each of images × side × side × 3 bytes, and return images × size × size × 3 bytes."""
         count, side, size = len(images), self.side, self.size
         lengths, distances = to_device(np.stack([boxes[:, 2:].T, side - boxes[:, :2].T]), images.device)
         down, across = self._weights[lengths, distances]
@@ -76,7 +79,7 @@ class BatchCropper:
 
 
 def _weights(length: int, size: int) -> np.ndarray:
-    """Size × length weights of antialiased bilinear resizing, rounded as torch rounds them for bytes."""
+    """Return the size × length matrix of antialiased bilinear resizing, rounded as torch rounds it for bytes."""
     scale = length / size
     distances = np.arange(length) + 0.5 - scale * (np.arange(size)[:, None] + 0.5)
     weights = np.maximum(0, 1 - np.abs(distances) / max(scale, 1))

@@ -1,4 +1,4 @@
-"""Images that a run makes for itself, as tars in its folder."""
+"""Images that a run generates for itself, such as CAM's. They are stored as tars in the run's folder."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +24,7 @@ class GeneratedImages:
         return self._path(part, "npy").exists()
 
     def write(self, part: int, images: Iterable[tuple[RegularImage, int, str]]) -> None:
-        """Each image with its class id and origin. The index is written last, and marks the part as whole."""
+        """Write one tar of images with their class ids and sources. The index comes last, to mark it complete."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with tar_writer(self._path(part, "tar")) as writer:
             for key, (image, label, source) in enumerate(images):

@@ -1,6 +1,7 @@
-"""Operations on a batch of images × 3 × side × side bytes: those of RandAugment and AutoAugment, and changes of colour.
+"""The operations of RandAugment and AutoAugment, and colour changes, on batches of images × 3 × side × side bytes.
 
-They give torchvision's pixels. Images of one kind of operation share its kernels, and nothing waits for the device.
+They give the same pixels as torchvision. All images that get the same kind of operation are processed together, and the
+host never waits for the device.
 """
 
 from collections.abc import Callable
@@ -13,11 +14,11 @@ from torch import Tensor
 from longtail.trainer.data.transfer import to_device
 from longtail.trainer.data.warps import WARPS, matrices, warped
 
-CPU_CHUNK_BYTES = 1 << 19  # of images; with their floats they stay in a core's cache
+CPU_CHUNK_BYTES = 1 << 19  # this many bytes of images fit a core's cache, even after conversion to floats
 GREY = 128
 VALUES = np.arange(256)
 BLUR = np.tile(np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]]) / 13, (3, 1, 1, 1)).astype(np.float32)
-# What each of the 256 values becomes, for a column of amounts.
+# Operations that are look-up tables. Each function maps a column of amounts to one table of 256 values per image.
 TABLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "brightness": lambda factor: np.minimum(255, VALUES.astype(np.float32) * factor.astype(np.float32)),
     "posterize": lambda bits: VALUES & -(1 << 8 - bits.astype(int)),
@@ -25,12 +26,12 @@ TABLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "invert": lambda _: 255 - VALUES,
 }
 LUMA = (0.299, 0.587, 0.114)
-# Where red, green and blue start to fade, in sixths of the colour wheel and counted backwards.
+# The offsets of red, green and blue in the usual HSV-to-RGB formula, in sixths of the colour wheel.
 HUE_OFFSETS = np.array([5, 3, 1], np.float32)
 
 
 def change_rows(images: Tensor, rows: np.ndarray, change: Callable[[Tensor, np.ndarray], Tensor]) -> None:
-    """Replace `rows` of channels-last `images` by `change(their images, their rows)`, on a CPU a few at a time."""
+    """Replace `images[rows]` with `change(images[rows], rows)`. A CPU works on a few images at a time."""
     packed, on_cpu = images.permute(0, 2, 3, 1), images.device.type == "cpu"
     at_once = max(1, CPU_CHUNK_BYTES // images.shape[1:].numel() if on_cpu else len(rows))
     for start in range(0, len(rows), at_once):
@@ -44,7 +45,7 @@ def change_rows(images: Tensor, rows: np.ndarray, change: Callable[[Tensor, np.n
 
 
 def apply_operations(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> None:
-    """Change images × 3 × side × side bytes in place, each by the operation that `names` gives it."""
+    """Apply to each image, in place, the operation that `names` gives for it."""
     kernels = list(KERNELS.values())
     kinds = np.select([np.isin(names, kind) for kind in KERNELS], list(range(len(kernels))), default=-1)
 
@@ -119,7 +120,7 @@ KERNELS: dict[tuple[str, ...], Callable[[Tensor, np.ndarray, np.ndarray], Tensor
 
 
 def jittered(images: Tensor, amounts: np.ndarray) -> Tensor:
-    """Scales brightness, contrast and saturation by three columns of `amounts`. A fourth turns the hue."""
+    """Scale brightness, contrast and saturation by three columns of `amounts`. A fourth column rotates the hue."""
     brightness, contrast, saturation = to_device(amounts.T[:3], images.device)[:, :, None, None, None]
     colour = images.contiguous().mul(brightness).clamp_(0, 255)
     colour = torch.lerp(_grey(colour).mean((2, 3), keepdim=True), colour, contrast).clamp_(0, 255)
@@ -128,10 +129,10 @@ def jittered(images: Tensor, amounts: np.ndarray) -> Tensor:
 
 
 def recoloured(images: Tensor, saturation: np.ndarray, contrast: np.ndarray, offsets: np.ndarray) -> Tensor:
-    """Scales each image's saturation, and its contrast about mid-grey, and adds its three `offsets`, in one product."""
+    """Scale each image's saturation and contrast and add its three `offsets`, as one affine colour transform."""
     to_grey = np.tile(LUMA, (3, 1))
     mixing = contrast[:, None, None] * (to_grey + saturation[:, None, None] * (np.eye(3) - to_grey))
-    shift = offsets + 127.5 * (1 - contrast[:, None]) + 0.5  # the half rounds
+    shift = offsets + 127.5 * (1 - contrast[:, None]) + 0.5  # adding 0.5 makes the later truncation round
     affine = to_device(np.dstack([mixing, shift]).astype(np.float32), images.device)
     planes = images.to(torch.float32, memory_format=torch.contiguous_format).flatten(2)
     return torch.baddbmm(affine[:, :, 3:], affine[:, :, :3], planes).clamp_(0, 255).to(torch.uint8).view(images.shape)
@@ -146,7 +147,7 @@ def _grey(colour: Tensor) -> Tensor:
 
 
 def _turned(colour: Tensor, turns: np.ndarray) -> Tensor:
-    """To hue, chroma and value, and back with each image's hue further round the wheel."""
+    """Rotate each image's hue by `turns` of the colour wheel."""
     red, green, blue = colour.split(1, dim=1)
     value = colour.amax(1, keepdim=True)
     chroma = value - colour.amin(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""RandAugment and AutoAugment: which operation each image gets, and how much of it."""
+"""The RandAugment and AutoAugment policies, which choose each image's operations and their strengths."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -10,7 +10,8 @@ from longtail.trainer.config.settings.images import MAX_MAGNITUDE
 # For each image, the name of an operation and its amount.
 Round = tuple[np.ndarray, np.ndarray]
 
-# An operation's amount at a level from -1 to 1, for images of a given side. The order is that of RandAugment's draws.
+# Each function converts a level from -1 to 1 into the operation's amount, for images of a given side. RandAugment picks
+# operations by their position here, so the order must not change.
 AMOUNTS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
     "identity": lambda level, side: level,
     "shear_x": lambda level, side: 0.3 * level,
@@ -27,7 +28,7 @@ AMOUNTS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
     "autocontrast": lambda level, side: level,
     "equalize": lambda level, side: level,
 }
-# As torchvision has them, so that the two can be compared pixel by pixel.
+# AutoAugment's amounts follow torchvision's, so that tests can compare the two pixel by pixel.
 AUTOAUGMENT_AMOUNTS = AMOUNTS | {
     "rotate": lambda level, side: -30 * level,
     "shear_x_from_corner": AMOUNTS["shear_x"],
@@ -46,16 +47,20 @@ AUTOAUGMENT_LEVELS = 9
 
 
 def randaugment(choices: np.ndarray, magnitudes: np.ndarray | float, side: int) -> Round:
-    """One round of RandAugment (Cubuk et al. 2020), from two uniform numbers for each image: operation and sign."""
+    """Draw one round of RandAugment (Cubuk et al. 2020).
+
+    `choices` has two uniform random numbers for each image, which pick the operation and its sign.
+    """
     names = np.array(list(AMOUNTS))[(choices[:, 0].astype(float) * len(AMOUNTS)).astype(int)]
     levels = np.clip(magnitudes, 0, MAX_MAGNITUDE) / MAX_MAGNITUDE * np.where(choices[:, 1] < 0.5, -1, 1)
     return names, _amounts(AMOUNTS, names, levels, side)
 
 
 def autoaugment(choices: np.ndarray, policy: str, side: int) -> Iterator[Round]:
-    """The two rounds of AutoAugment (Cubuk et al. 2019).
+    """Draw the two rounds of AutoAugment (Cubuk et al. 2019).
 
-    `choices` has five uniform numbers for each image: its sub-policy, then each round's chance and sign.
+    `choices` has five uniform random numbers for each image. The first picks the sub-policy. Then each round has one
+    that decides whether it applies, and one for its sign.
     """
     all_names, probabilities, levels = _policy(policy)
     picks = (choices[:, 0].astype(float) * len(all_names)).astype(int)
@@ -71,7 +76,7 @@ def _amounts(table: dict, names: np.ndarray, levels: np.ndarray, side: int) -> n
 
 @cache
 def _policy(name: str) -> tuple[np.ndarray, ...]:
-    """A published policy's operations, probabilities and levels, each as sub-policies × 2."""
+    """Return a published policy's operations, probabilities and levels, each with shape sub-policies × 2."""
     from torchvision.transforms import AutoAugment, AutoAugmentPolicy  # slow to import, and few recipes need it
 
     policy = AutoAugment(AutoAugmentPolicy.CIFAR10 if name == "cifar" else AutoAugmentPolicy.IMAGENET).policies

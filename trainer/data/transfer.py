@@ -15,7 +15,7 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def copied(batches: Iterable[Tensor], device: torch.device, overlap: bool) -> Iterator[Tensor]:
-    """With `overlap`, copies run on a stream of their own, beside the step that the GPU is still working on."""
+    """Copy batches to the device. With `overlap`, a separate CUDA stream copies while the previous step still runs."""
     if not (overlap and device.type == "cuda"):
         yield from (to_device(batch, device) for batch in batches)
         return

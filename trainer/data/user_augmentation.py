@@ -1,4 +1,4 @@
-"""A user's own changes to training images, made after those of `augment`."""
+"""User-defined augmentations, which apply after the built-in ones."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -17,12 +17,12 @@ from longtail.trainer.plan.seeds import Purpose
 
 @dataclass(frozen=True)
 class AugmentationContext:
-    """What is known of the images that one process augments in a step.
+    """Information about the images that one rank augments in a step.
 
     Attributes:
         labels: Each image's class id, on the host.
         counts: The training images of each class, on the host.
-        noise: Images × the augmentation's `noise_columns`, uniform in [0, 1), on the images' device.
+        noise: `noise_columns` uniform random numbers in [0, 1) for each image, on the images' device.
         seeds: A seed for each image. Like its noise, it does not depend on the number of processes.
         view: Which of the stage's views these are, counted from 0.
         position: The step's `epoch` (from 1), the schedule's `epochs`, their ratio `progress`, and its `step`.
@@ -48,14 +48,17 @@ class Augmentation(Component):
     noise_columns: ClassVar[int] = 0
 
     def one(self, image: Tensor, label: int) -> Tensor:
-        """One image of 3 × side × side bytes, changed.
+        """Augment one image of 3 × side × side bytes, and return it in the same shape and type.
 
-        Torch's generator for the CPU is seeded for this image, so torchvision's transforms can be used as they are.
+        Torch's CPU generator is seeded for this image, so torchvision's transforms can be used as they are.
         """
         raise NotImplementedError
 
     def many(self, images: Tensor, context: AugmentationContext) -> Tensor:
-        """Images × 3 × side × side bytes, changed all at once, which is faster. Take all chance from the `context`."""
+        """Augment images × 3 × side × side bytes at once, which is faster than `one`.
+
+        Take every random number from `context`, so that the result does not depend on the number of ranks.
+        """
         changed = []
         for image, label, seed in zip(images, context.labels.tolist(), context.seeds.tolist(), strict=True):
             torch.default_generator.manual_seed(seed)
@@ -63,22 +66,24 @@ class Augmentation(Component):
         return torch.stack(changed)
 
 
-def own_augmented(part: Augmentation, images: Tensor, step: Step, view: int, rows: slice, counts: np.ndarray) -> Tensor:
-    """`images` are the step's `rows`. Every choice is drawn for the global batch, then sliced."""
+def own_augmented(
+    component: Augmentation, images: Tensor, step: Step, view: int, rows: slice, counts: np.ndarray
+) -> Tensor:
+    """Apply a user's augmentation to this rank's images, which are the slice `rows` of the global batch."""
     random, total = step.random(Purpose.OWN_AUGMENTATION, view), len(step.rows)
     seeds = random.integers(2**62, size=total)[rows]
-    noise = to_device(random.random((total, part.noise_columns), np.float32)[rows], images.device)
+    noise = to_device(random.random((total, component.noise_columns), np.float32)[rows], images.device)
     context = AugmentationContext(step.labels[rows], counts, noise, seeds, view, step.position)
-    return _checked(part, part.many(images, context), images)
+    return _checked(component, component.many(images, context), images)
 
 
-def _checked(part: Augmentation, changed: Tensor, given: Tensor) -> Tensor:
+def _checked(component: Augmentation, changed: Tensor, given: Tensor) -> Tensor:
     def described(value: object) -> str:
         return f"{value.dtype} of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
     if described(changed) != described(given):
         raise UserError(
-            f"The augmentation {short_name(part.name)} must return {described(given)}, as it was given, "
+            f"The augmentation {short_name(component.name)} must return {described(given)}, as it was given, "
             f"not {described(changed)}. The network normalises the images itself."
         )
     return changed

@@ -1,4 +1,4 @@
-"""One decoded image as the square that a network sees: a random box in training, a fixed view otherwise."""
+"""Turning a decoded image into the network's square input: a random crop in training, and a fixed one otherwise."""
 
 import math
 from typing import Any
@@ -11,21 +11,21 @@ from PIL import Image
 from longtail.trainer.config.settings.images import Preprocessing
 from longtail.trainer.data.crops import regions
 
-# Where a crop lies, as shares of the room that there is above and to the left of it.
+# The position of a crop, as the fractions of the spare height and width that lie above it and to its left.
 CENTRE = (0.5, 0.5)
 CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
-MAX_TORCH_ASPECT = 3  # torch resizes the whole image, where Pillow can leave out what is cut off
+MAX_TORCH_ASPECT = 3  # Longer images go to Pillow, which can resize just the crop. Torch has to resize the whole image.
 
 
 def evaluation_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> np.ndarray:
-    """What evaluation and prediction show a network: `centre_view`, or with `five_crops` a stack of five views."""
+    """Return the input for evaluation and prediction: `centre_view`, or a stack of five views with `five_crops`."""
     if preprocessing.five_crops:
         return np.stack(_crops(pixels, size, preprocessing, [CENTRE, *CORNERS]))
     return centre_view(pixels, size, preprocessing)
 
 
 def centre_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> np.ndarray:
-    """Height × width × 3 bytes as size × size × 3, by `preprocessing.fit`."""
+    """Fit a height × width × 3 image into size × size × 3, by cropping, padding or squashing."""
     if preprocessing.fit == "crop":
         return _crops(pixels, size, preprocessing, [CENTRE])[0]
     resized = _by_torch if preprocessing.resizer == "torch" else _by_pillow
@@ -39,7 +39,7 @@ def centre_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> 
 
 
 def describe_preprocessing(size: int, preprocessing: Preprocessing) -> dict[str, Any]:
-    """`evaluation_view` and the normalisation as plain JSON. docs/images.md follows it with Pillow alone."""
+    """Describe `evaluation_view` and the normalisation as plain JSON. docs/images.md reproduces it with Pillow."""
     particular: dict[str, dict[str, Any]] = {
         "crop": {"resize_short_side": _short_side(size, preprocessing)},
         "pad": {"crop_fraction": 1.0, "fill": list(preprocessing.mean_colour)},
@@ -50,7 +50,7 @@ def describe_preprocessing(size: int, preprocessing: Preprocessing) -> dict[str,
 
 
 def draw_box(pixels: np.ndarray, box: list[int], square: np.ndarray, preprocessing: Preprocessing) -> None:
-    """Fill `square` with a box of the image, resized. What lies past the image's edges takes the mean colour."""
+    """Resize a box of the image into `square`. Any part of the box outside the image gets the mean colour."""
     source, target = regions(box, pixels.shape[0], pixels.shape[1], len(square))
     shape = square[target].shape
     if shape != square.shape:
@@ -63,7 +63,7 @@ def _short_side(size: int, preprocessing: Preprocessing) -> int:
 
 
 def _crops(pixels: np.ndarray, size: int, preprocessing: Preprocessing, places: list[Any]) -> list[np.ndarray]:
-    """The short side to `size / crop_fraction`, and then the square at each of `places`."""
+    """Resize the short side to `size / crop_fraction`, and return the square crop at each of `places`."""
     height, width, _ = pixels.shape
     short = _short_side(size, preprocessing)
     if height == width == size == short:
@@ -90,6 +90,6 @@ def _by_pillow(pixels: np.ndarray, height: int, width: int, interpolation: str, 
 
 
 def _by_torch(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
-    # Torch's vectorised antialiasing takes packed channels-last bytes; any other layout is three times slower.
+    # Torch's vectorised antialiasing needs contiguous channels-last bytes. Any other layout is three times slower.
     packed = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     return F.interpolate(packed, (height, width), mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()

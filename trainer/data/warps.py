@@ -17,7 +17,8 @@ def rotation(degrees: np.ndarray, side: int) -> tuple:
     return cos, sin, 0, -sin, cos, 0
 
 
-# The six entries of the 2 × 3 matrix that takes a pixel's x and y, measured from the centre, to where it is read from.
+# Each function gives the six entries of a 2 × 3 inverse matrix. That matrix maps an output pixel's x and y, measured
+# from the centre, to its position in the input.
 WARPS: dict[str, Callable[[np.ndarray, int], tuple]] = {
     "shear_x": lambda slope, side: (1, slope, 0, 0, 1, 0),
     "shear_y": lambda slope, side: (1, 0, 0, slope, 1, 0),
@@ -30,12 +31,12 @@ WARPS: dict[str, Callable[[np.ndarray, int], tuple]] = {
 
 
 def matrices(name: str, amounts: np.ndarray, side: int) -> np.ndarray:
-    """Images × 2 × 3, for one of WARPS."""
+    """Return a 2 × 3 inverse matrix for each image, for the warp `name` in WARPS."""
     return np.stack(np.broadcast_arrays(*WARPS[name](amounts, side)), axis=1).reshape(-1, 2, 3).astype(np.float32)
 
 
 def random_affine(augment: Augment, draws: np.ndarray, side: int) -> np.ndarray:
-    """Images × 2 × 3 for `crop: affine`, from six numbers in [0, 1) for each image."""
+    """Return a 2 × 3 inverse matrix for `crop: affine`, from six uniform random numbers for each image."""
     turn, shear, stretch, across, down = (2 * draws[:, 1:] - 1).T
     least, most = augment.zoom
     zoom, aspect = least * (most / least) ** draws[:, 0], np.exp(augment.stretch * stretch / 2)
@@ -47,7 +48,7 @@ def random_affine(augment: Augment, draws: np.ndarray, side: int) -> np.ndarray:
 
 
 def warped(images: Tensor, inverse: np.ndarray, mode: str, fill: Tensor | float | None) -> Tensor:
-    """Images × 3 × side × side as floats. Where there was no image they have `fill`, or with None its reflection."""
+    """Warp images × 3 × side × side, and return floats. Uncovered areas get `fill`, or a reflection if it is None."""
     count, _, side, _ = images.shape
     scaled = to_device(inverse.transpose(0, 2, 1) / np.float32(side / 2), images.device)
     grid = _positions(side, images.device).expand(count, -1, -1).bmm(scaled).view(count, side, side, 2)
@@ -58,6 +59,6 @@ def warped(images: Tensor, inverse: np.ndarray, mode: str, fill: Tensor | float 
 
 @cache
 def _positions(side: int, device: torch.device) -> Tensor:
-    """Each pixel's x, y and 1."""
+    """Return the homogeneous coordinates (x, y, 1) of every pixel, measured from the centre."""
     y, x = np.indices((side, side), np.float32).reshape(2, -1) - (side - 1) / 2
     return to_device(np.stack([x, y, np.ones_like(x)], axis=1), device)

@@ -1,1 +1,1 @@
-"""All that passes between processes: the group, replicas, ZeRO and stopping."""
+"""Everything that ranks exchange: collectives, DDP and ZeRO, synchronised batch norm, and requests to stop."""

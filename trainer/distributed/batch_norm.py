@@ -1,7 +1,8 @@
-"""Batch norm over the images of all processes.
+"""Synchronised batch norm, with statistics over the images of all ranks.
 
-Torch's SyncBatchNorm allows for processes with no images, and to find them makes the host wait for the GPU three times
-in every layer. Here all processes have equally many, so one all-reduce in each direction is enough, and nothing waits.
+Torch's SyncBatchNorm supports ranks with empty batches, and to detect them it makes the host wait for the GPU three
+times in every layer. Our ranks always have equal batches, so one all-reduce in each pass is enough and the host never
+waits.
 """
 
 from typing import Any
@@ -46,10 +47,10 @@ class SyncedBatchNorm(_BatchNorm):
 
     @torch.no_grad()
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each channel's mean and variance over all processes. The running statistics follow them."""
+        """Return each channel's mean and variance over all ranks, and update the running statistics."""
         dtype = torch.promote_types(x.dtype, torch.float32)
         variance, mean = torch.var_mean(x.to(dtype), dim=[0, *range(2, x.dim())], correction=0)
-        # In float64, since the variance is then a difference of large numbers where the mean is far from zero.
+        # Use float64, because E[x²] − E[x]² loses precision when the mean is far from zero.
         moments = torch.stack([mean.double(), variance + mean.double().square()]) / dist.get_world_size()
         dist.all_reduce(moments)
         mean, variance = moments[0].to(dtype), (moments[1] - moments[0].square()).clamp(min=0).to(dtype)
@@ -63,7 +64,7 @@ class SyncedBatchNorm(_BatchNorm):
 
 
 class _Normalise(torch.autograd.Function):
-    """Batch norm with given statistics, and the gradient of one whose statistics depend on every process's `x`."""
+    """Normalises with given statistics. The backward pass accounts for their dependence on every rank's input."""
 
     @staticmethod
     def forward(
@@ -77,7 +78,7 @@ class _Normalise(torch.autograd.Function):
         x, weight, mean, inverse_std = context.saved_tensors
         others, shape = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
         normalised = (x - mean.view(shape)) * inverse_std.view(shape)
-        # These stay local: DDP and ZeRO average the gradients of parameters themselves.
+        # These two are not all-reduced here, since DDP and ZeRO average the parameters' gradients themselves.
         of_weight, of_bias = (gradient * normalised).sum(others), gradient.sum(others, dtype=mean.dtype)
         means = torch.stack([of_weight, of_bias]) / _values_per_channel(x)
         dist.all_reduce(means)

@@ -1,4 +1,4 @@
-"""Whether to work on GPUs. One that was asked for and does not start is an error, never a reason to use the CPU."""
+"""Deciding whether to use GPUs. If a requested GPU fails to start, we raise an error and never fall back to the CPU."""
 
 import os
 
@@ -6,7 +6,7 @@ import torch
 
 from longtail.common.errors import UserError
 
-GPUS_VARIABLE = "LONGTAIL_GPUS"  # set by a batch script: how many it asked for on each node
+GPUS_VARIABLE = "LONGTAIL_GPUS"  # set by our batch scripts to the number of GPUs requested for each node
 
 
 def use_cuda() -> bool:
@@ -37,6 +37,6 @@ def _gpus_asked_for() -> int:
 def _cause() -> str:
     try:
         torch.cuda.init()
-    except (RuntimeError, AssertionError) as error:  # a build without CUDA raises the second
+    except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA raises AssertionError
         return str(error).strip().partition("\n")[0].rstrip(".")
     return "it was unavailable when torch first looked"

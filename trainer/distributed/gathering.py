@@ -1,4 +1,4 @@
-"""Every process's rows of a tensor, with gradient."""
+"""A differentiable all-gather. Torch's own is deprecated."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def gather_rows(own: Tensor) -> Tensor:
-    """The rows of all processes, in order of rank. Each must bring equally many."""
+    """Concatenate the rows of all ranks, in order of rank. Every rank must pass the same number of rows."""
     return _Gather.apply(own)
 
 
@@ -21,7 +21,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        # Every process's loss depends on this one's rows, so their gradient is the sum of what each has found.
+        # Every rank's loss depends on this rank's rows, so their gradient is the sum over all ranks.
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(gradient)
         return gradient.chunk(dist.get_world_size())[dist.get_rank()]

@@ -1,4 +1,4 @@
-"""The processes of a run, and what they exchange."""
+"""The process group of a run, and its collectives."""
 
 import atexit
 import os
@@ -28,16 +28,17 @@ from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.model.network import Network
 
 Result = TypeVar("Result")
-PATIENCE = timedelta(hours=6)  # one node may still be staging the set; a dead process is noticed at once
+# A node may take hours to stage the set. A rank that dies is noticed at once, whatever this timeout.
+PATIENCE = timedelta(hours=6)
 SYNC_BN_BELOW = 16
 _JOINING = threading.Lock()
 
 
 class _ControlGroup:
-    """The group for flags and counts. They travel by the CPU, so that agreeing on them never waits for a GPU.
+    """A gloo group for flags and counts. They travel between CPUs, so these collectives never wait for a GPU.
 
-    Gloo's threads end only when their group is freed, and one that frees a tensor while Python shuts down aborts
-    the process. So the group is held weakly, and is destroyed at exit however the run ended.
+    Gloo's threads end only when their group is freed, and a thread that frees a tensor during Python's shutdown aborts
+    the process. So we hold only a weak reference to the group, and always destroy it at exit.
     """
 
     def __init__(self) -> None:
@@ -54,7 +55,7 @@ class _ControlGroup:
 
 
 def _join(on_cpu: bool) -> tuple[Accelerator, _ControlGroup | None]:
-    """Meet the other processes. Returns the accelerator, and the group for flags and counts if there are others."""
+    """Initialise torch.distributed. Returns the accelerator, and the control group if there are several ranks."""
     handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
     # Accelerate offers no other way to keep DDP from sending buffers at every step.
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
@@ -63,7 +64,7 @@ def _join(on_cpu: bool) -> tuple[Accelerator, _ControlGroup | None]:
             raise UserError(f"{name} is not supported. Launch with --multi_gpu or --use_deepspeed.")
     plugin = zero.plugin_from_launcher()
     if plugin and on_cpu:
-        os.environ.pop("ACCELERATE_USE_CPU", None)  # with it Accelerate falls back to DDP without a word
+        os.environ.pop("ACCELERATE_USE_CPU", None)  # with this set, Accelerate silently falls back to DDP
         handlers.append(InitProcessGroupKwargs(backend="gloo"))
     with reachable_interface(dist.default_pg_timeout):
         accelerator = Accelerator(
@@ -82,12 +83,12 @@ def _leave() -> None:
 
 
 class ProcessGroup:
-    """The group of processes that this one was launched in. It may be made again for each run, on any thread."""
+    """This rank's view of the process group. Each run may create its own, on any thread."""
 
     def __init__(self) -> None:
         on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true" or not use_cuda()
         with _JOINING:
-            # Launched processes can meet only once, so later runs share that meeting.
+            # The ranks of one launch can rendezvous only once, so later runs reuse the first group.
             self.accelerator, self._control = _join_once(on_cpu) if "RANK" in os.environ else _join(on_cpu)
         atexit.unregister(_leave)
         self.size: int = self.accelerator.num_processes
@@ -106,7 +107,8 @@ class ProcessGroup:
 
     def _check_joined(self, wants_deepspeed: bool) -> None:
         launched = int(os.environ.get("WORLD_SIZE", self.size))
-        # Asked for several processes without --multi_gpu, the launcher starts one and leaves only this trace.
+        # If Accelerate is asked for several processes without --multi_gpu, it starts only one. These variables are the
+        # only sign of that.
         asked_for_more = (
             self.size == 1
             and "WORLD_SIZE" not in os.environ
@@ -131,6 +133,7 @@ class ProcessGroup:
         return "ddp" if self.size > 1 else "single"
 
     def slice_of(self, count: int) -> slice:
+        """Return this rank's slice of `count` items."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def micro_batch(self, config: Config) -> int:
@@ -147,14 +150,14 @@ class ProcessGroup:
             return str(from_launcher)
         if self.device.type == "cuda" or config.precision == "half":
             half = half_type(self.device)
-        else:  # a network trained from scratch on a CPU is small, and repeatable in fp32
+        else:  # Networks trained from scratch on a CPU are small, and float32 keeps their results reproducible.
             half = faster_half_type(self.device, config.model) if config.pretrained or config.start else None
         if half == torch.float16 and self.zero_stage is None and not config.cuda_graphs:
             return "fp16"
         return "bf16" if half == torch.bfloat16 else "fp32"
 
     def workers(self, config: Config) -> int:
-        """On a CPU the model needs every core, and is far slower than decoding."""
+        """Return this rank's number of loader workers. Training on a CPU gets none, as the model needs every core."""
         if config.workers is not None:
             return config.workers
         share = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -168,10 +171,11 @@ class ProcessGroup:
             raise UserError("cuda_graphs=true needs one process on a GPU, without fp16 or DeepSpeed.")
 
     def sum(self, values: np.ndarray) -> np.ndarray:
+        """Return the sum of `values` over all ranks. Collective: call on all ranks."""
         return self.start_sum(values)()
 
     def start_sum(self, values: np.ndarray) -> Callable[[], np.ndarray]:
-        """As `sum`, but in the background. Calling what it returns waits for the result."""
+        """Start `sum` in the background, and return a function that waits for its result."""
         summed = torch.from_numpy(values.copy())
         work = dist.all_reduce(summed, group=self._control.group, async_op=True) if self._control else None
 
@@ -183,7 +187,7 @@ class ProcessGroup:
         return result
 
     def sum_on_device(self, tensor: Tensor) -> Tensor:
-        """The sum over all processes, without gradient. It is queued on the device, and does not wait for it."""
+        """All-reduce a tensor on its device, without gradient and without blocking the host."""
         if self.size == 1:
             return tensor.detach()
         summed = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -191,6 +195,7 @@ class ProcessGroup:
         return summed
 
     def gather(self, value: Result) -> list[Result]:
+        """Return every rank's `value`, in order of rank. Collective: call on all ranks."""
         if not self._control:
             return [value]
         values: list[Any] = [None] * self.size
@@ -198,7 +203,7 @@ class ProcessGroup:
         return values
 
     def on_main(self, work: Callable[[], Result]) -> Result:
-        """Do `work` once. Every process gets its result, its refusal, or the news that it was stopped."""
+        """Run `work` on rank 0, and broadcast its result or its error. Collective: call on all ranks."""
         outcome: list[Any] = [None, None]
         if self.is_main:
             try:
@@ -212,28 +217,30 @@ class ProcessGroup:
         return outcome[0]
 
     def broadcast_buffers(self, network: nn.Module) -> None:
-        """Give every process the batch-norm statistics of rank 0."""
+        """Copy rank 0's buffers, such as batch-norm statistics, to all ranks."""
         if self.size > 1:
             for buffer in network.buffers():
                 dist.broadcast(buffer, 0)
 
     def place(self, network: Network, config: Config) -> Network:
+        """Move a network to this rank's device, and set the run's precision and memory layout."""
         network.autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision(config))
         # DeepSpeed cannot flatten channels-last weights. The images are channels-last either way.
         layout = torch.channels_last if self.zero_stage is None else torch.contiguous_format
         return network.to(self.device, memory_format=layout)  # type: ignore[call-overload]
 
     def close(self) -> None:
-        """End a run on every process. They stay connected for another run until they exit."""
+        """Wait for all ranks at the end of a run. They stay connected for further runs until they exit."""
         if dist.is_initialized():
-            self.sum(np.zeros(1))  # or one process may hang up on another
-            atexit.register(_leave)  # only after a clean end: leaving would wait for a process that has failed
+            self.sum(np.zeros(1))  # a barrier, so that no rank disconnects while another still needs it
+            # Registered only after a clean end, since destroying the group would wait for a failed rank.
+            atexit.register(_leave)
 
 
 class StepVotes:
-    """Yes-or-no questions that all processes answer at every step, such as whether to stop.
+    """Lets all ranks agree at every step on yes-or-no questions, such as whether to stop.
 
-    A blocking exchange would cost each step milliseconds on many ranks, so the answers travel during the next step.
+    A blocking all-reduce would add milliseconds to each step on many ranks, so votes are counted one step later.
     """
 
     def __init__(self, group: ProcessGroup) -> None:
@@ -241,9 +248,10 @@ class StepVotes:
         self._under_way: Callable[[], np.ndarray] | None = None
 
     def exchange(self, *answers: bool) -> list[bool]:
-        """For each question, whether any process said yes at the step before; a lone process gets its own answers.
+        """Cast this step's votes, and return for each question whether any rank voted yes at the previous step.
 
-        Answers that were given before the processes could act on a yes are dropped, so each yes is acted on once.
+        A single process gets its own votes back at once. After a yes, the current votes are dropped, so that one
+        request is not acted on twice.
         """
         if self._group.size == 1:
             return list(answers)

@@ -15,10 +15,10 @@ INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 @contextmanager
 def reachable_interface(timeout: timedelta) -> Iterator[None]:
-    """Gloo groups made in this block listen on the interface that leads to the other hosts.
+    """Make gloo groups that are created in this block listen on the interface that reaches the other hosts.
 
-    Left alone, gloo listens wherever the host's name resolves, and Debian and Ubuntu resolve it to loopback.
-    An interface that the user has named is kept.
+    By default gloo listens on the address of the host's name, which Debian and Ubuntu resolve to loopback. If the user
+    has set GLOO_SOCKET_IFNAME, it is kept.
     """
     launched = {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} <= os.environ.keys()
     if not launched or os.environ["WORLD_SIZE"] == "1" or os.environ.get(INTERFACE_VARIABLE):
@@ -27,17 +27,17 @@ def reachable_interface(timeout: timedelta) -> Iterator[None]:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     own = _address_towards(os.environ["MASTER_ADDR"])
     store.set(f"longtail/address/{rank}", own)
-    if _is_loopback(own):  # this is the first host, which learns its own address from the way to another
+    if _is_loopback(own):  # This is the master host. It finds its external address from the route to another host.
         addresses = (store.get(f"longtail/address/{other}").decode() for other in range(size))
         own = _address_towards(next((address for address in addresses if not _is_loopback(address)), own))
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == own for entry in entries):
             os.environ[INTERFACE_VARIABLE] = name
-    yield  # rank 0 may be serving `store`, which must last until the process group shares it
+    yield  # Rank 0 may be hosting `store`, so keep it alive until the process group has been created.
 
 
 def _address_towards(host: str) -> str:
-    """This machine's address on the route to `host`, which may resolve to addresses that have no route."""
+    """Return this machine's address on the route to `host`, trying each address that `host` resolves to."""
     for family, kind, _, _, address in socket.getaddrinfo(host, os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM):
         try:
             with socket.socket(family, kind) as probe:

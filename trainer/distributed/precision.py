@@ -1,4 +1,4 @@
-"""Which 16-bit type a device has, and whether a network gains from it."""
+"""Choosing the 16-bit floating-point type for a device and a backbone."""
 
 import re
 
@@ -6,7 +6,8 @@ import torch
 
 from longtail.common.machine import has_native_bf16
 
-# Families of large matrix products. EfficientNet and MobileNet, which are mostly depthwise, gain nothing.
+# These model families are dominated by large matrix products, which bf16 speeds up on a CPU. EfficientNet and MobileNet
+# mostly use depthwise convolutions, and gain nothing.
 FASTER_IN_CPU_BF16 = re.compile(r"timm/(vit_|deit|swin_|convnext_|resnet\d)")
 
 
@@ -19,5 +20,5 @@ def half_type(device: torch.device) -> torch.dtype | None:
 
 
 def faster_half_type(device: torch.device, model: str) -> torch.dtype | None:
-    """`half_type`, unless the backbone `model` is no faster in it."""
+    """Return `half_type(device)`, or None if the backbone `model` would be no faster in it."""
     return half_type(device) if device.type == "cuda" or FASTER_IN_CPU_BF16.match(model) else None

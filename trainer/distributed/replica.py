@@ -1,4 +1,4 @@
-"""A network in training under DDP or ZeRO, with its optimiser."""
+"""Wrapping a network and its optimiser for DDP or DeepSpeed's ZeRO."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,7 +15,7 @@ from longtail.trainer.optim.state import by_name, load_state_tensors, state_tens
 
 
 class Replica:
-    """This process's copy of a network in training, with its optimiser."""
+    """This rank's copy of the network that is being trained, with its optimiser."""
 
     def __init__(
         self,
@@ -28,11 +28,13 @@ class Replica:
     ) -> None:
         self._accelerator = accelerator = group.accelerator
         self._is_sharded = group.zero_stage is not None
-        self._loss_factor = group.size * config.accumulate  # gradients are averaged over both; ours must add up
+        # Gradients get averaged over ranks and micro-batches, but our losses are shares that must be summed.
+        self._loss_factor = group.size * config.accumulate
         self._optimizer, self._parameters, self._clip_norm = optimizer, parameters, clip_norm
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=group.precision(config) == "fp16")
         if self.scaler.is_enabled() and optimizer.defaults.get("fused") and optimizer.defaults.get("momentum"):
-            for parameter in parameters.values():  # fused SGD leaves it uninitialised if the first step overflows
+            # fused SGD leaves its momentum uninitialised if the first step overflows
+            for parameter in parameters.values():
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         accelerator.free_memory()
         accelerator.gradient_accumulation_steps = config.accumulate
@@ -45,7 +47,7 @@ class Replica:
             self.model = accelerator.prepare(module)
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
-        """Around each micro-batch. Gradients are exchanged after the last only."""
+        """Return the context for one micro-batch. Gradients are all-reduced only after the last one."""
         self._accelerator.sync_gradients = is_last
         return nullcontext() if is_last or self._is_sharded else self._accelerator.no_sync(self.model)
 
@@ -53,7 +55,7 @@ class Replica:
         self._accelerator.backward(self.scaler.scale(loss * self._loss_factor))
 
     def step(self) -> None:
-        if not self._is_sharded:  # DeepSpeed has stepped within the last backward
+        if not self._is_sharded:  # DeepSpeed has already stepped during the last backward pass
             if self._clip_norm:
                 self.scaler.unscale_(self._optimizer)
                 nn.utils.clip_grad_norm_(self._parameters.values(), self._clip_norm)
@@ -61,7 +63,7 @@ class Replica:
             self.scaler.update()
 
     def optimizer_state(self) -> Tensors:
-        """Whole tensors named `kind/parameter`, whatever the backend and the number of processes."""
+        """Return the optimiser's state as unsharded tensors. Collective: call on all ranks."""
         if self._is_sharded:
             return zero.whole_state(self._optimizer, self.model, self._parameters)
         return state_tensors(self._optimizer, self._parameters)

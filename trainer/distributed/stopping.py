@@ -1,4 +1,4 @@
-"""Asking a run to stop. A request only raises a flag; the processes then agree on the step."""
+"""Requests to stop a run. A request only sets a flag, and the ranks then agree on the step at which to stop."""
 
 import os
 import signal
@@ -12,7 +12,8 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 STOP = "STOP"
-# A batch job's own stop file. Unlike STOP it is never cleared, so a warning during start-up is not lost.
+# Names a SLURM job's own stop file. Unlike STOP it is never cleared, so a request that comes during start-up is not
+# lost.
 JOB_STOP_VARIABLE = "LONGTAIL_STOP_FILE"
 # The id of the process that started a `--part` worker. The worker stops if that process dies.
 PARENT_VARIABLE = "LONGTAIL_PARENT_PID"
@@ -22,22 +23,23 @@ SECONDS_TO_FINISH = 1.0  # work that is this short is not interrupted
 
 
 class Stopped(Exception):
-    """Raised in every process at the same point."""
+    """Raised on all ranks at the same point, after a request to stop."""
 
 
 class _Interrupted(BaseException):
-    """Like KeyboardInterrupt, it passes code that catches `Exception`."""
+    """Derives from BaseException, like KeyboardInterrupt, so that `except Exception` does not catch it."""
 
 
 class StopRequests:
-    """The stop files of a run, and the signals that the command line listens for."""
+    """Watches for a request to stop, which is either a stop file or a signal."""
 
     def __init__(self) -> None:
         self.files = [Path(os.environ[JOB_STOP_VARIABLE])] if JOB_STOP_VARIABLE in os.environ else []
         self.signal: int | None = None
         self._looked = 0.0
         self._left_over: dict[Path, int | None] = {}
-        # The launcher starts each rank in a session of its own, where it would train on after the launcher's death.
+        # Torch's launcher starts each rank in its own session, so ranks would keep training after it died. They stop
+        # when their parent process changes.
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         if PARENT_VARIABLE in os.environ:
             self._launcher = int(os.environ[PARENT_VARIABLE])
@@ -52,14 +54,14 @@ class StopRequests:
         return found
 
     def watch(self, folder: Path) -> None:
-        """Obey STOP in `folder` from now on. One that is there already is left from an earlier start."""
+        """Start watching for a STOP file in `folder`. One that is left from an earlier start is ignored."""
         self.files.append(folder / STOP)
         self._left_over[folder / STOP] = _touched_at(folder / STOP)
 
     def interruptible(self, work: Callable[[], Result]) -> Result:
-        """Do long `work` that a kill would not harm, and raise `Stopped` from within it if a stop is asked for.
+        """Run `work`, which must be safe to abandon, and raise `Stopped` in it if a stop is requested.
 
-        Only Python's main thread can be interrupted. On another, the work runs to its end.
+        Only Python's main thread can be interrupted. On any other thread, the work runs to its end.
         """
         if threading.current_thread() is not threading.main_thread():
             return work()
@@ -68,7 +70,8 @@ class StopRequests:
         def look() -> None:
             while not ended.wait(SECONDS_TO_FINISH):
                 if self.pending(look_for_files=True):
-                    signal.pthread_kill(main, signal.SIGURG)  # it ends a blocked read, and is ignored if it comes late
+                    # SIGURG interrupts a blocking read, and does no harm if it arrives after the work has ended.
+                    signal.pthread_kill(main, signal.SIGURG)
                     return
 
         def interrupt(number: int, frame: FrameType | None) -> None:
@@ -110,5 +113,5 @@ def _touched_at(file: Path) -> int | None:
 
 
 def lost_peer(error: Exception) -> bool:
-    """Whether this error only follows from the end of another process."""
+    """Return whether this error merely reports that another rank has died."""
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("by peer", "Broken pipe"))

@@ -1,4 +1,4 @@
-"""What DeepSpeed needs to give the same result as DDP."""
+"""Configuring DeepSpeed's ZeRO to give the same result as DDP, and converting its sharded optimiser state."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's default takes 2 GB, whatever the mod
 
 class _Plugin(DeepSpeedPlugin):
     def set_deepspeed_weakref(self) -> None:
-        """Accelerate's own needs the transformers package."""
+        """Do nothing. Accelerate's version of this method requires the transformers package."""
 
 
 def plugin_from_launcher() -> DeepSpeedPlugin | None:
@@ -32,7 +32,8 @@ def plugin_from_launcher() -> DeepSpeedPlugin | None:
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     if not torch.cuda.is_available():
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # saves a minute of compiling; gloo serves
+        # Use gloo instead of this extension, which takes a minute to compile.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     for name in ("CONFIG_DS_FIELDS", "DEEPSPEED_CONFIG_FILE", "DEEPSPEED_ZERO3_INIT"):
         os.environ.pop(f"ACCELERATE_{name}", None)
     os.environ["ACCELERATE_CONFIG_DS_FIELDS"] = ""
@@ -63,8 +64,8 @@ def _launcher_config() -> dict[str, Any]:
             raise UserError(f"longtail does not run DeepSpeed with {what}.")
     return {
         "zero_optimization": settings,
-        "gradient_clipping": 0.0,  # left out, it would clip at 1
-        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice in each micro-batch
+        "gradient_clipping": 0.0,  # DeepSpeed's default would clip at 1
+        "timers": {"throughput": {"enabled": False}},  # this timer waits for the GPU twice in each micro-batch
     }
 
 
@@ -78,7 +79,7 @@ def configure(accelerator: Accelerator, micro_batch: int, accumulate: int, clip_
 
 
 def whole_state(optimizer: torch.optim.Optimizer, engine: Any, parameters: dict[str, nn.Parameter]) -> Tensors:
-    """Join the processes' partitions of the optimiser's state."""
+    """Join all ranks' partitions of the optimiser's state. Collective: call on all ranks."""
     names = {parameter: name for name, parameter in parameters.items()}
     tensors = {}
     for partition, members in _groups(engine):
@@ -113,7 +114,7 @@ def _groups(engine: Any) -> Iterator[tuple[Tensor, list[nn.Parameter]]]:
 
 
 def _fragment(parameter: Any, whole: Tensor, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The piece of a parameter that this process owns, if any, as views of the whole and of the flat partition."""
+    """If this rank owns a piece of `parameter`, yield that piece as a view of `whole` and as a view of `flat`."""
     if mapping := parameter._hp_mapping:
         in_whole, in_flat = mapping.lp_fragment_address, mapping.hp_fragment_address
         yield whole.view(-1).narrow(0, in_whole.start, in_whole.numel), flat.narrow(0, in_flat.start, in_flat.numel)

@@ -1,1 +1,1 @@
-"""Optimisers as parts, and their state as named tensors."""
+"""Optimisers, their state in checkpoints, and users' callbacks."""

@@ -1,4 +1,4 @@
-"""A user's own work around steps and epochs."""
+"""User-defined callbacks, which run before and after steps and epochs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from longtail.trainer.plan.plan import Position
 
 @dataclass(frozen=True)
 class CallbackContext:
-    """The training that a callback is called from.
+    """The state of training that is passed to a callback.
 
     Attributes:
         network: The network in training, with its `backbone` and its `head`.
@@ -24,7 +24,7 @@ class CallbackContext:
         counts: The training images of each class.
         random: A generator for this call. Use no other, or processes and resumed runs will disagree.
         folder: The run's folder.
-        is_main: Whether this is the first process. Write files in that one only.
+        is_main: Whether this is rank 0. Write files only on that rank.
     """
 
     network: Network
@@ -37,13 +37,14 @@ class CallbackContext:
 
 
 class Callback(Component):
-    """Work around a stage's steps and epochs. Subclass it, declare its settings as fields, and write any methods.
+    """Code that runs around a stage's steps and epochs. Subclass it, declare settings as fields, and override methods.
 
-    Every process calls them, without gradient, and must change the weights alike. Private attributes go into
-    checkpoints if they are tensors, arrays or JSON values. Steps that are lost to a kill are called for again.
+    The methods run on every rank, without gradient, and must change the weights in the same way on each. Private
+    attributes are saved in checkpoints if they are tensors, arrays or JSON values. After a crash, the methods run
+    again for the steps since the last checkpoint.
 
     Class attributes:
-        changes_weights: Whether it may. ZeRO keeps its own copy of the weights, and so takes only one that does not.
+        changes_weights: Whether it changes the weights. ZeRO keeps its own copy of them, so it requires False.
     """
 
     changes_weights: ClassVar[bool] = True
@@ -55,16 +56,16 @@ class Callback(Component):
         """Called before each step's first forward pass."""
 
     def after_step(self, context: CallbackContext) -> None:
-        """Called after each optimiser step, and before the moving average takes in the weights."""
+        """Called after each optimiser step, and before the moving average of the weights is updated."""
 
     def after_epoch(self, context: CallbackContext, record: Mapping[str, Any]) -> Mapping[str, float] | None:
         """Called once an epoch has been validated.
 
         Args:
-            context: That of the epoch's last step.
-            record: What `metrics.jsonl` will have of the epoch, such as `loss`, and `val_top1` if it was validated.
+            context: The context of the epoch's last step.
+            record: The epoch's record for `metrics.jsonl`, with keys such as `loss`, and `val_top1` if validated.
 
         Returns:
-            Further numbers for that record and for the trackers, by name. The first process's are kept.
+            Further numbers for that record and for the trackers, by name. Only rank 0's are kept.
         """
         return None

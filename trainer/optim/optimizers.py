@@ -1,4 +1,4 @@
-"""What `optimizer.kind` names: SGD, AdamW, Muon, any of timm's, or a user's own."""
+"""The optimisers that `optimizer.kind` can name: SGD, AdamW, Muon, any of timm's, or a user's own."""
 
 import inspect
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ Group = dict[str, Any]
 
 @dataclass(frozen=True)
 class OptimizerContext:
-    """What an optimiser is built for, beside its parameters.
+    """The settings that `Optimizer.build` gets along with the parameters.
 
     Attributes:
-        lr: The stage's base rate. Before each step, a group's `lr` is set to the schedule's times its `lr_factor`.
+        lr: The stage's base rate. Before each step, a group's `lr` is set to the scheduled rate times its `lr_factor`.
         momentum: The recipe's `optimizer.momentum`.
         nesterov: The recipe's `optimizer.nesterov`.
         fused: Whether to step in one kernel. Only ever set for an optimiser that `can_fuse`.
@@ -39,7 +39,7 @@ class OptimizerContext:
 class Optimizer(Component):
     """How gradients change the weights. Subclass it, declare its `optimizer.options` as fields, and write `build`.
 
-    A subclass of `torch.optim.Optimizer` can also be named as it is. Checkpoints hold whatever its `state_dict` does.
+    A subclass of `torch.optim.Optimizer` can also be named directly. Checkpoints store its `state_dict`.
 
     Class attributes:
         is_elementwise: Whether each weight's step depends on that weight's gradients alone. ZeRO needs that, since it
@@ -51,7 +51,7 @@ class Optimizer(Component):
     can_fuse: ClassVar[bool] = False
 
     def build(self, groups: list[Group], context: OptimizerContext) -> torch.optim.Optimizer:
-        """A new optimiser.
+        """Return a new torch optimiser.
 
         Args:
             groups: Torch's parameter groups, each with `params`, `param_names`, `weight_decay` and `lr_factor`. They
@@ -86,14 +86,14 @@ class AdamW(Optimizer):
 class MuonAndAdamW(Optimizer):
     """Muon (Jordan et al. 2024) for the backbone's filters and matrices, and AdamW for the head, norms and biases."""
 
-    adamw_rate: PositiveFloat = 1 / 6  # times the learning rate
-    steps: PositiveInt = 4  # of Newton-Schulz
+    adamw_rate: PositiveFloat = 1 / 6  # AdamW's learning rate, as a multiple of Muon's
+    steps: PositiveInt = 4  # the number of Newton-Schulz iterations
 
     def build(self, groups: list[Group], context: OptimizerContext) -> torch.optim.Optimizer:
         split: dict[tuple[int, bool], Group] = {}
         for at, group in enumerate(groups):
             for name, parameter in zip(group["param_names"], group["params"], strict=True):
-                # Not a class token, a position embedding or the like, which has one row.
+                # Class tokens and position embeddings have a first dimension of 1, and go to AdamW.
                 orthogonal = name.startswith("backbone.") and parameter.ndim > 1 and len(parameter) > 1
                 factor = group["lr_factor"] * (1 if orthogonal else self.adamw_rate)
                 empty: Group = group | {"params": [], "param_names": [], "orthogonal": orthogonal, "lr_factor": factor}
@@ -104,8 +104,8 @@ class MuonAndAdamW(Optimizer):
         return Muon(list(split.values()), context.lr, context.momentum, context.nesterov, self.steps, dtype)
 
 
-class _Borrowed(Optimizer):
-    """One of timm's, or a user's subclass of `torch.optim.Optimizer`. Its `options` are passed on as keywords."""
+class _ExternalOptimizer(Optimizer):
+    """Wraps an optimiser of timm's, or a user's `torch.optim.Optimizer`. `options` become its keyword arguments."""
 
     options: Settings
 
@@ -120,18 +120,18 @@ class _Borrowed(Optimizer):
         return kind(groups, **({"lr": context.lr} | momentum | self.options))
 
     def try_a_step(self) -> None:
-        """Refuse, before any work, a wrong option or an optimiser that needs more than gradients."""
+        """Take one step on a tiny matrix, to reject wrong options and optimisers that need more than gradients."""
         weight = torch.nn.Parameter(torch.eye(2))
         weight.grad = torch.eye(2)
         try:
             group = {"params": [weight], "param_names": ["weight"], "weight_decay": 0.0, "lr_factor": 1.0}
             self.build([group], OptimizerContext(0.1, 0.9, nesterov=True)).step()
-        except Exception as error:  # each optimiser raises its own
+        except Exception as error:  # every optimiser raises its own kind of error
             raise UserError(f"optimizer.kind={user_code.short_name(self.name)} cannot be used: {error}") from None
 
 
 def optimizer_part(settings: OptimizerSettings) -> Optimizer:
-    """The part that `settings.kind` names, with its options checked."""
+    """Return the optimiser component that `settings.kind` names, with its options validated."""
     name, kind = settings.kind, registered(Optimizer).get(settings.kind)
     if user_code.is_user_code(name):
         kind = user_code.find(name, any_version=True)
@@ -145,6 +145,6 @@ def optimizer_part(settings: OptimizerSettings) -> Optimizer:
             raise UserError(f"optimizer.kind: there is no optimiser '{name}'. {suggest(name, known)}")
     if kind and issubclass(kind, Optimizer):
         return validated(kind, settings.options | {"name": name}, "optimizer.options")
-    borrowed = _Borrowed(name=name, options=settings.options)
-    borrowed.try_a_step()
-    return borrowed
+    external = _ExternalOptimizer(name=name, options=settings.options)
+    external.try_a_step()
+    return external

@@ -1,4 +1,7 @@
-"""An optimiser's state as whole tensors named `kind/parameter`, which any backend and process count can load."""
+"""Converting an optimiser's state to and from unsharded tensors named `kind/parameter`.
+
+In this form a checkpoint loads with any backend and on any number of ranks.
+"""
 
 import io
 from typing import Any
@@ -8,9 +11,10 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
 Parameters = dict[str, nn.Parameter]
-# Entries for what is not a tensor: a parameter's, a group's (under its first parameter), and the optimiser's own.
+# State that is not a tensor is serialised under one of these kinds: a parameter's, a group's (named after its first
+# parameter), or the whole optimiser's.
 OTHER_STATE, GROUP_STATE, OWN_STATE = "other", "group", "own"
-# What each start sets anew from the recipe and the device.
+# These keys of a parameter group are not stored, since the recipe and the device set them at each start.
 GROUP_SETTINGS = {"params", "param_names", "lr", "fused", "foreach", "capturable"}
 
 
@@ -23,7 +27,7 @@ def state_tensors(optimizer: torch.optim.Optimizer, parameters: Parameters) -> T
         tensors |= {f"{kind}/{name}": value for kind, value in own.items() if isinstance(value, Tensor)}
         if others := {kind: value for kind, value in own.items() if not isinstance(value, Tensor)}:
             tensors[f"{OTHER_STATE}/{name}"] = _packed(others)
-    for group in groups:  # some count their steps here
+    for group in groups:  # some optimisers keep their step count in the group
         own = {key: value for key, value in group.items() if key not in GROUP_SETTINGS}
         tensors[f"{GROUP_STATE}/{names[group['params'][0]]}"] = _packed(own)
     if state or by_parameter:
@@ -42,7 +46,7 @@ def load_state_tensors(optimizer: torch.optim.Optimizer, parameters: Parameters,
     for name, kinds in by_name(tensors).items():
         others = _unpacked(kinds.pop(OTHER_STATE)) if OTHER_STATE in kinds else {}
         like = parameters[name]
-        # In the parameter's memory layout, which fused kernels assume.
+        # Fused kernels assume that the state has the same memory layout as its parameter.
         state["state"][positions[name]] = others | {
             kind: torch.empty_like(like, dtype=value.dtype).copy_(value)
             if value.shape == like.shape and kind != "step"
@@ -53,7 +57,7 @@ def load_state_tensors(optimizer: torch.optim.Optimizer, parameters: Parameters,
 
 
 def by_name(tensors: Tensors) -> dict[str, Tensors]:
-    """Each parameter's own entries, by their kind."""
+    """Regroup stored tensors by parameter name, and then by kind."""
     found: dict[str, Tensors] = {}
     for key, value in tensors.items():
         kind, _, name = key.partition("/")

@@ -1,1 +1,1 @@
-"""What is trained on at each step, and at which rate: pure functions of the seed and the step."""
+"""Which images each step trains on, and at which learning rate. Both follow from the seed and the step alone."""

@@ -6,8 +6,12 @@ from longtail.trainer.config.settings.schema import Schedule
 
 
 def lr_factor(schedule: Schedule, epochs_done: int, part_of_epoch: float, total_epochs: int) -> float:
-    """What the base rate is multiplied by. `part_of_epoch` is the middle of the step, from 0 to 1."""
-    if schedule.decay != "step":  # changes at every step, so that a schedule of a few epochs is still a curve
+    """Return the factor by which the schedule multiplies the base learning rate at one step.
+
+    `part_of_epoch` says where the middle of the step lies within its epoch, from 0 to 1.
+    """
+    # These decays change at every step, so that even a schedule of a few epochs is a smooth curve.
+    if schedule.decay != "step":
         time = epochs_done + part_of_epoch
         warm = min(1, time / schedule.warmup) if schedule.warmup else 1
         if time <= schedule.hold:
@@ -17,6 +21,7 @@ def lr_factor(schedule: Schedule, epochs_done: int, part_of_epoch: float, total_
     epoch = epochs_done + 1
     start = schedule.warmup_from
     warm = start + (1 - start) * epoch / schedule.warmup if epoch < schedule.warmup else 1
-    if epoch == schedule.warmup == 1 and start == 0:  # or a shortened run would begin at the full rate after all
+    # Warm up within the first epoch, or a short run would begin at the full rate.
+    if epoch == schedule.warmup == 1 and start == 0:
         warm = part_of_epoch
     return warm * schedule.factor ** sum(epoch > milestone for milestone in schedule.milestones)

@@ -1,4 +1,8 @@
-"""A stage as a sequence of global batches, each with its learning rate."""
+"""The batch plan of a stage: its sequence of global batches, each with a learning rate.
+
+Every rank computes the same plan from the seed, and takes its own slice of each batch. Resuming needs only the number
+of steps that are done.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +18,7 @@ from longtail.trainer.plan.seeds import Purpose, generator
 
 
 class Position(NamedTuple):
-    """Where a step lies in its schedule, which stages that continue one another share."""
+    """Where a step lies in its learning-rate schedule. Stages that continue one another share one schedule."""
 
     epoch: int = 1  # counted from 1
     epochs: int = 1  # the schedule's length
@@ -27,26 +31,29 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """One global batch. Whatever is random in it is drawn for all its positions, and then sliced.
+    """One global batch: the rows of all ranks, their labels and the learning rate.
 
-    With two `branches` it has twice `batch_size` rows: each image of the stage's sampler, and then its partner.
+    Random values are drawn for the whole global batch and then sliced, so they do not depend on the number of ranks.
+    With two `branches`, `rows` is twice as long: each image is followed by its mixing partner.
     """
 
     rows: np.ndarray
     labels: np.ndarray
     lr: float
-    address: tuple[int, int, int]  # seed, stream and epoch of the lineage
-    number: int  # within its epoch
+    address: tuple[int, int, int]  # the run's seed, the network's RNG stream, and the epoch counted over all its stages
+    number: int  # the step's index within its epoch
     position: Position = Position()  # noqa: RUF009 (immutable)
-    branches: int = 1  # row i belongs to branch i mod this
+    branches: int = 1  # row i belongs to branch i % branches
 
     def random(self, purpose: Purpose, view: int = 0) -> np.random.Generator:
-        """This step's generator for one purpose. Each view of the images has its own."""
+        """Return this step's random generator for one purpose. Each view of the images has its own."""
         return generator(*self.address, purpose, self.number + (view << 32))
 
 
 @dataclass(kw_only=True)
 class Plan:
+    """Turns a sampler and a schedule into the steps of one stage."""
+
     sampler: Sampler
     partner_sampler: Sampler | None = None
     pool: Pool
@@ -55,10 +62,10 @@ class Plan:
     seed: int
     stream: int
     epochs: int
-    epochs_before: int  # along the lineage of the weights
+    epochs_before: int  # the epochs for which earlier stages have trained these weights
     base_lr: float
     schedule: Schedule
-    clock_start: int  # the schedule's epochs that earlier stages have used
+    clock_start: int  # the epochs of this schedule that earlier stages have used up
     clock_length: int
 
     @property
@@ -66,7 +73,7 @@ class Plan:
         return self.epochs * self.steps_per_epoch
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Step]:
-        """The steps of one of the stage's epochs, counted from 0."""
+        """Yield the steps of one epoch of the stage. `epoch` counts from 0."""
         address = (self.seed, self.stream, self.epochs_before + epoch)
         position = Position(self.clock_start + epoch + 1, self.clock_length)
         order = self.sampler.draw(self.pool, position.progress, generator(*address, Purpose.ORDER))
@@ -83,12 +90,14 @@ class Plan:
             yield Step(rows, labels, lr, address, number, position._replace(step=number), len(branches))
 
     def lr(self, epoch: int, number: int) -> float:
+        """Return the learning rate of step `number` in `epoch`. Both count from 0."""
         middle = (number + 0.5) / self.steps_per_epoch
         warmup = max(self.schedule.warmup, self.schedule.min_warmup_steps / self.steps_per_epoch)
         schedule = self.schedule.model_copy(update={"warmup": warmup})
         return self.base_lr * lr_factor(schedule, self.clock_start + epoch, middle, self.clock_length)
 
     def steps(self, done: int = 0) -> Iterator[Step]:
+        """Yield the stage's steps, skipping the first `done`."""
         first_epoch, first_step = divmod(done, self.steps_per_epoch)
         for epoch in range(first_epoch, self.epochs):
             yield from self.epoch(epoch, first_step if epoch == first_epoch else 0)

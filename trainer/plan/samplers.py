@@ -1,4 +1,7 @@
-"""Which images an epoch draws. Counts are always those of the original training set."""
+"""Class-aware samplers, which decide what images an epoch holds.
+
+Class counts always refer to the original training set, without any generated images.
+"""
 
 from typing import ClassVar
 
@@ -8,7 +11,10 @@ from longtail.trainer.config.settings.components import Component, register
 
 
 class Pool:
-    """The rows to draw from, by class. Generated images follow the originals and are left out of `counts`."""
+    """The rows that a sampler draws from, indexed by class.
+
+    Generated images come after the original rows, and are not included in `counts`.
+    """
 
     def __init__(self, labels: np.ndarray, counts: np.ndarray) -> None:
         self.labels, self.counts = labels, counts
@@ -17,10 +23,11 @@ class Pool:
         self._starts = self._sizes.cumsum() - self._sizes
 
     def by_class(self) -> list[np.ndarray]:
+        """Return one array of rows for each class."""
         return np.split(self._rows, self._starts[1:])
 
     def draw(self, probabilities: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-        """Independent draws of a class, then of one of its rows."""
+        """Draw `size` rows with replacement: each time a class by `probabilities`, then one of its rows."""
         classes = np.repeat(np.arange(len(self.counts)), random.multinomial(size, probabilities / probabilities.sum()))
         return random.permutation(self._rows[self._starts[classes] + random.integers(self._sizes[classes])])
 
@@ -29,20 +36,20 @@ class Sampler(Component):
     """Which images an epoch holds, and in which order.
 
     Subclass it, declare its settings as fields, and write `weights`: each draw then picks a class, and one of its
-    images. For anything else, also write `length` and `draw`. Every process draws the whole epoch.
+    images. For anything else, also write `length` and `draw`. Every rank draws the whole epoch and takes its own slice.
 
     Class attributes:
-        draws_by_class: Whether it draws from the pool's classes, and so reaches generated images.
+        draws_by_class: Whether it draws from each class's rows in the pool, which include generated images.
     """
 
     draws_by_class: ClassVar[bool] = True
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
-        """Each class's probability of being drawn, up to a factor. `--prior` relies on those of the last epoch.
+        """Return the relative probability of drawing each class. `--prior` corrects for those of the last epoch.
 
         Args:
             counts: The training images of each class.
-            progress: The epoch, counted from 1, over the schedule's epochs.
+            progress: The current epoch, counted from 1, divided by the number of epochs in the schedule.
 
         Returns:
             One number for each class, none below zero.
@@ -50,20 +57,21 @@ class Sampler(Component):
         raise NotImplementedError
 
     def probabilities(self, counts: np.ndarray, progress: float) -> np.ndarray:
+        """Return `weights`, normalised to sum to 1."""
         weights = np.asarray(self.weights(counts, progress), np.float64)
         return weights / weights.sum()
 
     def length(self, counts: np.ndarray) -> int:
-        """The images in an epoch. A last, partial batch is dropped."""
+        """Return the number of images in an epoch. Training drops the last batch if it is incomplete."""
         return int(counts.sum())
 
     def draw(self, pool: Pool, progress: float, random: np.random.Generator) -> np.ndarray:
-        """One epoch's images.
+        """Draw the images of one epoch.
 
         Args:
             pool: The `labels` of all rows, the `counts` of the classes, and the rows `by_class()`.
             progress: As for `weights`.
-            random: The epoch's generator. Use no other, or processes and resumed runs will disagree.
+            random: The epoch's generator. Use no other, or ranks and resumed runs will disagree.
 
         Returns:
             `length(pool.counts)` rows of the pool, in the order of training.
@@ -73,7 +81,7 @@ class Sampler(Component):
 
 @register("instance")
 class Instance(Sampler):
-    """Each image once, shuffled."""
+    """Draws every image once per epoch, in random order."""
 
     draws_by_class = False
 
@@ -86,7 +94,7 @@ class Instance(Sampler):
 
 @register("class-balanced")
 class ClassBalanced(Sampler):
-    """Every class equally often (Kang et al. 2020)."""
+    """Draws every class equally often (Kang et al. 2020)."""
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return np.ones(len(counts))
@@ -94,7 +102,7 @@ class ClassBalanced(Sampler):
 
 @register("square-root")
 class SquareRoot(Sampler):
-    """Each class by the square root of its size (Kang et al. 2020)."""
+    """Draws each class in proportion to the square root of its size (Kang et al. 2020)."""
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return np.sqrt(counts)
@@ -102,7 +110,7 @@ class SquareRoot(Sampler):
 
 @register("reversed")
 class Reversed(Sampler):
-    """Each class by the inverse of its size (Zhou et al. 2020)."""
+    """Draws each class in inverse proportion to its size (Zhou et al. 2020)."""
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return 1 / counts
@@ -110,7 +118,7 @@ class Reversed(Sampler):
 
 @register("progressive")
 class Progressive(Sampler):
-    """From instance sampling to class-balanced sampling, over the schedule (Kang et al. 2020)."""
+    """Moves linearly from instance sampling to class-balanced sampling over the schedule (Kang et al. 2020)."""
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return (1 - progress) * counts / counts.sum() + progress / len(counts)
@@ -118,7 +126,10 @@ class Progressive(Sampler):
 
 @register("bbn-sampling")
 class Bilateral(Sampler):
-    """BBN's two samplers (Zhou et al. 2020) for one network. They alternate, so mixing pairs one image of each."""
+    """Interleaves BBN's two samplers, instance and reversed, for a single network (Zhou et al. 2020).
+
+    Mixing pairs each image with its neighbour in the batch, so every pair has one image from each sampler.
+    """
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
         return Instance().probabilities(counts, progress) + Reversed().probabilities(counts, progress)
@@ -132,7 +143,7 @@ class Bilateral(Sampler):
 
 @register("over-sampling")
 class OverSampling(ClassBalanced):
-    """Every class repeated to the size of the largest, as in Zhang et al. (2021)."""
+    """Repeats the images of every class until it is as large as the largest (Zhang et al. 2021)."""
 
     def per_class(self, counts: np.ndarray) -> int:
         return int(counts.max())
@@ -141,7 +152,7 @@ class OverSampling(ClassBalanced):
         return len(counts) * self.per_class(counts)
 
     def draw(self, pool: Pool, progress: float, random: np.random.Generator) -> np.ndarray:
-        # Cycling through a shuffled class uses each image equally often, and the remainder without replacement.
+        # Cycling through a shuffled class uses its images equally often, give or take one.
         size = self.per_class(pool.counts)
         return random.permutation(
             np.concatenate([np.resize(random.permutation(rows), size) for rows in pool.by_class()])
@@ -150,7 +161,7 @@ class OverSampling(ClassBalanced):
 
 @register("under-sampling")
 class UnderSampling(OverSampling):
-    """Every class cut to the size of the smallest, anew in each epoch, as in Zhang et al. (2021)."""
+    """Cuts every class to the size of the smallest, with a new subset in each epoch (Zhang et al. 2021)."""
 
     def per_class(self, counts: np.ndarray) -> int:
         return int(counts.min())

@@ -1,4 +1,4 @@
-"""Each random choice is seeded by its place in the run, so no generator's state is ever saved."""
+"""Random generators seeded by the position in the run, so that checkpoints need no RNG state."""
 
 from enum import IntEnum
 from typing import cast
@@ -8,6 +8,8 @@ import torch
 
 
 class Purpose(IntEnum):
+    """What random numbers are drawn for. Each purpose has its own generator, so adding one changes no other."""
+
     ORDER = 0
     CROP = 1
     AUGMENT = 2
@@ -28,9 +30,10 @@ def generator(seed: int, stream: int, epoch: int, purpose: Purpose, position: in
 
 
 def uniform_rows(random: np.random.Generator, rows: range, columns: int) -> np.ndarray:
-    """These rows of the float32 matrix that `random` would draw next, without drawing the rows above them."""
+    """Return only `rows` of the float32 matrix that `random` would draw next, skipping over the earlier rows."""
     skipped, bits = rows.start * columns, cast(np.random.PCG64, random.bit_generator)
-    if skipped and bits.state["has_uint32"]:  # each step of the generator gives two values, and one is waiting
+    # PCG64 yields two 32-bit values at a time, and here one is left over from an earlier draw.
+    if skipped and bits.state["has_uint32"]:
         skipped -= 1
     if rows.start:
         bits.advance(skipped // 2)
@@ -39,7 +42,8 @@ def uniform_rows(random: np.random.Generator, rows: range, columns: int) -> np.n
 
 
 def seed_torch(random: np.random.Generator, device: torch.device, offset: int = 0) -> None:
-    # torch.manual_seed would record a stack trace for each kind of device, which is slow at every step.
+    """Seed torch's global generators from `random`. Ranks pass their rank as `offset` to get different values."""
+    # torch.manual_seed records a stack trace for each kind of device, which is too slow to do at every step.
     seed = int(random.integers(2**62)) + offset
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":

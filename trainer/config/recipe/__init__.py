@@ -1,1 +1,1 @@
-"""Recipe files and overrides, resolved into checked stages."""
+"""Resolving recipe files and overrides into validated stages."""

@@ -1,4 +1,4 @@
-"""Contradictions in a recipe, found before any work."""
+"""Checks that reject a contradictory recipe before any training starts."""
 
 from pathlib import Path
 
@@ -50,13 +50,13 @@ def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classe
 
 
 def images_kept_together(stages: list[Stage]) -> int:
-    """A micro-batch must be a multiple of this."""
+    """Return 2 if mixing pairs neighbouring images, else 1. A micro-batch's size must be a multiple of this."""
     mixings = [stage.mixing for stage in stages if isinstance(stage, TrainingStage)]
     return 2 if any(mixing.pairs_images and mixing.partner_sampler is None for mixing in mixings) else 1
 
 
 def check_zero(stages: list[Stage]) -> None:
-    """That DeepSpeed's ZeRO can run each stage's optimiser and callback."""
+    """Check that DeepSpeed's ZeRO can run each stage's optimiser and callback."""
     for stage in (stage for stage in stages if isinstance(stage, TrainingStage)):
         if stage.optimizer.sam:
             raise UserError(
@@ -76,7 +76,7 @@ def check_zero(stages: list[Stage]) -> None:
 
 
 def check_division(config: Config, stages: list[Stage], processes: int) -> None:
-    """That `processes` can share each batch."""
+    """Check that the global batch divides evenly into micro-batches on this many ranks."""
     together = images_kept_together(stages)
     pairs, unit = together > 1, processes * config.accumulate * together
     if config.batch_size % unit:
@@ -105,7 +105,10 @@ def warnings(stages: list[Stage], counts: np.ndarray) -> list[str]:
 
 
 def _together_at_most_balance(stage: TrainingStage, counts: np.ndarray) -> bool:
-    """As a square-root sampler and half a logit adjustment do."""
+    """Return whether sampler and loss together do no more than balance the classes.
+
+    A square-root sampler with half a logit adjustment is an example.
+    """
     shift = None if stage.mixing.balances else stage.loss.prior_shift(counts)
     if shift is None:
         return False
@@ -128,12 +131,12 @@ def _check_starting_head(source: Path, head: Head, classes: list[str]) -> None:
         raise head_misfit(source, head.name)
 
 
-def _check_parts(config: Config, stage: TrainingStage) -> None:
-    """That the loss, the mixing and the distillation have what they need, and go together."""
+def _check_components(config: Config, stage: TrainingStage) -> None:
+    """Check that the loss, the mixing and the distillation have what they need and are compatible."""
     loss, mixing = stage.loss, stage.mixing
-    for kind, part in (("loss", loss), ("distillation", stage.distill)):
-        if part and part.needs_head not in (None, stage.head.name):
-            raise UserError(f"the {part.name} {kind} needs head={part.needs_head}, not {stage.head.name}.")
+    for kind, component in (("loss", loss), ("distillation", stage.distill)):
+        if component and component.needs_head not in (None, stage.head.name):
+            raise UserError(f"the {component.name} {kind} needs head={component.needs_head}, not {stage.head.name}.")
     if loss.needs_views not in (None, len(stage.views)):
         raise UserError(
             f"the {loss.name} loss takes {loss.needs_views} views of each image, not {len(stage.views)}: "
@@ -167,7 +170,7 @@ def _check_training(config: Config, stage: TrainingStage, counts: np.ndarray) ->
             f"an epoch has {length} images, fewer than one batch of {config.batch_size}. "
             f"Set batch_size={1 << length.bit_length() - 1} or less."
         )
-    _check_parts(config, stage)
+    _check_components(config, stage)
     stage.loss.check(counts)
     if stage.freeze == "all-but-adapters" and config.network["name"] == "plain":
         raise UserError("freeze=all-but-adapters needs a network that has adapters.")

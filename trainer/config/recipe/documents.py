@@ -1,4 +1,4 @@
-"""Recipe and preset files, and KEY=VALUE, as plain dictionaries."""
+"""Reading recipe files, preset files and KEY=VALUE overrides into plain dictionaries."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from longtail.trainer.config.settings.base import Settings
 
 CONFIGS = Path(longtail.configs.__file__).parent
 MAX_FILE_BYTES = 1 << 20
-MAX_VALUES = 100_000  # with aliases spelt out, which can blow a small file up
+MAX_VALUES = 100_000  # counted with YAML aliases expanded, since they can make a small file huge
 CHARACTERS_PER_VALUE = 100
 
 
@@ -56,7 +56,7 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
 
 
 def built_in(kind: str) -> dict[str, Path]:
-    """The shipped files of one kind (recipe, preset or table), by name."""
+    """Return the built-in files of one kind (recipe, preset or table), by name."""
     return {file.stem: file for file in sorted((CONFIGS / f"{kind}s").glob("*.yaml"), key=lambda file: file.stem)}
 
 
@@ -81,7 +81,7 @@ def read_document(file: Path) -> Settings:
 
 
 def lineage(kind: str, name: str) -> list[tuple[Path, Settings]]:
-    """A file and those it extends, the base first."""
+    """Read a file and the files that it extends, and return them with the base first."""
     chain: list[tuple[Path, Settings]] = []
     file = locate(kind, name)
     while True:
@@ -102,7 +102,7 @@ def parse_override(argument: str) -> tuple[str, Any]:
 
 
 def flattened(value: Any, prefix: str = "") -> Settings:
-    """Every leaf by its dotted key, with stages under their names."""
+    """Flatten nested settings into one dictionary with dotted keys. Stages are keyed by their names."""
     if prefix == "stages." and isinstance(value, list):
         value = {stage["name"]: stage for stage in value}
     if not isinstance(value, dict):

@@ -1,6 +1,7 @@
-"""What defines a run's weights, as one canonical dump. It decides who may continue a run, and which epochs are shared.
+"""A canonical dump of the settings that determine a run's weights.
 
-Every field counts unless it belongs to `Execution` or `Reporting`. Outside files count by their content.
+Two dumps are compared to decide whether a command may resume a run, and whether two runs may share epochs. Every field
+counts, except those of `Execution` and `Reporting`. External files are represented by their checksums.
 """
 
 from collections.abc import Mapping
@@ -18,18 +19,18 @@ from longtail.trainer.config.settings.schema import Config, Execution, Reporting
 from longtail.trainer.model.files import MODEL
 from longtail.trainer.model.structures import Structure
 
-Checksums = Mapping[str, str]  # by the path of a file, or the name of an object from Python
+Checksums = Mapping[str, str]  # keyed by a file's path, or by the name of an object passed from Python
 
 
 def run_dump(config: Config, checksums: Checksums) -> Settings:
-    """The settings of the run as a whole."""
+    """Return the run-wide settings, without the stages."""
     left_out = {"stages", *Execution.model_fields, *Reporting.model_fields}
     values = {key: value for key, value in config if key not in left_out}
     return _canonical(values | {"network": build_component(Structure, config.network, "network")}, checksums)
 
 
 def stage_dump(stage: Stage, checksums: Checksums) -> Settings:
-    """A stage with all that it inherits. Other stages appear by name."""
+    """Return a stage's settings, including those that it inherits. Other stages are referred to by name."""
     return _canonical({field.name: getattr(stage, field.name) for field in fields(stage)}, checksums)
 
 

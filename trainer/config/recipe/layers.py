@@ -1,7 +1,7 @@
-"""Laying settings over one another, and scaling lengths and learning rates with `epochs` and `lr`.
+"""Merging layers of settings, and scaling stage lengths and learning rates when `epochs` or `lr` is overridden.
 
-A length or a later stage's `lr` is a number, which holds for the `epochs` or `lr` in force where it is written, or a
-percentage of them.
+A stage's length or learning rate is a percentage of the run's, or a number. A number is relative too: if a later layer
+doubles `epochs` or `lr`, it doubles as well.
 """
 
 import copy
@@ -15,13 +15,13 @@ from longtail.trainer.config.recipe.shorthands import SHORTHANDS
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.config.settings.user_code import OBJECT_PREFIX, file_of
 
-PART_KEYS = ("action", "head", "task", "sampler", "mixing", "loss", "distill", "augmentation", "callback")
+COMPONENT_KEYS = ("action", "head", "task", "sampler", "mixing", "loss", "distill", "augmentation", "callback")
 SWITCH_WITHOUT_MILESTONES = 2 / 3
 MAY_BE_ZERO = ("warmup", "hold")
 
 
 def apply_layer(settings: Settings, layer: Settings, folder: Path) -> None:
-    """Lay `layer` over `settings`. Its keys may be dotted, and its paths start from `folder`."""
+    """Merge `layer` into `settings`. Its keys may be dotted, and its relative paths start from `folder`."""
     for key, slots in (("epochs", _length_slots), ("lr", _lr_slots)):
         if key in layer and key in settings:
             ratio = _positive(layer[key], key) / _positive(settings[key], key)
@@ -29,7 +29,7 @@ def apply_layer(settings: Settings, layer: Settings, folder: Path) -> None:
                 if _is_number(holder[slot]):
                     holder[slot] *= ratio
     if layer.get("model", settings.get("model")) != settings.get("model"):
-        settings.pop("model_options", None)  # they were another model's
+        settings.pop("model_options", None)  # those options belonged to the previous model
     for dotted, value in copy.deepcopy(layer).items():
         key, value = _nested(dotted, value)
         if key == "stages":
@@ -48,13 +48,13 @@ def apply_layer(settings: Settings, layer: Settings, folder: Path) -> None:
         elif key == "optimizer":
             _merge_optimizer(settings, value, folder)
         elif key == "network":
-            _merge_part(settings, key, _part(value, folder, []))
+            _merge_component(settings, key, _component(value, folder, []))
         else:
             _merge(settings, key, value)
 
 
 def resolve_lengths(settings: Settings) -> None:
-    """Turn every length into whole epochs, every size into pixels and every rate into a number."""
+    """Convert percentages into whole epochs, pixels and learning rates."""
     for holder, slot, key in _lr_slots(settings):
         holder[slot] = float(f"{_amount(holder[slot], _positive(settings['lr'], 'lr'), key):.12g}")
     for stage in settings["stages"]:
@@ -66,7 +66,7 @@ def resolve_lengths(settings: Settings) -> None:
         if slot != "epochs" or holder[slot] not in ("before-decay", "after-decay"):
             holder[slot] = _amount(holder[slot], _positive(settings["epochs"], "epochs"), key)
 
-    # It is the ends of stages that are rounded, so that a switch falls on the same epoch as its milestone.
+    # Round the epoch at which each stage ends, not its length, so that a change of stage coincides with its milestone.
     schedule, exact_end, end = settings["schedule"], 0.0, 0
     for stage in settings["stages"]:
         if stage.get("action"):
@@ -86,9 +86,10 @@ def resolve_lengths(settings: Settings) -> None:
 
 
 def limit_weight_decay(settings: Settings, images: int) -> None:
-    """Lower a decoupled decay that would shrink the weights by a factor of e within `optimizer.min_decay_epochs`.
+    """Cap decoupled weight decay, so that it takes at least `optimizer.min_decay_epochs` to shrink the weights e-fold.
 
-    The best decay keeps that time constant in epochs, so it falls as a set grows (Wang and Aitchison 2024).
+    The best decay keeps that time constant when it is measured in epochs, so it falls as a set grows (Wang and
+    Aitchison 2024).
     """
     if isinstance(optimizer := settings.get("optimizer"), dict) and "min_decay_epochs" in optimizer:
         epochs = _positive(optimizer.pop("min_decay_epochs"), "optimizer.min_decay_epochs")
@@ -98,7 +99,7 @@ def limit_weight_decay(settings: Settings, images: int) -> None:
 
 
 def take_minutes(settings: Settings, overrides: Settings) -> float | None:
-    """Remove the time limit from `settings`. One that a recipe's file has gives way to a length in the `overrides`."""
+    """Remove `minutes` from `settings` and return it. A length in `overrides` cancels a limit from a recipe file."""
     minutes = settings.pop("minutes", None)
     if lengths := [key for key in ("epochs", "epoch_images") if key in overrides]:
         if overrides.get("minutes") is not None:
@@ -123,7 +124,9 @@ def _merge(holder: Settings, key: str, value: Any) -> None:
 
 
 def _merge_stages(settings: Settings, value: Any, folder: Path) -> None:
-    """A list replaces the stages. A mapping changes them by name, by position, or all that train (`*`)."""
+    """Merge the key `stages`. A list replaces all stages. A mapping edits stages by name or position, or with `*` every
+    training stage.
+    """
     if isinstance(value, list):
         settings["stages"] = [{"name": f"stage{position + 1}"} for position in range(len(value))]
         value = {str(position): stage for position, stage in enumerate(value)}
@@ -144,33 +147,34 @@ def _merge_stages(settings: Settings, value: Any, folder: Path) -> None:
         for stage in chosen:
             for dotted, change in copy.deepcopy(changes).items():
                 key, change = _nested(dotted, change)
-                if key in PART_KEYS:
-                    _merge_part(stage, key, _part(change, folder, stages))
+                if key in COMPONENT_KEYS:
+                    _merge_component(stage, key, _component(change, folder, stages))
                 elif key == "optimizer":
                     _merge_optimizer(stage, change, folder)
                 else:
                     _merge(stage, key, change)
 
 
-def _merge_part(holder: Settings, key: str, change: Any) -> None:
+def _merge_component(holder: Settings, key: str, change: Any) -> None:
     before = holder.get(key)
     if isinstance(change, dict) and isinstance(before, dict) and change.get("name") not in (None, before.get("name")):
-        # Another part has other settings, but a student keeps its teacher.
+        # A different component has different settings, so drop the old ones. Only the teacher carries over.
         holder[key] = {name: value for name, value in before.items() if name == "teacher"}
     _merge(holder, key, change)
 
 
 def _merge_optimizer(holder: Settings, change: Any, folder: Path) -> None:
-    if isinstance(change, dict) and isinstance(change.get("kind"), dict):  # a part from Python, with its fields
+    # a component passed from Python, together with its fields
+    if isinstance(change, dict) and isinstance(change.get("kind"), dict):
         options = change["kind"]
         change |= {"kind": options.pop("name", None), "options": options}
     if isinstance(change, dict) and "kind" in change:
         if file_of(str(change["kind"])):
             change["kind"] = _absolute(change["kind"], folder)
         if isinstance(before := holder.get("optimizer"), dict) and before.get("kind") != change["kind"]:
-            before.pop("options", None)  # they were another optimiser's
+            before.pop("options", None)  # those options belonged to the previous optimiser
     if isinstance(change, dict) and "weight_decay" in change and isinstance(holder.get("optimizer"), dict):
-        holder["optimizer"].pop("min_decay_epochs", None)  # a decay that is given later holds as it is
+        holder["optimizer"].pop("min_decay_epochs", None)  # an explicit weight decay is not capped
     _merge(holder, "optimizer", change)
 
 
@@ -178,17 +182,17 @@ def _absolute(path: str, folder: Path) -> str:
     return str((folder / Path(path).expanduser()).resolve())
 
 
-def _part(value: Any, folder: Path, stages: list[Settings]) -> Any:
-    part = {"name": value} if isinstance(value, str) else value
-    if isinstance(part, dict):
-        if file_of(str(part.get("name"))):
-            part["name"] = str(folder.resolve() / part["name"])
-        if "teacher" in part and all(part["teacher"] != stage["name"] for stage in stages):
-            part["teacher"] = _absolute(str(part["teacher"]), folder)
-    return part
+def _component(value: Any, folder: Path, stages: list[Settings]) -> Any:
+    component = {"name": value} if isinstance(value, str) else value
+    if isinstance(component, dict):
+        if file_of(str(component.get("name"))):
+            component["name"] = str(folder.resolve() / component["name"])
+        if "teacher" in component and all(component["teacher"] != stage["name"] for stage in stages):
+            component["teacher"] = _absolute(str(component["teacher"]), folder)
+    return component
 
 
-Slot = tuple[Any, Any, str]  # a dictionary or list, a key of it, and the name to show for it
+Slot = tuple[Any, Any, str]  # a dictionary or list, a key into it, and the key's name for error messages
 
 
 def _length_slots(settings: Settings) -> Iterator[Slot]:

@@ -1,4 +1,4 @@
-"""Stages as they are written into stages that know their parents, teachers, heads and clocks."""
+"""Linking a recipe's stages: each one learns its parent, its teacher, its head and its place in the schedule."""
 
 from pathlib import Path
 
@@ -31,7 +31,8 @@ def link_stages(config: Config) -> list[Stage]:
     ordered = list(stages.values())
     _choose_heads(config, ordered)
 
-    # A teacher from another run stands in for the stages that would have trained one, and for their stream.
+    # With an external teacher, skip the stages that would have trained one. Their RNG stream stays reserved, so the
+    # student gets the same random numbers either way.
     has_outside_teacher = any(isinstance(stage, TrainingStage) and isinstance(stage.teacher, Path) for stage in ordered)
     if has_outside_teacher:
         needed = {ordered[-1].name}
@@ -41,7 +42,8 @@ def link_stages(config: Config) -> list[Stage]:
     next_stream = int(has_outside_teacher)
     for stage in ordered:
         stage.stream = stage.parent.stream if stage.parent else next_stream
-        next_stream += stage.parent is None
+        if stage.parent is None:
+            next_stream += 1
     for stage in reversed(ordered):
         if isinstance(stage, TrainingStage) and stage.continues and isinstance(stage.parent, TrainingStage):
             stage.parent.clock_length = stage.clock_length
@@ -128,7 +130,7 @@ def _named(name: str, earlier: dict[str, Stage], where: str) -> Stage:
 
 
 def _choose_heads(config: Config, stages: list[Stage]) -> None:
-    """A head that the recipe leaves open is the one that the network or a loss trained on it needs, however late."""
+    """Where the recipe names no head, choose the one that the network or the loss needs, even in a later stage."""
     chosen_by_user = {written.name for written in config.stages if written.head}
     for_network = build_component(Structure, config.network, "network").needs_head
     for stage in stages:

@@ -1,4 +1,4 @@
-"""A run's settings of an earlier format, as today's. Its `config.yaml` and `run.json` hold them."""
+"""Migrating the settings in `config.yaml` and `run.json` from earlier formats to the current one."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.model.migrations import ADDED_TO_ARCHITECTURE, Added, add_old_values
 
 VERSION = 3
-# Beside those of ADDED_TO_ARCHITECTURE. A stage takes its own from the run's, so it needs no entry.
+# The keys that each format added, with the value that older runs meant. ADDED_TO_ARCHITECTURE has the rest. Stages
+# inherit these keys from the run, so they need no entries.
 ADDED_TO_SETTINGS: Added = {
     2: {
         "start": None,
@@ -34,16 +35,16 @@ ADDED_TO_SETTINGS: Added = {
         | dict.fromkeys(("saturation", "contrast", "brightness", "tint"), 0.0),
     },
 }
-ADDED_TO_PARTS: dict[tuple[str, str], Added] = {  # by a stage's key and the part's name
+ADDED_TO_COMPONENTS: dict[tuple[str, str], Added] = {  # keyed by the stage's key and the component's name
     ("action", "class-means"): {2: {"unit_features": True}, 3: {"images_per_class": None}},
 }
 
 
 def migrated_recipe(document: Settings, file: Path) -> Settings:
-    """A recipe file's content. Only one that a run wrote is changed."""
+    """Migrate a recipe file if a run wrote it. A recipe written by a user is returned unchanged."""
     if "version" in document:
         return migrated_settings(document, check_version(document.pop("version"), VERSION, file, "recipe"))
-    # Formats 1 and 2 gave config.yaml no version. It is known by spelling out what other recipes leave open.
+    # Formats 1 and 2 wrote no version into config.yaml. Such a file is recognised by keys that users' recipes omit.
     is_from_a_run = {"recipe", "preprocessing", "stages"} <= document.keys() and "extends" not in document
     return migrated_settings(document, 1) if is_from_a_run else document
 
@@ -52,7 +53,11 @@ def migrated_settings(settings: Settings, version: int) -> Settings:
     add_old_values(settings, version, ADDED_TO_ARCHITECTURE)
     add_old_values(settings, version, ADDED_TO_SETTINGS)
     for stage in settings["stages"] if isinstance(settings.get("stages"), list) else ():
-        for (key, name), added in ADDED_TO_PARTS.items():
-            if isinstance(stage, dict) and isinstance(part := stage.get(key), dict) and part.get("name") == name:
-                add_old_values(part, version, added)
+        for (key, name), added in ADDED_TO_COMPONENTS.items():
+            if (
+                isinstance(stage, dict)
+                and isinstance(component := stage.get(key), dict)
+                and component.get("name") == name
+            ):
+                add_old_values(component, version, added)
     return settings

@@ -1,4 +1,4 @@
-"""A recipe, a preset and overrides into one `Recipe`."""
+"""Resolving a recipe file, a preset and overrides into one validated `Recipe`."""
 
 import copy
 import time
@@ -16,7 +16,7 @@ from longtail.data_prep.dataset.manifest import Manifest
 from longtail.trainer.config.recipe.checks import check_recipe
 from longtail.trainer.config.recipe.documents import CONFIGS, built_in, flattened, lineage, parse_override
 from longtail.trainer.config.recipe.layers import (
-    PART_KEYS,
+    COMPONENT_KEYS,
     apply_layer,
     limit_weight_decay,
     resolve_lengths,
@@ -36,18 +36,18 @@ from longtail.trainer.model.metadata import Taxonomy
 from longtail.trainer.model.weights import source_model, source_settings
 
 TINY_SIDE = 64
-CONVOLUTIONAL = "convolutional"  # a block of `presets` that goes by the backbone
+CONVOLUTIONAL = "convolutional"  # the name of a block in `presets` that applies to convolutional backbones
 Layer = tuple[Settings, Path]
 Documents = list[tuple[Path, Settings]]
 
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """`minutes=N`. It is no setting of the run, which gets an image size and a length in its place."""
+    """A time limit, given as `minutes=N`. The run stores the image size and length chosen for it, not the limit."""
 
     minutes: float
     is_size_open: bool
-    revised: Callable[[Settings], "Recipe"]  # the recipe again, with those choices
+    revised: Callable[[Settings], "Recipe"]  # resolves the recipe again with the chosen size and length
     started: float = field(default_factory=time.monotonic)
 
 
@@ -55,26 +55,28 @@ class TimeLimit:
 class Recipe:
     config: Config
     stages: list[Stage]
-    counts: np.ndarray  # of the classes that have training images
-    checksums: dict[str, str]  # of the user's files and code that the run depends on
-    imports: dict[str, str]  # likewise of the modules that those files import from beside them
+    counts: np.ndarray  # the number of images in each class that has training images
+    checksums: dict[str, str]  # checksums of the user's files and code that the run depends on
+    imports: dict[str, str]  # checksums of the modules that those files import from their own folders
     taxonomy: Taxonomy | None = None
     time_limit: TimeLimit | None = None
 
     def settings(self) -> Settings:
-        """The configuration with every part's settings spelt out. It reruns as a recipe."""
+        """Return the complete settings, with all defaults filled in. The result is itself a valid recipe."""
         settings = self.config.model_dump(mode="json", exclude={"stages"})
         written = {stage.name: stage for stage in self.config.stages}
         settings["stages"] = []
         for stage in self.stages:
             own = written[stage.name].model_dump(mode="json", exclude_defaults=True)
             implied = {"head", *(["task"] if isinstance(stage, ActionStage) else [])} - own.keys()
-            parts = {key: part.model_dump(mode="json") for key, part in stage.parts.items() if key not in implied}
-            settings["stages"].append(own | parts)
+            components = {
+                key: component.model_dump(mode="json") for key, component in stage.parts.items() if key not in implied
+            }
+            settings["stages"].append(own | components)
         return settings
 
     def stored_models(self, stage: Stage | None = None) -> tuple[Path, ...]:
-        """The models of other runs that it learns from, or that one stage's network does."""
+        """Return the external starting model and teachers of the whole run, or only those that `stage` depends on."""
         needed = {stage.name} if stage else {stage.name for stage in self.stages}
         for earlier in reversed(self.stages):
             needed |= {other.name for other in earlier.needs if earlier.name in needed}
@@ -101,7 +103,11 @@ def load_recipe(
     values: Mapping[str, Any] | None = None,
     chosen: Settings | None = None,
 ) -> Recipe:
-    """`overrides` are KEY=VALUE texts. Then come `values`, already parsed, and what a time limit has `chosen`."""
+    """Resolve the recipe `name` for a shard set.
+
+    Overrides apply in this order: `overrides`, which are KEY=VALUE texts; `values`, which are already parsed; and
+    `chosen`, the size and length picked for a time limit.
+    """
     revised = partial(load_recipe, name, manifest, preset, overrides, values)
     if "train" not in manifest.splits:
         raise UserError("The set has no 'train' split. Add one with: longtail shard SOURCE --split train --out SET")
@@ -119,7 +125,7 @@ def load_recipe(
         settings.get("model")
     ):
         written, settings, own = _layered(presets, recipes, [*blocks, CONVOLUTIONAL], last)
-    code = _run_user_files(written)  # never files that only a stored model names
+    code = _run_user_files(written)  # a file that only a stored model names is never executed
     if not settings.get("stages"):
         raise UserError(f"{name} has no 'stages'. List them, or start from a built-in recipe with 'extends: NAME'.")
     settings.setdefault("recipe", recipes[-1][0].stem)
@@ -127,7 +133,8 @@ def load_recipe(
 
     is_shipped_batch = not any("batch_size" in layer for layer in own)
     if is_shipped_batch and isinstance(size := settings.get("batch_size"), int) and size > counts.sum():
-        settings["batch_size"] = 1 << int(counts.sum()).bit_length() - 1  # the largest power of two that the set fills
+        # the largest power of two that the set can fill
+        settings["batch_size"] = 1 << int(counts.sum()).bit_length() - 1
     expand_shorthands(settings)
     minutes = take_minutes(settings, changes)
     resolve_lengths(settings)
@@ -156,13 +163,17 @@ def load_recipe(
 def _layered(
     presets: Documents, recipes: Documents, blocks: list[str], last: list[Settings]
 ) -> tuple[Settings, Settings, list[Settings]]:
-    """The settings as they are written; with what their starting weights bring too; and the user's own layers."""
+    """Merge all layers of settings.
+
+    Returns the merged settings, the same with those of the starting weights added, and the layers that the user wrote.
+    """
     preset_layers = [(document, file.parent) for file, document in presets]
     recipe_layers = [layer for file, document in recipes for layer in _layers(document, file, blocks)]
     shipped = [layer for layer in recipe_layers if layer[1].is_relative_to(CONFIGS)]
     own = [*recipe_layers[len(shipped) :], *((layer, Path()) for layer in last)]
     written = settings = _merged([*preset_layers, *shipped, *own])
-    # Later layers win. A pretrained backbone's preprocessing overrides the preset's; a stored model's, a recipe's too.
+    # Later layers win. A pretrained backbone's preprocessing overrides the preset. A stored model's settings also
+    # override a built-in recipe.
     if source := source_model(written.get("start"), written.get("pretrained")):
         is_start = bool(written.get("start"))
         taken = source_settings(source, is_start) | ({"pretrained": False} if is_start else {})
@@ -203,9 +214,18 @@ def _outside_teachers(stages: list[Stage]) -> list[Path]:
 
 
 def _run_user_files(settings: Settings) -> list[str]:
-    """Each file anew for each recipe, so that nothing is left in it from another run. Returns the names in them."""
-    parts = [settings.get("network"), *(stage.get(key) for stage in settings.get("stages", []) for key in PART_KEYS)]
-    names = [str(settings.get("model")), *(str(part.get("name")) for part in parts if isinstance(part, dict))]
+    """Execute the user's files that the settings name, and return the names of all components.
+
+    The files run again for each recipe, so that no state is left over from another run.
+    """
+    components = [
+        settings.get("network"),
+        *(stage.get(key) for stage in settings.get("stages", []) for key in COMPONENT_KEYS),
+    ]
+    names = [
+        str(settings.get("model")),
+        *(str(component.get("name")) for component in components if isinstance(component, dict)),
+    ]
     optimizers = [holder.get("optimizer") for holder in (settings, *settings.get("stages", []))]
     names += [str(optimizer.get("kind")) for optimizer in optimizers if isinstance(optimizer, dict)]
     files = [Path(name) for name in settings.get("code", []) if not user_code.is_user_code(name)]
@@ -222,7 +242,7 @@ def _checksums(config: Config, stages: list[Stage]) -> dict[str, str]:
     for name in (
         config.model,
         config.network["name"],
-        *(part.name for stage in stages for part in stage.parts.values()),
+        *(component.name for stage in stages for component in stage.parts.values()),
         *(stage.optimizer.kind for stage in stages if isinstance(stage, TrainingStage)),
     ):
         found |= user_code.checksums(name)
@@ -232,7 +252,10 @@ def _checksums(config: Config, stages: list[Stage]) -> dict[str, str]:
 
 
 def _block_names(presets: list[str], counts: np.ndarray) -> list[str]:
-    """Published CIFAR settings also differ by the number of classes and the imbalance."""
+    """Return the names of the `presets` blocks that apply.
+
+    For CIFAR, the published settings also depend on the number of classes and the imbalance.
+    """
     if "cifar" not in presets:
         return presets
     return [*presets, f"cifar{len(counts)}", f"cifar{len(counts)}-{round(counts.max() / counts.min())}"]
@@ -260,7 +283,7 @@ def _merged(layers: list[Layer]) -> Settings:
 
 
 def _stage_config(stage: Settings) -> StageConfig:
-    for key in PART_KEYS:
+    for key in COMPONENT_KEYS:
         default = StageConfig.model_fields[key].default
         if default and isinstance(stage.get(key), dict):
             stage[key] = default | stage[key]
@@ -268,7 +291,7 @@ def _stage_config(stage: Settings) -> StageConfig:
 
 
 def _unknown_key(key: str, recipe: Recipe) -> UserError:
-    """`temperature=5` is no misspelling: the key is right, but lives further down."""
+    """Return the error for an unknown key. If a nested key has that name, as with `temperature=5`, point to it."""
     places = [dotted for dotted in flattened(recipe.settings()) if dotted.endswith(f".{key}")]
     if not places and key in StageConfig.model_fields:
         places = [f"stages.{stage.name}.{key}" for stage in recipe.stages if isinstance(stage, TrainingStage)]

@@ -1,4 +1,4 @@
-"""`teacher=RUN` and `unlabelled=FOLDER`, which stand for changes to the stages that distil."""
+"""Expanding the shorthands `teacher=RUN` and `unlabelled=FOLDER` into settings of the distillation stages."""
 
 from pathlib import Path
 

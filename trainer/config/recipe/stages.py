@@ -1,4 +1,4 @@
-"""The two kinds of stage, with everything that they inherit filled in."""
+"""The two kinds of resolved stage: one trains, and the other applies an action without training."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,18 +24,18 @@ from longtail.trainer.posthoc.action import Action
 @dataclass(kw_only=True)
 class Stage:
     name: str
-    parent: "Stage | None"  # whose weights it starts from; None for a new network
+    parent: "Stage | None"  # the stage whose weights it starts from, or None for a new network
     stream: int = 0
     epochs: int = 0
-    epochs_before: int  # along the lineage of its weights
+    epochs_before: int  # the epochs for which earlier stages have trained these weights
     head: Head
     new_head: bool
     task: Task
-    image_size: int | None = None  # if it is not the run's
+    image_size: int | None = None  # set only if it differs from the run's
 
     @property
     def is_scored(self) -> bool:
-        """Scores are for the classes, at the run's image size."""
+        """A stage is scored only if it predicts the classes at the run's image size."""
         return self.task.predicts_classes and self.image_size is None
 
     @property
@@ -49,7 +49,7 @@ class Stage:
 
     @property
     def takes_starting_head(self) -> bool:
-        """Whether its head is the one that `start=RUN` fills."""
+        """Whether this stage's head is initialised from the model given as `start=RUN`."""
         return self.parent is None and self.task.predicts_classes
 
     @property
@@ -57,7 +57,7 @@ class Stage:
         raise NotImplementedError
 
     def prior(self, counts: np.ndarray) -> np.ndarray | None:
-        """The class distribution that the network's probabilities assume after this stage, if it is exact."""
+        """Return the class prior that the network's probabilities assume after this stage, or None if it is unknown."""
         raise NotImplementedError
 
     def forward_passes(self, counts: np.ndarray, batch_size: int) -> int:
@@ -86,7 +86,7 @@ class ActionStage(Stage):
 @dataclass(kw_only=True)
 class TrainingStage(Stage):
     continues: bool
-    clock_start: int  # the schedule's clock, which stages that continue one another share
+    clock_start: int  # the epochs of this schedule that earlier stages have used up
     clock_length: int
     freeze: str
     update_bn: bool
@@ -153,7 +153,8 @@ class TrainingStage(Stage):
         )
 
     def prior(self, counts: np.ndarray) -> np.ndarray | None:
-        # A teacher's own bias is not known exactly, and a head that only rescales another cannot reach the minimum.
+        # The prior is known only if the model can reach the minimum of its loss. That is not so with a teacher, whose
+        # own bias is unknown, or with a head that only rescales another head.
         is_free = not (self.distill and self.distill.alpha) and not self.head.keeps_previous_weights
         shift = self.loss.exact_prior_shift(counts) if is_free and self.mixing.keeps_prior else None
         if shift is None:
@@ -163,7 +164,7 @@ class TrainingStage(Stage):
 
 
 def _stored_prior(model: Path | None, counts: np.ndarray) -> np.ndarray | None:
-    """A stored model's exact prior, if its classes had these sizes too."""
+    """Return a stored model's prior, if it is known exactly and the model was trained on these same class counts."""
     stored = read_metadata(model) if model else None
     if not stored or not stored.prior or stored.prior_fit or not stored.prior_is_checked:
         return None

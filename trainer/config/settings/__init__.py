@@ -1,1 +1,1 @@
-"""Typed settings, and the parts that a recipe names."""
+"""The typed settings of a run, and the registry of components that a recipe can name."""

@@ -1,4 +1,4 @@
-"""Settings that refuse unknown keys, and one clear message for a wrong one."""
+"""The base class of all settings. It rejects unknown keys, with one clear message."""
 
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -18,7 +18,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def validated(model: type[Model], values: Settings, where: str = "") -> Model:
-    """`model` made from `values`, or one message about the first key that is wrong."""
+    """Build `model` from `values`, or raise a `UserError` that names the first wrong key."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -29,7 +29,7 @@ def validated(model: type[Model], values: Settings, where: str = "") -> Model:
         for parent in parents:
             if isinstance(parent, str):
                 annotation: Any = model.model_fields[parent].annotation
-                model = (*get_args(annotation), annotation)[0]  # of a list, its items
+                model = (*get_args(annotation), annotation)[0]  # for a list, this is the type of its items
         raise UserError(f"Unknown key '{key}'. {suggest(str(last), model.model_fields) or 'It takes no settings.'}")
     if fault["type"] == "missing":
         raise UserError(f"The key '{key}' is needed.")

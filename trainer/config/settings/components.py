@@ -1,4 +1,4 @@
-"""The parts that a stage is made of, and the one registry of their names."""
+"""Components, the interchangeable pieces of a stage, and the registry of their names."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,11 +10,12 @@ from longtail.trainer.config.settings.base import Settings, Strict, validated
 
 
 class Component(Strict):
-    """A loss, sampler, head and so on. Its fields are its settings in a recipe, checked like any other."""
+    """The base class of losses, samplers, heads and so on. Its fields are the settings that a recipe can give it."""
 
-    # Whether it acts on the schedule's length, so that `compare` must not share epochs between runs of two lengths.
+    # True if its behaviour depends on the length of the schedule. `compare` then shares no epochs between runs of
+    # different lengths.
     follows_progress: ClassVar[bool] = False
-    # Whether a user's part may be replayed by `cuda_graphs`, which runs its Python once and then only its kernels.
+    # True if a user's component is safe under `cuda_graphs`, which runs its Python once and then replays the kernels.
     is_replayable: ClassVar[bool] = False
     name: str = ""
 
@@ -24,27 +25,29 @@ _registry: dict[type, dict[str, type]] = defaultdict(dict)
 
 
 def register(*names: str) -> Callable[[type[AnyComponent]], type[AnyComponent]]:
-    """Give a built-in part its names in a recipe. Its kind is the base class that derives from `Component`."""
+    """Return a class decorator that registers a built-in component under the names that recipes use."""
 
-    def add(part: type[AnyComponent]) -> type[AnyComponent]:
-        kind = next(base for base in part.__mro__ if Component in base.__bases__)
-        _registry[kind].update(dict.fromkeys(names, part))
-        return part
+    def add(component: type[AnyComponent]) -> type[AnyComponent]:
+        kind = next(base for base in component.__mro__ if Component in base.__bases__)
+        _registry[kind].update(dict.fromkeys(names, component))
+        return component
 
     return add
 
 
 def registered(kind: type[AnyComponent]) -> dict[str, type[AnyComponent]]:
+    """Return the built-in components of one kind, such as `Loss`, by name."""
     return _registry[kind]
 
 
 def build_component(kind: type[AnyComponent], settings: Settings, where: str) -> AnyComponent:
+    """Build the built-in or user-defined component that `settings` names. `where` is its key, for error messages."""
     name, known = str(settings.get("name", "")), registered(kind)
     if user_code.is_user_code(name):
-        part = user_code.find(name, any_version=True)
-        if not (isinstance(part, type) and issubclass(part, kind)):
+        component = user_code.find(name, any_version=True)
+        if not (isinstance(component, type) and issubclass(component, kind)):
             raise UserError(f"{where}: {user_code.short_name(name)} is not a subclass of {kind.__name__}.")
-        return validated(part, settings, where)
+        return validated(component, settings, where)
     if name not in known:
         raise UserError(f"{where}: there is no {kind.__name__.lower()} '{name}'. {suggest(name, known)}")
     return validated(known[name], settings, where)

@@ -1,4 +1,4 @@
-"""How images are prepared for a network."""
+"""The settings for augmenting and preprocessing images."""
 
 from typing import Annotated, Literal, Self
 
@@ -10,38 +10,38 @@ MAX_MAGNITUDE = 30
 
 
 class Augment(Strict):
-    """Random changes to a training image, in the order in which they are made. docs/images.md describes each."""
+    """The random changes to a training image, in the order in which they apply. See docs/images.md."""
 
     crop: Literal["resized", "pad", "affine"] = "resized"
     min_area: Annotated[float, Field(gt=0, le=1)] = 0.08
     padding: NonNegativeInt = 4
-    # Of `crop: affine`, each the most that is drawn, either way:
-    zoom: tuple[PositiveFloat, PositiveFloat] = (0.85, 1.4)  # the least and the most
-    shift: Proportion = 0.1  # of the side
+    # The limits of `crop: affine`. Shift, shear and stretch are drawn between minus and plus their limit.
+    zoom: tuple[PositiveFloat, PositiveFloat] = (0.85, 1.4)  # the smallest and the largest factor
+    shift: Proportion = 0.1  # as a fraction of the side
     shear: Proportion = 0.15
-    stretch: Proportion = 0.12  # the log of the aspect
+    stretch: Proportion = 0.12  # the logarithm of the change in aspect ratio
     mirror: bool = True
     vertical_flip: bool = False
-    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0  # degrees, either way
+    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0  # in degrees, clockwise or anticlockwise
     autoaugment: Literal["cifar", "imagenet"] | None = None
     randaugment_ops: NonNegativeInt = 0
     randaugment_magnitude: Annotated[int, Field(ge=0, le=MAX_MAGNITUDE)] = 9
     randaugment_deviation: NonNegativeFloat = 0.0
     jitter: Proportion = 0.0
-    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # of the colour wheel, either way
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # as a fraction of the colour wheel, in either direction
     jitter_probability: Proportion = 1.0
-    # One linear change of colour for each image, each the most that is drawn, either way:
-    saturation: NonNegativeFloat = 0.0  # the log of its factor
-    contrast: NonNegativeFloat = 0.0  # likewise
-    brightness: Proportion = 0.0  # of white, added to all channels
-    tint: Proportion = 0.0  # likewise, to each channel by itself
-    greyscale: Proportion = 0.0  # probability
-    cutout: Proportion = 0.0  # of the side
+    # The limits of a linear colour transform. Each amount is drawn between minus and plus its limit.
+    saturation: NonNegativeFloat = 0.0  # the logarithm of the factor
+    contrast: NonNegativeFloat = 0.0  # the logarithm of the factor
+    brightness: Proportion = 0.0  # an offset for all three channels, as a fraction of white
+    tint: Proportion = 0.0  # a separate offset for each channel, as a fraction of white
+    greyscale: Proportion = 0.0  # the probability of converting an image to grey
+    cutout: Proportion = 0.0  # the side of the blanked square, as a fraction of the image's side
     cutout_fill: Literal["grey", "black"] = "grey"
 
 
 class Preprocessing(Strict):
-    """How an image becomes a network's square input. It is stored with the model. docs/images.md describes each key."""
+    """How an image becomes the network's square input. These settings are stored with the model. See docs/images.md."""
 
     fit: Literal["crop", "pad", "squash"] = "crop"
     crop_fraction: Annotated[float, Field(gt=0, le=1)] = 0.875

@@ -1,4 +1,4 @@
-"""Every key of a recipe. Before a default changes, a migration must write the old one into stored runs."""
+"""The schema of a recipe. Before a default changes, a migration must write the old default into stored runs."""
 
 from typing import Annotated, Literal
 
@@ -22,27 +22,27 @@ class Schedule(Strict):
     warmup: NonNegativeInt = 0
     hold: NonNegativeInt = 0  # the epoch at which a cosine or linear decay begins
     min_warmup_steps: NonNegativeInt = 0  # lengthens the warm-up on a set whose epochs have few steps
-    warmup_from: Proportion = 1 / 3  # the share of the learning rate that a step schedule's warm-up rises from
+    warmup_from: Proportion = 1 / 3  # the fraction of the learning rate at which a step schedule's warm-up begins
 
 
 class ParameterGroup(Strict):
-    """What differs for the parameters whose names match a shell pattern, such as `backbone.*.norm1.*`."""
+    """Optimiser settings for the parameters whose names match a shell pattern, such as `backbone.*.norm1.*`."""
 
     match: str
     trained: bool | None = None
-    rate: PositiveFloat | None = None  # times the stage's learning rate
+    rate: PositiveFloat | None = None  # a multiple of the stage's learning rate
     weight_decay: Annotated[float, Field(ge=0)] | None = None
 
 
 class OptimizerSettings(Strict):
     kind: str = "sgd"
-    options: Settings = {}  # those of this kind alone
+    options: Settings = {}  # the settings that only this kind of optimiser has
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     nesterov: bool = True
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
-    backbone_rate: PositiveFloat = 1.0  # times the stage's learning rate
-    adapter_rate: PositiveFloat | None = None  # likewise for any adapters; by default backbone_rate
-    decay_norms: bool = True  # whether weight decay reaches norms' scales and all biases
+    backbone_rate: PositiveFloat = 1.0  # a multiple of the stage's learning rate
+    adapter_rate: PositiveFloat | None = None  # the same factor for adapters; by default, backbone_rate
+    decay_norms: bool = True  # whether weight decay also applies to biases and normalisation scales
     groups: list[ParameterGroup] = []  # a later match overrides an earlier one
     clip_norm: PositiveFloat | None = None
     sam: PositiveFloat | None = None  # the radius of sharpness-aware minimisation
@@ -64,31 +64,32 @@ class StageConfig(Strict):
     freeze: Literal["nothing", "first-layers", "backbone", "all-but-norms", "all-but-adapters"] = "nothing"
     update_bn: bool = True
     cache_features: bool = False
-    drop_patches: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of a vision transformer's
+    drop_patches: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the fraction of a vision transformer's patches to drop
     task: Settings = {"name": "classes"}
     sampler: Settings = {"name": "instance"}
     generated: str | None = None
     mixing: Settings = {"name": "none"}
     loss: Settings = {"name": "ce"}
     distill: Settings | None = None
-    augmentation: Settings | None = None  # the user's own, after `augment`
+    augmentation: Settings | None = None  # a user-defined augmentation, applied after `augment`
     callback: Settings | None = None
     lr: PositiveFloat | None = None
-    # What differs from the run's own:
+    # These override the run's settings for this stage.
     image_size: ImageSize | None = None
     schedule: Settings = {}
     optimizer: Settings = {}
     augment: Settings = {}
-    views: list[Settings] = []  # further views of each image, each with what differs from `augment`
+    views: list[Settings] = []  # additional views of each image, each given as overrides of `augment`
 
 
 class Execution(Strict):
-    """What does not define the result, and so may change when a run continues."""
+    """Settings that control how a run is executed. They may change when a stopped run is resumed."""
 
-    code: list[str] = []  # files that define the parts of a teacher or a starting model
+    code: list[str] = []  # Python files that define the custom components of a teacher or starting model
     accumulate: PositiveInt = 1
     workers: NonNegativeInt | None = None
-    cache_gb: NonNegativeFloat | None = None  # the most that a node keeps of the set; by default what fits
+    # the most disk that a node's copy of the set may use; by default, what fits
+    cache_gb: NonNegativeFloat | None = None
     checkpoint_steps: PositiveInt | None = None
     checkpoint_minutes: PositiveFloat = 10
     val_every: PositiveInt = 1
@@ -101,35 +102,37 @@ class Execution(Strict):
 
 
 class Reporting(Strict):
-    """What names a run or shapes its scores, but not its weights."""
+    """Settings that name a run or affect how it is scored, but not its weights."""
 
     recipe: str
     preset: str
     description: str = ""
     groups: ClassGroups = ClassGroups()
     scored_split: str | None = None  # by default test, or else val
-    taxonomy: str | None = None  # a table of each class's coarser ranks, which are scored too
+    taxonomy: str | None = None  # a table of each class's higher taxa, which are scored too
 
 
 class Config(Execution, Reporting):
-    """A run's settings. Those declared here define its weights."""
+    """All settings of a run. Those declared in this class determine the trained weights."""
 
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     model: str
-    model_options: Settings = {}  # keywords for whatever builds the model
-    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = 1  # how many depths of the backbone give the features
+    model_options: Settings = {}  # keyword arguments for the function that builds the backbone
+    # the number of backbone layers whose outputs are joined into the features
+    layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = 1
     network: Settings = {"name": "plain"}
     pretrained: bool | str = False
     start: str | None = None
     refit: bool = False
-    redraw_holdout: bool = True  # by a pretrained backbone's features, where the set's `val` was drawn automatically
+    # Whether to draw an automatic `val` again, keeping images with similar pretrained features on one side.
+    redraw_holdout: bool = True
     norm: Literal["batch", "group"] = "batch"
     sync_bn: bool | None = None
     precision: Literal["auto", "half", "fp32", "bf16", "fp16"] = "auto"
     image_size: ImageSize
     batch_size: PositiveInt
     epochs: Epochs
-    epoch_images: PositiveInt | None = None  # an epoch ends after this many, if it has more
+    epoch_images: PositiveInt | None = None  # if set, longer epochs are cut off after this many images
     lr: PositiveFloat
     schedule: Schedule
     optimizer: OptimizerSettings = OptimizerSettings()

@@ -1,6 +1,7 @@
-"""A user's own parts and backbones: `FILE.py:NAME` in a recipe, or objects given from Python.
+"""User-defined components and backbones: `FILE.py:NAME` in a recipe, or objects passed from Python.
 
-A file runs only when the user names it. A name that is stored in a model is looked up among those, and runs nothing.
+A file is executed only when the user names it. A name stored in a model is looked up in the code that the user has
+named, so loading a model never executes code.
 """
 
 import importlib.util
@@ -20,7 +21,7 @@ from longtail.common.files import digest, file_sha256
 
 OBJECT_PREFIX = "python:"
 LIBRARIES = ("builtins", "abc", "pydantic", "torch", "torchvision", "timm", "longtail")
-Code = str | os.PathLike[str] | Any  # a Python file, or a class, function or module of the user's
+Code = str | os.PathLike[str] | Any  # a Python file, or a user's class, function or module
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,13 @@ class UserFile:
 
 
 _files: dict[Path, UserFile] = {}
-_objects = OrderedDict[str, Any]()  # by `python:NAME#CHECKSUM`, since a notebook may define a name again
-_stand_ins: dict[str, Any] = {}  # by NAME: what the user has offered for a stored model's code
+_objects = OrderedDict[str, Any]()  # Keyed by `python:NAME#CHECKSUM`, since a notebook may define the same name twice.
+# Keyed by NAME. The objects that the user has supplied in place of a stored model's code.
+_stand_ins: dict[str, Any] = {}
 
 
 def file_of(name: str) -> Path | None:
-    """The file of a name written as `FILE.py:NAME`."""
+    """Return the file in a name of the form `FILE.py:NAME`, or None for any other name."""
     file, colon, _ = name.rpartition(".py:")
     return Path(f"{file}.py") if colon else None
 
@@ -61,22 +63,26 @@ def run_file(file: Path) -> None:
     finally:
         sys.path.remove(str(file.parent))
         imports = _unload_neighbours(file.parent, sys.modules.keys() - loaded_before)
-    _files.pop(file, None)  # the newest stands last
+    _files.pop(file, None)  # so that the newest entry goes last
     _files[file] = UserFile(vars(module), file_sha256(file), imports)
 
 
 def add_object(value: Any, contents: Any = None, name: str | None = None) -> str:
-    """Make a class or function known, and return its name for a recipe. `contents` replace its source in that name."""
+    """Register a class or function, and return the name by which a recipe refers to it.
+
+    The name ends with a checksum of the source code, or of `contents` if they are given.
+    """
     function = value.func if isinstance(value, partial) else value
     name = name or getattr(function, "__name__", type(function).__name__)
     full_name = f"{OBJECT_PREFIX}{name}#{digest(contents or source_of(value))}"
     _objects[full_name] = value
-    _objects.move_to_end(full_name)  # the newest stands last; removing it first would hide it from other threads
+    # The newest entry goes last. Removing and adding it would briefly hide it from other threads.
+    _objects.move_to_end(full_name)
     return full_name
 
 
 def allow_stand_in(name: str) -> None:
-    """Let this object serve for a stored one of the same short name, though its source may have changed."""
+    """Accept this object in place of a stored model's object of the same name, even if its source has changed."""
     _stand_ins[short_name(name)] = find(name)
 
 
@@ -85,12 +91,12 @@ def short_name(name: str) -> str:
 
 
 def find(name: str, any_version: bool = False) -> Any:
-    """The object of that name, among the code that the user has named."""
+    """Look up an object in the code that the user has named."""
     attribute, file = short_name(name), file_of(name)
     versions = [value for known, value in list(_objects.items()) if any_version and short_name(known) == attribute]
     if name in _objects:
         return _objects[name]
-    if file is None:  # a class from a notebook may since have moved into a file, and the other way round
+    if file is None:  # A class that was defined in a notebook may since have moved into a file.
         homes = [found for found in _files.values() if attribute in found.names]
     else:
         homes = (
@@ -112,7 +118,7 @@ def find(name: str, any_version: bool = False) -> Any:
 
 
 def checksums(name: str) -> dict[str, str]:
-    """Of the file or object behind a name."""
+    """Return the checksum of the file or object that `name` refers to."""
     if (file := file_of(name)) and file in _files:
         return {str(file): _files[file].checksum}
     return {name: name.rpartition("#")[2]} if name in _objects else {}
@@ -124,7 +130,10 @@ def imported_checksums(name: str) -> dict[str, str]:
 
 
 def _unload_neighbours(folder: Path, new_modules: Iterable[str]) -> dict[str, str]:
-    """Another project's file may import its own modules under the same names."""
+    """Unload the modules that a user's file imported from its folder, and return their checksums.
+
+    Another project's file may later import different modules under the same names.
+    """
     found = {}
     for name in sorted(new_modules):
         file, top = vars(sys.modules[name] or object).get("__file__"), name.partition(".")[0]
@@ -135,7 +144,7 @@ def _unload_neighbours(folder: Path, new_modules: Iterable[str]) -> dict[str, st
 
 
 def source_of(value: Any) -> list[str]:
-    """Function by function, since a notebook keeps no source for a class as a whole."""
+    """Return the source code of `value`, one function at a time, since notebooks keep no source for whole classes."""
     if isinstance(value, partial):
         return [*source_of(value.func), repr(value.args), repr(value.keywords)]
     if isinstance(value, property):
@@ -145,8 +154,9 @@ def source_of(value: Any) -> list[str]:
         return [line for base in own for _, member in sorted(vars(base).items()) for line in _method_source(member)]
     cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
     bound = [*cells, *(getattr(value, "__defaults__", None) or ())]
-    lines = [repr(item) for item in bound if isinstance(item, int | float | str)]  # such as a width that a loop set
-    with suppress(OSError, TypeError):  # typed at Python's own prompt
+    # values that the function captured, such as a loop variable
+    lines = [repr(item) for item in bound if isinstance(item, int | float | str)]
+    with suppress(OSError, TypeError):  # functions typed at the interactive prompt have no source
         lines.append(inspect.getsource(value))
     return lines
 
