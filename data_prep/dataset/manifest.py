@@ -1,6 +1,6 @@
 """The stored format of a shard set: `manifest.json` and each split's index."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +9,7 @@ from pydantic import BaseModel, StringConstraints, ValidationError
 
 from longtail.common.errors import UserError
 from longtail.common.files import digest, read_json
+from longtail.data_prep.dataset.decisions import Decision, class_decisions, follow_classes, pending_for
 from longtail.data_prep.dataset.migrations import VERSION, upgrade_manifest
 
 FORMAT = "longtail-shard-set"
@@ -52,12 +53,14 @@ class SplitRecord(BaseModel):
     sources: StoredFile
     shards: list[StoredFile]
     signatures: StoredFile | None = None  # without this file, they are computed when needed
+    ids: StoredFile | None = None
     groups: StoredFile | None = None
     group_kinds: list[str] = []  # of the columns of `groups`
 
     @property
     def files(self) -> list[StoredFile]:
-        return [file for file in (self.index, self.sources, self.signatures, self.groups, *self.shards) if file]
+        files = (self.index, self.sources, self.signatures, self.ids, self.groups, *self.shards)
+        return [file for file in files if file]
 
 
 class Reject(BaseModel):
@@ -111,6 +114,7 @@ class Manifest(BaseModel):
     relabelled: list[Relabelled] = []  # when the set last grew or was corrected
     renamed: list[Renamed] = []  # ever, from first to last
     corrected: list[Corrected] = []  # ever
+    decisions: list[Decision] = []
     passed_over: int = 0
     automatic_holdout: bool = False  # `shard` chose every image of `val`
     # The value that became white in images of more than 8 bits. None: there were none. It may be PER_FILE.
@@ -125,13 +129,32 @@ class Manifest(BaseModel):
     def files(self) -> list[StoredFile]:
         return [file for split in self.splits.values() for file in split.files]
 
-    def current_names(self, names: Sequence[str]) -> list[str]:
-        """What the classes of a model from an earlier version of this set are called now. No two get one name."""
-        places = {name: at for at, name in enumerate(names)}
-        for change in self.renamed:
-            if change.old in places and change.new not in places:
-                places[change.new] = places.pop(change.old)
-        changed = {at: name for name, at in places.items()}
+    @property
+    def class_decision_keys(self) -> list[str]:
+        """The keys of the decisions about classes so far. A model records them, to pass them to `class_map` later."""
+        return [decision.key for decision in class_decisions(self.decisions)]
+
+    def class_map(self, names: Sequence[str], applied: Collection[str] | None = None) -> list[str | None]:
+        """Return today's name for each class of an older model, or None if the class was removed.
+
+        Classes that were merged get the same name. A name that the set never had is returned unchanged.
+
+        Args:
+            names: All the classes of the model.
+            applied: The `class_decision_keys` of the set that trained the model, if the model recorded them.
+        """
+        return follow_classes(names, pending_for(names, self.decisions, self.classes, applied))
+
+    def current_names(self, names: Sequence[str], applied: Collection[str] | None = None) -> list[str]:
+        """Like `class_map`, but only renames, so that each of today's classes takes the weights of one old class."""
+        positions = {name: at for at, name in enumerate(names)}
+        for change in pending_for(names, self.decisions, self.classes, applied):
+            if change.old in positions and change.new is not None and change.new not in positions:
+                positions[change.new] = positions.pop(change.old)
+            elif change.old in positions and change.old in self.classes:
+                # The class is gone, and its name must not match a later class that has the same name.
+                positions[f"{change.old} (former)"] = positions.pop(change.old)
+        changed = {at: name for name, at in positions.items()}
         return [changed.get(at, name) for at, name in enumerate(names)]
 
 

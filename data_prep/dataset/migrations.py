@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from longtail.common.formats import check_version
+from longtail.data_prep.dataset.decisions import ClassDecision, Decision, ImageDecision, extended
 
 VERSION = 3
 # Format 2 had one column of groups, with no title and no key. `shard` keys it, and it is then UNTITLED.
@@ -22,7 +23,23 @@ def upgrade_manifest(stored: dict[str, Any], where: str) -> dict[str, Any]:
             kinds = {"group_kinds": [UNKEYED, BURST]}
             splits = {name: split | kinds if split.get("groups") else split for name, split in stored["splits"].items()}
             stored = stored | {"decoding": OLD_DECODING, "splits": splits, "renamed": [], "corrected": []}
+        if version < 4:
+            stored = stored | {"decisions": _decisions_of_format_3(stored)}
     return stored
+
+
+def _decisions_of_format_3(stored: dict[str, Any]) -> list[Decision]:
+    """Convert the lists `corrected` and `renamed` into decisions.
+
+    Format 3 did not record whether an image was relabelled or removed. A removal is right for both, because it only
+    turns away copies that come from other sources: a relabelled image stays in the set, with its corrected label.
+    """
+    decisions: list[Decision] = [
+        ImageDecision(action="remove", content=image["content"]) for image in stored["corrected"]
+    ]
+    # Nor did it record which renamings were merges. A renaming is a merge into a class that has no images yet.
+    decisions += [ClassDecision(action="merge", old=change["old"], new=change["new"]) for change in stored["renamed"]]
+    return extended([], decisions)
 
 
 def old_spellings(group: str) -> list[str]:

@@ -14,6 +14,7 @@ from longtail.common.prefetch import batched, drawn_ahead
 from longtail.common.terminal import progress
 from longtail.data_prep.dataset.manifest import RAW, SplitRecord, StoredFile, read_manifest
 from longtail.data_prep.images.decode import decode
+from longtail.data_prep.images.identity import ImageKeys
 from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, signature_of
 from longtail.data_prep.storage.image_cache import AbsentTars
 from longtail.data_prep.storage.range_reader import Place
@@ -140,6 +141,14 @@ class Split(ImageStore):
                     advance(1)
             self._signatures = signatures
         return self._signatures
+
+    def ids(self) -> np.ndarray:
+        """Return each image's `image_id`. It is 0 for an image that was sharded before sets recorded ids."""
+        return np.load(self._checked(self.record.ids)) if self.record.ids else np.zeros(len(self), np.uint64)
+
+    def keys(self) -> ImageKeys:
+        """Return the hashes by which the images are recognised in other sets and folders."""
+        return ImageKeys(self.ids(), self.index["content"], self.signatures())
 
     def groups(self) -> dict[str, np.ndarray]:
         """For each kind of group, such as "patient", a hash of each image's id. 0 stands for none."""

@@ -19,7 +19,7 @@ LISTED = 10
 
 
 def summarise(manifest: Manifest) -> dict[str, Any]:
-    summary = manifest.model_dump(exclude={"splits", "corrected"}) | {"fingerprint": manifest.fingerprint}
+    summary = manifest.model_dump(exclude={"splits", "corrected", "decisions"}) | {"fingerprint": manifest.fingerprint}
     summary["splits"] = {
         name: split.model_dump(include={"images", "counts", "fingerprint"}) for name, split in manifest.splits.items()
     }

@@ -31,6 +31,9 @@ class PooledSplit(Split):
     def signatures(self) -> np.ndarray:
         return np.concatenate([part.signatures() for part in self.parts])[self._chosen]
 
+    def ids(self) -> np.ndarray:
+        return np.concatenate([part.ids() for part in self.parts])[self._chosen]
+
     def groups(self) -> dict[str, np.ndarray]:
         parts = [(part.groups(), np.zeros(len(part), np.uint64)) for part in self.parts]
         kinds = dict.fromkeys(kind for groups, _ in parts for kind in groups)

@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 import longtail
-from longtail.data_prep.dataset.manifest import Manifest, Renamed
+from longtail.data_prep.dataset.decisions import ClassDecision
+from longtail.data_prep.dataset.manifest import Manifest
 from longtail.data_prep.dataset.shard_set import ShardSet
 from tests.helpers import contents, train
 from tests.samples import fill, write_csv
@@ -99,8 +100,10 @@ def test_corrections_outlast_growing_from_the_uncorrected_folder(cli, correct, t
 
 
 def test_a_models_classes_follow_only_the_renamings_that_came_after_it():
-    changes = [("a", "b"), ("c", "a"), ("d", "f"), ("e", "f")]
-    manifest = Manifest(renamed=[Renamed(old=old, new=new) for old, new in changes])
+    changes = [("rename", "a", "b"), ("rename", "c", "a"), ("rename", "d", "f"), ("merge", "e", "f")]
+    decisions = [ClassDecision(action=action, old=old, new=new) for action, old, new in changes]
+    manifest = Manifest(classes=list("baf"), decisions=decisions)
+    assert ["".join(manifest.class_map(names)) for names in ("acde", "bcde", "baf")] == ["baff", "baff", "baf"]
     assert ["".join(manifest.current_names(names)) for names in ("acde", "bcde", "baf")] == ["bafe", "bafe", "baf"]
 
 
