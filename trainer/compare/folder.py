@@ -12,7 +12,7 @@ from longtail.common.errors import UserError
 from longtail.common.files import locked, read_json, write_atomically, write_json
 from longtail.common.terminal import say
 from longtail.data_prep.dataset.manifest import Manifest
-from longtail.trainer.checkpoint.identity import identity
+from longtail.trainer.checkpoint.identity import IDENTITY, identity, read_identity
 from longtail.trainer.checkpoint.results_file import RESULTS, read_results
 from longtail.trainer.checkpoint.run_dir import LOCK, LOCK_PATIENCE_SECONDS, check_owner, check_unused
 from longtail.trainer.compare.study import Study, set_names
@@ -20,7 +20,7 @@ from longtail.trainer.config.recipe.checks import check_division
 from longtail.trainer.config.recipe.resolve import Recipe, load_recipe
 from longtail.trainer.distributed.stopping import STOP
 from longtail.trainer.report.comparison import Comparison
-from longtail.trainer.report.overview import Overview
+from longtail.trainer.report.overview import Overview, paper_table
 from longtail.trainer.report.pages import REPORT
 from longtail.trainer.report.rows import ComparisonRow
 
@@ -39,6 +39,7 @@ class PlannedRun:
     folder: Path
     recipe: Recipe | None
     refusal: str = ""
+    needs_moving: bool = False  # Its set was the comparison's only one so far, so its folder is still at the top.
 
     @property
     def failure_file(self) -> Path:
@@ -56,11 +57,6 @@ def read_study(out: Path) -> Study:
 def with_sets(study: Study, data: Sequence[str], out: Path) -> Study:
     """`study` with the names of its sets, if there are several or `out` already holds a comparison of several."""
     had_sets = (out / STUDY).is_file() and bool(read_study(out).sets)
-    if len(data) > 1 and (out / STUDY).is_file() and not had_sets:
-        raise UserError(
-            f"{out} holds a comparison on one set. Give another --out. To keep its runs, first move it into that "
-            f"folder under its set's name: one of {', '.join(f'on-{name}' for name in set_names(data))}."
-        )
     return study.on_sets(set_names(data)) if len(data) > 1 or had_sets else study
 
 
@@ -90,27 +86,58 @@ def planned_runs(study: Study, manifests: Sequence[Manifest], out: Path, process
 
 def check_study(study: Study, manifests: Sequence[Manifest], out: Path, processes: int) -> list[PlannedRun]:
     folders = set_folders(study, out)
+    is_gaining_sets = bool(study.sets) and (out / STUDY).is_file() and not read_study(out).sets
     has_only_sets = study.sets and out.is_dir() and set(out.iterdir()) <= set(folders)
     for folder in folders if has_only_sets else [out, *folders]:
         if not (folder / STUDY).is_file():
             check_unused(folder, "a comparison")
     runs = planned_runs(study, manifests, out, processes)
+    earlier_column = _column_of_only_set(manifests, out) if is_gaining_sets else None
     for column, manifest in enumerate(manifests):
         own, where = [run for run in runs if run.column == column], f"On {study.sets[column]}: " if study.sets else ""
         if not any(run.recipe for run in own):
             raise UserError(where + own[0].refusal)
         for run in own:
+            run.needs_moving = column == earlier_column
             if run.recipe:
-                check_owner(run.folder, identity(run.recipe, manifest))
+                is_at_top = run.needs_moving and not run.folder.exists()
+                check_owner(out / run.folder.name if is_at_top else run.folder, identity(run.recipe, manifest))
             else:
                 say(f"warning: {where}{study.variants[run.row].title} cannot run, and is left out: {run.refusal}")
     return runs
+
+
+def _column_of_only_set(manifests: Sequence[Manifest], out: Path) -> int:
+    """Return the position among `manifests` of the set that the one-set comparison in `out` was run on."""
+    # The second pattern finds the runs that an interrupted command has moved already.
+    started = [file.parent for pattern in ("*", "on-*/*") for file in out.glob(f"{pattern}/{IDENTITY}")]
+    if not started:
+        return 0
+    trained_on = read_identity(started[0]).training_images["train"]
+    columns = [at for at, manifest in enumerate(manifests) if manifest.splits["train"].fingerprint == trained_on]
+    if not columns:
+        raise UserError(
+            f"{out} holds a comparison on a set that is not among those given. "
+            "Name that set with --data too, or give another --out."
+        )
+    return columns[0]
+
+
+def _move_into_set_folder(out: Path, folder: Path, set_folders: Sequence[Path]) -> None:
+    """Move a one-set comparison into its set's folder. If this is interrupted, the same command finishes it."""
+    folder.mkdir(exist_ok=True)
+    write_atomically(folder / STUDY, (out / STUDY).read_bytes())
+    for entry in set(out.iterdir()) - {out / STUDY, out / LOCK, *set_folders}:
+        entry.replace(folder / entry.name)
+    say(f"The runs so far have moved to {folder}.")
 
 
 def begin_study(study: Study, runs: list[PlannedRun], out: Path) -> None:
     """Record the study, and give runs that failed before another try."""
     out.mkdir(parents=True, exist_ok=True)
     with holding(out):
+        for folder in {run.folder.parent for run in runs if run.needs_moving}:
+            _move_into_set_folder(out, folder, set_folders(study, out))
         for folder in dict.fromkeys([out, *set_folders(study, out)]):
             folder.mkdir(exist_ok=True)
             write_json(folder / STUDY, (study if folder == out else study.on_sets([])).model_dump(), indent=1)
@@ -146,6 +173,6 @@ def write_tables(study: Study, runs: list[PlannedRun], out: Path) -> Table:
             comparison.write(folder)
         table.write(out, set_folders(study, out))
     else:
-        write_atomically(out / PAPER_TABLE, Overview({"top-1": table}).latex())
+        write_atomically(out / PAPER_TABLE, paper_table(table))
         table.write(out)
     return table

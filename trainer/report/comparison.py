@@ -1,4 +1,4 @@
-"""Several runs as one table, on a terminal, a page, and in Markdown, LaTeX and CSV."""
+"""A comparison of recipes on one set, as a table for the terminal, HTML, Markdown, LaTeX and CSV."""
 
 import os
 from collections import defaultdict
@@ -12,14 +12,16 @@ from urllib.parse import quote
 from longtail.common.files import write_atomically
 from longtail.common.terminal import show, show_table
 from longtail.common.text import counted
+from longtail.trainer.report.examples import set_name
 from longtail.trainer.report.formatting import SCORE_TITLES, interval_text, percent
 from longtail.trainer.report.pages import REPORT, render
 from longtail.trainer.report.remarks import remarks
 from longtail.trainer.report.rows import ComparisonRow, Difference
 from longtail.trainer.report.tables import latex_text, markdown_text, to_csv, to_latex, to_markdown
+from longtail.trainer.report.verdict import direction, verdict
 
-DIFFERENCES_SHOWN = ("top1", "balanced_top1")
-# Each column's key in the results, what divides it, and its format.
+DIFFERENCES_SHOWN = ("top1", "balanced_top1", "tail")
+# For each cost column: its key in the results, the divisor that gives its unit, and its number format.
 COSTS = {
     "epochs": ("total_epochs", 1, ".0f"),
     "passes": ("forward_passes", 1, ",.0f"),
@@ -35,8 +37,11 @@ LEGEND = (
 
 
 class Cell(NamedTuple):
+    """One figure of the table. A difference also has a `direction`: "better", "worse" or "unclear"."""
+
     value: str = ""
     interval: str = ""
+    direction: str = ""
 
     def __str__(self) -> str:
         return f"{self.value} ({self.interval})" if self.interval else self.value
@@ -44,19 +49,34 @@ class Cell(NamedTuple):
 
 @dataclass
 class Comparison:
+    """Several recipes that were trained on one set.
+
+    Attributes:
+        rows: One row for each recipe, with its finished runs and its failures.
+        missing: The rows of a published table for which there is no recipe.
+    """
+
     rows: list[ComparisonRow]
-    missing: Sequence[str] = ()  # rows of a published table that have no recipe
+    missing: Sequence[str] = ()
 
     @cached_property
     def differences(self) -> list[dict[str, Difference]]:
-        """For each row, its paired differences from the first that has a finished run."""
+        """Each row's paired differences from the baseline, which is the first row that has a finished run."""
         first = next((row for row in self.rows if row.runs), None)
         return [row.differences(first) if first and row is not first else {} for row in self.rows]
 
+    @cached_property
+    def verdict(self) -> list[str]:
+        """Sentences that say which recipe won, and whether its lead could be chance."""
+        return verdict(self.rows)
+
     def notes(self) -> list[str]:
+        """Return the sentences under the table: what was scored, how to read the figures, and what failed."""
         finished = [row for row in self.rows if row.runs]
         results = [results for row in finished for results in row.runs.values()]
-        scored = {f"{counted(run['images'], run['split'] + ' image')} of set {run['fingerprint']}" for run in results}
+        folders = {run["fingerprint"]: folder for row in finished for folder, run in row.runs.items()}
+        sets = {fingerprint: set_name(folder, fingerprint) for fingerprint, folder in folders.items()}
+        scored = {f"{counted(run['images'], run['split'] + ' image')} of {sets[run['fingerprint']]}" for run in results}
         notes = [f"Scored on {' and '.join(sorted(scored))}. {LEGEND}"] if results else []
         images = "split_fingerprint" if all(run["split_fingerprint"] is not None for run in results) else "fingerprint"
         if len({(run[images], run["split"]) for run in results}) > 1:
@@ -71,7 +91,8 @@ class Comparison:
             notes.append("With one seed, an interval covers only the choice of images.")
         titles = defaultdict(list)
         for row in finished:
-            for remark in remarks({**next(iter(row.runs.values())), "val": None}):  # val is one seed's
+            # The remark on val is left out, since it would describe only the first seed.
+            for remark in remarks({**next(iter(row.runs.values())), "val": None}):
                 titles[remark].append(row.title)
         notes += [text if len(own) == len(finished) else f"{', '.join(own)}: {text}" for text, own in titles.items()]
         notes += [f"{row.title} failed: {failure}" for row in self.rows for failure in row.failures]
@@ -80,16 +101,20 @@ class Comparison:
         return notes
 
     def show(self) -> None:
-        """As two tables, so that neither is wider than a terminal need be."""
+        """Print the scores, the differences and the costs as separate tables, so that each fits a terminal."""
         header = self._table[0]
         scores = [title for title in header if title in SCORE_TITLES.values()]
-        for titles in (scores, [title for title in header if title not in scores]):
+        differences = [title for title in header if title.startswith("Δ")]
+        costs = [title for title in header if title not in scores + differences]
+        for titles in filter(None, (scores, differences, costs)):
             show_table(*self._columns(titles))
             show("")
-        show("\n".join(self.notes()))
+        show("\n".join(self.verdict + self.notes()))
 
     def write(self, folder: Path) -> None:
-        (header, rows), notes = self._columns(self._table[0]), self.notes()
+        """Write the table into `folder` as Markdown, LaTeX, CSV and HTML."""
+        header, rows = self._columns(self._table[0])
+        notes = self.verdict + self.notes()
         write_atomically(
             folder / "table.md", to_markdown(header, rows) + "".join(f"\n{markdown_text(n)}\n" for n in notes)
         )
@@ -99,21 +124,22 @@ class Comparison:
         write_atomically(folder / REPORT, self.page(folder))
 
     def numbers(self) -> list[dict[str, object]]:
-        """Each row as `table.csv` has it."""
-        return [_numbers(row, differences) for row, differences in zip(self.rows, self.differences, strict=True)]
+        """Return the rows of `table.csv`, each as a dictionary by column."""
+        return [_csv_row(row, differences) for row, differences in zip(self.rows, self.differences, strict=True)]
 
     def page(self, folder: Path) -> str:
-        """The table as a page, whose links hold if it is kept in `folder`."""
+        """Return the table as an HTML page. Its links to the runs' reports are relative to `folder`."""
 
         def link(run: Path) -> str:
             return quote(os.fsencode(os.path.relpath(run / REPORT, folder)))
 
         header, cells = self._table
-        accuracy = [title for title in header if title.removeprefix("Δ ") in SCORE_TITLES.values()]
+        main_titles = [title for title in header if title.removeprefix("Δ ") in (*SCORE_TITLES.values(), "epochs")]
         return render(
             "comparison.html.j2",
-            accuracy_titles=accuracy,
-            other_titles=[title for title in header if title not in accuracy],
+            verdict=self.verdict,
+            main_titles=main_titles,
+            other_titles=[title for title in header if title not in main_titles],
             rows=list(zip(self.rows, cells, strict=True)),
             notes=self.notes(),
             link=link,
@@ -125,7 +151,7 @@ class Comparison:
 
     @cached_property
     def _table(self) -> tuple[list[str], list[dict[str, Cell]]]:
-        """The titles of the columns that say anything, and each row's cells by title."""
+        """The titles of the columns that are not empty, and each row's cells by title."""
         cells = [_cells(row, differences) for row, differences in zip(self.rows, self.differences, strict=True)]
         titles = [title for title in cells[0] if any(own[title].value for own in cells)]
         models = {model for row in self.rows for model in row.values("model")}
@@ -141,9 +167,7 @@ def _cells(row: ComparisonRow, differences: dict[str, Difference]) -> dict[str, 
     if not cells["top-1"].value:
         cells["top-1"] = Cell("no score" if row.runs else "failed")
     for key in DIFFERENCES_SHOWN:
-        difference, (low, high) = differences.get(key, (None, (0, 0)))
-        shown = Cell() if difference is None else Cell(f"{difference:+z.1f}", f"{low:+z.1f} to {high:+z.1f}")
-        cells[f"Δ {SCORE_TITLES[key]}"] = shown
+        cells[f"Δ {SCORE_TITLES[key]}"] = _difference_cell(differences[key]) if key in differences else Cell()
     cells["model"] = Cell(" ".join(sorted(set(row.values("model")))))
     cells["sd"] = Cell("" if (spread := row.spread("top1")) is None else percent(spread))
     for title, (key, unit, style) in COSTS.items():
@@ -151,7 +175,12 @@ def _cells(row: ComparisonRow, differences: dict[str, Difference]) -> dict[str, 
     return cells | {"seeds": Cell(str(len(row.runs)))}
 
 
-def _numbers(row: ComparisonRow, differences: dict[str, Difference]) -> dict[str, object]:
+def _difference_cell(difference: Difference) -> Cell:
+    points, (low, high) = difference
+    return Cell(f"{points:+z.1f}", f"{low:+z.1f} to {high:+z.1f}", direction(difference))
+
+
+def _csv_row(row: ComparisonRow, differences: dict[str, Difference]) -> dict[str, object]:
     numbers: dict[str, object] = {"recipe": row.title}
     for key in SCORE_TITLES:
         numbers |= {key: row.mean(key), f"{key}_sd": row.spread(key)}

@@ -1,8 +1,9 @@
-"""Thumbnails of a run's mistakes, kept in its folder so that a report can be written without the set."""
+"""`examples.json`: thumbnails of a run's mistakes, with which its report can be written again without the set."""
 
 import base64
 import io
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,13 +28,15 @@ THUMBNAIL_SIDE = 96
 
 
 class Picture(BaseModel):
+    """One misclassified image. `predicted` is a class id, and `jpeg` is the thumbnail in base64."""
+
     predicted: NonNegativeInt
-    jpeg: str  # in base64
+    jpeg: str
     source: str
 
 
 class Mistakes(BaseModel):
-    """The mistakes on one class, or those that take it for one other."""
+    """Misclassified images of the class `label`. For a confusion, all of them were taken for `predicted`."""
 
     label: NonNegativeInt
     predicted: NonNegativeInt = 0
@@ -42,46 +45,63 @@ class Mistakes(BaseModel):
 
 
 class Examples(BaseModel):
+    """The contents of the file. `set_folder` is where the run found its set."""
+
     worst: list[Mistakes]
     confusions: list[Mistakes]
-    set_folder: str | None = None  # where `suggest` looks for examples of each class
+    set_folder: str | None = None
 
 
 def read_examples(run: Path, classes: int) -> Examples | None:
-    """None if the file is gone or damaged: a report is of use without it."""
-    try:
-        examples = Examples.model_validate(migrated_examples(json.loads((run / EXAMPLES).read_bytes())))
-    except (FileNotFoundError, LookupError, TypeError, ValueError, RecursionError):
+    """Return None if the file is missing, damaged or of another model, since a report is still useful without it."""
+    if not (examples := _parsed_examples(run)):
         return None
     rows = [*examples.worst, *examples.confusions]
     ids = [max(row.label, row.predicted, *(picture.predicted for picture in row.pictures)) for row in rows]
     return examples if max(ids, default=0) < classes else None
 
 
+def set_name(run: Path, fingerprint: str) -> str:
+    """Name the run's set for a reader: by its folder if the run recorded one, and by its fingerprint."""
+    examples = _parsed_examples(run)
+    if examples and examples.set_folder:
+        return f"set {Path(os.path.normpath(examples.set_folder)).name} ({fingerprint})"
+    return f"set {fingerprint}"
+
+
+def _parsed_examples(run: Path) -> Examples | None:
+    try:
+        return Examples.model_validate(migrated_examples(json.loads((run / EXAMPLES).read_bytes())))
+    except (FileNotFoundError, LookupError, TypeError, ValueError, RecursionError):
+        return None
+
+
 def write_examples(
     folder: Path, predictions: "Predictions", confusions: list[Settings], images: Split, sources: Sequence[str]
 ) -> None:
+    """Save the most confident mistakes of the worst classes, and of each of the `confusions`."""
+
     def picture(at: int) -> Picture:
         row = int(predictions.selection.rows[at])
         source = sources[row].encode(errors="backslashreplace").decode()
         return Picture(predicted=int(predicted[at]), source=source, jpeg=thumbnail(images.pixels(row)))
 
-    def surest(chosen: np.ndarray, **about: int) -> Mistakes:
+    def most_confident(chosen: np.ndarray, **about: int) -> Mistakes:
         wrong = np.flatnonzero(chosen & ~predictions.is_right)
         shown = wrong[np.argsort(-predictions.confidence[wrong], kind="stable")[:PICTURES_PER_ROW]]
         return Mistakes(**about, pictures=list(map(picture, shown)))
 
     labels, predicted = predictions.labels, predictions.predicted
     support, correct = predictions.support_and_correct()
-    # By the interval's upper end, so that 0 of 1 does not rank below 2 of 50.
+    # Classes are ranked by the upper end of their interval, so that 0 right of 1 does not look worse than 2 of 50.
     worst = sorted(
         np.flatnonzero(correct < support).tolist(),
         key=lambda label: wilson_interval(100 * correct[label] / support[label], support[label])[1],
     )
     examples = Examples(
-        worst=[surest(labels == label, label=label) for label in worst[:WORST_CLASSES]],
+        worst=[most_confident(labels == label, label=label) for label in worst[:WORST_CLASSES]],
         confusions=[
-            surest((labels == pair["label"]) & (predicted == pair["predicted"]), **pair) for pair in confusions
+            most_confident((labels == pair["label"]) & (predicted == pair["predicted"]), **pair) for pair in confusions
         ],
         set_folder=str(images.folder.absolute()),
     )
@@ -89,7 +109,7 @@ def write_examples(
 
 
 def thumbnail(pixels: np.ndarray) -> str:
-    """The whole image as a small square JPEG, in base64."""
+    """Return the whole image, padded to a small square, as a JPEG in base64."""
     file = io.BytesIO()
     square = ImageOps.pad(Image.fromarray(pixels), (THUMBNAIL_SIDE, THUMBNAIL_SIDE), color="white")
     square.save(file, "JPEG", quality=80)

@@ -1,4 +1,4 @@
-"""Comparisons on several sets as one table, as papers print it: a column for each set, and the cost beside them."""
+"""Comparisons on several sets as one table, in the layout of a paper: the sets' scores, then the cost."""
 
 import os
 from collections.abc import Sequence
@@ -10,16 +10,18 @@ from urllib.parse import quote
 from longtail.common.files import write_atomically
 from longtail.common.terminal import show, show_table
 from longtail.trainer.report.comparison import COSTS, Comparison
-from longtail.trainer.report.formatting import percent
+from longtail.trainer.report.formatting import SCORE_TITLES, percent
 from longtail.trainer.report.pages import REPORT, render
 from longtail.trainer.report.rows import ComparisonRow
 from longtail.trainer.report.tables import latex_table, latex_text, markdown_table, markdown_text, to_csv
+from longtail.trainer.report.verdict import DECIDING_SCORE
 
 COSTS_SHOWN = ("passes", "minutes")
 LEGEND = (
-    "Top-1 accuracy in percent: the mean over seeds ± their standard deviation. The highest mean on each set is bold "
-    "in the files, whether or not it differs beyond chance: each set's own table has the intervals. Passes and minutes "
-    "are those of one seed, added up over the sets."
+    "Accuracy in percent: the mean over seeds ± their standard deviation. A set whose scored classes are equally "
+    "large has one column, since its top-1 is also its balanced accuracy. The highest balanced accuracy on each set is "
+    "bold in the files, whether or not it differs beyond chance: each set's own table has the intervals. Passes and "
+    "minutes are those of one seed, added up over the sets."
 )
 
 
@@ -40,69 +42,95 @@ class Overview:
 
     @property
     def rows(self) -> list[ComparisonRow]:
-        """Those of every set."""
+        """The rows of all the sets' tables."""
         return [row for table in self.sets.values() for row in table.rows]
 
+    def verdicts(self) -> list[str]:
+        """Return a line for each set that says which recipe won there."""
+        return [f"On {name}: {' '.join(table.verdict)}" for name, table in self.sets.items() if table.verdict]
+
     def notes(self) -> list[str]:
+        """Return the sentences under the table: how to read it, and what failed."""
         notes = [LEGEND]
         for name, table in self.sets.items():
+            where = f" on {name}" if name else ""
             splits = sorted({split for row in table.rows for split in row.values("split")} - {"test"})
-            notes += [f"{name} is scored on {split}, not on test." for split in splits]
-            notes += [f"{row.title} failed on {name}: {failure}" for row in table.rows for failure in row.failures]
+            notes += [f"{name or 'The set'} is scored on {split}, not on test." for split in splits]
+            notes += [f"{row.title} failed{where}: {failure}" for row in table.rows for failure in row.failures]
         if counts := sorted({len(row.runs) for row in self.rows} - {0}):
             notes.append(f"Seeds behind each figure: {' or '.join(map(str, counts))}.")
         return notes
 
     def show(self) -> None:
-        header, *body = self._entries()
+        """Print the table, the verdicts and the notes."""
+        header, *body = self._cells()
         show_table([entry.text for entry in header], [[entry.text for entry in row] for row in body])
-        show("\n" + "\n".join(self.notes()))
+        show("\n" + "\n".join(self.verdicts() + self.notes()))
 
     def latex(self) -> str:
+        """Return the table as a LaTeX `tabular`, with the notes as comments."""
         cells = [
             [rf"\textbf{{{latex_text(text)}}}" if is_best else latex_text(text) for text, is_best in row]
-            for row in self._entries()
+            for row in self._cells()
         ]
         return latex_table(cells) + "".join(f"% {latex_text(note)}\n" for note in self.notes())
 
     def write(self, folder: Path, set_folders: Sequence[Path]) -> None:
-        entries, notes = self._entries(), self.notes()
-        cells = [[f"**{text}**" if is_best else markdown_text(text) for text, is_best in row] for row in entries]
-        write_atomically(folder / "table.md", markdown_table(cells) + "".join(f"\n{markdown_text(n)}\n" for n in notes))
+        """Write the table into `folder` as Markdown, LaTeX, CSV and HTML. The page links to `set_folders`."""
+        cells, verdicts, notes = self._cells(), self.verdicts(), self.notes()
+        markdown = [[f"**{text}**" if is_best else markdown_text(text) for text, is_best in row] for row in cells]
+        paragraphs = "".join(f"\n{markdown_text(line)}\n" for line in verdicts + notes)
+        write_atomically(folder / "table.md", markdown_table(markdown) + paragraphs)
         write_atomically(folder / "table.tex", self.latex())
         numbers = [{"set": name} | row for name, table in self.sets.items() for row in table.numbers()]
         write_atomically(folder / "table.csv", to_csv(list(numbers[0]), (list(row.values()) for row in numbers)))
         pages = (quote(os.fsencode(os.path.relpath(own / REPORT, folder))) for own in set_folders)
         links = dict(zip(self.sets, pages, strict=True))
-        write_atomically(folder / REPORT, render("overview.html.j2", entries=entries, links=links, notes=notes))
+        page = render("overview.html.j2", cells=cells, links=links, verdicts=verdicts, notes=notes)
+        write_atomically(folder / REPORT, page)
 
-    def _entries(self) -> list[list[OverviewCell]]:
-        """The header, and then a row for each recipe."""
-        columns = [_scores(table.rows) for table in self.sets.values()]
-        entries = [list(map(OverviewCell, ("recipe", *self.sets, "network", *COSTS_SHOWN)))]
+    def _cells(self) -> list[list[OverviewCell]]:
+        """Return the header, followed by a row for each recipe."""
+        columns: dict[str, list[OverviewCell]] = {}
+        for name, table in self.sets.items():
+            columns |= _score_columns(name, table.rows)
+        cells = [list(map(OverviewCell, ("recipe", *columns, "network", *COSTS_SHOWN)))]
         for at, rows in enumerate(zip(*(table.rows for table in self.sets.values()), strict=True)):
+            scores = [column[at] for column in columns.values()]
             models = " ".join(dict.fromkeys(model for row in rows for model in row.values("model")))
-            costs = [OverviewCell(_cost(rows, *COSTS[title])) for title in COSTS_SHOWN]
-            entries.append(
-                [OverviewCell(rows[0].title), *(column[at] for column in columns), OverviewCell(models), *costs]
-            )
-        return entries
+            costs = [OverviewCell(_total_cost(rows, *COSTS[title])) for title in COSTS_SHOWN]
+            cells.append([OverviewCell(rows[0].title), *scores, OverviewCell(models), *costs])
+        return cells
 
 
-def _scores(rows: Sequence[ComparisonRow]) -> list[OverviewCell]:
-    """All whose mean is printed like the highest are the best."""
-    best = max((mean for row in rows if (mean := row.mean("top1")) is not None), default=None)
-    entries = []
+def paper_table(comparison: Comparison) -> str:
+    """Return a comparison on one set as LaTeX, in the layout that several sets have."""
+    return Overview({"": comparison}).latex()
+
+
+def _score_columns(set_name: str, rows: Sequence[ComparisonRow]) -> dict[str, list[OverviewCell]]:
+    """Return a set's columns by title: one if its scored classes are equally large, or else top-1 and balanced."""
+    class_sizes = {score["support"] for row in rows for scores in row.values("per_class") for score in scores}
+    if len(class_sizes - {0}) <= 1:
+        return {set_name or "top-1": _score_cells(rows, DECIDING_SCORE)}
+    return {f"{set_name} {SCORE_TITLES[key]}".strip(): _score_cells(rows, key) for key in ("top1", DECIDING_SCORE)}
+
+
+def _score_cells(rows: Sequence[ComparisonRow], key: str) -> list[OverviewCell]:
+    """Return a cell for each row. In the deciding score, every mean that rounds to the highest is marked as best."""
+    highest = max((mean for row in rows if (mean := row.mean(key)) is not None), default=None)
+    cells = []
     for row in rows:
-        if (mean := row.mean("top1")) is None:
-            entries.append(OverviewCell("no score" if row.runs else "failed"))
+        if (mean := row.mean(key)) is None:
+            cells.append(OverviewCell("no score" if row.runs else "failed"))
         else:
-            spread = "" if row.spread("top1") is None else f" ± {percent(row.spread('top1'))}"
-            entries.append(OverviewCell(percent(mean) + spread, percent(mean) == percent(best)))
-    return entries
+            spread = "" if row.spread(key) is None else f" ± {percent(row.spread(key))}"
+            is_best = key == DECIDING_SCORE and percent(mean) == percent(highest)
+            cells.append(OverviewCell(percent(mean) + spread, is_best))
+    return cells
 
 
-def _cost(rows: Sequence[ComparisonRow], key: str, unit: int, style: str) -> str:
-    """Nothing where a set is missing, since the sum would then look too small."""
+def _total_cost(rows: Sequence[ComparisonRow], key: str, unit: int, style: str) -> str:
+    """Add up one recipe's cost over the sets. The cell is empty if a set is missing, as the sum would be too small."""
     means = [row.mean(key) for row in rows]
     return "" if None in means else format(sum(filter(None, means)) / unit, style)

@@ -1,4 +1,4 @@
-"""`report.html`: one file that needs no network."""
+"""Rendering HTML pages from their templates, and a run's `report.html`. Each page is one self-contained file."""
 
 import base64
 import hashlib
@@ -21,11 +21,12 @@ from longtail.trainer.report.formatting import FURTHER_TITLES, SCORE_TITLES, int
 from longtail.trainer.report.remarks import remarks
 
 REPORT = "report.html"
-LONG_WORD = 30  # characters
+LONG_WORD = 14  # A word with more characters than this may wrap at its punctuation.
 THRESHOLDS_SHOWN = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill in a template of this folder. Bytes of file names that are not UTF-8 are shown as escapes."""
     page = _environment().get_template(template).render(titles=SCORE_TITLES, **values)
     return page.encode(errors="backslashreplace").decode()
 
@@ -35,13 +36,16 @@ def write_report(run: Path, results: Mapping[str, Any]) -> None:
 
 
 def report_page(run: Path, results: Mapping[str, Any]) -> str:
-    # Imported here, since commands that only name a report should not wait for Matplotlib.
+    """Return a run's report as HTML."""
+    # These imports are slow, and commands that only need the report's file name should not wait for them.
     from longtail.trainer.report.charts import run_charts
-    from longtail.trainer.report.examples import read_examples
+    from longtail.trainer.report.examples import read_examples, set_name
 
     return render(
         "report.html.j2",
         results=results,
+        run_name=run.resolve().name,
+        set_name=set_name(run, results["fingerprint"]),
         further_titles=FURTHER_TITLES,
         remarks=remarks(results),
         charts=run_charts(results, _epochs(run)),
@@ -56,7 +60,7 @@ def report_page(run: Path, results: Mapping[str, Any]) -> str:
 
 
 def inline_script(name: str) -> dict[str, Markup]:
-    """A page's script, and the hash by which its policy allows that one alone."""
+    """Return a page's script, and the hash with which its Content Security Policy allows only that script."""
     script = (Path(__file__).parent / name).read_text(encoding="utf-8")
     return {
         "script": Markup(script),
@@ -66,7 +70,7 @@ def inline_script(name: str) -> dict[str, Markup]:
 
 @cache
 def _environment() -> Environment:
-    """One for the process, so that a template is compiled once."""
+    """Return the process's one Jinja environment, which compiles each template only once."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -83,13 +87,13 @@ def _environment() -> Environment:
 
 
 def _breakable(name: str) -> Markup:
-    """A name such as Plantae_Rosales_Rosaceae_Rosa may wrap between its words, if it is long."""
+    """Let a long name, such as Plantae_Rosales_Rosaceae_Rosa, wrap between its parts."""
     is_long = max(map(len, name.split()), default=0) > LONG_WORD
     return Markup("<wbr>").join(re.split(r"(?<=[_/,;|])(?=\w)", name) if is_long else [name])
 
 
 def _epochs(run: Path) -> list[dict[str, Any]]:
-    """The curves are left out if `metrics.jsonl` is gone or damaged."""
+    """Return the records of `metrics.jsonl`. If it is missing or damaged there are none, and so no curves."""
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
         epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
         if all(isinstance(epoch["stage"], str) and isinstance(epoch["epoch"], int) for epoch in epochs):
@@ -98,6 +102,7 @@ def _epochs(run: Path) -> list[dict[str, Any]]:
 
 
 def _class_rows(results: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield each class's row of `per_class`, with its recall, precision and F1 added."""
     predicted_counts = results["predicted_counts"] or [None] * len(results["per_class"])
     for row, predicted in zip(results["per_class"], predicted_counts, strict=True):
         support, correct = row["support"], row["correct"]

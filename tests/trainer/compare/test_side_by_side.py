@@ -17,9 +17,6 @@ from longtail.trainer.compare.folder import holding, planned_runs
 from longtail.trainer.compare.scheduler import families
 from longtail.trainer.compare.study import plan_study, set_names
 from longtail.trainer.distributed.stopping import StopRequests
-from longtail.trainer.report.comparison import Comparison
-from longtail.trainer.report.overview import Overview
-from longtail.trainer.report.rows import ComparisonRow
 from tests.helpers import LONGTAIL, SMALL, contents, results, wait_for
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -71,14 +68,17 @@ def is_free(folder):
         return False
 
 
-def test_a_comparison_on_one_set_is_kept_by_moving_it(cli, sets, tmp_path):
+def test_a_further_set_is_added_to_a_comparison_on_one(cli, sets, photo_set, tmp_path):
     words, out = ("compare", "ce", *SMALL, "epochs=1"), tmp_path / "all"
-    cli(*words, sets[1], "--out", tmp_path / "first")
-    assert r"ce & \textbf{" in (tmp_path / "first" / "paper.tex").read_text()
-    cli(*words, *sets, "--out", tmp_path / "first", fails="on-set, on-r_30")
-    out.mkdir()
-    (tmp_path / "first").rename(out / "on-r_30")
+    cli(*words, sets[1], "--out", out)
+    assert r"ce & \textbf{" in (out / "paper.tex").read_text()
+    before = contents(out)
+    cli(*words, sets[0], f"--data={photo_set}", "--out", out, fails="a set that is not among those given")
+    cli(*words, "lr=0.001", *sets, "--out", out, fails="holds a different run")
+    assert contents(out) == before
     cli(*words, *sets, "--out", out)
+    assert models(out)["on-r_30/ce-seed0/model.safetensors"] == before["ce-seed0/model.safetensors"]
+    assert not (out / "ce-seed0").exists()
     assert "r_30" in cli(*words, sets[1], "--out", out).out
     assert epochs_trained(out) == 2
     cli(*words, sets[0], f"{sets[0]}/", "--out", out, fails="is given twice")
@@ -120,21 +120,3 @@ def test_sets_get_distinct_names_whatever_their_order(paths):
 
 def test_a_sets_name_holds_no_secret():
     assert set_names(["https://me:word@host/r10?sig=hush", "s3://bucket/r50/"]) == ["r10", "r50"]
-
-
-def test_the_table_is_as_papers_print_it():
-    def row(title, *scores):
-        cost = {"split": "test", "model": "resnet10", "forward_passes": 1000, "seconds": 90}
-        return ComparisonRow(
-            title, {seed: cost | {"top1": top1} for seed, top1 in enumerate(scores)}, [] if scores else ["NaN"]
-        )
-
-    first = Comparison([row("ce", 40, 42), row("a_&_b", 43, 47), row("c", 44, 46.02)])
-    second = Comparison([row("ce", 60, 61), row("a_&_b", 50, 50), row("c")])
-    assert Overview({"r100": first, "r_10": second}).latex().splitlines()[2:7] == [
-        r"recipe & r100 & r\_10 & network & passes & minutes \\",
-        r"\hline",
-        r"ce & 41.0 $\pm$ 1.4 & \textbf{60.5 $\pm$ 0.7} & resnet10 & 2,000 & 3.0 \\",
-        r"a\_\&\_b & \textbf{45.0 $\pm$ 2.8} & 50.0 $\pm$ 0.0 & resnet10 & 2,000 & 3.0 \\",
-        r"c & \textbf{45.0 $\pm$ 1.4} & failed & resnet10 &  &  \\",
-    ]

@@ -205,7 +205,7 @@ def test_class_names_stay_text(cli, tmp_path):
     page = (run / "report.html").read_text()
     assert "&lt;b&gt;x" in page
     assert "<b>x" not in page
-    assert not re.search(r"""(src|href)="(?!data:)""", page)
+    assert not re.search(r"""(src|href)="(?!data:|#)""", page)
     words = ("predict", run, source / "val", "--top-k", "5")
     assert all(name in cli(*words).out for name in HOSTILE)
     assert {row["label"] for row in csv.DictReader(io.StringIO(cli(*words, "--csv").out))} == {*HOSTILE, "'=1+1"} - {

@@ -47,7 +47,10 @@ def test_report_writes_the_same_page_again(cli, run, tmp_path):
 def test_the_page_names_files_lists_all_classes_and_allows_only_its_own_script(run):
     page = (run / "report.html").read_text()
     assert re.search(r"<figcaption><bdi>200\d\.png</bdi>", page)
-    assert all(f"<tr><td>{row['name']}<td>{row['train_count']}<td>2" in page for row in results(run)["per_class"])
+    for row in results(run)["per_class"]:
+        assert re.search(
+            f"<tr><td>{row['name']}<td>{50 * row['correct']:.1f}<td>[^<]*<td>{row['train_count']}<td>2", page
+        )
     (script,) = re.findall(r"<script>(.*?)</script>", page, re.DOTALL)
     assert f"script-src 'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'" in page
 
@@ -111,3 +114,10 @@ def test_a_holdouts_figures_are_marked_wherever_they_are_shown(cli, run, tmp_pat
     for text in (printed, cli("report", tmp_path, tmp_path).out, (tmp_path / "report.html").read_text()):
         assert "of the model before refitting" in text
         assert "refit=true" not in text
+
+
+def test_a_report_and_a_comparison_name_the_run_and_its_set(cli, run, tiny_set, tmp_path):
+    cli("report", run, run, "--out", tmp_path / "both.html")
+    named = f"set {tiny_set.name} ({results(run)['fingerprint']})"
+    assert f"<h1>{run.name}</h1>" in (run / "report.html").read_text()
+    assert all(named in page.read_text() for page in (run / "report.html", tmp_path / "both.html"))
