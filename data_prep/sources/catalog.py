@@ -1,4 +1,4 @@
-"""What every reader takes and gives: the user's options, and a list of labelled images with their origins."""
+"""The readers' input and output: the user's options, and a catalog of labelled images."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from longtail.data_prep.dataset.manifest import Corrected, Manifest, Reject, Rel
 from longtail.data_prep.images.decode import read_image_file
 from longtail.data_prep.storage.buckets import in_store, object_stamp, path_at
 
-NONE = "none"  # as --split-column or --group-column: there is no such column
+NONE = "none"  # As the value of --split-column or --group-column, it means "no such column".
 _COLUMNS = ("path_column", "label_column", "split_column", "group_column")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -24,52 +24,59 @@ SPLIT_NAMES = {
 
 
 class GroupId(NamedTuple):
-    """One of an image's groups, as it is matched across tables and sets."""
+    """A group that an image belongs to, in the form in which groups are matched across tables and sets."""
 
-    kind: str  # such as "patient", from the column's title
-    value: str | int  # the cell, or the hash that a shard set holds in its place
-    is_sure: bool = True  # false if its own table leaves open whether the column is a group
+    kind: str  # It comes from the column's title, and is "patient" for `patient_id`.
+    value: str | int  # This is the cell's text, or the hash that a shard set stores in its place.
+    is_sure: bool = True  # False if the table does not show whether the column is a group.
 
 
 class CatalogEntry(NamedTuple):
+    """One labelled image. `source` is its name within its origin, which is usually a relative path."""
+
     source: str
-    label: int | str  # a class id, or a class name
-    split: str | None  # None leaves the choice to the holdout
+    label: int | str  # This is a class id or a class name.
+    split: str | None  # If None, the holdout decides.
     origin: "Origin"
-    group: str | None = None  # entries with one value stay on one side of a holdout
+    group: str | None = None  # Entries with the same group stay in the same split.
     ids: tuple[GroupId, ...] = ()
 
 
 class Stored(NamedTuple):
-    """What a shard set already knows of one of its images."""
+    """What a shard set has already recorded about one of its images."""
 
     height: int
     width: int
     content: int
-    signature: bytes  # empty if the set has none
+    signature: bytes  # The perceptual hash, which is empty if the set stores none.
 
 
 class Item(NamedTuple):
-    """An entry on its way to a shard. It is pickled for a worker."""
+    """One image for a sharding worker to load. It must be picklable."""
 
     position: int
     load: Callable[[], bytes]
     bytes_held: int = 0
     stored: Stored | None = None
-    is_remote: bool = False  # loading it waits for a store
+    is_remote: bool = False  # True if `load` makes a network request.
 
 
 class Origin(ABC):
-    manifest: Manifest | None = None  # of the shard set that holds its images, if one does
-    version = ""  # of the file that holds them
+    """A place that images are read from, such as a folder, an archive or a shard set."""
+
+    manifest: Manifest | None = None  # This is set if the images come from a shard set.
+    version = ""  # This changes when the file that holds the images changes.
 
     def stamp(self, source: str) -> str:
-        """Something that changes when the image does, found without reading it."""
+        """Return a string that changes when the image changes, without reading the image."""
         return self.version
 
     @abstractmethod
     def items(self, sources: dict[int, str]) -> Iterator[Item]:
-        """Each of `sources` (keyed by position) once, in the order given unless only another can be read quickly."""
+        """Yield one item for each of `sources`, which are keyed by position.
+
+        Items come in the order given, unless another order is much faster to read, as in a tar.
+        """
 
 
 class LocalFiles(Origin):
@@ -85,7 +92,7 @@ class LocalFiles(Origin):
 
 
 class Held(Origin):
-    """Images that another library or set hands over one at a time."""
+    """Images that a function returns one at a time, such as those of a torchvision dataset."""
 
     def __init__(self, read: Callable[[str], bytes], version: str) -> None:
         self.read, self.version = read, version
@@ -97,24 +104,29 @@ class Held(Origin):
 
 @dataclass
 class Catalog:
+    """The labelled images that a source holds, and a description of how the source was read."""
+
     entries: list[CatalogEntry]
-    names: dict[int, str] = field(default_factory=dict)  # of class ids
+    names: dict[int, str] = field(default_factory=dict)  # This maps class ids to names.
     empty_classes: Sequence[str] = ()
     dataset: str | None = None
-    short_side: int = 512  # the default for this source
+    short_side: int = 512  # This is the default of --short-side for this source.
     passed_over: int = 0
-    rejected: list[Reject] = field(default_factory=list)  # such as an image with no label, or with several
+    rejected: list[Reject] = field(default_factory=list)  # These have no label, or several.
     rejected_earlier: list[Reject] = field(default_factory=list)
-    sets: list[Manifest] = field(default_factory=list)  # of the shard sets among the sources
-    renamed: list[Renamed] = field(default_factory=list)  # these two are as in a manifest
+    sets: list[Manifest] = field(default_factory=list)  # These belong to the shard sets among the sources.
+    renamed: list[Renamed] = field(default_factory=list)  # This and the next have the same meaning as in a manifest.
     corrected: list[Corrected] = field(default_factory=list)
-    relabelled: list[Relabelled] = field(default_factory=list)  # by this command's --corrections
-    published_ids: bool = False  # other label files may give these classes by their ids alone
-    reading: dict[str, str] = field(default_factory=dict)  # where the images, labels, splits and groups were found
-    notes: list[str] = field(default_factory=list)  # what else the user should know of the reading
-    label_option: str | None = None  # the option that would confirm the labels, if they were inferred
-    labels_from: Literal["title", "column", "folders"] = "title"  # "column" is one whose title says nothing
-    label_fault: UserError | None = None  # why a table that was read all the same gave no labels
+    relabelled: list[Relabelled] = field(default_factory=list)  # This command's --corrections changed these.
+    published_ids: bool = False  # True if other label files may refer to these classes by id alone.
+    # It says where the images, labels, splits and groups were found.
+    reading: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # These are printed below the reading.
+    label_option: str | None = None  # If the labels were inferred, this option would confirm them.
+    # "title" means a column with a label's title, and "column" means a column without such a title.
+    labels_from: Literal["title", "column", "folders"] = "title"
+    # This says why a table that was read for its splits and groups gave no labels.
+    label_fault: UserError | None = None
 
     def name_of(self, label: int | str) -> str:
         return label if isinstance(label, str) else self.names.get(label, str(label))
@@ -125,6 +137,7 @@ def item_of_bytes(position: int, data: bytes) -> Item:
 
 
 def file_stamp(path: Path) -> str:
+    """Return a string that changes when the file does, or "missing" if there is no such file."""
     try:
         if is_remote(path):
             system, name = in_store(path)
@@ -136,6 +149,7 @@ def file_stamp(path: Path) -> str:
 
 
 def split_name(written: str) -> str:
+    """Return the standard name of a split, such as `val` for `Validation`."""
     name = written.strip().lower()
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,49}", name):
         raise UserError(f"'{written}' cannot name a split. Use train, val, test, or up to 50 letters, digits, - and _.")
@@ -144,6 +158,8 @@ def split_name(written: str) -> str:
 
 @dataclass
 class ReadOptions:
+    """The options that say how to read a source. `longtail.shard` documents them."""
+
     root: Path | None = None
     split: str | None = None
     path_column: str | None = None
@@ -154,17 +170,18 @@ class ReadOptions:
     class_depth: int | None = None
     corrections: Path | None = None
     keep_case: bool = False
-    used: set[str] = field(default_factory=set, compare=False)  # readers add each option that had an effect
+    known_classes: set[str] = field(default_factory=set, compare=False)  # These are labels even if spelt like `NA`.
+    used: set[str] = field(default_factory=set, compare=False)  # The readers add each option that had an effect.
 
     def __post_init__(self) -> None:
-        """Python callers may give a path as text, and a column as a number."""
+        """Convert what Python callers may pass: a path as a string, or a column as a number."""
         self.root = None if self.root is None else path_at(self.root, "--root")
         for name in _COLUMNS:
             if (column := getattr(self, name)) is not None:
                 setattr(self, name, str(column))
 
     def titles(self) -> list[str]:
-        """The columns that the user has named by title."""
+        """Return the column titles that the options name."""
         return [title for name in _COLUMNS if (title := getattr(self, name) or NONE) != NONE and not title.isdecimal()]
 
     def unused(self) -> list[str]:

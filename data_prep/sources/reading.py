@@ -1,10 +1,11 @@
-"""Reading a command's sources, and saying what was understood before any work is done."""
+"""Reads a command's sources into one catalog, and prints what was understood before any image is decoded."""
 
 import glob
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, cast
@@ -25,12 +26,14 @@ from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import (
     LABEL_SUFFIXES,
     Packed,
+    decode,
     folder_at,
     is_image_name,
     place_at,
     read_bytes,
 )
-from longtail.data_prep.sources.packaged.containers import is_webdataset, read_parquet, read_webdataset
+from longtail.data_prep.sources.packaged.containers import is_webdataset, read_parquet, read_webdataset, sidecar_advice
+from longtail.data_prep.sources.packaged.foreign import refuse_foreign_format
 from longtail.data_prep.sources.packaged.named import NAMED_SETS
 from longtail.data_prep.sources.packaged.stored import read_set
 from longtail.data_prep.sources.query import read_query
@@ -49,11 +52,14 @@ CONTAINER_SUFFIXES = (*TAR_SUFFIXES, ".parquet")
 FEWEST_IMAGES_JUDGED = 10
 MOST_CLASSES_PER_IMAGE = 0.9
 
-Source = str | Table | ShardSet  # a set at a URL comes opened
+Source = str | Table | ShardSet  # A shard set at a URL is opened by the caller.
 
 
 def read_sources(given: Sequence[Source], out: Path, options: ReadOptions, tell: Callable[[str], None]) -> Catalog:
-    """One catalog for all the sources. With several, `options.split` has been given to those that name no split."""
+    """Read all the sources into one catalog, and print the reading with `tell`.
+
+    If there are several sources, those without splits of their own have been assigned to `options.split`.
+    """
     if not given:
         raise UserError("Give at least one source: a folder, a label file, an archive or a shard set.")
     names = (_name(source) for source in given if not isinstance(source, Table))
@@ -65,16 +71,22 @@ def read_sources(given: Sequence[Source], out: Path, options: ReadOptions, tell:
     others = [source for source in given if source not in sets]
     is_queried = bool(options.query and others)
     alone = sets if is_queried else [*sets, *others]
-    sources = list(map(_name, alone)) + ["--query"] * is_queried
-    catalogs = [read_source(source, options.root, out, options) for source in alone]
-    catalogs += (
-        [read_query([s if isinstance(s, Table) else _path(s) for s in others], out, options)] if is_queried else []
-    )
+    sources = list(map(_name, alone))
+    with suppress(UserError):  # `out` need not be a set yet.
+        options.known_classes.update(read_manifest(out).classes)
+    catalogs = []
+    for source in alone:
+        catalogs.append(read_source(source, options.root, out, options))
+        if source in sets:
+            options.known_classes.update(catalogs[-1].names.values())
+    if is_queried:
+        sources.append("--query")
+        catalogs.append(read_query([s if isinstance(s, Table) else _path(s) for s in others], out, options))
     if options.corrections:
         if len(sets) != 1:
             raise UserError(f"--corrections changes one shard set, and the sources have {len(sets)}.")
         catalogs[0] = corrected(catalogs[0], options.corrections, options.keep_case)
-    notes = _give_splits(sources, catalogs, options) if len(sources) > 1 else []
+    notes = _assign_splits(sources, catalogs, options) if len(sources) > 1 else []
     if unused := options.unused():
         raise UserError(f"{some(unused)} would have no effect on {some(sources, 3)}. Leave it out.")
     for source, catalog in list(zip(sources, catalogs, strict=True))[:SOURCES_SHOWN]:
@@ -103,29 +115,33 @@ def line(key: str, text: str) -> str:
     return f"  {key:<9} {text}"
 
 
-def _give_splits(sources: Sequence[str], catalogs: Sequence[Catalog], options: ReadOptions) -> list[str]:
-    """Sources without splits of their own take --split, or the one in their name: `train.csv test.csv`."""
-    open_ones = {s: c for s, c in zip(sources, catalogs, strict=True) if all(e.split is None for e in c.entries)}
+def _assign_splits(sources: Sequence[str], catalogs: Sequence[Catalog], options: ReadOptions) -> list[str]:
+    """Give each source without splits the split of --split, or the split in its name, as in `test.csv`.
+
+    Returns notes for the user.
+    """
+    unsplit = {s: c for s, c in zip(sources, catalogs, strict=True) if all(e.split is None for e in c.entries)}
     splits: dict[str, str | None] = {}
     if options.split is not None:
-        if not open_ones:
+        if not unsplit:
             raise UserError(f"--split {options.split} was given, but every source has its own splits. Leave it out.")
-        splits = dict.fromkeys(open_ones, split_name(options.split))
+        splits = dict.fromkeys(unsplit, split_name(options.split))
     elif options.split_column == NONE:
         options.used.add("split_column")
     else:
-        splits = {source: split_in(Path(source).name) for source in open_ones}
+        splits = {source: split_in(Path(source).name) for source in unsplit}
         if "val" in splits.values():
             splits = {source: split or "train" for source, split in splits.items()}
         elif "test" not in splits.values():
             return []
-    for catalog, split in ((open_ones[source], split) for source, split in splits.items() if split):
+    for catalog, split in ((unsplit[source], split) for source, split in splits.items() if split):
         catalog.entries = [entry._replace(split=split) for entry in catalog.entries]
         catalog.reading["splits"] = "--split" if options.split else "the sources' names"
     return [] if options.split else notes_on_merging(splits)
 
 
 def describe(source: str, catalog: Catalog, options: ReadOptions) -> str:
+    """Return the lines that say where a source's images, labels, splits and groups were found."""
     entries, split, notes = catalog.entries, options.split, catalog.notes[:6]
     sizes = Counter(entry.split for entry in entries)
     counts = ", ".join(f"{name or 'the rest'} {count:,}" for name, count in sizes.most_common(8))
@@ -144,8 +160,11 @@ def describe(source: str, catalog: Catalog, options: ReadOptions) -> str:
     for at, entry in enumerate(entries[:: max(1, -(-len(entries) // SAMPLES_SHOWN))]):
         name = clipped(catalog.name_of(entry.label))
         more = ", ".join(filter(None, [entry.split, entry.group and f"group {clipped(entry.group)}"]))
-        rows.append(("" if at else "such as", f"{clipped(entry.source)} -> {name}" + f" ({more})" * bool(more)))
-    for first in catalog.rejected[:1]:
+        if more:
+            name += f" ({more})"
+        rows.append(("" if at else "such as", f"{clipped(entry.source)} -> {name}"))
+    if catalog.rejected:
+        first = catalog.rejected[0]
         rows.append(("rejected", f"{len(catalog.rejected):,}, such as {clipped(first.source)}: {first.reason}"))
     rows += [("note", note) for note in notes]
     title = f"{source}: {counted(len(entries), 'image')} in {counted(len({e.label for e in entries}), 'class')}"
@@ -153,7 +172,7 @@ def describe(source: str, catalog: Catalog, options: ReadOptions) -> str:
 
 
 def read_source(source: Source, root: Path | None, out: Path, options: ReadOptions | None = None) -> Catalog:
-    """The labelled images of one source. `out` is the set being made, which may lie inside the source's folder."""
+    """Read the labelled images of one source. `out` is the set being made, which may lie inside the source."""
     options = options or ReadOptions(root=root)
     if isinstance(source, Table):
         return _read_table(source, out, options)
@@ -167,6 +186,8 @@ def read_source(source: Source, root: Path | None, out: Path, options: ReadOptio
             raise UserError(f"{source} is read from a folder on this machine or a mounted disk, and {root} is a URL.")
         options.used.add("root")
         return NAMED_SETS[source](root)
+    if not is_folder(path):
+        refuse_foreign_format(_name(source), [path.name])
     if not path.exists():
         return _read_containers(_files_matching(source, path), out, options)
     if is_folder(path):
@@ -174,6 +195,10 @@ def read_source(source: Source, root: Path | None, out: Path, options: ReadOptio
     name = path.name.lower()
     if is_archive(path) or name.endswith(".parquet"):
         return _read_containers([path], out, options)
+    if name == "index.json":  # MDS and LitData list their shards in a file of this name.
+        refuse_foreign_format(
+            path.parent, re.findall('"(?:base|file)name": *"([^"]*)"', decode(name, read_bytes(path)))
+        )
     if name.endswith(LABEL_SUFFIXES) or not path.suffix or is_json(name, read_bytes(path)):
         return _read_table(path, out, options)
     remedy = "Give the folder that holds the class folders" if is_image_name(name) else "Save a table as CSV or .xlsx"
@@ -200,7 +225,7 @@ def _read_folder(folder: Path, out: Path, options: ReadOptions) -> Catalog:
     place = folder_at(folder, leave_out=out)
     names = [name for name in place.listing.others if name.lower().endswith(CONTAINER_SUFFIXES)]
     containers = sorted(folder / name for name in names if not name.lower().endswith(".json.tar.gz"))
-    # A picture for the README does not make a download of tars a folder of images.
+    # A folder of tars may also hold a few pictures for its README.
     if containers and len(place.listing.images) < 5 and len(set(map(posixpath.dirname, place.listing.images))) < 2:
         return _read_containers(containers, out, options)
     return read_tree(place, options)
@@ -210,15 +235,17 @@ def _read_containers(paths: list[Path], out: Path, options: ReadOptions) -> Cata
     parquet = [path for path in paths if path.suffix.lower() == ".parquet"]
     archives = [path for path in paths if path.suffix.lower() != ".parquet"]
     first = Packed(archives[0]) if archives else None
-    # Tars come first: Parquet files beside them only describe them, and reading those needs an extra.
-    if first and is_webdataset(first):
+    # Tars are tried first, because Parquet files beside them hold only metadata and need an optional dependency.
+    if first and is_webdataset(first, options):
         return read_webdataset(archives, chain([first], map(Packed, archives[1:])), options)
     if parquet and (column := image_column(parquet[0], options)):
         return read_parquet(parquet, column, options)
-    if parquet == paths[:1] == paths:
+    if parquet and len(paths) == 1:
         return _read_table(paths[0], out, options)
     if first and len(archives) == 1:
         return read_tree(first, options)
+    if first and (advice := sidecar_advice(first)):
+        raise UserError(f"{some(map(str, archives), 3)} have no .cls or .json members with labels. {advice}")
     raise UserError(
         f"{some(map(str, archives or paths), 3)} are not the parts of one WebDataset or Parquet set. "
         "Give each as a source of its own, or unpack them."
@@ -226,6 +253,7 @@ def _read_containers(paths: list[Path], out: Path, options: ReadOptions) -> Cata
 
 
 def _files_matching(pattern: str, path: Path) -> list[Path]:
+    """Expand a pattern such as `train-{00..99}.tar` or `*.parquet`."""
     if not pattern.lower().endswith(CONTAINER_SUFFIXES):
         raise UserError(
             f"{pattern} does not exist. Give a folder, a label file, an archive or one of {', '.join(NAMED_SETS)}."
@@ -239,10 +267,10 @@ def _files_matching(pattern: str, path: Path) -> list[Path]:
 
 
 def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool) -> list[str]:
-    """Refuse a catalog that was most likely misread. Returns remarks on one that is only odd."""
+    """Refuse a catalog that was most likely misread. Return notes about anything that is merely unusual."""
     try:
         manifest = read_manifest(out)
-    except UserError:  # a new set, or a damaged one that sharding will mend or refuse
+    except UserError:  # The set is new, or it is damaged and sharding will repair or refuse it.
         manifest = Manifest()
     classes, ids = class_table(catalog, manifest.classes, keep_case, manifest.renamed)
     present: dict[str, set[int]] = defaultdict(set)
@@ -254,11 +282,11 @@ def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool)
         return some((quoted(classes[label]) for label in sorted(labels)), 3)
 
     images, count = sum((e.split or unnamed) == "train" for e in catalog.entries), len(present.get("train", ()))
-    is_one = count == len(set().union(*present.values())) == 1 and not manifest.splits
-    are_ids = images >= FEWEST_IMAGES_JUDGED and count > MOST_CLASSES_PER_IMAGE * images
-    if catalog.label_option and (is_one or are_ids):
+    has_one_class = count == len(set().union(*present.values())) == 1 and not manifest.splits
+    look_like_ids = images >= FEWEST_IMAGES_JUDGED and count > MOST_CLASSES_PER_IMAGE * images
+    if catalog.label_option and (has_one_class or look_like_ids):
         raise UserError(
-            f"{images:,} training images would be in {'only one class' if is_one else f'{count:,} classes'}: "
+            f"{images:,} training images would be in {'only one class' if has_one_class else f'{count:,} classes'}: "
             f"{examples(present['train'])}. The labels came from {catalog.reading.get('labels')}. Take them from "
             f"another --label-column or --class-depth, or confirm them with {catalog.label_option}. {BY_QUERY}"
         )
@@ -271,11 +299,12 @@ def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool)
     for name, record in manifest.splits.items():
         present.setdefault(name, {label for label, images in enumerate(record.counts) if images})
     scored = [name for name in ("val", "test") if name in present and "train" in present and added & {name, "train"}]
-    if apart := [name for name in scored if present[name].isdisjoint(present["train"])]:
+    if disjoint := [name for name in scored if present[name].isdisjoint(present["train"])]:
         raise UserError(
-            f"{some(apart)} {'share' if apart[1:] else 'shares'} no class with train, so could not be scored. "
-            f"{apart[0]} has {examples(present[apart[0]])}; train has {examples(present['train'])}. "
+            f"{some(disjoint)} {'share' if disjoint[1:] else 'shares'} no class with train, so could not be scored. "
+            f"{disjoint[0]} has {examples(present[disjoint[0]])}; train has {examples(present['train'])}. "
             "Most likely its labels are spelt another way, or come from another folder level or column. "
+            "--query can respell them, or take part of a cell. "
             "If it is meant to hold other classes, add it by itself under another name, such as --split novel."
         )
     return notes_on_labels(catalog, manifest.classes, manifest.renamed) + [

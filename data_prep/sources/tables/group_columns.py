@@ -7,9 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from longtail.common.text import some
+from longtail.common.text import clean_name, some
 from longtail.data_prep.sources.catalog import NONE, GroupId, ReadOptions
-from longtail.data_prep.sources.classes import as_integer, clean_name, is_missing_mark
+from longtail.data_prep.sources.classes import as_integer
+from longtail.data_prep.sources.missing_values import is_missing_mark
 from longtail.data_prep.sources.split_names import word_set, words_of
 from longtail.data_prep.sources.tables.table import Found, Table, title_key
 from longtail.data_prep.splits.graphs import components, equal_pairs
@@ -39,15 +40,17 @@ def find_groups(table: Table, free: list[int], labels: Sequence[str], options: R
     if options.group_column == NONE:
         return table.nothing()
     if options.group_column is not None:
-        tying = candidates = [table.named_by("group", options.group_column)]
+        linking = candidates = [table.named_by("group", options.group_column)]
     else:
         candidates = [at for at in free if is_group_title(table.titles[at])]
-        tying = table.titled("group", "groupid", among=free)
+        linking = table.titled("group", "groupid", among=free)
     values = {at: _group_values(table.columns[at]) for at in candidates}
     # A column in which nothing repeats ties no rows of this table, but may tie them to those of another.
     unique = [at for at in candidates if max(Counter(filter(None, values[at])).values(), default=0) == 1]
-    tying = tying or [at for at in candidates if at not in unique and _ties_rows(table.titles[at], values[at], labels)]
-    columns = sorted({*tying, *unique})
+    linking = linking or [
+        at for at in candidates if at not in unique and _is_usable_group(table.titles[at], values[at], labels)
+    ]
+    columns = sorted({*linking, *unique})
     kinds = [(re.sub("^id(?=.)|(?<=.)id$", "", title_key(table.titles[at])) or "group", at in columns) for at in values]
 
     @cache  # the rows of one group share a tuple
@@ -57,9 +60,9 @@ def find_groups(table: Table, free: list[int], labels: Sequence[str], options: R
     ids = list(map(ids_of, *values.values())) if values else []
     if not columns:
         return table.nothing()._replace(ids=ids)
-    names = _joined([values[at] for at in tying or unique])
+    names = _joined([values[at] for at in linking or unique])
     described = f"{some(map(table.described, columns))} ({len(set(names) - {None}):,} groups)"
-    return Found(names if tying else table.nothing().values, columns, described, ids)
+    return Found(names if linking else table.nothing().values, columns, described, ids)
 
 
 def family_of(kind: str) -> str | None:
@@ -78,7 +81,7 @@ def possible_groups(table: Table, unused: Sequence[int]) -> list[int]:
     return [at for at in unused if may_be(at) and 1 < len(set(table.columns[at])) < len(table)]
 
 
-def _ties_rows(title: str, values: Sequence[str | None], labels: Sequence[str]) -> bool:
+def _is_usable_group(title: str, values: Sequence[str | None], labels: Sequence[str]) -> bool:
     """Not if each class is one group, or if a bare title such as `study` has but a few values."""
     sizes = Counter(filter(None, values))
     is_label = len(sizes) == len(set(labels)) == len(set(zip(values, labels, strict=True)))

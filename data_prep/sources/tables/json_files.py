@@ -179,7 +179,8 @@ def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
     if paths := table.titled("filename", "fpath"):
         table.roles["path"] = paths[0]
     categories = category_names(name, document.get("categories", []))
-    if all(key.isdecimal() and int(key) <= MAX_CLASS_ID for key in categories):
+    numbers = {int(key) for key in categories if key.isdecimal() and int(key) <= MAX_CLASS_ID}
+    if len(numbers) == len(categories):
         count = class_id(document.get("num_classes", 0), f"{name}, num_classes")
         table.class_names[label] = {i: str(i) for i in range(count)} | {int(k): v for k, v in categories.items()}
     else:  # ids such as `n01440764` cannot be the set's own

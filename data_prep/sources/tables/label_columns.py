@@ -4,14 +4,14 @@ import posixpath
 import re
 import sys
 import unicodedata
-from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from longtail.common.text import quoted, some, without_apostrophe
+from longtail.common.text import clean_name, quoted, some, without_apostrophe
 from longtail.data_prep.sources.catalog import ReadOptions
-from longtail.data_prep.sources.classes import as_integer, clean_name, is_missing_mark
+from longtail.data_prep.sources.classes import as_integer
+from longtail.data_prep.sources.missing_values import is_missing_mark, means_no_label, missing_values_among
 from longtail.data_prep.sources.split_names import is_filler, split_in, word_set, words_of
 from longtail.data_prep.sources.tables.group_columns import is_group_title, is_place_title
 from longtail.data_prep.sources.tables.path_columns import is_row_number
@@ -32,11 +32,11 @@ _OTHER_WORDS = word_set(
     "fold kfold index unnamed age sex weight frame hash mask iconic min max center lead"
 )
 _MEASURED = re.compile(r"[-+]?[0-9]*[.,][0-9]*[1-9][0-9]*")
-_SHORT_MARKS = ("-", "--", "?", "??", ".", "na", "\u2013", "\u2014")
 _DOUBTFUL_NAMES = ("none", "unknown", "unlabeled", "unlabelled", "missing", "tbd", "-1")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([ ,.'][0-9]{3})+")
 _EXPONENT = re.compile(r"[0-9](\.[0-9]+)?[eE]\+0?[0-9]")
 _FRACTION = re.compile(r"[-+]?[0-9]*\.[0-9]+")
+_NUMBERS_IN_A_BOX = 4
 _LIST = re.compile(r"\[\s*(['\"0-9].*)?\]")
 
 
@@ -57,16 +57,16 @@ def find_labels(table: Table, free: list[int], images: Sequence[str | None], opt
     options.used.add("label_column")
     chosen = table.named_by("label", options.label_column) if options.label_column else table.roles.get("label")
     if chosen is not None:
-        return _one_of(table, [chosen])
+        return _single_column(table, [chosen])
     free = [at for at in free if table.titles[at] or table.example(at)]
     free = [at for at in free if not is_row_number(table, at)] or free
-    if titled := table.titled("label", among=free) or _without_ranks(table, free):
-        return _with_genus_checked(table, _one_of(table, titled))
+    if titled := table.titled("label", among=free) or _usual_label_columns(table, free):
+        return _check_epithets(table, _single_column(table, titled))
     titled = [at for at in free if _is_label_title(table.titles[at], table.is_nested)]
     if (labels := _one_hot(table, free)) and set(titled) <= set(labels.columns):
         return labels
     if titled:
-        return _one_of(table, titled)
+        return _single_column(table, titled)
 
     by_folder = folder_labels(images)
     names = set(by_folder.cells) - {"."}
@@ -75,9 +75,11 @@ def find_labels(table: Table, free: list[int], images: Sequence[str | None], opt
     possible = [at for at in free if _may_be_label(table, at)]
     only = possible if len(free) == 1 else []
     if not any(table.titles):
-        only = free if len(free) == 1 else _without_titles(table, possible, free)
+        only = free if len(free) == 1 else _untitled_candidates(table, possible, free)
+        if rivals := _rival_id_columns(table, only, possible, by_folder if are_classes else None):
+            raise table.ambiguity("label", rivals)
     if len(only) == 1 and not (are_classes and is_place_title(table.titles[only[0]])):
-        return _one_of(table, only)._replace(is_titled=False)
+        return _single_column(table, only)._replace(is_titled=False)
     # Ids, and the numbers of a list such as boxes, are no rivals to class folders.
     rivals = [at for at in possible if (table.titles[at] or _is_text(table, at)) and _repeats(table, at)]
     if len(free) > 1 and rivals:
@@ -102,7 +104,7 @@ def _is_label_title(title: str, is_nested: bool) -> bool:
     return (is_joined or (is_whole and mentions_label(own))) and _OTHER_WORDS.isdisjoint(words_of(title))
 
 
-def _one_of(table: Table, columns: list[int]) -> Labels:
+def _single_column(table: Table, columns: list[int]) -> Labels:
     """The one column among several that say the same: names rather than their ids."""
     if not (filled := [at for at in columns if table.example(at)]):
         raise UnclearLabels(
@@ -115,7 +117,7 @@ def _one_of(table: Table, columns: list[int]) -> Labels:
     return Labels(table.columns[column], [column], table.described(column))
 
 
-def _without_ranks(table: Table, free: list[int]) -> list[int]:
+def _usual_label_columns(table: Table, free: list[int]) -> list[int]:
     """The columns with a label's usual title. In a taxonomy, `class` is only a rank above the species."""
     titled = table.titled(*_PLAIN_TITLES, among=free)
     for column in table.titled("class", among=titled):
@@ -124,12 +126,14 @@ def _without_ranks(table: Table, free: list[int]) -> list[int]:
         if species and (is_taxonomy or table.divides(species[0], column)):
             return species
         names = (at for at in free if _may_be_label(table, at) and _is_text(table, at) and _repeats(table, at))
-        if is_taxonomy and (finer := [at for at in names if table.divides(at, column) > table.divides(column, at)]):
+        if is_taxonomy and (
+            finer := [at for at in names if table.divides(at, column) and not table.divides(column, at)]
+        ):
             raise table.ambiguity("label", [*finer, column])
     return titled
 
 
-def _with_genus_checked(table: Table, labels: Labels) -> Labels:
+def _check_epithets(table: Table, labels: Labels) -> Labels:
     """`americana` is both a marten and a coot, so a `species` of epithets alone may merge classes."""
     for genus, species in zip(table.titled("genus"), table.titled("species", among=labels.columns), strict=False):
         if " " not in table.example(species) and table.example(genus) and not table.divides(species, genus):
@@ -167,13 +171,35 @@ def _may_be_label(table: Table, column: int) -> bool:
     return not is_other and not any(map(_MEASURED.fullmatch, table.sample(column)))
 
 
-def _without_titles(table: Table, possible: list[int], free: list[int]) -> list[int]:
+def _untitled_candidates(table: Table, possible: list[int], free: list[int]) -> list[int]:
     """A name that only numbers follow, such as a box, or else the names and the class ids, which leave few gaps."""
     names = [at for at in possible if _is_text(table, at)]
     if names == free[:1]:
         return names
     ids = {at: {as_integer(cell) or 0 for cell in set(table.columns[at])} for at in possible if at not in names}
     return names + [at for at, own in ids.items() if max(own) / 2 < len(own) < len(table) and len(own) > 1]
+
+
+def _rival_id_columns(table: Table, dense: list[int], possible: list[int], by_folder: Labels | None) -> list[int]:
+    """The untitled columns of whole numbers that could each be the class id, if there are several.
+
+    `dense` are the columns whose ids leave few gaps. Ids with many gaps count only in a table with two columns of
+    numbers, because sizes and boxes come as further pairs.
+    """
+    if any(_is_text(table, at) for at in possible):
+        return []
+    varying = [at for at in possible if len(set(table.columns[at])) > 1]
+    repeating = [at for at in varying if 2 * len(set(table.columns[at])) <= len(table)]
+    rivals = sorted({*dense, *repeating}) if len(varying) == 2 else dense
+    if by_folder and len(dense) != 1:
+        folders = by_folder.cells
+        pairs = [len(set(zip(folders, table.columns[at], strict=True))) for at in dense]
+        agree = [
+            count == len(set(folders)) == len(set(table.columns[at])) for count, at in zip(pairs, dense, strict=True)
+        ]
+        if not dense or len(possible) >= _NUMBERS_IN_A_BOX or any(agree):
+            return []
+    return rivals if len(rivals) > 1 else []
 
 
 def _repeats(table: Table, column: int) -> bool:
@@ -184,26 +210,27 @@ def _is_text(table: Table, column: int) -> bool:
     return as_integer(table.example(column)) is None
 
 
-def classes_in(cells: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """The classes that each distinct cell names."""
+def classes_in(cells: Collection[str], known: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
+    """The classes that each distinct cell names. A name in `known` is a class even if it is spelt like `NA`."""
     plain = _plain_numbers(cells)
     names = {cell: _names(without_apostrophe(plain.get(cell, cell))) for cell in cells}
     single = {own[0] for own in names.values() if len(own) == 1}
-    lengths = Counter(len(name) for name in single if as_integer(name) is None)
+    missing = missing_values_among({name for own in names.values() for name in own}, known)
     has_fractions = any(_FRACTION.fullmatch(name) and as_integer(name) is None for name in single)
-    has_symbols = any(len(name) == 1 and not name.isalnum() and name not in _SHORT_MARKS for name in single)
-    shortest: dict[int, str] = {}
+    # `1.0` is the class `1`. Leading zeros are kept, since the codes `0101` and `101` may be two classes.
+    shortest: dict[str, str] = {}
     for name in sorted(single, key=lambda name: (len(name), name)):
-        if (number := as_integer(name)) is not None:
-            shortest.setdefault(number, name if has_fractions else name.partition(".")[0])
+        if as_integer(name) is not None:
+            digits = name.partition(".")[0]
+            shortest.setdefault(digits, name if has_fractions else digits)
 
     def classes(name: str) -> list[str]:
-        # Beside `+`, or among many characters or syllables, `-` and `na` are classes like the others.
-        is_among_its_kind = lengths[len(name)] >= 10 or (has_symbols and len(name) == 1)
-        if is_missing_mark(name) or (name in _SHORT_MARKS and not is_among_its_kind):
+        if name in missing:
             return []
-        if (number := as_integer(name)) is not None:
-            return [shortest.get(number, name)]
+        if name.startswith("'") and means_no_label(name[1:]):  # As in a spreadsheet, an apostrophe marks plain text.
+            return [name[1:] or name]
+        if as_integer(name) is not None:
+            return [shortest.get(name.partition(".")[0], name)]
         for separators, enough in (("[;|]", any), (",", all)):
             parts = [part.strip() for part in re.split(separators, name) if part.strip()]
             if len(parts) > 1 and enough(part in single for part in parts):
@@ -213,7 +240,7 @@ def classes_in(cells: Collection[str]) -> dict[str, tuple[str, ...]]:
     return {cell: tuple(dict.fromkeys(c for name in own for c in classes(name))) for cell, own in names.items()}
 
 
-def doubts_about(classes: Collection[str]) -> list[str]:
+def notes_on_doubtful_classes(classes: Collection[str]) -> list[str]:
     """Names that may not be classes. They are kept, since `tiger shark` may well stand beside `tiger` and `shark`."""
     notes = []
     compounds = sorted(name for name in classes if " " in name and all(word in classes for word in name.split()))

@@ -6,7 +6,8 @@ from operator import indexOf
 from longtail.common.errors import UserError
 from longtail.common.text import quoted, some
 from longtail.data_prep.sources.catalog import NONE, SPLIT_NAMES, ReadOptions, split_name
-from longtail.data_prep.sources.classes import as_integer, is_missing_mark
+from longtail.data_prep.sources.classes import as_integer
+from longtail.data_prep.sources.missing_values import is_missing_mark
 from longtail.data_prep.sources.split_names import ends_in_split, other_words, split_in, split_names_among, word_set
 from longtail.data_prep.sources.tables.table import Found, Table, title_key
 
@@ -42,6 +43,16 @@ def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
     if any(other.values != first.values for other in others):
         raise table.ambiguity("split", columns)
     return first
+
+
+def may_hold_splits(table: Table, column: int) -> bool:
+    """Whether `find_splits` would use this column, or `check_no_split_is_missed` would refuse it."""
+    if not table.example(column):
+        return False
+    if table.titled("split", "subset", among=[column]) or _holds_split_words(table, column) or _is_flag(table, column):
+        return True
+    values = sorted(table.few_values(column, 4))
+    return len(values) > 1 and _may_give_splits(table, column, values)
 
 
 def check_no_split_is_missed(table: Table, unused: Sequence[int]) -> None:

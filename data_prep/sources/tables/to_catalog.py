@@ -13,10 +13,17 @@ from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, Origin, Re
 from longtail.data_prep.sources.classes import as_integer, class_id
 from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import WORKBOOK_SUFFIXES
+from longtail.data_prep.sources.missing_values import means_no_label
 from longtail.data_prep.sources.tables.group_columns import find_groups, possible_groups
 from longtail.data_prep.sources.tables.headers import text_table, workbook_table
 from longtail.data_prep.sources.tables.json_files import add_fields_of_json_cells, is_json, json_table
-from longtail.data_prep.sources.tables.label_columns import Labels, classes_in, doubts_about, find_labels, folder_labels
+from longtail.data_prep.sources.tables.label_columns import (
+    Labels,
+    classes_in,
+    find_labels,
+    folder_labels,
+    notes_on_doubtful_classes,
+)
 from longtail.data_prep.sources.tables.parquet import parquet_table
 from longtail.data_prep.sources.tables.path_columns import images_of, path_column
 from longtail.data_prep.sources.tables.split_columns import check_no_split_is_missed, find_splits
@@ -67,7 +74,7 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
     if not splits.columns and options.split is None and options.split_column is None:
         check_no_split_is_missed(table, unused)
 
-    classes = _classes(table, labels, catalog)
+    classes = _classes(table, labels, catalog, options.known_classes | _named_like_their_folder(labels.cells, images))
     columns = (labels.cells, splits.values, groups.values, groups.ids or repeat(()))
     for image, rows in _rows_by_image(images, columns):
         row_of = {label: row for row, cell, *_ in rows for label in classes[cell]}
@@ -79,9 +86,11 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
             catalog.rejected.append(Reject(source=image, reason=f"{_SEVERAL_LABELS}: {some(each, 3)}"))
         elif image:
             reason = f"{table.place(rows[0][0])} has no label in {posixpath.basename(table.name)}"
-            catalog.rejected.append(
-                Reject(source=image, reason=reason + (rows[0][1] and f", only {quoted(rows[0][1])}"))
-            )
+            if cell := rows[0][1]:
+                reason += f", only {quoted(cell)}"
+            if cell.isalpha():
+                reason += f" (if that is a class, write it as '{cell}, with an apostrophe in front)"
+            catalog.rejected.append(Reject(source=image, reason=reason))
         elif row_of:
             catalog.rejected.append(Reject(source=f"{table.name}, {table.place(rows[0][0])}", reason="has no path"))
     if not catalog.entries:
@@ -96,11 +105,11 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
     catalog.reading = {"images": f"{table.described(paths)}, {where}", "not used": some(map(table.shown, unused), 12)}
     catalog.reading |= {"labels": labels.described, "splits": splits.described, "groups": groups.described}
     catalog.labels_from = "title" if labels.is_titled else "column" if labels.columns else "folders"
-    if (is_one := len(labels.columns) == 1) and options.label_column is None:
+    if (is_one_column := len(labels.columns) == 1) and options.label_column is None:
         catalog.label_option = table.option("label", labels.columns[0])
-    is_open = not splits.columns and options.split is None and options.group_column is None
-    possible = possible_groups(table, unused) if is_open else []
-    if maybe := [at for at in possible if not (is_one and table.divides(labels.columns[0], at))]:
+    gets_holdout = not splits.columns and options.split is None and options.group_column is None
+    possible = possible_groups(table, unused) if gets_holdout else []
+    if maybe := [at for at in possible if not (is_one_column and table.divides(labels.columns[0], at))]:
         catalog.notes.append(
             f"{some(map(table.shown, maybe), 4)} may be a group, and was not used as one. "
             f"To keep its images on one side of the holdout: {table.option('group', maybe[0])}"
@@ -111,8 +120,10 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
 def _rows_by_image(images: Sequence[str | None], columns: Sequence[Any]) -> Iterator[tuple[str | None, list[Any]]]:
     """Each image with the number and the cells of each of its rows. Only images that repeat are held in a dict."""
     repeated: dict[str | None, list[Any]] = {a: [] for a, b in pairwise(sorted(filter(None, images))) if a == b}
-    for image, row in zip(images if repeated else (), zip(count(), *columns), strict=False):
-        repeated.get(image, []).append(row)
+    if repeated:
+        for image, row in zip(images, zip(count(), *columns), strict=True):
+            if image in repeated:
+                repeated[image].append(row)
     for image, row in zip(images, zip(count(), *columns), strict=True):
         if (rows := repeated.get(image, [row]))[0][0] == row[0]:
             yield image, rows
@@ -135,14 +146,26 @@ def _is_class_flag(table: Table, column: int) -> bool:
     return len(flags) > 3 and all(row.count("1") <= 1 for row in zip(*flags, strict=True))
 
 
-def _classes(table: Table, labels: Labels, catalog: Catalog) -> dict[str, Sequence[int | str]]:
+def _named_like_their_folder(cells: Sequence[str], images: Sequence[str | None]) -> set[str]:
+    """Labels such as `NA` that are plainly classes, because every image that has one lies in a folder of that name."""
+    names = set(filter(means_no_label, set(cells) - {"", "."}))
+    if not names:
+        return names
+    for cell, image in zip(cells, images, strict=True):
+        if cell in names and cell not in (image or "").split("/")[:-1]:
+            names.remove(cell)
+    return names
+
+
+def _classes(table: Table, labels: Labels, catalog: Catalog, known_classes: set[str]) -> dict[str, Sequence[int | str]]:
     """The classes of each distinct cell, as ids if the file has ids. Gives the catalog their names."""
-    classes = classes_in(dict.fromkeys(labels.cells))
+    classes = classes_in(dict.fromkeys(labels.cells), known_classes)
     names = {name for own in classes.values() for name in own}
     known = table.class_names.get(labels.columns[0]) if len(labels.columns) == 1 else None
     integers = {name for name in names if as_integer(name) is not None}
-    if known is None and not (table.integers_are_ids and labels.columns and integers):
-        catalog.notes += doubts_about(names)
+    are_codes = len(set(map(as_integer, integers))) < len(integers)  # As ids, `0101` and `101` would merge.
+    if known is None and not (table.integers_are_ids and labels.columns and integers and not are_codes):
+        catalog.notes += notes_on_doubtful_classes(names)
         return dict(classes)
     ids: dict[str, Sequence[int | str]] = {}
     for cell, own in classes.items():
@@ -151,7 +174,7 @@ def _classes(table: Table, labels: Labels, catalog: Catalog) -> dict[str, Sequen
             if known and not all(number in known for number in ids[cell]):
                 raise UserError(f": the id {quoted(cell)} is not among the file's classes.")
         except UserError as error:
-            remedy = " A list cannot mix ids and names: use a CSV." * (known is None and integers != names)
+            remedy = " A list cannot mix ids and names: use a CSV." if known is None and integers != names else ""
             raise UserError(f"{table.name}, {table.place(indexOf(labels.cells, cell))}{error}{remedy}") from None
     catalog.names, catalog.published_ids = dict(known or {}), True
     return ids

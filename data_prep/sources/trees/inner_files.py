@@ -37,7 +37,7 @@ class InnerFiles:
     def unused(self) -> list[str]:
         return sorted(set(self.names).difference(self.used))
 
-    def complaints(self, of_any_file: bool = False) -> list[str]:
+    def problems(self, of_any_file: bool = False) -> list[str]:
         """Why files were not used: those that do name images come first, or alone."""
         faults = sorted(filter(None, map(self.faults.get, self.unused())), key=lambda e: isinstance(e, NoLabels))
         return [str(fault) for fault in faults if of_any_file or not isinstance(fault, NoLabels)]
@@ -53,7 +53,9 @@ class InnerFiles:
             # Lists of one split come first: `all.csv` adds nothing to `train.csv` and `test.csv`.
             for name in sorted(found, key=lambda name: {"train": 0, None: 2}.get(found[name].entries[0].split, 1)):
                 catalog = found[name]
-                if catalog.labels_from != evidence or (evidence == "column" and known and not _fits(catalog, known)):
+                if catalog.labels_from != evidence or (
+                    evidence == "column" and known and not _matches_known_classes(catalog, known)
+                ):
                     continue
                 for entry in catalog.entries:
                     label = name_key(catalog.name_of(entry.label))
@@ -103,7 +105,8 @@ class InnerFiles:
                 if not isinstance(error, NoLabels) and _MAY_NAME_IMAGES.search(data.replace(b"\0", b"")):
                     self.unread.append(error)
                 continue
-            self.faults |= {name: catalog.label_fault} if catalog.label_fault else {}
+            if catalog.label_fault:
+                self.faults[name] = catalog.label_fault
             catalog.entries = [self._with_split(entry, locator.split) for entry in catalog.entries]
             if locator.split and not catalog.reading["splits"] and not any(in_part):
                 catalog.reading["splits"] = BY_NAME
@@ -115,7 +118,9 @@ class InnerFiles:
     def _with_split(self, entry: CatalogEntry, of_file: str | None) -> CatalogEntry:
         """A list may draw val from the training folder, but the images of a test folder stay there."""
         of_folder = self.layout.splits.get(posixpath.dirname(entry.source))
-        return entry._replace(split=(of_folder in (None, "train") and (entry.split or of_file)) or of_folder)
+        if of_folder in (None, "train"):
+            return entry._replace(split=entry.split or of_file or of_folder)
+        return entry._replace(split=of_folder)
 
 
 def _candidates(place: Place) -> list[str]:
@@ -141,7 +146,7 @@ def _disagreement(place: Place, one: str, other: str, entry: CatalogEntry) -> Us
     )
 
 
-def _fits(catalog: Catalog, known: set[str]) -> bool:
+def _matches_known_classes(catalog: Catalog, known: set[str]) -> bool:
     """Whether labels that were only inferred go with the classes that are known, by name or as their ids."""
     labels = {entry.label for entry in catalog.entries}
     are_ids = all(isinstance(label, int) for label in labels) and len(labels) <= len(known)
@@ -226,15 +231,15 @@ def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[
         if 1 < labels < len(agreeing) and 10 * differing <= listed:
             finding = f"gives {counted(labels, 'label')} to {counted(len(agreeing), 'class folder')}"
             # Folders that differ only in a number may be patients, sites or days.
-            is_second_reading = len({re.sub("[0-9]+", "0", folder) for folder in agreeing}) == 1
+            contradicts_folders = len({re.sub("[0-9]+", "0", folder) for folder in agreeing}) == 1
         elif differing and labels < listed:  # a table of class names matches numbered images by chance
             finding = f"labels {counted(differing, 'image')} unlike the others in their class folder"
-            is_second_reading = 10 * differing > listed
+            contradicts_folders = 10 * differing > listed
         else:
             continue
         path = files.place.path / name
         notes.append(f"In {path}, {own.reading['labels']} {finding}. To use it, pass {own.label_option}.")
-        if is_second_reading:
+        if contradicts_folders:
             raise UserError(f"{notes[-1]} {by_folders}")
     return notes
 

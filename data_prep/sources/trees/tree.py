@@ -11,6 +11,9 @@ from longtail.data_prep.sources.catalog import SPLIT_NAMES, Catalog, CatalogEntr
 from longtail.data_prep.sources.classes import merged
 from longtail.data_prep.sources.files.archives import is_archive
 from longtail.data_prep.sources.files.places import Place
+from longtail.data_prep.sources.packaged.containers import sidecar_advice
+from longtail.data_prep.sources.packaged.foreign import refuse_foreign_format
+from longtail.data_prep.sources.tables.table import BY_QUERY
 from longtail.data_prep.sources.trees.inner_files import InnerFiles, add_splits_and_groups, folders_above
 from longtail.data_prep.sources.trees.layout import Layout, check_no_classes_merge, find_layout
 
@@ -24,6 +27,7 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
     if archives and len(listing.images) < 5 and not any(images_in):
         raise UserError(f"{place.path} holds {some(archives, 3)}. Give those as the sources, or one as --root.")
     if not images_in:
+        refuse_foreign_format(place.path, listing.others)
         raise UserError(f"{place.path} holds no images.")
     layout = find_layout(place, images_in, options)
     files = InnerFiles(place, layout, options)
@@ -31,9 +35,11 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
     if options.label_column is not None or layout.is_doubtful:
         catalogs = files.label([i for f in images_in if layout.parts[f] not in layout.strays for i in images_in[f]])
         if catalogs or options.label_column is not None:
-            layout.classes, layout.notes = {}, []
+            layout.classes, layout.notes = _class_folders_still_needed(layout, catalogs), []
+            if layout.classes:
+                catalogs.insert(0, _class_folders(place, layout, images_in))
         elif layout.refusal:
-            raise UserError(" ".join([layout.refusal, *files.complaints()[:1]]))
+            raise UserError(" ".join([layout.refusal, *files.problems()[:1]]))
 
     class_parts = {layout.parts[folder] for folder in layout.classes}
     has_splits = any(layout.parts.values())
@@ -46,6 +52,8 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
         wanted = [image for image, part in unlabelled.items() if part not in layout.strays]
         catalogs += files.label(wanted, set(layout.classes.values()))
     if not catalogs:
+        if len(listing.images) < 5:  # A README's pictures may lie beside the data.
+            refuse_foreign_format(place.path, listing.others)
         folder = min(images_in, key=lambda folder: layout.splits[folder] != "train")
         raise UserError(_why_unlabelled(layout.parts[folder], files))
 
@@ -53,20 +61,38 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
     named = {entry.source for entry in catalog.entries}
     add_splits_and_groups(catalog, files)
     if files.unread and options.class_depth is None and (layout.classes or not layout.is_doubtful):
-        way_out = " To take the labels from the folders all the same, pass --class-depth 1." * bool(layout.classes)
-        raise UserError(f"{files.unread[0]}{way_out}")
+        if layout.classes:
+            raise UserError(
+                f"{files.unread[0]} To take the labels from the folders all the same, pass --class-depth 1."
+            )
+        raise UserError(str(files.unread[0]))
     catalog.passed_over = listing.hidden + len(listing.others) - len(set(files.used))
     loose = [image for image, part in rest if part in misplaced and image not in named]
     catalog.rejected += [Reject(source=image, reason="not in a class folder") for image in loose]
-    left_out = _account_for(unlabelled, named, catalog, files)
-    catalog.notes = layout.notes + catalog.notes + [f"Not used: {clipped(fault, 300)}" for fault in files.complaints()]
+    left_out = _handle_unlabelled(unlabelled, named, catalog, files)
+    catalog.notes = layout.notes + catalog.notes + [f"Not used: {clipped(fault, 300)}" for fault in files.problems()]
+    if len(set(layout.classes.values())) == 1 and (advice := sidecar_advice(place)):
+        catalog.notes.append(advice)
     _describe(catalog, files)
     # A lone `train_images/`, or `train/` beside a test without labels, gets a holdout. A lone `train/` stays whole.
     splits = {entry.split for entry in catalog.entries}
-    is_plain = all(part.lower() in SPLIT_NAMES for part in class_parts) and not files.used and not left_out
-    if (splits == {"train"} and not is_plain) or (len(splits) == 1 and options.split and not has_splits):
+    is_lone_split = all(part.lower() in SPLIT_NAMES for part in class_parts) and not files.used and not left_out
+    if (splits == {"train"} and not is_lone_split) or (len(splits) == 1 and options.split and not has_splits):
         catalog.entries = [entry._replace(split=None) for entry in catalog.entries]
     return catalog
+
+
+def _class_folders_still_needed(layout: Layout, catalogs: list[Catalog]) -> dict[str, str]:
+    """The class folders of the splits that no table labels, as when `val` has a table and `train` has folders."""
+    if layout.is_doubtful or not catalogs:
+        return {}
+    folders = {posixpath.dirname(entry.source) for catalog in catalogs for entry in catalog.entries}
+    covered = {layout.parts.get(folder) for folder in folders}
+    others = {folder: name for folder, name in layout.classes.items() if layout.parts[folder] not in covered}
+    # If the folders share no name with the table's labels, they may be patients or sites, and not classes.
+    labels = {catalog.name_of(entry.label) for catalog in catalogs for entry in catalog.entries}
+    has_train = any(layout.splits[folder] == "train" for folder in others)
+    return others if has_train or not labels.isdisjoint(others.values()) else {}
 
 
 def _class_folders(place: Place, layout: Layout, images_in: dict[str, list[str]]) -> Catalog:
@@ -82,7 +108,7 @@ def _class_folders(place: Place, layout: Layout, images_in: dict[str, list[str]]
     return Catalog(entries, empty_classes=[posixpath.basename(folder) for folder in empty])
 
 
-def _account_for(part_of: dict[str, str], named: set[str], catalog: Catalog, files: InnerFiles) -> list[str]:
+def _handle_unlabelled(part_of: dict[str, str], named: set[str], catalog: Catalog, files: InnerFiles) -> list[str]:
     """Leave out a split that has no labels at all, and reject the odd image without one. Returns those splits."""
     layout, sizes = files.layout, Counter(part_of.values())
     left_out = sorted(sizes.keys() - {part for image, part in part_of.items() if image in named})
@@ -91,7 +117,9 @@ def _account_for(part_of: dict[str, str], named: set[str], catalog: Catalog, fil
         if split_of[part] == "train":
             raise UserError(_why_unlabelled(part, files))
         problem = "is no split and has no class folders" if part in layout.strays else "has no labels"
-        catalog.notes.append(f"{part} {problem}, and is left out ({counted(sizes[part], 'image')}).")
+        note = f"{part} {problem}, and is left out ({counted(sizes[part], 'image')})."
+        images = {image for image, own in part_of.items() if own == part}
+        catalog.notes.append(" ".join([note, *_table_advice(images, files)]))
 
     catalog.rejected = [reject for reject in catalog.rejected if part_of.get(reject.source) not in left_out]
     # In any letter case, since some downloads hold one folder twice.
@@ -100,6 +128,15 @@ def _account_for(part_of: dict[str, str], named: set[str], catalog: Catalog, fil
     unlisted = [image for image, part in part_of.items() if image.lower() not in known and part not in left_out]
     catalog.rejected += [Reject(source=image, reason=reason) for image in unlisted]
     return left_out
+
+
+def _table_advice(images: set[str], files: InnerFiles) -> list[str]:
+    """Say how to use a table that lists these unlabelled `images` and has columns that were not taken as labels."""
+    for name, catalog in files.about(images).items():
+        if catalog.reading.get("not used"):
+            columns = catalog.reading["not used"]
+            return [f"{name} lists them. If its labels are in {columns}, name it with --label-column. {BY_QUERY}"]
+    return []
 
 
 def _describe(catalog: Catalog, files: InnerFiles) -> None:
@@ -118,8 +155,8 @@ def _describe(catalog: Catalog, files: InnerFiles) -> None:
 
 
 def _why_unlabelled(part: str, files: InnerFiles) -> str:
-    if complaints := files.complaints():
-        return complaints[0]
+    if problems := files.problems():
+        return problems[0]
     if files.options.label_column is not None:
         problem = f"--label-column was given, but no label file in {files.place.path} has such a column for its images."
     else:
@@ -127,4 +164,4 @@ def _why_unlabelled(part: str, files: InnerFiles) -> str:
             f"{files.place.path / part} has no class folders, and no label file for its images. Put each class's "
             "images in a folder named after it, give a table of paths and labels, or read the names with --query."
         )
-    return " ".join([problem, *files.complaints(of_any_file=True)[:1]])
+    return " ".join([problem, *files.problems(of_any_file=True)[:1], sidecar_advice(files.place)]).strip()
