@@ -18,7 +18,7 @@ from torch import Tensor
 
 from longtail.common.terminal import progress
 from longtail.trainer.evaluation.feature_table import FeatureTable
-from longtail.trainer.model.blocks import highest, products
+from longtail.trainer.model.blocks import products
 
 FOLDS = 5
 SHRINKAGE = 0.3  # of the scatter, towards a sphere
@@ -107,7 +107,7 @@ def _compared(values: Tensor, means: Tensor, own: Tensor, decoys: np.ndarray, ri
     nearest = own.new_empty(len(values), rivals)
     for rows, to_all in products(values.to(means.device), means):
         to_decoys[rows] = to_all.gather(1, decoy_columns[rows])
-        to_rivals[rows], nearest[rows] = highest(to_all.scatter_(1, own[rows], -torch.inf), rivals)
+        to_rivals[rows], nearest[rows] = to_all.scatter_(1, own[rows], -torch.inf).topk(rivals)
     return [to_decoys.cpu(), to_rivals.cpu(), nearest[:, 0].cpu()]
 
 

@@ -1,11 +1,12 @@
-"""Features on disk, by the content of their images, shared by all of a user's runs.
+"""The on-disk feature cache. All of a user's runs share it, and it finds an image by the hash of its pixels.
 
-A file holds up to `ROWS_PER_FILE` images' features from one backbone. It is written whole under a name of its own and
-never changed, so processes need no lock to share the folder. The least recently used files make room for new ones.
+Each file holds the features of about `ROWS_PER_FILE` images from one backbone. A file has a unique name and is never
+changed, so processes share the folder without a lock. When the cache is full, the least recently used files go.
 """
 
 import math
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,12 +28,13 @@ from longtail.trainer.model.files import DamagedFile, read_tensors, write_tensor
 LIMIT_VARIABLE = "LONGTAIL_FEATURE_CACHE_GB"
 DEFAULT_LIMIT_GB = 8.0
 ROWS_PER_FILE = 4096
-SMALLEST_FILE = 1 << 20  # what a smaller file counts as, which bounds their number too
-NO_CONTENT = 0  # in the index of images that a run generates
+SECONDS_BETWEEN_WRITES = 60  # A killed process loses at most this much work.
+SMALLEST_FILE = 1 << 20  # Smaller files count as this many bytes, so that the size limit also bounds their number.
+NO_CONTENT = 0  # Images that a run generates have this in place of a pixel hash, and are never cached.
 
 
 def size_limit() -> float:
-    """In bytes."""
+    """Return the cache's size limit in bytes."""
     with suppress(ValueError):
         if 0 <= (gigabytes := float(os.environ.get(LIMIT_VARIABLE) or DEFAULT_LIMIT_GB)) < math.inf:
             return gigabytes * 1e9
@@ -40,58 +42,91 @@ def size_limit() -> float:
 
 
 class FeatureStore:
-    """The stored features under one `key`, as a context. Without a key, or a usable folder, it keeps nothing."""
+    """A context manager for the features cached under `key`. It finds those that were there when it was entered.
 
-    def __init__(self, key: str | None) -> None:
-        self.key, self.folder, self.limit = key, cache_folder() / FEATURES, size_limit()
-        self._hold: int | None = None
-        self.is_writable = False
+    Args:
+        key: Identifies the backbone, the preprocessing and the precision. With None, nothing is read or written.
+        write_budget: The number of bytes after which it stops adding features.
+
+    Attributes:
+        hits: The number of images whose features have been read.
+    """
+
+    def __init__(self, key: str | None, write_budget: float = math.inf) -> None:
+        self.key, self.folder, self.limit, self.hits = key, cache_folder() / FEATURES, size_limit(), 0
+        self._write_budget, self._written_at = write_budget, time.monotonic()
+        self._lock: int | None = None
+        self._unwritten: dict[int, Tensor] = {}
+        self._is_intact = cache(_is_intact)
 
     def __enter__(self) -> Self:
         if self.key and self.limit:
             try:
-                self._hold, self.is_writable = hold(self.folder), True
+                self._lock = hold(self.folder)
             except OSError as error:
-                self._give_up(error)
+                self._stop_writing(error)
+        by_file = {}
+        for file in sorted(self.folder.glob(f"{self.key}-*.safetensors")) if self._lock is not None else ():
+            with _skipping_unreadable(file), safetensors.safe_open(file, "numpy") as opened:
+                by_file[file] = opened.get_tensor("contents").view(np.uint64)
+        # The index numbers the rows of all files consecutively, and sorts them by pixel hash.
+        self._files, self._first_rows = list(by_file), np.cumsum([0, *map(len, by_file.values())])
+        contents = np.concatenate([np.empty(0, np.uint64), *by_file.values()])
+        self._contents, self._rows = np.unique(contents, return_index=True)
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._hold is not None:
-            os.close(self._hold)
+        try:
+            self._write()
+        finally:
+            if self._lock is not None:
+                os.close(self._lock)
+
+    def __contains__(self, content: int) -> bool:
+        return len(self._find(np.array([content], np.uint64))[0]) > 0
 
     def read(self, contents: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Positions in `contents` and their features, a file at a time. No position comes twice."""
-        order = np.argsort(contents)
-        wanted, is_missing = contents[order], contents[order] != NO_CONTENT
-        for file, stored in self.contents_by_file():
-            if not is_missing.any():
-                return
-            rows, places = _matches(stored, wanted)
-            if (is_new := is_missing[places]).any() and (features := _checked_features(file)) is not None:
-                is_missing[places] = False
-                yield order[places[is_new]], features[rows[is_new]]
+        """Yield the positions in `contents` of cached images, and their features, one cache file at a time."""
+        positions, rows = self._find(contents)
+        file_numbers = np.searchsorted(self._first_rows, rows, "right") - 1
+        for number in np.unique(file_numbers):
+            file, in_file, features = self._files[number], file_numbers == number, None
+            if self._is_intact(file):
+                with _skipping_unreadable(file), safetensors.safe_open(file, "pt") as opened:
+                    features = opened.get_tensor("features")[rows[in_file] - self._first_rows[number]]
+            if features is not None:
+                self.hits += len(features)
+                yield positions[in_file], features
 
-    def contents_by_file(self) -> Iterator[tuple[Path, np.ndarray]]:
-        for file in sorted(self.folder.glob(f"{self.key}-*.safetensors")) if self._hold is not None else ():
-            stored = None
-            with _unless_unusable(file), safetensors.safe_open(file, "numpy") as opened:
-                stored = opened.get_tensor("contents").view(np.uint64)
-            if stored is not None:
-                yield file, stored
-
-    def write(self, contents: np.ndarray, features: Tensor) -> None:
-        if not self.is_writable:
+    def add(self, contents: np.ndarray, features: Tensor) -> None:
+        """Cache the features of these images. They are buffered, and written a file at a time."""
+        if self._lock is None or self._write_budget <= 0:
             return
-        contents, rows = np.unique(contents, return_index=True)
-        tensors = {"contents": torch.from_numpy(contents.view(np.int64)), "features": features.cpu()[rows]}
+        self._unwritten.update(zip(contents.tolist(), features, strict=True))
+        self._write_budget -= features.nbytes
+        if len(self._unwritten) >= ROWS_PER_FILE or time.monotonic() - self._written_at > SECONDS_BETWEEN_WRITES:
+            self._write()
+
+    def _find(self, contents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the positions in `contents` of the images that the index lists, and their rows."""
+        left, right = (np.searchsorted(self._contents, contents, side) for side in ("left", "right"))
+        positions = np.flatnonzero((right > left) & (contents != NO_CONTENT))
+        return positions, self._rows[left[positions]]
+
+    def _write(self) -> None:
+        unwritten, self._unwritten, self._written_at = self._unwritten, {}, time.monotonic()
+        if not unwritten:
+            return
+        contents = torch.from_numpy(np.array(list(unwritten), np.uint64).view(np.int64))
+        tensors = {"contents": contents, "features": torch.stack(list(unwritten.values()))}
         try:
             write_tensors(self.folder / f"{self.key}-{uuid.uuid4().hex}.safetensors", tensors, {})
-            self._make_room()
+            self._evict()
         except OSError as error:
-            self._give_up(error)
+            self._stop_writing(error)
 
-    def _make_room(self) -> None:
-        """Delete the least recently used files over the limit. Half-written ones are never used, so they go too."""
+    def _evict(self) -> None:
+        """Delete the least recently used files, half-written ones included, until the rest fit the size limit."""
         files: list[tuple[int, int, Path]] = []
         for file in self.folder.iterdir():
             with suppress(FileNotFoundError):
@@ -104,56 +139,27 @@ class FeatureStore:
             if kept > self.limit:
                 file.unlink(missing_ok=True)
 
-    def _give_up(self, error: OSError) -> None:
-        self.is_writable = False
+    def _stop_writing(self, error: OSError) -> None:
+        self._write_budget = 0
         say(f"warning: New features are not kept for later runs: {explain(error)}")
 
 
-class FeatureIndex:
-    """Finds single images in a store, as it was at the start."""
-
-    def __init__(self, store: FeatureStore) -> None:
-        by_file = dict(store.contents_by_file())
-        contents = np.concatenate([np.empty(0, np.uint64), *by_file.values()])
-        self._files, self._starts = list(by_file), np.cumsum([0, *map(len, by_file.values())])
-        self._order = np.argsort(contents)
-        self._contents = contents[self._order]
-        self._is_sound = cache(lambda file: _checked_features(file) is not None)
-
-    def get(self, content: int) -> Tensor | None:
-        at = np.searchsorted(self._contents, np.uint64(content))
-        if content == NO_CONTENT or at == len(self._contents) or int(self._contents[at]) != content:
-            return None
-        number = np.searchsorted(self._starts, self._order[at], "right") - 1
-        file, row = self._files[number], int(self._order[at] - self._starts[number])
-        if self._is_sound(file):
-            with _unless_unusable(file), safetensors.safe_open(file, "numpy") as opened:
-                return torch.from_numpy(opened.get_slice("features")[row : row + 1][0])
-        return None
-
-
 @contextmanager
-def _unless_unusable(file: Path) -> Iterator[None]:
+def _skipping_unreadable(file: Path) -> Iterator[None]:
+    """Suppress errors from reading `file`, and delete it if it is damaged."""
     try:
         yield
     except (safetensors.SafetensorError, DamagedFile):
         with suppress(OSError):
             file.unlink()
     except (OSError, UserError):
-        pass  # another process has just removed it, or a newer longtail wrote it
+        pass  # Another process has just evicted the file, or a newer release wrote it.
 
 
-def _checked_features(file: Path) -> Tensor | None:
-    with _unless_unusable(file):
-        features = read_tensors(file)[0]["features"]
+def _is_intact(file: Path) -> bool:
+    """Verify the file's checksum, and mark the file as recently used."""
+    with _skipping_unreadable(file):
+        read_tensors(file)
         os.utime(file)
-        return features
-    return None
-
-
-def _matches(stored: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every pair of positions with equal values. `wanted` is sorted, and holds an image as often as its set does."""
-    first, last = np.searchsorted(wanted, stored), np.searchsorted(wanted, stored, "right")
-    copies = last - first
-    rows = np.repeat(np.arange(len(stored)), copies)
-    return rows, np.arange(len(rows)) + np.repeat(last - copies.cumsum(), copies)
+        return True
+    return False

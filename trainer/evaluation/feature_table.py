@@ -77,8 +77,15 @@ class FeatureTable:
         return self.count, self.width
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
-        """Rows × width, for rows that this process holds."""
-        return self.values[self.places[np.searchsorted(self.own, rows)]]
+        """Return the features of these rows, as rows × width. Raises IndexError for a row that this rank lacks."""
+        rows = np.asarray(rows)
+        found = np.searchsorted(self.own, rows)
+        if (is_absent := found == np.searchsorted(self.own, rows, "right")).any() or rows.dtype == bool:
+            raise IndexError(
+                f"Rank {self.group.rank} holds {len(self.own):,} of this table's {self.count:,} rows, but not "
+                f"{rows[is_absent][:5].tolist() or 'a boolean mask'}. Give rows from `own`, or call `joined` first."
+            )
+        return self.values[self.places[found]]
 
     def chunks(self, size: int = ROWS_AT_A_TIME) -> Iterator[tuple[np.ndarray, Tensor]]:
         """This process's rows with their features, up to `size` at a time."""
@@ -87,6 +94,8 @@ class FeatureTable:
 
     def select(self, rows: np.ndarray) -> "FeatureTable":
         """The table of these rows alone, numbered from 0. Nothing is copied."""
+        if len(rows) and not 0 <= rows.min() <= rows.max() < self.count:
+            raise IndexError(f"This table has {self.count:,} rows, and was asked for {rows.min()} to {rows.max()}.")
         own = np.flatnonzero(np.isin(rows, self.own))
         return replace(self, count=len(rows), own=own, places=self.places[np.searchsorted(self.own, rows[own])])
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.model.blocks import products
 from longtail.trainer.model.files import Tensors
-from longtail.trainer.model.network import Network
 
 FLAGGED_SHARE = 0.01  # of the training images, each judged as if it were new
 IMAGES_PER_CLASS = 32  # more hardly move a mean
@@ -53,23 +52,6 @@ class Familiarity(nn.Module):
     def in_bytes(self) -> "Familiarity":
         """With the class means in int8. In float32 they are as large as the head, which can be most of a model."""
         return _FamiliarityInBytes(self.state_dict())
-
-    def without_single_images(self, train_counts: list[int]) -> "Familiarity":
-        """Earlier models have a mean for every class, and that of a class of one is that image's own features."""
-        counts = torch.tensor([count for count in train_counts if count])
-        has_all = len(counts) == len(self.class_means)
-        return Familiarity(self.state_dict() | {MEANS: self.class_means[counts > 1]}) if has_all else self
-
-    @torch.no_grad()
-    def misses_noise(self, network: Network) -> bool:
-        """Whether a model without the second test takes noise or blank frames for familiar images."""
-        if self.pixel_centre is not None:
-            return False
-        size = network.architecture.image_size
-        probes = torch.randint(256, (8, 3, size, size), generator=torch.Generator().manual_seed(0))
-        probes[4:] = probes[4:, :, :1, :1].clone()
-        probes = probes.to(self.class_means.device)
-        return not self(network(probes).features, probes).all()
 
 
 class _FamiliarityInBytes(Familiarity):

@@ -9,7 +9,6 @@ from torch import Tensor
 from longtail.trainer.evaluation.priors import PRIORS, Prior
 from longtail.trainer.evaluation.readout import Readout
 from longtail.trainer.evaluation.selection import Selection
-from longtail.trainer.model.blocks import highest
 from longtail.trainer.model.metadata import ModelMetadata
 
 TOP = 5
@@ -61,8 +60,8 @@ class Scorer:
         answered = self._readout(logits)
         probabilities = answered.softmax(1).masked_fill_(~logits.sum(1, keepdim=True).isfinite(), torch.nan)
         by_rank = [column for pair in self._readout.best_by_rank(probabilities) for column in pair]
-        by_prior = [highest(readout(logits), 1)[1] for readout in self._by_prior.values()]
-        columns = [*by_rank, *by_prior, highest(answered, self._top)[1]]
+        by_prior = [readout(logits).argmax(1) for readout in self._by_prior.values()]
+        columns = [*by_rank, *by_prior, answered.topk(self._top).indices]
         return torch.column_stack([column.to(probabilities.dtype) for column in columns])
 
     def predictions(self, summaries: Tensor | None, selection: Selection) -> Predictions:

@@ -20,6 +20,7 @@ from longtail.trainer.export.exported_model import NEVER, ExportedModel
 from longtail.trainer.export.int8_export import calibration_batches, write_int8
 from longtail.trainer.export.onnx_file import onnx_model, write_onnx
 from longtail.trainer.inference.loading import open_model
+from longtail.trainer.inference.migrations import misses_noise, without_single_images
 from longtail.trainer.inference.onnx_network import scoring_entry
 from longtail.trainer.model.files import model_bytes
 from longtail.trainer.model.network import Network
@@ -47,7 +48,7 @@ def export_run(
     stored = open_model(run)
     metadata, network = answering(stored.metadata, taxonomy, confidence), stored.network()
     readout, familiarity = Readout(metadata, choose_prior(choice, metadata)), Familiarity.stored_in(stored.extras)
-    familiarity = familiarity and familiarity.without_single_images(metadata.train_counts)
+    familiarity = familiarity and without_single_images(familiarity, metadata.train_counts)
     if file_format == "safetensors":
         write_new(out, _safetensors(network, readout, familiarity))
     else:
@@ -72,7 +73,7 @@ def export_run(
                 write_int8(out, model, batches, run, int8_data) if int8_data else write_onnx(out, model)
         if familiarity is None:
             say("This model cannot tell which images are unfamiliar, so the file has no such output.")
-        elif familiarity.misses_noise(network):
+        elif misses_noise(familiarity, network):
             say("This model's `unfamiliar` misses even noise, so ignore that output. One that is trained again works.")
     return readout.prior_name
 

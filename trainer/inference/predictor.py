@@ -21,17 +21,24 @@ from longtail.trainer.config.settings.user_code import Code
 from longtail.trainer.data.views import evaluation_view
 from longtail.trainer.distributed.devices import use_cuda
 from longtail.trainer.distributed.precision import faster_half_type
-from longtail.trainer.evaluation.feature_stream import FeatureStream
 from longtail.trainer.evaluation.ood import Familiarity
 from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import Readout, answering
 from longtail.trainer.inference.inputs import Images, Input, StoredImage, check_count, named_inputs
 from longtail.trainer.inference.loading import open_model, placed
-from longtail.trainer.inference.streaming import BatchRunner, Decoded, Outputs, decoded_in_threads
+from longtail.trainer.inference.migrations import misses_noise
+from longtail.trainer.inference.streaming import (
+    Decoded,
+    Outputs,
+    batch_outputs,
+    batch_size_for,
+    decode_in_threads,
+    feature_store_for,
+    stream_outputs,
+)
 from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.model.user_backbone import allow_code
 
-BATCHES_AHEAD = 2
 COLUMNS = ("path", "label", "probability", "prior", "unfamiliar")
 NOT_FINITE = "the model's output for it is not finite"
 
@@ -127,13 +134,13 @@ class Predictor:
         self.prior = self.readout.prior_name
         self.network = placed(stored, self.device)
         familiarity = Familiarity.stored_in(stored.extras)
-        if familiarity and familiarity.to(self.device).misses_noise(self.network):
+        if familiarity and misses_noise(familiarity.to(self.device), self.network):
             familiarity = None
         self.tells_unfamiliar = familiarity is not None
         self._answers = self.readout.answers() if self.metadata.confidence else []
         self.columns: tuple[str, ...] = (*COLUMNS, "rank") if self._answers else COLUMNS
         self.set_precision(precision)
-        self._runner = BatchRunner(self.network, familiarity, self.device)
+        self._familiarity = familiarity
 
     def predict(self, paths: Images, top_k: int = 1) -> list[Prediction]:
         """The likeliest classes of each image.
@@ -181,7 +188,7 @@ class Predictor:
 
     def probabilities(self, views: np.ndarray) -> Tensor:
         """For each of a stack of `view`s, the probability of each of `classes`."""
-        return self.readout(self._runner.outputs([Decoded("", view) for view in views]).logits).softmax(1).cpu()
+        return self.readout(batch_outputs(self.network, [Decoded("", view) for view in views]).logits).softmax(1).cpu()
 
     def set_precision(self, precision: str) -> None:
         """Change the `precision` that it was made with."""
@@ -206,29 +213,24 @@ class Predictor:
         used = metadata.model_dump(include={"temperature", "taxonomy", "confidence"}, exclude_defaults=True)
         return identity | {name: digest(value) for name, value in used.items()}
 
-    def outputs(
-        self, inputs: Iterable[Input], bulk: bool = False, keep: bool = True, signed: bool = True
-    ) -> Iterator[Outputs]:
+    def outputs(self, inputs: Iterable[Input], bulk: bool = False, signed: bool = True) -> Iterator[Outputs]:
         """The features and logits of a batch at a time.
 
-        With `bulk`, later batches are decoded meanwhile, and features come from the cache, which `keep` adds to.
+        With `bulk`, later batches are decoded meanwhile, and features come from the cache, and are added to it.
         With `signed`, each image has its signature.
         """
-        runner, ahead = self._runner, BATCHES_AHEAD if bulk else 0
         decode = partial(self._decoded_or_reject, signed=signed)
         with (
-            FeatureStream(self.network, keep) if bulk and runner.can_use_cache else nullcontext() as cache,
-            closing(decoded_in_threads(decode, inputs, runner.batch_size, ahead)) as images,
+            feature_store_for(self.network) if bulk else nullcontext() as store,
+            closing(decode_in_threads(decode, inputs, batch_size_for(self.network), prefetch=bulk)) as images,
         ):
-            yield from runner.stream(images, cache)
+            yield from stream_outputs(self.network, images, self._familiarity, store)
 
-    def answers(
-        self, inputs: Iterable[Input], top_k: int, bulk: bool = False, keep: bool = True
-    ) -> Iterator[list[Prediction] | Reject]:
-        """`stream` for inputs that have their names already, with `bulk` and `keep` as for `outputs`."""
+    def answers(self, inputs: Iterable[Input], top_k: int, bulk: bool = False) -> Iterator[list[Prediction] | Reject]:
+        """`stream` for inputs that have their names already, with `bulk` as for `outputs`."""
         self.check_top_k(top_k)
         held: list[list[Prediction] | Reject] = []
-        for outputs in self.outputs(inputs, bulk, keep, signed=False):
+        for outputs in self.outputs(inputs, bulk, signed=False):
             yield from held  # the caller writes the last batch's rows while a GPU works on this one
             ranked, count = self._ranked(outputs, top_k), len(outputs.images) + len(outputs.rejects)
             held = [outputs.rejects.get(at) or next(ranked) for at in range(count)]

@@ -12,6 +12,8 @@ from longtail.data_prep.storage.cache_dir import clear_cache
 from longtail.trainer.config.settings.images import Preprocessing
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import Stopped
+from longtail.trainer.evaluation.extractor import run_network
+from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.evaluation.features import FeatureCache
 from longtail.trainer.evaluation.inference import infer
 from longtail.trainer.model.files import read_model
@@ -83,6 +85,27 @@ def test_any_rows_give_the_features_and_class_sums_of_a_plain_table(contents, ra
         torch.testing.assert_close(torch.cat([values for _, values in table.chunks(4)]), plain)
         sums = torch.stack([plain[labels == label].sum(0) for label in range(3)])
         torch.testing.assert_close(table.class_sums(labels, 3, unit_features=False), sums)
+
+
+@pytest.mark.parametrize("rows", [[1, 3], [0, 5], [-1], [False, False, False]])
+def test_a_table_refuses_rows_that_this_rank_lacks(rows):
+    features = FeatureTable(ProcessGroup(), 6, np.array([0, 2, 4]), np.arange(3), torch.eye(3))
+    assert torch.equal(features[np.array([4, 0])], torch.eye(3)[[2, 0]])
+    with pytest.raises(IndexError, match="holds 3 of this table's 6 rows"):
+        features[np.array(rows)]
+    with pytest.raises(IndexError, match="has 6 rows"):
+        features.select(np.array([6]))
+
+
+def test_only_the_rows_that_overflow_in_float16_are_replaced():
+    network = stub_network()
+    network.autocast = torch.float16
+
+    def forward(inputs):
+        return inputs.half().float() if network.autocast else inputs
+
+    inputs = torch.tensor([[0.1], [1e6]])
+    assert run_network(network, forward, inputs).tolist() == [inputs[0].half().tolist(), [1e6]]
 
 
 def test_a_table_that_the_disk_cannot_hold_is_refused_before_the_pass():

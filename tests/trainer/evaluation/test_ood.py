@@ -12,6 +12,7 @@ from longtail.trainer.evaluation.ood import (
     pixel_statistics,
     sampled_rows,
 )
+from longtail.trainer.inference.migrations import without_single_images
 from tests.samples import picture
 from tests.stub_network import table
 
@@ -75,8 +76,8 @@ def test_noise_and_blank_frames_are_unfamiliar_whatever_the_features(side):
 
 def test_an_earlier_models_means_of_single_images_can_be_dropped():
     earlier = Familiarity({"class_means": torch.eye(3), "unfamiliar_below": torch.tensor(0.5)})
-    kept = earlier.without_single_images([5, 0, 1, 2])
-    assert torch.equal(kept.without_single_images([5, 0, 1, 2]).class_means, torch.eye(3)[[0, 2]])
+    kept = without_single_images(earlier, [5, 0, 1, 2])
+    assert torch.equal(without_single_images(kept, [5, 0, 1, 2]).class_means, torch.eye(3)[[0, 2]])
 
 
 def test_the_sample_does_not_depend_on_the_order_of_the_images():

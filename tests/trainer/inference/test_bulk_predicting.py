@@ -140,10 +140,10 @@ def test_parquet_has_typed_columns_and_names_as_they_are(cli, photo_run, photos,
 def test_features_come_from_the_cache_whatever_the_source(cli, photo_run, photo_set, tmp_path, computed):
     words = "predict", photo_run, photo_set.parent / "source", "--top-k", "2", "--out"
     cli("predict", photo_run, photo_set, "--split", "train", "--out", "set.csv")
-    assert computed == [32, 32, 1]
-    assert "features of 64 images came from the cache" in cli(*words, "mixed.csv").err
+    assert computed == [32, 32, 32]
+    assert "features of 65 images came from the cache" in cli(*words, "mixed.csv").err
     assert "features of 83 images" in cli(*words, "cached.csv").err
-    assert computed == [32, 32, 1, 32]
+    assert computed == [32, 32, 32, 32]
     for file in (tmp_path / "cache/longtail/features").glob("*.safetensors"):
         file.write_bytes(file.read_bytes()[:-9] + b"\x55" * 9)
     assert "came from the cache" not in cli(*words, "computed.csv").err

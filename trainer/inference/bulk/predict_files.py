@@ -11,7 +11,6 @@ from longtail.common.errors import UserError
 from longtail.common.terminal import progress, say
 from longtail.common.work_shard import WorkShard
 from longtail.data_prep.dataset.manifest import Reject
-from longtail.trainer.evaluation.feature_stream import are_worth_keeping
 from longtail.trainer.inference.bulk.image_queue import ImageQueue
 from longtail.trainer.inference.bulk.predict_output import PredictionOutput
 from longtail.trainer.inference.bulk.predict_sources import ImageRef, ImageSource
@@ -109,12 +108,11 @@ class Predicting:
         predictor.set_precision("half" if is_bulk or self.precision == "half" else "fp32")
         if is_bulk and predictor.network.autocast:
             say("The backbone runs in half precision, for speed. --precision fp32 gives exactly what eval scores.")
-        keep = are_worth_keeping(self.source.total, predictor.network)
         with (
             closing(self.source.inputs(queue)) as inputs,
             progress(title, total, total - left, shows_progress) as advance,
         ):
-            for answer in predictor.answers(inputs, self.top_k, bulk=True, keep=keep):
+            for answer in predictor.answers(inputs, self.top_k, bulk=True):
                 yield self._rejected(answer) if isinstance(answer, Reject) else answer
                 advance(1)
 
