@@ -19,7 +19,7 @@ MAX_RANK = 4096
 
 
 def adaptable_blocks(backbone: nn.Module) -> list[Any]:
-    """Its pre-norm transformer blocks. They are known by exact type, since a subclass may wire its layers otherwise."""
+    """Find the pre-norm transformer blocks. Types must match exactly, since a subclass may be wired differently."""
     from timm.models import beit, eva, swin_transformer, vision_transformer
 
     known = (vision_transformer.Block, eva.EvaBlock, beit.Block, swin_transformer.SwinTransformerBlock)
@@ -32,7 +32,7 @@ def _takes_adapters(model: str, image_size: int) -> bool:
 
 
 class Bottleneck(nn.Module):
-    """AdaptFormer's branch. It starts at zero, so the backbone starts as it was."""
+    """AdaptFormer's branch. Its output is zero at first, so adding it does not change the backbone's features."""
 
     def __init__(self, width: int, rank: int) -> None:
         super().__init__()
@@ -49,8 +49,8 @@ class Bottleneck(nn.Module):
 class AdaptedMlp(nn.Module):
     """A block's MLP with a bottleneck beside it.
 
-    It takes over the block's norm and layer scale, because the bottleneck reads the tokens before the one and is
-    added after the other.
+    It takes over the block's norm and layer scale, because the bottleneck reads the tokens before the norm, and its
+    output is added after the layer scale.
     """
 
     def __init__(self, block: Any, rank: int) -> None:
@@ -62,7 +62,7 @@ class AdaptedMlp(nn.Module):
     @classmethod
     def insert(cls, block: Any, rank: int) -> None:
         block.mlp, block.norm2, block.ls2 = cls(block, rank), nn.Identity(), nn.Identity()
-        if block.mlp.gamma_2 is not None:  # the layer scale of BEiT and EVA, by which their blocks multiply
+        if block.mlp.gamma_2 is not None:  # BEiT and EVA blocks multiply by this layer scale themselves
             del block.gamma_2
             block.gamma_2 = 1.0
 
@@ -84,7 +84,7 @@ class LowRank(nn.Module):
 
 
 class AdaptedLinear(nn.Module):
-    """A linear layer that gives the stacked `projections`, such as "qkv", with LoRA on the queries and values."""
+    """An attention's linear layer with LoRA on the queries and values. `projections` names its outputs, as "qkv"."""
 
     def __init__(self, linear: nn.Linear, projections: str, rank: int) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class AdaptedLinear(nn.Module):
             attention.q_proj, attention.v_proj = cls(attention.q_proj, "q", rank), cls(attention.v_proj, "v", rank)
             return
         attention.qkv = cls(attention.qkv, "qkv", rank)
-        if hasattr(attention, "qkv_bias_separate"):  # or BEiT and EVA read the layer's weight without calling it
+        if hasattr(attention, "qkv_bias_separate"):  # otherwise BEiT and EVA use the weight without calling the layer
             attention.qkv_bias_separate = True
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ class Adapters(Structure):
     """Adds a module of `rank` to every transformer block.
 
     Without a `rank`, it is LIFT's (Shi et al. 2024): the largest power of two that keeps the adapters about as small
-    as the head. `classes` records the number of classes for that rule, so that a stored model is built alike.
+    as the head. `classes` records the number of classes for that rule, so that a stored model gets the same rank.
     """
 
     rank: Annotated[int, Field(ge=1, le=MAX_RANK)] | None = None
@@ -134,7 +134,7 @@ class Adapters(Structure):
         raise NotImplementedError
 
     def check(self, config: Config) -> None:
-        # The user's own function may be slow or load weights, so it is not called early. `build` refuses it.
+        # The user's own function may be slow or load weights, so it is checked later, in `build`.
         if not user_code.is_user_code(config.model) and not _takes_adapters(config.model, config.image_size):
             raise self._unfit(config.model)
 
@@ -163,7 +163,7 @@ class Lora(Adapters):
 
 @register("adaptformer-if-possible")
 class AdaptFormerIfPossible(AdaptFormer):
-    """AdaptFormer on a backbone that takes it. Any other stays as it is."""
+    """AdaptFormer if the backbone has suitable transformer blocks. Any other backbone is left unchanged."""
 
     def build(self, backbone: Backbone) -> Backbone:
         return super().build(backbone) if adaptable_blocks(backbone) else backbone

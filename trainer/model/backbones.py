@@ -30,7 +30,18 @@ FITS = {"center": "crop", "border": "pad", "squash": "squash"}  # by timm's crop
 
 
 class Backbone(nn.Module):
-    """Normalised images to a feature map, and that to one vector of `width` features. `net` has timm's methods."""
+    """Wraps a network that has timm's `forward_features` and `forward_head`.
+
+    Calling it turns normalised images into a feature map, and `pool` turns that into images × `width`.
+
+    Attributes:
+        net: The wrapped network.
+        width: The number of pooled features.
+        pooled_norm: A layer that `pool` applies last.
+        stage_names: The names of the network's stages within `net`, from first to last.
+        is_convolutional: Whether the feature map is images × channels × rows × columns.
+        pools_by_mean: Whether the pooled features are simply the map's average over rows and columns.
+    """
 
     def __init__(self, net: Any, image_size: int) -> None:
         super().__init__()
@@ -50,7 +61,7 @@ class Backbone(nn.Module):
         self.width: int = sum(self._earlier_widths) + own_width
         is_grid = isinstance(feature_map, Tensor) and feature_map.ndim == 4  # CrossViT's, for one, is a list
         self.is_convolutional = is_grid and getattr(net, "output_fmt", "NCHW") == "NCHW"
-        # Told from the structure, since a probe's values would make the answer depend on the weights.
+        # This goes by the network's type, since a numerical test would make the answer depend on the weights.
         self.pools_by_mean = isinstance(net, CifarResNet) or type(net).__name__ == "ResNet"
 
     def forward(self, images: Tensor) -> Tensor:
@@ -65,7 +76,7 @@ class Backbone(nn.Module):
 
     @property
     def widths(self) -> list[int]:
-        """Of each layer's part of the features. The last is the network's own output."""
+        """How many of the features come from each layer. The last layer is the network's own output."""
         return [*self._earlier_widths, self.width - sum(self._earlier_widths)]
 
     @torch.no_grad()
@@ -84,7 +95,11 @@ def check_backbone(model: str, norm: str) -> None:
     if model.startswith("timm/") or user_code.is_user_code(model):
         if norm != "batch":
             raise UserError("norm=group is for the built-in networks. Any other backbone keeps its own layers.")
-        user_code.find(model) if user_code.is_user_code(model) else _timm_defaults(model)
+        # Each of these raises a UserError if there is no such model.
+        if user_code.is_user_code(model):
+            user_code.find(model)
+        else:
+            _timm_defaults(model)
     elif model not in RESNETS and not (_cifar_depth(model) or _wide_width(model)):
         names = ["cifar_resnet8", "cifar_resnet20", "cifar_resnet32", "wide48", "wide96", *RESNETS, "timm/NAME"]
         raise UserError(
@@ -124,12 +139,12 @@ def pretrained_settings(model: str) -> Settings:
 
 
 def build_backbone(model: str, norm: str, image_size: int, **options: Any) -> Backbone:
-    """With random weights, unless timm's `options` or the user's own function load some."""
-    if user_code.is_user_code(model):  # whose own errors keep their traceback
+    """Build a backbone. Its weights are random, unless timm's `options` or the user's own function load some."""
+    if user_code.is_user_code(model):  # errors in the user's code keep their traceback
         return Backbone(UserBackbone(model, options), image_size)
     try:
         return Backbone(_built_in_or_timm(model, norm, image_size, options), image_size)
-    except Exception as error:  # timm, the hub and the weight readers each raise their own
+    except Exception as error:  # timm, the hub and the weight readers each raise their own types
         raise UserError(f"Cannot build {model} at image_size={image_size}: {_first_line(error)}") from None
 
 
@@ -139,7 +154,7 @@ def inspect_backbone(config: Config) -> Backbone:
 
 
 def is_timm_convnet(model: object) -> bool:
-    """Whether it is one of timm's, and has no attention. An unknown name is an error."""
+    """Whether `model` names a timm model without attention layers. An unknown name raises a UserError."""
     return isinstance(model, str) and model.startswith("timm/") and not _has_attention(model)
 
 
@@ -152,7 +167,7 @@ def _has_attention(model: str) -> bool:
 
 
 def patch_side(config: Config) -> int:
-    """What its image size should be a multiple of."""
+    """The number of pixels that the model's image size should be a multiple of."""
     embedding = getattr(inspect_backbone(config).net, "patch_embed", None)
     return max(SMALLEST_STEP, getattr(embedding, "patch_size", [0])[0])
 

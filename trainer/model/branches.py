@@ -1,4 +1,4 @@
-"""ResNets whose last layers exist several times: BBN's two branches, and experts.
+"""ResNets whose last layers are duplicated: BBN's two branches, and RIDE's experts.
 
 The copies' feature maps are joined along the channels, so the result is still one backbone with one vector of features.
 """
@@ -35,13 +35,13 @@ class Fork(nn.Module):
         if self._chosen is not None:
             return self.branches[self._chosen](inputs)
         maps = [branch(inputs) for branch in self.branches]
-        if self.unit_features:  # here and not in the head, which can then be exported as one matrix
+        if self.unit_features:  # normalising here keeps the head linear, so that it exports as one matrix
             maps = [own / own.mean((2, 3), keepdim=True).norm(dim=1, keepdim=True).clamp_min(1e-12) for own in maps]
         return torch.cat(maps, dim=1)
 
     @contextmanager
     def only(self, branch: int) -> Iterator[None]:
-        """Within this block, images take one branch."""
+        """Run only the given branch inside this context."""
         self._chosen = branch
         try:
             yield
@@ -66,7 +66,7 @@ class ForkedResNet(Structure):
 
 @register("two-branches")
 class TwoBranches(ForkedResNet):
-    """BBN's network (Zhou et al. 2020): the last residual block twice."""
+    """BBN's network (Zhou et al. 2020): a ResNet with two copies of its last residual block."""
 
     def build(self, backbone: Backbone) -> Backbone:
         stage = backbone.net.get_submodule(backbone.stage_names[-1])
@@ -77,7 +77,7 @@ class TwoBranches(ForkedResNet):
 
 @register("experts")
 class Experts(ForkedResNet):
-    """RIDE's network (Wang et al. 2021): the last two stages once for each expert, and narrower."""
+    """RIDE's network (Wang et al. 2021): each expert has its own, narrower copy of a ResNet's last two stages."""
 
     needs_head = "experts"
     replaced_stages = 2
@@ -110,7 +110,7 @@ class Experts(ForkedResNet):
         return CHANNEL_MULTIPLE * round(self.width * channels / CHANNEL_MULTIPLE)
 
     def _narrow_stages(self, net: Any) -> nn.Sequential:
-        """The last two stages of `net` anew, with random weights."""
+        """Build narrower versions of the last two stages of `net`, with random weights."""
         is_grouped = isinstance(net.bn1, nn.GroupNorm)
         norm: NormLayer = partial(nn.GroupNorm, net.bn1.num_groups) if is_grouped else nn.BatchNorm2d
         if isinstance(net, CifarResNet):

@@ -24,7 +24,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        if self.stride == 2:  # every second row and column; slicing would lose channels-last in the backward pass
+        if self.stride == 2:  # pooling subsamples here, since slicing would lose channels-last in the backward pass
             x = F.pad(F.avg_pool2d(x, 1, 2), (0, 0, 0, 0, self.new_channels // 2, self.new_channels // 2))
         return residual.add_(x).relu_()
 
@@ -34,7 +34,7 @@ def residual_stage(inputs: int, width: int, blocks: int, stride: int, norm: Norm
 
 
 class CifarResNet(nn.Module):
-    """Answers to the same calls as a timm model."""
+    """A CIFAR ResNet with timm's interface: `forward_features`, `forward_head` and `feature_info`."""
 
     def __init__(self, depth: int, norm: NormLayer) -> None:
         super().__init__()

@@ -12,7 +12,8 @@ class _Guarded(nn.Conv2d):
     def forward(self, images: Tensor) -> Tensor:
         learns = torch.is_grad_enabled() and (images.requires_grad or self.weight.requires_grad)
         in_bf16 = images.is_cpu and torch.is_autocast_enabled("cpu")
-        # Depthwise gradients take up to 25 times as long. With a stride over a single pixel, the weights' are garbage.
+        # In bf16, depthwise gradients take up to 25 times as long, and a strided convolution of a 1 × 1 map gets
+        # wrong weight gradients.
         if learns and in_bf16 and (_is_depthwise(self) or images.shape[-1] == 1):
             with torch.autocast("cpu", enabled=False):
                 return super().forward(images.float()).to(images.dtype)

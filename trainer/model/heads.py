@@ -20,7 +20,7 @@ class Output(NamedTuple):
     logits: Tensor  # images × classes
     features: Tensor  # images × width
     heads: Tensor  # heads × images × classes: the logits of each head or expert, before they are combined
-    scale: float = 1.0  # of a cosine head
+    scale: float = 1.0  # the factor by which a cosine head multiplies its cosines
 
     def rows(self, rows: slice) -> "Output":
         return Output(self.logits[rows], self.features[rows], self.heads[:, rows], self.scale)
@@ -32,16 +32,27 @@ class Output(NamedTuple):
 
 
 class Classifier(nn.Module):
-    """A head's module. Write `folded`, and also `forward` if training needs more than the folded logits."""
+    """The module that a `Head` builds, which turns features into logits.
+
+    Subclass it and write `folded`. Also write `forward` if training needs more than that one linear layer gives.
+
+    Class attributes:
+        unit_features: Whether the features are scaled to length 1 before the linear layer.
+        reads_map: Whether `forward` needs the feature map before pooling.
+    """
 
     unit_features = False
     reads_map = False
 
     def folded(self) -> tuple[Tensor, Tensor]:
-        """W and b of logits = W·f + b in evaluation, f being the features (of length 1 if `unit_features`)."""
+        """Return the weight (classes × width) and bias of the linear layer that equals this head in evaluation."""
         raise NotImplementedError
 
     def forward(self, features: Tensor, feature_map: Tensor) -> Output:
+        """Classify `features` (images × width). `feature_map` is images × width × rows × columns.
+
+        The map is the features as 1 × 1 images, unless `reads_map` is set and the backbone pools by averaging.
+        """
         logits = F.linear(F.normalize(features) if self.unit_features else features, *self.folded())
         return Output(logits, features, logits[None])
 
@@ -94,7 +105,7 @@ class ChannelAffine(nn.Module):
 
 
 class ThreeHeadClassifier(Classifier):
-    """Three batch norms before one linear layer. On a backbone without batch norm, only their scales and shifts."""
+    """Three batch norms that share a linear layer. If the backbone has no batch norm, each only scales and shifts."""
 
     reads_map = True
 
@@ -111,7 +122,7 @@ class ThreeHeadClassifier(Classifier):
         return Output(heads.sum(0), features, heads)
 
     def folded(self) -> tuple[Tensor, Tensor]:
-        # In evaluation the whole head is affine, so its answers to zero and to each unit vector give it away.
+        # In evaluation the whole head is affine, so its outputs for zero and for each unit vector determine it.
         like = next(self.parameters())
         probes = torch.cat([like.new_zeros(1, len(like)), torch.eye(len(like)).to(like)])
         logits = self(probes, probes[:, :, None, None]).logits

@@ -1,4 +1,4 @@
-"""Bringing a timm model's pretrained weights into the local cache, without hanging on a network that is silent."""
+"""Downloads a timm model's pretrained weights into the local cache, and fails quickly if the host does not answer."""
 
 import math
 import os
@@ -31,7 +31,7 @@ def fetch_weights(model: str) -> Path:
         raise UserError(f"timm has no pretrained weights for {model}. Set pretrained=false, or give pretrained=FILE.")
     try:
         return _from_hub(model, source) if source.hf_hub_id else _from_url(model, str(source.url))
-    except Exception as error:  # the hub's client, its HTTP library and urllib each have their own
+    except Exception as error:  # the hub's client, its HTTP library and urllib each raise their own types
         cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
         raise UserError(
             f"Cannot fetch the weights of {model}: {type(error).__name__}: {cause}. Without a network, run this once "
@@ -62,7 +62,7 @@ def _from_hub(model: str, source: Any) -> Path:
         with suppress(EntryNotFoundError):
             return download(local_files_only=True)
         _announce(model, url := hub.hf_hub_url(repository, safe, revision=revision or None))
-        # A download waits out a busy hub, but would try a silent one for minutes. So first see that it answers at all.
+        # A download would retry an unreachable hub for minutes, so first check with a short timeout that it answers.
         with suppress(HfHubHTTPError):
             hub.get_hf_file_metadata(url, timeout=float(os.environ.get("HF_HUB_ETAG_TIMEOUT", SILENCE_SECONDS)))
         return download(local_files_only=False)

@@ -14,15 +14,15 @@ from longtail.trainer.model.backbones import Backbone
 
 
 class SeveralLayers(Backbone):
-    """The means of some earlier layers and then the backbone's own features, each scaled to length 1."""
+    """Concatenates the average-pooled outputs of earlier layers with the final features, each scaled to length 1."""
 
     def __init__(self, net: Any, image_size: int, earlier: list[int]) -> None:
         self._earlier = earlier
         super().__init__(net, image_size)
-        self.is_convolutional = self.pools_by_mean = False  # no one map stands for these features
+        self.is_convolutional = self.pools_by_mean = False  # these features come from several maps
 
     def forward(self, images: Tensor) -> Any:
-        layout = "NLC" if self.is_vision_transformer else "NCHW"  # a grid cannot be made of some of the patches
+        layout = "NLC" if self.is_vision_transformer else "NCHW"  # with patches dropped, the tokens form no grid
         last, earlier = self.net.forward_intermediates(images, indices=self._earlier, norm=True, output_fmt=layout)
         return last, [layer.float().mean(1 if layout == "NLC" else (2, 3)) for layer in earlier]
 
@@ -33,7 +33,7 @@ class SeveralLayers(Backbone):
 
 @torch.no_grad()
 def with_layers(backbone: Backbone, count: int, image_size: int) -> Backbone:
-    """The backbone with features from up to `count` evenly spaced depths. Only timm's models offer earlier ones."""
+    """The backbone with features from up to `count` evenly spaced depths. This needs a model from timm."""
     if count == 1 or not hasattr(backbone.net, "forward_intermediates"):
         return backbone
     depth = len(backbone.net.forward_intermediates(torch.zeros(1, 3, image_size, image_size))[1])

@@ -17,7 +17,7 @@ from longtail.trainer.model.heads import Classifier, Head, Output
 from longtail.trainer.model.layers import with_layers
 from longtail.trainer.model.structures import Structure
 
-BRANCHES = "branches"  # a place to mix: the features, after an image and its partner have each taken their own branch
+BRANCHES = "branches"  # BBN mixes here: after an image and its partner have each passed through their own branch
 LARGEST_UNFUSED_SIDE = 256  # above it, keeping each block's attention map takes too much memory
 
 
@@ -34,12 +34,12 @@ class Architecture(Strict):
 
 
 class Blend(NamedTuple):
-    """A mixing's operation on the values at `place`. Rows 2i and 2i+1 are a pair, however the batch is sliced."""
+    """Applies a mixing, such as mixup, to the activations at `place`. Rows 2i and 2i+1 always form a pair."""
 
     place: str
     mix: Callable[[Tensor, Tensor, Tensor], Tensor]
     choices: Tensor
-    is_mutual: bool = True  # whether each of a pair is mixed with the other; if not, a pair gives one row
+    is_mutual: bool = True  # if true, a pair gives two mixed rows, and otherwise one
 
     def __call__(self, values: Tensor) -> Tensor:
         if self.is_mutual:
@@ -48,7 +48,7 @@ class Blend(NamedTuple):
 
 
 class StageBlender:
-    """A forward hook that stays in place, since a compiled backbone would not notice one that comes and goes."""
+    """A forward hook for manifold mixup. It is never removed, since a compiled backbone ignores changes to hooks."""
 
     blend: Blend | None = None
 
@@ -82,15 +82,15 @@ class Network(nn.Module):
         return cls(architecture, backbone, head)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        """From values of 0 to 255. It happens here so that a teacher with other statistics can share a batch."""
+        """Normalise pixels of 0 to 255. The network does this, so that a teacher can share the student's batch."""
         images = pixels.to(self.gain.dtype, memory_format=torch.channels_last, copy=True)
         size = images.shape[-1]
-        # A whole row of pixels at a time: a CPU is several times slower on runs of three values.
+        # This works on whole rows of pixels, since a CPU is several times slower at broadcasting over three channels.
         rows = images.permute(0, 2, 3, 1).flatten(2).mul_(self.gain.repeat(size)).add_(self.shift.repeat(size))
         return rows.unflatten(2, (size, 3)).permute(0, 3, 1, 2)
 
     def teach(self, pixels: Tensor, blend: Blend | None = None) -> Output:
-        """As `forward`, for a student's batch, which is first resized to this network's own size."""
+        """Run as a teacher: resize the student's batch to this network's image size, and call `forward`."""
         size = self.architecture.image_size
         if pixels.shape[-1] != size:
             images = pixels.to(self.gain.dtype, memory_format=torch.channels_last)
@@ -125,7 +125,7 @@ class Network(nn.Module):
             output = self.head(features, at("features", feature_map).to(features.dtype))
         else:
             output = self.head(features, features[:, :, None, None])
-        if not self.training:  # a user's own head may pass on others, for its loss
+        if not self.training:  # a user's head may return other features for its loss, but evaluation needs these
             output = output._replace(features=features)
         if blend and blend.place == "logits":
             return output._replace(
@@ -173,7 +173,7 @@ class Network(nn.Module):
 
 @contextmanager
 def exact_float32(network: Network) -> Iterator[None]:
-    """No autocast, and none of the TF32 arithmetic that cuDNN uses for convolutions by default."""
+    """Turn off autocast, and the TF32 arithmetic that cuDNN uses for convolutions by default."""
     backends: Any = torch.backends
     operations = (
         backends.cuda.matmul,
@@ -186,8 +186,8 @@ def exact_float32(network: Network) -> Iterator[None]:
         restore.callback(setattr, network, "autocast", network.autocast)
         for operation in operations:
             restore.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
-        # Torch has older switches too, which raise when read unless they agree with the newer. Those that agree now
-        # are changed as well, for code that still reads them.
+        # Torch also has older TF32 flags, and reading one raises if it disagrees with `fp32_precision`. So each flag
+        # that agrees now is changed too, which keeps it readable for other code.
         with suppress(RuntimeError):
             restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
             backends.cudnn.allow_tf32 = False

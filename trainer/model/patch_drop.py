@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from longtail.trainer.data.transfer import to_device
 
-DROPS_UNTIL = 0.8  # of the schedule
+DROPS_UNTIL = 0.8  # after this fraction of the schedule, the network sees all patches
 
 
 class PatchDrop(nn.Module):
@@ -30,7 +30,7 @@ class PatchDrop(nn.Module):
         net.patch_drop = self
 
     def draw(self, random: np.random.Generator) -> None:
-        """In place, so that a CUDA graph sees it."""
+        """Choose the patches for the next step. The buffer changes in place, so that a CUDA graph sees the choice."""
         chosen = random.permutation(self.patches)[: len(self.kept) - self.leading]
         self.kept[self.leading :].copy_(to_device(self.leading + chosen, self.kept.device))
 

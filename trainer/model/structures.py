@@ -13,7 +13,7 @@ from longtail.trainer.model.backbones import Backbone
 
 @register("plain")
 class Structure(Component):
-    """A change to a backbone, such as adapters or experts. The base changes nothing.
+    """A change to a backbone, such as adapters or experts. The base class changes nothing.
 
     Subclass it, declare its settings as fields, and write `build`. The settings are stored with the model, which is
     built again from them when it is loaded. Parameters whose names contain `adapter` are trained under every `freeze`
@@ -21,8 +21,8 @@ class Structure(Component):
 
     Class attributes:
         needs_head: The head that a stage gets unless it, or its loss, names another.
-        keeps_features: Whether the features begin as the plain backbone's, so that a head trained on those fits.
-        replaced_stages: How many of the backbone's last stages it replaces, so that nothing can be mixed there.
+        keeps_features: Whether its initial features equal the plain backbone's, so that a trained head still fits.
+        replaced_stages: How many of the backbone's last stages it replaces. Manifold mixup cannot act on those.
     """
 
     needs_head: ClassVar[str | None] = None
@@ -30,11 +30,11 @@ class Structure(Component):
     replaced_stages: ClassVar[int] = 0
 
     def for_classes(self, classes: int) -> "Structure":
-        """This part with the settings that depend on the number of classes filled in, as the model stores it."""
+        """Return this part with any settings that depend on the number of classes filled in. The model stores them."""
         return self
 
     def build(self, backbone: Backbone) -> Backbone:
-        """The backbone to train. New weights may be drawn from torch's generator, which is seeded.
+        """Return the backbone to train. New weights may be drawn from torch's generator, which is seeded.
 
         Args:
             backbone: The one that `model` names, with its starting weights. It may be changed in place. Its `net` has
@@ -47,14 +47,14 @@ class Structure(Component):
         return backbone
 
     def notice(self, backbone: Backbone) -> str | None:
-        """What the user should know of the backbone that `build` gave. It is printed when a new network starts."""
+        """Return a message about the built backbone, if there is one. It is printed when a new network starts."""
         return None
 
     def check(self, config: Config) -> None:
         """Raise a UserError if this cannot be built around `config.model`."""
 
     def check_pretrained(self, config: Config) -> None:
-        """Raise a UserError if `build` would discard trained weights. Called where a plain backbone brings some."""
+        """Raise a UserError if `build` would discard trained weights. It is called if the backbone has any."""
         if config.start and not self.keeps_features:
             raise UserError(
                 f"network={self.name} gives other features than the head of {config.start} reads. "
@@ -64,7 +64,7 @@ class Structure(Component):
 
 @register("standardised")
 class Standardised(Structure):
-    """Features of mean 0 and variance 1, so that a cosine head does not spend its range on what all images share."""
+    """Standardises the pooled features. Otherwise their common mean would dominate a cosine head's similarities."""
 
     keeps_features = False
 

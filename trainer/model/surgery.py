@@ -11,11 +11,11 @@ from longtail.trainer.model.blocks import products
 from longtail.trainer.model.heads import Classifier, CosineClassifier, Linear, LinearClassifier
 from longtail.trainer.model.network import Network, exact_float32
 
-CLASSES_FOR_MARGIN = 2048  # more hardly move a median
+CLASSES_FOR_MARGIN = 2048  # a sample of this size is enough to estimate the median margin
 
 
 class ClassFeatures(NamedTuple):
-    """Of the new set's training images."""
+    """Statistics of the features of the new set's training images."""
 
     directions: Tensor  # classes × width: each class's mean feature, scaled to length 1
     lengths: Tensor  # each class's mean feature norm
@@ -30,8 +30,9 @@ def take_over_rows(
     their_rows: dict[str, int],
     features: Callable[[], ClassFeatures],
 ) -> None:
-    """Classes that `their_rows` names keep those rows of `theirs`. A new class's row points at its mean feature.
+    """Initialise `head` from the trained classifier `theirs`, which may have other classes.
 
+    A class in `their_rows` copies its trained row. The row of a new class points at that class's mean feature.
     `features` costs a pass over the images, and is called only if it is needed.
     """
     known = torch.tensor([name in their_rows for name in classes])
@@ -56,10 +57,10 @@ def take_over_rows(
 
 
 def _winning_logits(centres: Tensor, weight: Tensor, bias: Tensor | float, known: Tensor) -> Tensor:
-    """The logit that each new class needs at its mean, to win there with the median margin of the known classes.
+    """The logit that each new class needs at its mean feature, to win there by the known classes' median margin.
 
-    `centres` has every class's mean, and `weight` and `bias` are the known classes'. A plain mean as a row is close to
-    all images' features, and would beat the trained rows everywhere.
+    `centres` holds every class's mean feature. `weight` and `bias` cover the known classes. Without this correction, a
+    row that is just a class mean would be close to every image's features, and would beat the trained rows everywhere.
     """
     sample = torch.randperm(len(weight), generator=torch.Generator().manual_seed(0))[:CLASSES_FOR_MARGIN, None]
     margins, to_beat = weight.new_empty(len(sample)), weight.new_empty(len(known) - len(weight))
@@ -72,7 +73,7 @@ def _winning_logits(centres: Tensor, weight: Tensor, bias: Tensor | float, known
 
 
 def _cosine_rows(weight: Tensor, means: Tensor, known: Tensor) -> Tensor:
-    """A cosine head has no bias, so each new row is rotated away from the classes' common mean to give that logit."""
+    """Rows for new classes. A cosine head has no bias, so each is rotated until it gives its `_winning_logits`."""
     wanted = _winning_logits(means, F.normalize(weight[known]), 0.0, known).clamp(-1, 1)[:, None]
     new, shared = means[~known], means.mean(0)
     away = F.normalize(new * (new @ shared)[:, None] - shared)
@@ -80,7 +81,7 @@ def _cosine_rows(weight: Tensor, means: Tensor, known: Tensor) -> Tensor:
 
 
 def _rows_for(head: Classifier, theirs: Classifier, features: Callable[[], ClassFeatures]) -> tuple[Tensor, ...]:
-    """Their weights and biases, scaled for the features that `head` reads."""
+    """The weights and biases of `theirs`, rescaled if only one of the two heads normalises its features."""
     if isinstance(head, CosineClassifier) and isinstance(theirs, CosineClassifier):
         return theirs.weight, torch.zeros(len(theirs.weight))
     weight, bias = theirs.folded()
@@ -92,7 +93,7 @@ def _rows_for(head: Classifier, theirs: Classifier, features: Callable[[], Class
 
 
 def with_linear_head(network: Network, weight: Tensor, bias: Tensor) -> Network:
-    """The same backbone, under a linear head that reads its features as the present head does."""
+    """The same backbone with a linear head, which normalises the features if the present head does."""
     unit_features = network.head.unit_features
     head = LinearClassifier(weight.shape[1], len(weight), unit_features).to(weight)
     head.load_state_dict({"weight": weight, "bias": bias})
@@ -103,7 +104,7 @@ def with_linear_head(network: Network, weight: Tensor, bias: Tensor) -> Network:
 
 @torch.no_grad()
 def folded(network: Network) -> Network | None:
-    """The network with a linear head, or None if its own does something that no linear layer can."""
+    """An equivalent network with a linear head, or None if no linear layer can replace the present head."""
     try:
         weight, bias = network.eval().head.folded()
     except NotImplementedError:

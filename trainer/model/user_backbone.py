@@ -1,4 +1,4 @@
-"""A user's own module as a backbone, and naming the code that a stored model needs."""
+"""Wraps a user's own module as a backbone, and registers the user's code that a stored model may run."""
 
 import copy
 import inspect
@@ -41,7 +41,7 @@ class UserBackbone(nn.Module):
 
 
 def add_module(module: nn.Module) -> str:
-    """Make a ready module known as a backbone. Training works on copies, so the user's own stays as it is."""
+    """Register a module instance as a backbone, and return its name. Training works on a copy of it."""
     original = copy.deepcopy(module).cpu()
     kinds = dict.fromkeys(map(type, original.modules()))
     layers = re.sub(r"0x[0-9a-f]+", "", repr(original))  # without addresses in memory

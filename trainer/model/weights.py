@@ -1,4 +1,4 @@
-"""Where a new network's backbone gets its weights: nowhere, timm's hub, a file, or a model of longtail's."""
+"""A new backbone's initial weights: random, or from timm's hub, a file of weights or an earlier run."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Set
@@ -32,7 +32,7 @@ PLAIN = {"name": "plain"}
 
 
 def source_model(start: str | None, pretrained: object) -> Path | None:
-    """The model of longtail's that new networks begin from, if any."""
+    """The path of the longtail model that `start` or `pretrained` names, or None if neither names one."""
     if start:
         return Path(start)
     if isinstance(pretrained, str) and not Path(pretrained).exists():
@@ -52,7 +52,7 @@ def source_settings(source: Path, with_head: bool) -> Settings:
 
 
 def fixes_layers(source: Path, with_head: bool) -> bool:
-    """Whether what is taken from it reads the features, and so needs them from the same layers."""
+    """Whether the run must keep the source's `layers`, because it reuses weights that read the pooled features."""
     network = read_metadata(source).architecture.network
     if with_head or user_code.is_user_code(network["name"]):
         return True
@@ -124,7 +124,7 @@ def _from_file(config: Config, file: Path) -> Backbone:
     backbone = _built(config)
     net = getattr(backbone.net, "module", backbone.net)
     weights = _unwrapped(_read_weights(file), net.state_dict().keys(), file)
-    if config.model.startswith("timm/"):  # timm renames and resizes the tensors, but keeps quiet about missing ones
+    if config.model.startswith("timm/"):  # timm renames and resizes the tensors, but does not report missing ones
         with _missing_keys() as reports:
             overlay = {"state_dict": weights, "custom_load": False}
             backbone = _built(config, pretrained=True, pretrained_cfg_overlay=overlay)
@@ -143,7 +143,7 @@ def _from_file(config: Config, file: Path) -> Backbone:
 
 
 def _read_weights(file: Path) -> Tensors:
-    """By content, since a file in the hub's cache has no suffix."""
+    """Read safetensors or a pickle. The format is told from the content, since the hub's cache drops suffixes."""
     import timm
 
     with file.open("rb") as opened:
@@ -151,7 +151,7 @@ def _read_weights(file: Path) -> Tensors:
     try:
         weights = safetensors.torch.load_file(file) if is_safetensors else timm.models.load_state_dict(str(file))
         weights = timm.models.clean_state_dict(weights)
-    except Exception as error:  # each reader raises its own
+    except Exception as error:  # each reader raises its own types
         raise UserError(f"{file} is not a file of weights: {str(error).strip().partition(chr(10))[0][:200]}") from None
     if not weights:
         raise UserError(f"{file} holds no weights.")
@@ -159,7 +159,7 @@ def _read_weights(file: Path) -> Tensors:
 
 
 def _unwrapped(weights: Tensors, names: Set[str], file: Path) -> Tensors:
-    """The tensors under the prefix that holds most of a network's `names`, such as the `model.` of Lightning."""
+    """Strip a wrapper's prefix, such as Lightning's `model.`, if most of the network's `names` are found under it."""
     found: Counter[str] = Counter()
     for key in weights:
         starts = [0, *(at + 1 for at, sign in enumerate(key) if sign == ".")]
@@ -177,7 +177,7 @@ def _unwrapped(weights: Tensors, names: Set[str], file: Path) -> Tensors:
 
 @contextmanager
 def _missing_keys() -> Iterator[list[list[str]]]:
-    """What `load_state_dict` finds missing in the modules that are built within this block."""
+    """Collect the keys that `load_state_dict` reports as missing, for the modules built inside this context."""
     reports: list[list[str]] = []
 
     def record(module: nn.Module, result: Any) -> None:
@@ -200,5 +200,5 @@ def _resize(backbone: Backbone, config: Config) -> None:
 
 
 def _family(model: str) -> str:
-    """The same network, whichever weights timm's tag names and wherever the user's file now lies."""
+    """The architecture's name, without timm's tag for the weights or the folder of the user's file."""
     return user_code.short_name(model) if user_code.is_user_code(model) else model.partition(".")[0]

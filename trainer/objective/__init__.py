@@ -1,4 +1,4 @@
-"""Losses, mixing and distillation, as numerators and denominators."""
+"""What training minimises: losses, mixing such as mixup, and distillation."""
 
 # Importing a module registers its parts.
 from longtail.trainer.objective import (  # noqa: F401

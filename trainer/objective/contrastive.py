@@ -17,14 +17,15 @@ from longtail.trainer.objective.softmax_losses import LogitAdjustment
 
 
 class Contrastive(LogitAdjustment):
-    """Logit adjustment on the first view, and a contrast between the embeddings of two more."""
+    """Logit adjustment on the first view, plus a contrastive loss on the embeddings of two more views."""
 
     needs_views = 3
     hidden: PositiveInt = 2048
     dimensions: PositiveInt = 1024
     temperature: PositiveFloat = 0.07
     contrast_weight: NonNegativeFloat = 1.0
-    norm: Literal["batch", "layer"] | None = None  # in the projection; unset, batch norm only if the backbone has it
+    # The projection head's norm. By default it is batch norm if the backbone uses that, and layer norm otherwise.
+    norm: Literal["batch", "layer"] | None = None
 
     def for_backbone(self, backbone: Backbone) -> Loss:
         return self.model_copy(update={"norm": self.norm or ("batch" if backbone.has_batch_norm else "layer")})
@@ -35,13 +36,13 @@ class Contrastive(LogitAdjustment):
         return nn.Sequential(nn.Linear(width, hidden), norm, nn.ReLU(), nn.Linear(hidden, self.dimensions))
 
     def embeddings(self, projection: nn.Module, batch: Batch) -> tuple[Tensor, ...]:
-        """Those of the second and third view. The first is projected too, since the authors' batch norm sees it."""
+        """Embed the second and third views. The first is projected too, because the authors' batch norm sees it."""
         return F.normalize(projection(torch.cat([view.features for view in batch.views]))).chunk(3)[1:]
 
 
 @register("bcl")
 class BalancedContrastive(Contrastive):
-    """BCL (Zhu et al. 2022): every class counts alike among the negatives, and has a prototype among them."""
+    """BCL (Zhu et al. 2022): a contrastive loss that weights all classes equally and adds a prototype for each."""
 
     needs_whole_batch = True
     contrast_weight: NonNegativeFloat = 0.35
@@ -70,7 +71,7 @@ class BalancedContrastive(Contrastive):
         is_same_class = labels[:, None, None] == pool_labels
         ones = torch.ones_like(pool_labels, dtype=similarities.dtype)
         members = torch.zeros_like(batch.counts).index_add_(0, pool_labels, ones)
-        others = members[pool_labels] - is_same_class.to(ones.dtype)  # of each member's class, without the anchor
+        others = members[pool_labels] - is_same_class.to(ones.dtype)  # class sizes, not counting the anchor
         averaged = (similarities - others.log()).masked_fill(is_itself, -math.inf).logsumexp(2)
         positives = (similarities * (is_same_class & ~is_itself)).sum(2) / (members[labels, None] - 1)
         return (averaged - positives).mean(1)

@@ -1,4 +1,4 @@
-"""What a student learns from a frozen teacher, as terms beside those of its own loss."""
+"""Knowledge distillation: terms that are added to a student's loss, so that it learns from a frozen teacher."""
 
 from typing import ClassVar, Literal, cast
 
@@ -19,7 +19,7 @@ class Distillation(Component):
     """The base of every distillation: `alpha` times T² times the KL divergence from a target to the student.
 
     Subclass it, declare its settings as fields, and write `target`. The teacher is frozen, in evaluation mode, and sees
-    the student's first view, mixed alike.
+    the student's first view, mixed in the same way.
 
     Attributes:
         teacher: An earlier stage's name, or a finished run's folder.
@@ -28,7 +28,7 @@ class Distillation(Component):
 
     Class attributes:
         needs_head: The head that the student needs.
-        balances: Whether the target aims at equal classes, whatever the teacher's prior.
+        balances: Whether the target has a uniform class prior, whatever the teacher's prior is.
     """
 
     needs_head: ClassVar[str | None] = None
@@ -43,14 +43,14 @@ class Distillation(Component):
         return 1.0
 
     def for_labels(self, output: Output) -> Output:
-        """The student's output as its own loss is to see it."""
+        """Return the part of the student's output that its loss on the labels is computed from."""
         return output
 
     def target(self, softened: Tensor, counts: Tensor) -> Tensor:
         """The logits of the distribution that the student is to learn.
 
         Args:
-            softened: The teacher's logits over the temperature. The last dimension is the classes.
+            softened: The teacher's logits divided by the temperature. The last dimension is the classes.
             counts: The training images of each class, as floats.
 
         Returns:
@@ -63,11 +63,11 @@ class Distillation(Component):
         return self.alpha * self.temperature**2 * kl_divergence(target, logits / self.temperature)
 
     def numerators(self, labels: Tensor, batch: Batch, teacher: Output, loss: Loss) -> Tensor:
-        """Terms × images, as for a `Loss`, given also the teacher's output and the student's own loss."""
+        """Return terms × images, like `Loss.numerators`. `loss` is the student's loss on the labels."""
         return self.divergence(batch.output.logits, teacher.logits, batch.counts)[None]
 
     def denominators(self, labels: Tensor, counts: Tensor, loss: Loss) -> Tensor:
-        """Terms × images, from the labels of the whole global batch."""
+        """Return each image's weight in each term, as terms × images. `labels` covers the whole global batch."""
         return torch.ones_like(counts)[labels][None]
 
     def check(self, loss: Loss, teacher_head: str) -> None:
@@ -109,7 +109,7 @@ class Balanced(Distillation):
 
 @register("ssd")
 class SoftHead(Distillation):
-    """SSD's distillation (Li et al. 2021): the teacher trains the head that predicts, and the labels another."""
+    """SSD's distillation (Li et al. 2021): the predicting head learns from the teacher, a second from labels."""
 
     needs_head = "hard-and-soft"
     alpha: PositiveFloat = 1.0
@@ -120,7 +120,7 @@ class SoftHead(Distillation):
 
 @register("graded")
 class Graded(Distillation):
-    """Graded distillation (Gong 2024): head to head, with the cuts and the reduction of the student's loss."""
+    """Graded distillation (Gong 2024): each of the student's three heads learns from the teacher's matching head."""
 
     images: Literal["own", "all"] = "own"
 

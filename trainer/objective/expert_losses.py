@@ -12,11 +12,11 @@ from longtail.trainer.objective.softmax_losses import Ldam, cross_entropy, kl_di
 
 @register("ride")
 class Ride(Ldam):
-    """RIDE (Wang et al. 2021): LDAM for each expert, less a reward for differing from the experts' mean."""
+    """RIDE (Wang et al. 2021): LDAM for each expert, minus a reward for differing from the experts' mean."""
 
     needs_head = "experts"
     diversity: NonNegativeFloat = 0.2
-    rho: Proportion = 0.0  # how far each class's temperature follows its size
+    rho: Proportion = 0.0  # how strongly a class's temperature depends on its size
 
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
         experts, counts = batch.output.heads, batch.counts
@@ -43,7 +43,7 @@ class Mdcs(Loss):
     # Each expert's logits gain a multiple of the log class sizes. The multiples are evenly spaced between these two.
     lambdas: tuple[float, float] = (-0.5, 2.5)
     consistency: NonNegativeFloat = 0.6
-    ramp: Proportion = 0.05  # of the schedule, over which `consistency` rises from zero: 20 epochs of 400
+    ramp: Proportion = 0.05  # `consistency` rises from zero over this fraction of the schedule (20 epochs of 400)
 
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
         counts = batch.counts
@@ -51,8 +51,8 @@ class Mdcs(Loss):
         weak, strong = (view.heads + lambdas[:, None, None] * counts.log() for view in batch.views)
         supervised = torch.stack([cross_entropy(logits, labels) for logits in (*weak, *strong)]).sum(0) / 2
 
-        # Each expert's mean is over the images that it gets right, which the labels alone do not tell. So the share of
-        # those is taken over this micro-batch of all processes, and the engine's denominator stays the batch size.
+        # The consistency term is averaged over the images that an expert classifies correctly. A denominator may depend
+        # only on labels, so the numerators are divided by the correct fraction of this micro-batch across all ranks.
         is_right = (weak.argmax(2) == labels).to(counts.dtype)
         sums = batch.sum_over_processes(torch.cat([is_right, torch.ones_like(is_right[:1])]).sum(1))
         weights = is_right * (sums[-1] / sums[:-1].clamp_min(1))[:, None]

@@ -1,4 +1,4 @@
-"""GLMC: one view is blended with a partner's and another has a box of it pasted in, and the two are made to agree."""
+"""GLMC: a mixup view and a CutMix view of the same pair of images are trained to give the same features."""
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ class _Partners(Sampler):
 class GlobalAndLocal(Mixup):
     """GLMC's mixing (Du et al. 2023): mixup of the first view and CutMix of the second, with one partner and one λ."""
 
-    power: NonNegativeFloat = 0.0  # an image is drawn as a partner by its class's size to minus this
+    power: NonNegativeFloat = 0.0  # an image is drawn as a partner with weight (class size) ** -power
 
     @property
     def partner_sampler(self) -> Sampler:
@@ -36,20 +36,20 @@ class GlobalAndLocal(Mixup):
         return self.mix, pasted
 
     def choose(self, random: np.random.Generator, position: Position, side: int) -> tuple[float, ...]:
-        lam = self.draw(random)  # the labels count by it in both views, even where the box is clipped
+        lam = self.draw(random)  # λ weights the labels in both views, even where the box is clipped
         return lam, *random_box(lam, random, side)
 
 
 @register("glmc")
 class MixtureConsistency(Loss):
-    """GLMC's loss (Du et al. 2023): the weight moves from a plain classifier to the re-weighted one that predicts."""
+    """GLMC's loss (Du et al. 2023): training shifts from a plain classifier to a re-weighted one, which predicts."""
 
     needs_head = "hard-and-soft"
     needs_views = 2
     takes_mixed_views = True
     balances = True
     follows_progress = True
-    power: NonNegativeFloat = 1.0  # a class weighs by its size to minus this
+    power: NonNegativeFloat = 1.0  # a class has the weight (class size) ** -power
     consistency: NonNegativeFloat = 10.0
     dimensions: PositiveInt = 256
 

@@ -1,4 +1,4 @@
-"""What a loss is, and the class weights that several share."""
+"""The base class of losses, and the class weights that several of them use."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +25,7 @@ ALL = slice(None)
 
 
 def alone(own: Tensor) -> Tensor:
-    """`Batch.gather` where one process has the whole batch."""
+    """The all-gather of a single process, which already holds the whole batch."""
     return own
 
 
@@ -42,14 +42,14 @@ class Batch:
         views: The output for every view, if the stage has further `views`. The first is `output`.
         state: The module that the loss's `build` returned.
         position: The step's `epoch` (from 1), the schedule's `epochs`, their ratio `progress`, and its `step`.
-        sum_over_processes: Adds a tensor up over all processes, without gradient. Each must call it equally often.
-        gather: Given a tensor with a row for each image here, gives one with a row for each image of the global batch.
-            Gradient flows back to every process. Each must call it equally often. Set `needs_whole_batch` to use it.
+        sum_over_processes: All-reduces a tensor by summing, without gradient. Collective: call it on all ranks.
+        gather: All-gathers a tensor with one row per local image into one with a row per image of the global batch.
+            Gradients flow back to every rank. Collective: call it on all ranks. Set `needs_whole_batch` to use it.
         own: Where these images lie in the global batch, so that `gather(x)[own]` is `x`.
-        rows: Each image's place among the run's training images, from 0, for what a loss keeps about single images.
-            Generated images come after them all. With a partner's labels, a loss gets the partner's rows.
+        rows: Each image's index in the training set, for a loss that keeps state per image. Generated images come
+            after the originals. When the loss is called with the partners' labels, these are the partners' indices.
         head: The network's classifier.
-        log: `log(name, values)`, with a value for each image, puts their mean in the epoch's record as `loss_NAME`.
+        log: `log(name, values)` takes one value per image, and logs their mean over the epoch as `loss_NAME`.
     """
 
     counts: Tensor
@@ -75,10 +75,10 @@ class Loss(Component):
     Class attributes:
         needs_head: The head that the loss needs, such as "cosine".
         needs_noise: Whether `batch.noise` is drawn.
-        needs_views: The views of each image that it takes, the stage's `augment` included. Such a loss is not mixed.
+        needs_views: How many augmented views of each image it needs in all. By default, such a loss forbids mixing.
         needs_whole_batch: Whether it calls `batch.gather`. With `accumulate`, most images then run forward twice.
-        takes_mixed_views: Whether its several views may be mixed after all, by a mixing with an operation for each.
-        balances: Whether it aims at equal classes by other means than `class_weights` or `prior_shift`.
+        takes_mixed_views: Whether a loss with several views allows a mixing that has one function per view.
+        balances: Whether it corrects class imbalance by other means than `class_weights` or `prior_shift`.
     """
 
     needs_head: ClassVar[str | None] = None
@@ -106,15 +106,15 @@ class Loss(Component):
         return torch.ones_like(counts)
 
     def prepare_views(self, views: list[Tensor], noise: Tensor | None) -> list[Tensor]:
-        """What the network sees of a micro-batch, given each view as bytes (images × 3 × side × side) and its noise."""
+        """Change a micro-batch's views before the forward pass. Each is a uint8 tensor of images × 3 × side × side."""
         return views
 
     def for_backbone(self, backbone: Backbone) -> "Loss":
-        """This loss with the settings that depend on the backbone filled in."""
+        """Return this loss with any settings that depend on the backbone filled in."""
         return self
 
     def build(self, counts: Tensor, width: int) -> nn.Module | None:
-        """A module for what the loss learns or remembers, which `per_sample` finds as `batch.state`.
+        """Build a module for the loss's own parameters and buffers. `per_sample` receives it as `batch.state`.
 
         It is made anew for each run. Its parameters are optimised with the network's, and they and its buffers are
         checkpointed. It carries over into a stage that `continues` with the same loss.
@@ -131,41 +131,50 @@ class Loss(Component):
     def after_step(self, state: Any, sum_over_processes: Sum) -> None:
         """Called after each optimiser step, with the module from `build`.
 
-        A checkpoint holds the first process's state. To keep it equal in all, collect in `per_sample`, and add up here
-        with `sum_over_processes(tensor)`.
+        A checkpoint holds only the state of rank 0. To keep the state equal on all ranks, collect local statistics in
+        `per_sample`, and all-reduce them here with `sum_over_processes(tensor)`.
         """
 
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
-        """For a loss of several terms: terms × images. Each term is its summed numerators over its denominators."""
+        """Return terms × images. Override this and `denominators` if the loss's terms are averaged differently.
+
+        A term's value is the sum of its numerators over the global batch, divided by the sum of its denominators.
+        """
         return (self.class_weights(batch.counts)[labels] * self.per_sample(batch.output.logits, labels, batch))[None]
 
     def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:
-        """Terms × images, from the labels of the whole global batch."""
+        """Return each image's weight in each term, as terms × images. `labels` covers the whole global batch."""
         return self.class_weights(counts)[labels][None]
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray | None:
-        """By what factor the loss's minimum makes each class more probable than the sampler shows it.
+        """Return, for each class, the prior of a model that minimises this loss divided by the sampler's frequency.
 
-        Give it only if it is exact, since `--prior` relies on it. With None, the prior is fitted on `val`. A subclass
-        that has its own `per_sample` or `numerators` does not inherit it.
+        Define it only if it is exact, since `--prior` relies on it. With None, the prior is fitted on `val`. A subclass
+        that overrides `per_sample` or `numerators` does not inherit it.
         """
         return None
 
     def exact_prior_shift(self, counts: np.ndarray) -> np.ndarray | None:
-        """`prior_shift`, unless it was written for another formula than this loss's."""
-        newest = next(
-            vars(cls) for cls in type(self).__mro__ if {"prior_shift", "per_sample", "numerators"} & {*vars(cls)}
-        )
-        return self.prior_shift(counts) if "prior_shift" in newest else None
+        """Return `prior_shift`, or None if a subclass has changed the loss's formula without redefining it."""
+        for cls in type(self).__mro__:
+            if "prior_shift" in vars(cls):
+                return self.prior_shift(counts)
+            if "per_sample" in vars(cls) or "numerators" in vars(cls):
+                break
+        return None
 
     def corrects_imbalance(self, counts: np.ndarray) -> bool:
-        """Whether it treats rare classes better than common ones."""
-        shift = self.prior_shift(counts)
-        factors = self.class_weights(torch.from_numpy(counts).double()).numpy() if shift is None else shift
-        return bool(np.ptp(np.log(counts if self.balances else factors)) > 1e-9)
+        """Whether the loss weights or shifts the classes unequally."""
+        if self.balances:
+            factors = counts
+        elif (shift := self.prior_shift(counts)) is not None:
+            factors = shift
+        else:
+            factors = self.class_weights(torch.from_numpy(counts).double()).numpy()
+        return bool(np.ptp(np.log(factors)) > 1e-9)
 
     def initial_bias(self, classes: int) -> float | None:
-        """A value for every bias of a new head, which then escapes weight decay."""
+        """Return an initial value for a new head's biases, if the loss needs one. They then get no weight decay."""
         return None
 
     def check(self, counts: np.ndarray) -> None:
@@ -182,7 +191,12 @@ def class_weights(counts: Tensor, kind: Weighting, power: float, beta: float) ->
 
 
 class WeightedLoss(Loss):
-    """A loss that takes `weights`: `cs` by a `power` of the class's size, or `cb` by its effective number."""
+    """A loss with optional class weights.
+
+    Attributes:
+        weights: "cs" (cost-sensitive) weights each class by its size to the power of minus `power`. "cb"
+            (class-balanced) weights it by the inverse of its effective number of images, which depends on `beta`.
+    """
 
     weights: Weighting = "none"
     power: float = 1.0

@@ -20,20 +20,21 @@ from longtail.trainer.model.structures import Structure
 from longtail.trainer.plan.plan import Position
 from longtail.trainer.plan.samplers import Reversed, Sampler
 
-BBN_HORIZONS = {90: 100, 180: 200}  # by the schedule's length, as in the authors' code
+# The authors' code decays the weight over 100 or 200 epochs when it trains for 90 or 180.
+BBN_HORIZONS = {90: 100, 180: 200}
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @register("none")
 class Mixing(Component):
-    """How each image is combined with a partner. The base mixes nothing.
+    """How each image is combined with a partner. The base class leaves the images as they are.
 
     Subclass it, set `pairs_images`, and write `draw` for another distribution of λ, or `choose` and `mix` for another
     operation. The loss is then λ times that of the image's label, plus 1 - λ times that of its partner's.
 
     Class attributes:
         pairs_images: Whether it mixes at all.
-        balances: Whether it aims at equal classes, whatever the stage's sampler draws.
+        balances: Whether it trains the model towards a uniform class prior, whatever the stage's sampler draws.
     """
 
     pairs_images: ClassVar[bool] = False
@@ -46,20 +47,20 @@ class Mixing(Component):
 
     @property
     def partner_sampler(self) -> Sampler | None:
-        """What draws a partner for each image, beyond `batch_size`. With None, images 2i and 2i+1 are partners."""
+        """A sampler that draws one extra image as each image's partner. With None, images 2i and 2i+1 are paired."""
         return None
 
     @property
     def view_mixes(self) -> tuple[Mix, ...]:
-        """`mix`, for all views together. With an operation for each view, each has its own pass through the network."""
+        """The mixing functions: one for all views, or one per view. Then each view gets its own forward pass."""
         return (self.mix,)
 
     def draw(self, random: np.random.Generator) -> float:
-        """λ, the weight of each image against its partner."""
+        """Draw λ, the weight of each image. Its partner gets 1 - λ."""
         return 1.0
 
     def choose(self, random: np.random.Generator, position: Position, side: int) -> tuple[float, ...]:
-        """What is decided once for each global batch, on the host.
+        """Make the random choices for one global batch. This runs on the CPU.
 
         Args:
             random: The step's generator, which is the same in every process.
@@ -72,10 +73,10 @@ class Mixing(Component):
         return (self.draw(random),)
 
     def mix(self, values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
-        """The mixed values of a micro-batch, on the device. The default is the weighted mean.
+        """Mix a micro-batch with its partners, on the device. The default is the weighted mean.
 
         Args:
-            values: What the network has at `place`. At the input: normalised images × 3 × side × side.
+            values: The activations at `place`. At the input they are normalised images × 3 × side × side.
             partners: The same for each image's partner.
             choices: Images × the numbers from `choose`.
         """
@@ -87,11 +88,11 @@ class Mixing(Component):
 
     @property
     def keeps_prior(self) -> bool:
-        """Whether the mixed labels have the classes in the sampler's shares. If not, the prior is fitted on `val`."""
+        """Whether mixing keeps the sampler's class frequencies. If not, the model's prior is fitted on `val`."""
         return not (self.balances or self.partner_sampler) and type(self).label_shares is Mixing.label_shares
 
     def check(self, config: Config) -> None:
-        """Raise a UserError if the model cannot be mixed so."""
+        """Raise a UserError if this mixing cannot be applied to the model."""
 
 
 @register("mixup")
@@ -138,13 +139,13 @@ class Remix(Mixup):
 
 
 def random_box(lam: float, random: np.random.Generator, side: int) -> np.ndarray:
-    """A box of area 1 - λ, clipped: its top, left, bottom and right as shares of the side, which suit any size."""
+    """Draw CutMix's box of area 1 - λ, clipped to the image: top, left, bottom and right, as fractions of the side."""
     half, centre = int(side * math.sqrt(1 - lam)) // 2, random.integers(side, size=2)
     return np.clip([*centre - half, *centre + half], 0, side) / side
 
 
 def pasted(values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
-    """The partners' pixels within the box that follows λ in `choices`."""
+    """Paste a box of each partner into its image. Each row of `choices` holds λ and then the box."""
     side = values.shape[-1]
     centres = (torch.arange(side, device=values.device) + 0.5) / side
     rows, columns = ((choices[:, 1:3, None] < centres) & (centres < choices[:, 3:5, None])).unbind(1)
@@ -155,7 +156,7 @@ def pasted(values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
 class CutMix(Mixup):
     """CutMix (Yun et al. 2019): a box of the partner is pasted in, and the labels count by area."""
 
-    probability: Proportion = 1.0  # that a batch is mixed
+    probability: Proportion = 1.0  # the probability that a batch is mixed
 
     def choose(self, random: np.random.Generator, position: Position, side: int) -> tuple[float, ...]:
         is_mixed = random.random() < self.probability and self.is_active(position)
@@ -176,7 +177,7 @@ class MinorityOversampling(CutMix):
     follows_progress = True
     probability: Proportion = 0.5
     partners: Literal["class-balanced", "square-root", "reversed"] = "class-balanced"
-    # Shares of the schedule without mixing, rounded to whole epochs: of 200, four and three.
+    # The fractions of the schedule that are not mixed. Of 200 epochs, they are the first four and the last three.
     skip_first: Proportion = 0.02
     skip_last: Proportion = 0.015
 
@@ -194,7 +195,7 @@ class MinorityOversampling(CutMix):
 
 @register("bbn")
 class CumulativeLearning(Mixing):
-    """BBN (Zhou et al. 2020): the weight moves from an image's branch to that of a partner drawn in reverse."""
+    """BBN (Zhou et al. 2020): training shifts from a uniformly sampled branch to one that favours rare classes."""
 
     pairs_images = True
     balances = True
@@ -212,7 +213,7 @@ class CumulativeLearning(Mixing):
         return (1 - ((position.epoch - 1) / BBN_HORIZONS.get(position.epochs, position.epochs)) ** 2,)
 
     def mix(self, values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
-        # Doubled, so that equal weights give the features that evaluation sees.
+        # The weights are doubled, so that equal weights give the features that evaluation sees.
         return torch.cat([2 * choices * values, 2 * (1 - choices) * partners], dim=1)
 
     def check(self, config: Config) -> None:

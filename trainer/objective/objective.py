@@ -1,4 +1,8 @@
-"""A stage's task, mixing, loss and distillation as one fraction over the global batch."""
+"""Combines a stage's task, mixing, loss and distillation into the value that a step minimises.
+
+Each term is a sum of numerators divided by a sum of denominators. The denominators depend only on the global batch's
+labels, so the gradient is the same however the batch is split over ranks and micro-batches.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,8 +22,8 @@ from longtail.trainer.objective.terms import LoggedTerms
 from longtail.trainer.plan.plan import Position, Step
 from longtail.trainer.plan.seeds import Purpose, uniform_rows
 
-# One row for each image: "labels" and "rows"; with mixing "partners", "partner_rows", "label_shares" and "choices".
-# "noise", which a loss may ask for, has this process's rows only.
+# Each tensor has one row per image. There are always "labels" and "rows". Mixing adds "partners", "partner_rows",
+# "label_shares" and "choices". A loss may ask for "noise", which covers only this rank's images.
 Targets = dict[str, Tensor]
 Model = Callable[[Tensor, Blend | None], Output]
 START = Position()
@@ -33,17 +37,18 @@ class Objective:
     task: Task
     distill: Distillation | None = None
     teacher: Model | None = None
-    state: nn.Module | None = None  # what the loss built
+    state: nn.Module | None = None  # the module from `Loss.build`
     sum_over_processes: Sum = Tensor.detach
     image_size: int = 0
-    # As a `Batch` has them:
+    # These three are passed on to the loss. See `Batch`.
     gather: Gather = alone
     own: slice = field(default_factory=lambda: ALL)
     head: Classifier | None = None
 
     def __post_init__(self) -> None:
         self.host_counts = self.counts.cpu().numpy()
-        self.branches = 2 if self.mixing.partner_sampler else 1  # the rows of a view for each row of the targets
+        # With a partner sampler, two images are loaded for each target.
+        self.branches = 2 if self.mixing.partner_sampler else 1
         self.logged = LoggedTerms()
 
     def targets(self, step: Step, local: slice = ALL) -> Targets:
@@ -55,7 +60,7 @@ class Objective:
         return {name: to_device(column, self.counts.device) for name, column in columns.items()}
 
     def trained_classes(self, step: Step) -> np.ndarray:
-        """A class for each image of the global batch. Partners of a second branch stand in by their labels' share."""
+        """One class per image of the global batch. Separately sampled partners count in proportion to their weight."""
         if step.branches == 1:
             return step.labels
         columns = self._labels(step, step.random(Purpose.TARGETS))
@@ -63,15 +68,15 @@ class Objective:
         return np.where((np.arange(len(shares)) + 0.5) / len(shares) < shares, columns["labels"], columns["partners"])
 
     def micro_batch(self, targets: Targets, local: slice, rows: slice) -> Targets:
-        """The targets of `rows` of this process's slice."""
+        """Select a micro-batch's targets: `local` is this rank's slice of the batch, and `rows` a slice of that."""
         return {name: column[ALL if name == "noise" else local][rows] for name, column in targets.items()}
 
     def rows_of(self, images: slice) -> slice:
-        """The rows of a step that hold these images of the batch, with their partners from a second branch."""
+        """The loaded rows that hold this slice of the batch, including any separately sampled partners."""
         return slice(self.branches * images.start, self.branches * images.stop)
 
     def denominators(self, targets: Targets) -> Tensor:
-        """One for each term, from the global batch's labels alone. A term that no image belongs to adds nothing."""
+        """Each term's denominator over the global batch. A term without images gets 1, to avoid dividing by zero."""
 
         def of(labels: Tensor, is_partner: bool) -> Tensor:
             own = self.loss.denominators(labels, self.counts)
@@ -83,7 +88,7 @@ class Objective:
     def numerators(
         self, output: Output, targets: Targets, teacher: Output | None = None, position: Position = START
     ) -> Tensor:
-        """`output` has the rows of one view after those of another."""
+        """Each term's numerator, summed over these images. In `output`, the views follow one another."""
         count = len(targets["labels"])
         views = tuple(output.rows(slice(start, start + count)) for start in range(0, len(output.logits), count))
 
@@ -108,7 +113,7 @@ class Objective:
     def outputs(
         self, model: Model, views: Sequence[Tensor], targets: Targets, with_teacher: bool = True
     ) -> tuple[Output, Output | None]:
-        """The network's and the teacher's. The views pass through the network together, so batch norm sees all."""
+        """Run the network and the teacher. Views share one forward pass, so batch norm sees all of them together."""
         views = [self.task.images(images, targets["labels"]) for images in views]
         views, mixes = self.loss.prepare_views(views, targets.get("noise")), self.mixing.view_mixes
 
@@ -132,7 +137,7 @@ class Objective:
         labels, rows = self.task.labels(step.labels[:: step.branches], random), step.rows[:: step.branches]
         if not self.mixing.pairs_images:
             return {"labels": labels, "rows": rows}
-        of_partners = np.arange(len(step.rows))[:: step.branches] ^ 1
+        of_partners = np.arange(len(step.rows))[:: step.branches] ^ 1  # this swaps rows 2i and 2i+1
         partners = (step.labels if step.branches == 2 else labels)[of_partners]
         choices, counts = self.mixing.choose(random, step.position, self.image_size), self.host_counts
         return {
@@ -146,6 +151,7 @@ class Objective:
 
 
 def _summed(of: Callable[[Tensor, bool], Tensor], targets: Targets) -> Tensor:
+    """Sum `of(labels, is_partner)` over the images. Under mixing, each image's two labels count by their weights."""
     values = of(targets["labels"], False)
     if "partners" in targets:
         values = torch.lerp(of(targets["partners"], True), values, targets["label_shares"].to(values.dtype))

@@ -1,4 +1,4 @@
-"""ProCo: contrast with infinitely many embeddings of each class, through a von Mises-Fisher distribution of them."""
+"""ProCo: the expected contrastive loss, when each class's embeddings follow a von Mises-Fisher distribution."""
 
 import math
 from typing import Annotated
@@ -15,8 +15,8 @@ from longtail.trainer.objective.losses import Batch, Sum
 from longtail.trainer.plan.plan import Position
 
 MAX_CONCENTRATION = 1e5
-UNSEEN_LENGTH = 0.9  # of the mean of a class that has had no image yet
-MIN_DIMENSIONS = 32  # from here on, `log_bessel` is right to 1e-6
+UNSEEN_LENGTH = 0.9  # the assumed norm of a class's mean embedding until the class has been seen
+MIN_DIMENSIONS = 32  # with at least this many, `log_bessel` is accurate to 1e-6
 
 
 def log_bessel(squared: Tensor, dimensions: int) -> Tensor:
@@ -31,9 +31,10 @@ def log_bessel(squared: Tensor, dimensions: int) -> Tensor:
 
 
 class ClassDistributions(nn.Module):
-    """The projection into embeddings, and two tables with each class's sum of embeddings and, last, their count.
+    """The projection head, and running statistics of each class's embeddings.
 
-    `fresh` covers this epoch so far, and `active` also the epoch before.
+    A row of `fresh` holds the sum of a class's embeddings in this epoch, followed by their count. `active` has the same
+    layout, and also includes the previous epoch.
     """
 
     active: Tensor
@@ -62,7 +63,7 @@ class ClassDistributions(nn.Module):
         """Each class's mean direction, and its concentration κ in float64."""
         sums, counts = self.active[:, :-1], self.active[:, -1:]
         means = torch.where(counts > 0, sums / counts.clamp_min(1), UNSEEN_LENGTH * F.normalize(self.directions))
-        lengths = means.norm(dim=1).double().clamp_max(1)  # at 1, κ is infinite and so takes its cap
+        lengths = means.norm(dim=1).double().clamp_max(1)  # at 1, κ would be infinite, so it is capped below
         return F.normalize(means), (self.dimensions * lengths / (1 - lengths**2)).clamp_max(MAX_CONCENTRATION)
 
     def logits(self, embeddings: Tensor, temperature: float) -> Tensor:

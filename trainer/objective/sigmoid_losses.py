@@ -17,12 +17,13 @@ class Focal(WeightedLoss):
     """The focal loss (Lin et al. 2017): easy images count less."""
 
     gamma: NonNegativeFloat = 2.0
-    # With many classes the first steps diverge unless every sigmoid starts near 1/C. Unset: on above 100 classes.
+    # With many classes the first steps diverge unless every sigmoid starts near 1/C.
+    # By default, they start there if there are more than 100 classes.
     prior_bias: bool | None = None
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         signed = torch.where(is_label(logits, labels), logits, -logits)
-        # In log space, since a saturated sigmoid to a power below 1 has no finite gradient.
+        # This works in log space, since a saturated sigmoid raised to a power below 1 has no finite gradient.
         return -(torch.exp(self.gamma * F.logsigmoid(-signed)) * F.logsigmoid(signed)).sum(1)
 
     def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:

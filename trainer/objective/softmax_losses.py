@@ -77,7 +77,7 @@ class Ldam(WeightedLoss):
 
 @register("cdt")
 class ClassDependentTemperatures(Loss):
-    """CDT (Ye et al. 2020): rarer classes' logits are divided by more."""
+    """CDT (Ye et al. 2020): the logits of rarer classes are divided by a higher temperature."""
 
     balances = True
     gamma: NonNegativeFloat = 0.2
@@ -88,7 +88,7 @@ class ClassDependentTemperatures(Loss):
 
 @register("logit-adjustment", "balanced-softmax")
 class LogitAdjustment(Loss):
-    """Logit adjustment (Menon et al. 2021), or balanced softmax (Ren et al. 2020): the log prior joins the logits."""
+    """Logit adjustment (Menon et al. 2021), or balanced softmax (Ren et al. 2020): adds the log prior to the logits."""
 
     tau: float = 1.0
 
@@ -101,7 +101,7 @@ class LogitAdjustment(Loss):
 
 @register("prior-smoothing")
 class PriorSmoothing(LogitAdjustment):
-    """Logit adjustment with a share of the target spread by the prior. Spread evenly, it would favour rare classes."""
+    """Logit adjustment with labels smoothed towards the class prior. Uniform smoothing would favour rare classes."""
 
     epsilon: Proportion = 0.1
 
@@ -148,7 +148,7 @@ class SoftmaxEqualisation(Loss):
     needs_noise = True
     balances = True
     drop_prob: Proportion = 0.9
-    threshold: Proportion | None = None  # of the training images; by default half of an even share
+    threshold: Proportion | None = None  # a class is rare below this fraction of the images; by default 0.5 / classes
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         assert batch.noise is not None
@@ -160,7 +160,7 @@ class SoftmaxEqualisation(Loss):
 
 @register("influence-balanced")
 class InfluenceBalanced(Loss):
-    """The influence-balanced loss (Park et al. 2021): each image's loss over the size of its gradient in the head."""
+    """The influence-balanced loss (Park et al. 2021): divides each image's loss by its gradient's norm in the head."""
 
     balances = True
     alpha: PositiveFloat = 1000.0

@@ -1,4 +1,4 @@
-"""What a stage predicts: the classes, or a pretext that needs no labels."""
+"""What a stage predicts: the classes, or the labels of a self-supervised pretext task."""
 
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from longtail.trainer.config.settings.components import Component, register
 
 @register("classes")
 class Task(Component):
-    """What a stage's network is asked about each image. The base predicts the classes.
+    """What a stage's network predicts for each image. The base class predicts the image's class.
 
     For a pretext task, subclass it, set `predicts_classes = False` and write all three methods. The stage then trains
     with cross-entropy and is not scored, and the next stage gets a new head.
@@ -24,7 +24,7 @@ class Task(Component):
         return class_counts
 
     def labels(self, classes: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """The right output for each image of a global batch.
+        """Return the target for each image of a global batch.
 
         Args:
             classes: Each image's class id.
@@ -33,18 +33,18 @@ class Task(Component):
         return classes
 
     def images(self, images: Tensor, labels: Tensor) -> Tensor:
-        """What the network sees of a micro-batch, in the shape and type of `images`.
+        """Return the network's input for a micro-batch, with the shape and type of `images`.
 
         Args:
-            images: Augmented bytes on the device, as images × 3 × side × side.
-            labels: Their part of what `labels` returned.
+            images: The augmented uint8 images on the device, as images × 3 × side × side.
+            labels: These images' targets, from the method `labels`.
         """
         return images
 
 
 @register("rotation")
 class Rotation(Task):
-    """Rotation prediction (Gidaris et al. 2018): by how many quarters the image has been turned."""
+    """Rotation prediction (Gidaris et al. 2018): was the image turned by 0, 90, 180 or 270 degrees?"""
 
     predicts_classes = False
 

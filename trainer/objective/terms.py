@@ -8,7 +8,7 @@ from torch import Tensor
 
 from longtail.common.errors import UserError
 
-Totals = dict[str, list[float]]  # by name: the sum of the values, and the number of images behind it
+Totals = dict[str, list[float]]  # maps a term's name to the sum of its values and the number of images
 
 
 class LoggedTerms:
@@ -17,7 +17,7 @@ class LoggedTerms:
 
     @torch.no_grad()
     def add(self, name: str, values: Tensor, shares: Tensor) -> None:
-        """`shares` say how much each image counts: under mixing, as much as the label that the loss was given."""
+        """Add one value per image, weighted by `shares`. Under mixing, a share is the weight of the image's label."""
         if name not in self.sums:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,50}", name):
                 raise UserError(f"batch.log takes a name of up to 50 letters, digits, _ and -, not {name!r}.")
@@ -27,7 +27,7 @@ class LoggedTerms:
         self.sums[name] += torch.stack([shares.double() * values, shares.double()]).sum(1)
 
     def take(self) -> Totals:
-        """What was logged since the last time. It waits for the device."""
+        """Return the totals and reset them. This synchronises with the device."""
         totals = {name: sums.tolist() for name, sums in self.sums.items()}
         for sums in self.sums.values():
             sums.zero_()
@@ -44,6 +44,6 @@ def added(*several: Totals) -> Totals:
 
 
 def means(totals: Totals) -> dict[str, float | None]:
-    """As an epoch's record has them. JSON cannot hold a mean that is not finite."""
+    """The terms' means for the epoch's log. One that is not finite becomes None, since JSON cannot hold it."""
     found = {name: total / images for name, (total, images) in totals.items() if images}
     return {f"loss_{name}": mean if math.isfinite(mean) else None for name, mean in found.items()}

@@ -1,4 +1,4 @@
-"""The loss of three heads that learn all classes, the medium and tail ones, and the tail."""
+"""The loss of three heads. The first learns all classes, the second the medium and tail, and the third the tail."""
 
 from typing import Literal
 
@@ -16,7 +16,7 @@ from longtail.trainer.objective.softmax_losses import cross_entropy
 
 @register("three-head")
 class ThreeHeadLoss(Loss):
-    """The loss of ResLT (Cui et al. 2023) and of Gong (2024): each head's on its own classes, and their sum's."""
+    """The loss of ResLT (Cui et al. 2023) and of Gong (2024): cross-entropy for each head, and for their sum."""
 
     needs_head = "three-head"
     balances = True
