@@ -7,10 +7,14 @@ from collections.abc import Collection
 from longtail.common.text import clean_name
 
 # What R, pandas, databases and spreadsheets write for a missing value. Letter case matters, since `Nan` is a place.
-_MISSING = re.compile(r"NA|<NA>|NaN|nan|NAN|NaT|NULL|null|\\N|(?i:#?n/a|n\.a\.)|#[A-Z/0_]{2,12}[!?]|#NA|#NV|Err:\d+")
+_MISSING = re.compile(
+    r"NA|<NA>|NaN|nan|NAN|NaT|NULL|null|\\N|#?[nN]/[aA]|[nN]\.[aA]\.|#[A-Z/0_]{2,12}[!?]|#NA|#NV|Err:\d+"
+)
 # What people type into a cell that they cannot fill.
 _PLACEHOLDERS = ("-", "--", "?", "??", ".", "na", "\u2013", "\u2014")
 _FEWEST_SIMILAR_NAMES = 10
+# Both kinds in one regular expression. The review page uses it too, so it must also be valid in JavaScript.
+NO_LABEL_PATTERN = "|".join([_MISSING.pattern, *map(re.escape, _PLACEHOLDERS)])
 
 
 def is_missing_mark(cell: str) -> bool:
