@@ -1,12 +1,37 @@
-"""The `longtail` command. `--help` answers without importing torch, so each command imports what it needs."""
+"""The `longtail` command. `--help` must not import torch, so the commands import it only when they run."""
 
 from longtail.launch.app import new_app, run_app
-from longtail.launch.commands import bench, clusters, models, scores, sets, training
+from longtail.launch.commands import bench, clusters, models, sets, training
+
+COMMANDS = {
+    "Prepare data": {"shard": sets.shard, "inspect": sets.inspect, "cache": sets.cache},
+    "Train on this machine": {
+        "demo": training.demo,
+        "recipes": training.recipes,
+        "train": training.train,
+        "compare": training.compare,
+        "bench": bench.bench,
+    },
+    "Run on a cluster": {
+        "submit": clusters.submit,
+        "submit compare": clusters.submit_compare,
+        "submit shard": clusters.submit_shard,
+        "submit predict": clusters.submit_predict,
+        "accelerate-config": clusters.accelerate_config,
+    },
+    "Score and use a model": {
+        "eval": models.evaluate,
+        "report": models.report,
+        "predict": models.predict,
+        "export": models.export,
+    },
+    "Improve the labels": {"audit": models.audit, "suggest": models.suggest},
+}
 
 app = new_app(help="Train image classifiers on long-tailed data, from a laptop to SLURM.", no_args_is_help=True)
-for module in (sets, training, scores, models, clusters, bench):
-    for name, command in module.COMMANDS.items():
-        app.command(name, context_settings=getattr(command, "context_settings", None))(command)
+for heading, commands in COMMANDS.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=heading, context_settings=getattr(command, "context_settings", None))(command)
 
 
 def main() -> None:

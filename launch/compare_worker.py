@@ -2,10 +2,12 @@
 
 import sys
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from longtail.common.work_shard import parse_work_shard
 from longtail.launch.app import new_app, run_app
-from longtail.launch.commands.options import Cache, PartOf, Quiet, Sets
 from longtail.launch.side_by_side import STOPPED_STATUS, follow_first_worker
 from longtail.launch.signals import as_member
 
@@ -14,7 +16,12 @@ app = new_app()
 
 @app.command()
 def compare(
-    out: Path, data: Sets, cache: Cache = None, quiet: Quiet = False, part: PartOf = None, claims: Path | None = None
+    out: Path,
+    data: Annotated[list[str], Option()],
+    cache: Path | None = None,
+    quiet: bool = False,
+    part: str | None = None,
+    claims: Path | None = None,
 ) -> None:
     """Train what is left of the comparison that was begun in OUT. Unless it takes only a share, write the tables."""
     with as_member() as stop:

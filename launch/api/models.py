@@ -1,46 +1,46 @@
 """Exporting a trained model, checking a set's labels with it, and choosing what to label next."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from os import PathLike
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.data_prep.storage.staging import open_set, set_location
+from longtail.data_prep.storage.staging import DataSource, set_location
+from longtail.launch.options import Count, Gigabytes, Range, check_cache_limit, checked
 from longtail.trainer.config.settings.user_code import Code
-from longtail.trainer.curation.audit import DoubtfulLabel, audit_labels
-from longtail.trainer.curation.suggest import Suggestion, run_precision, suggest_images
-from longtail.trainer.evaluation.priors import PriorChoice
-from longtail.trainer.export.export import Format, export_run
-from longtail.trainer.inference.inputs import Input, image_files, listed_files
-from longtail.trainer.inference.predictor import Predictor
-from longtail.trainer.model.user_backbone import allow_code
+
+if TYPE_CHECKING:
+    from longtail.trainer.curation.audit import DoubtfulLabel
+    from longtail.trainer.curation.suggest import Suggestion
 
 
+@checked
 def export(
     run: AnyPath,
     *,
-    format: Format,
+    format: Literal["onnx", "safetensors", "pt2"],
     out: AnyPath,
-    prior: PriorChoice = None,
+    prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
     int8: bool = False,
     data: AnyPath | ShardSet | None = None,
     code: Iterable[Code] = (),
 ) -> str:
-    """Write a model as one file with its class names and preprocessing, as `longtail export` does.
+    """Write a model as one file, with its class names and preprocessing.
+
+    The prior, taxonomy and confidence are built into the file.
 
     Args:
-        run: A finished run or its folder, or a model in safetensors.
-        format: "onnx", "pt2" (which loads with torch alone) or "safetensors" (which `Predictor` loads).
+        run: As for `predict`.
+        format: onnx loads in any ONNX runtime, pt2 with torch alone, and safetensors in longtail.
         out: The file to write. It must not exist.
-        prior: The class distribution to build in, as for `Predictor`. By default the model's own.
-        taxonomy, confidence: Build in a coarser answer for when the model is unsure, as for `Predictor`.
+        prior, taxonomy, confidence, code: As for `predict`.
         int8: Quantise an ONNX file's backbone, and print its size, speed and accuracy beside the float model's.
-        data: For `int8`, the shard set to calibrate and score on, or its URL.
-        code: Your own backbone or head, if the model has one, as for `Predictor`.
+        data: The shard set, or its URL, on which an int8 file is calibrated and scored.
 
     Returns:
         The name of the prior that the file assumes.
@@ -48,6 +48,9 @@ def export(
     Raises:
         UserError: `out` exists, the model or the prior cannot be read, or the model's own prior is unknown.
     """
+    from longtail.trainer.export.export import export_run
+    from longtail.trainer.model.user_backbone import allow_code
+
     allow_code(code)
     if int8 != (data is not None):
         raise UserError("--int8 calibrates on the set that --data names. Give both, or neither.")
@@ -55,81 +58,98 @@ def export(
     return export_run(local_path(run, "The run"), format, local_path(out), prior, taxonomy, confidence, int8_data)
 
 
+@checked
 def audit(
     run: AnyPath,
     data: AnyPath | ShardSet,
     *,
-    top: int | None = None,
+    top: Count | None = None,
     out: AnyPath | None = None,
     cache: AnyPath | None = None,
-    cache_gb: float | None = None,
+    cache_gb: Gigabytes | None = None,
     code: Iterable[Code] = (),
-) -> list[DoubtfulLabel]:
-    """Find the training labels that are probably wrong, as `longtail audit` does.
+) -> "list[DoubtfulLabel]":
+    """List the training labels that are probably wrong, each with a suggested class.
 
     Args:
-        run: A finished run or its folder, or a model in safetensors. Only its backbone is used.
-        data: A shard set, or its folder or URL. Its classes need not be the model's.
-        top: How many to list. By default, those that are more likely wrong than right.
-        out: A new HTML file for the review page. By default `audit.html` in the run's folder.
-        cache: A local folder to copy the set to first.
-        cache_gb: The most that the copy may take; by default what fits. Other images are read where they lie.
-        code: Your own backbone or head, if the model has one, as for `Predictor`.
+        run: A finished run's folder, or a model in safetensors. Only its backbone is used.
+        data: A shard set's folder or URL. Its classes need not be the model's.
+        top: How many labels to list. Default: those that are more likely wrong than right.
+        out: A new HTML file for the review page. Default: audit.html in the run's folder.
+        cache, cache_gb: As for `train`.
+        code: As for `predict`.
 
     Returns:
-        Each with its `source`, `label`, `suggested` class and `doubt`, the most doubtful first.
+        The doubtful labels, the most doubtful first. Each has its `source`, `label`, `suggested` class and `doubt`.
 
     Raises:
         UserError: The model or the set cannot be read, or `out` exists.
     """
+    from longtail.trainer.curation.audit import audit_labels
+    from longtail.trainer.model.user_backbone import allow_code
+
     allow_code(code)
     run, page = local_path(run, "The run"), None if out is None else local_path(out)
-    if not isinstance(data, ShardSet):
-        data = open_set(set_location(data), cache, ["train"], cache_gb)
-    return audit_labels(run, data, top, page)
+    return audit_labels(run, _open_set(data, cache, cache_gb, ["train"]), top, page)
 
 
+@checked
 def suggest(
     run: AnyPath,
     paths: AnyPath | Iterable[AnyPath] = (),
     *,
-    count: int,
+    count: Count,
     listing: AnyPath | None = None,
     out: AnyPath | None = None,
     data: AnyPath | ShardSet | None = None,
-    seed: int = 0,
+    seed: Annotated[int, Range(0)] = 0,
+    precision: Literal["fp32", "half"] = "fp32",
     cache: AnyPath | None = None,
-    cache_gb: float | None = None,
+    cache_gb: Gigabytes | None = None,
     code: Iterable[Code] = (),
-) -> list[Suggestion]:
-    """Choose the unlabelled images that are most worth labelling, as `longtail suggest` does.
+) -> "list[Suggestion]":
+    """Choose the unlabelled images that are most worth labelling, and write a page to label them on.
 
     Args:
-        run: A finished run or its folder, or a model in safetensors.
-        paths: An image file or a folder of them, or any iterable of those. Unreadable files are passed over.
-        count: How many to choose, up to 2,000.
-        listing: A file with a further path on each line, as `--list`.
+        run, precision, code: As for `predict`.
+        paths: Images and folders of them. Files that cannot be read are skipped.
+        count: How many images to choose, up to 2,000.
+        listing: A file with a further path on each line, or - for standard input.
         out: A new HTML file for the review page.
-        data: The labelled set, or its folder or URL. Its images are not suggested, and the page shows examples from
-            it. By default the one that trained the run, if it is still in its place.
-        seed: For the share that is drawn at random.
-        cache: A local folder to copy the set to first.
-        cache_gb: The most that the copy may take; by default what fits. Other images are read where they lie.
-        code: Your own backbone or head, if the model has one, as for `Predictor`.
+        data: The labelled set's folder or URL. Its images are not suggested, and the page shows examples from it.
+            Default: the set that trained the run, if it has not moved.
+        seed: The seed for the images that are drawn at random.
+        cache, cache_gb: As for `train`.
 
     Returns:
-        Each with its `path`, proposed `label` and `reason`, the rarest class first.
+        The chosen images, the rarest class first. Each has its `path`, proposed `label` and `reason`.
 
     Raises:
         UserError: The model or the set cannot be read, `out` exists, or every image is labelled or unreadable.
     """
+    if not listing and isinstance(paths, list | tuple) and not paths:
+        raise UserError("Give images or folders of them, or --list FILE.")
+    if data is None and (cache is not None or cache_gb is not None):
+        raise UserError("--cache and --cache-gb apply to the set that --data names. Give that too, or leave them out.")
+    from longtail.trainer.curation.suggest import suggest_images
+    from longtail.trainer.inference.inputs import Input, image_files, listed_files
+    from longtail.trainer.inference.predictor import Predictor
+
     run, page = local_path(run, "The run"), None if out is None else local_path(out)
     given = [paths] if isinstance(paths, str | PathLike) else paths
     named = (file for path in given for file in image_files(path))
-    inputs = (
-        Input(str(file), file) for file in chain(named, listed_files(local_path(listing, "--list")) if listing else ())
-    )
-    predictor = Predictor(run, code=code, precision=run_precision(run))
-    if data is not None and not isinstance(data, ShardSet):
-        data = open_set(set_location(data), cache, cache_gb=cache_gb)
-    return suggest_images(run, predictor, inputs, count, data, page, seed)
+    listed = listed_files(local_path(listing, "--list")) if listing else ()
+    inputs = (Input(str(file), file) for file in chain(named, listed))
+    predictor = Predictor(run, code=code, precision=precision)
+    labelled = None if data is None else _open_set(data, cache, cache_gb)
+    return suggest_images(run, predictor, inputs, count, labelled, page, seed)
+
+
+def _open_set(
+    data: AnyPath | ShardSet, cache: AnyPath | None, cache_gb: float | None, splits: list[str] | None = None
+) -> ShardSet:
+    if isinstance(data, ShardSet) and cache is None and cache_gb is None:
+        return data
+    source = DataSource.of(data, cache, cache_gb)
+    check_cache_limit(source)
+    return source.open(splits)

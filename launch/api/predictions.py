@@ -1,55 +1,61 @@
 """Predicting in bulk, into a file."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Literal
 
-from longtail.common.files import AnyPath, local_path, path_or_url
+from longtail.common.files import AnyPath, local_path
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.launch.predict_job import PredictJob
+from longtail.launch.options import Count, checked
 from longtail.trainer.config.settings.user_code import Code
-from longtail.trainer.evaluation.priors import PriorChoice
-from longtail.trainer.inference.bulk.predict_files import Precision
 
 
+@checked
 def predict(
     run: AnyPath,
     *paths: AnyPath | ShardSet,
     out: AnyPath,
     listing: AnyPath | None = None,
     split: str | None = None,
-    top_k: int = 1,
-    prior: PriorChoice = None,
+    top_k: Count = 1,
+    prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
-    precision: Precision = "auto",
+    precision: Literal["fp32", "half"] = "fp32",
     processes: int | str | None = None,
     part: str | None = None,
     code: Iterable[Code] = (),
 ) -> Path:
-    """Write the rows of any number of images, as `longtail predict --out` does. The same call continues the file.
-
-    For rows in memory, use `Predictor`.
+    """Predict any number of images into a CSV or Parquet file. To get rows in memory, use `Predictor`.
 
     Args:
-        run: A finished run or its folder, or a model in safetensors.
-        paths: Images and folders of them, by path or URL. Or one shard set, or its folder or URL.
-        out: A file whose name ends in .csv or .parquet.
-        listing: A file with a further path or URL on each line, as `--list`.
-        split: A shard set's split, or "all". By default test, or else val, or else train.
+        run: A finished run's folder, or a model in safetensors.
+        paths: Images and folders of them, or one shard set. Each may be a URL.
+        out: The file for the rows, whose name ends in .csv or .parquet. Running again continues or updates it.
+        listing: A file with a further path or URL on each line, or - for standard input.
+        split: The shard set's split to predict, or "all". Default: test, or else val, or else train.
         top_k: How many classes to give for each image.
-        prior, taxonomy, confidence, code: As for `Predictor`.
-        precision: "fp32", "half" for 16 bits where that is faster, or "auto" for half from 1,000 images on.
-        processes: How many to launch, or "all" for one on each GPU. By default this process predicts.
-        part: Such as "0/4", to do only the first of four shares. The call without it joins them.
+        prior: The class distribution to assume: "balanced", "train", or a table of class names and counts. In Python,
+            it may also be a dictionary. Default: the model's own.
+        taxonomy: A table with a row for each class and a column for each coarser rank.
+        confidence: Answer at the deepest rank whose probability reaches this, or not at all.
+        precision: "half" runs the backbone in 16 bits where that is faster, which can change nearly tied answers.
+        processes: Divide the images among this many processes, each with one GPU if there are any. "all" starts one
+            for each GPU.
+        part: Predict only work shard I of N, written "I/N" and counting from 0. Running without it joins the shards.
+        code: A Python file that defines the model's backbone or head, if those are your own. The file is run. In
+            Python, give a list of files, classes or functions.
 
     Returns:
         `out`.
 
     Raises:
-        UserError: The model cannot be read, or `out` holds something else. Or some images got no row; the file then
-            has those of all the others.
+        UserError: The model cannot be read, or `out` holds something else. It is also raised if some images got no
+            row; the file then has the rows of all the others.
     """
-    given = [path.location if isinstance(path, ShardSet) else path_or_url(path, "An image") for path in paths]
-    job = PredictJob(run, given, listing, split, top_k, prior, taxonomy, confidence, precision, list(code), out, part)
-    job.write(processes)
+    options = dict(locals())
+
+    from longtail.launch.predict_job import write_predictions
+
+    write_predictions(**options)
     return local_path(out)

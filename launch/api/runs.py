@@ -14,6 +14,7 @@ from longtail.common.files import AnyPath, local_path, path_or_url
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage.staging import set_location
 from longtail.launch.local import Processes, compare_here, compare_side_by_side, process_count, train_here
+from longtail.launch.options import Count, Gigabytes, ZeroStage, checked, with_cache_gb
 from longtail.trainer.checkpoint.results_file import read_results
 from longtail.trainer.compare.study import plan_study
 from longtail.trainer.config.settings import user_code
@@ -24,17 +25,17 @@ from longtail.trainer.job import Job, as_overrides
 if TYPE_CHECKING:
     from longtail.trainer.compare.folder import Table
 
-# Runs in two threads would draw from torch's one generator, and neither could be repeated.
+# Runs in two threads would share torch's global random generator, so neither would be reproducible.
 _one_at_a_time = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run's folder. It serves as a path wherever a run is wanted.
+    """A training run. It can be passed wherever a run's folder is expected.
 
     Attributes:
-        folder: Where it lies.
-        finished: False if it was stopped; the same call then continues it.
+        folder: The run's folder.
+        finished: False if the run was stopped. The same call then continues it.
     """
 
     folder: Path
@@ -42,13 +43,14 @@ class Run:
 
     @property
     def results(self) -> dict[str, Any]:
-        """What `results.json` holds, such as `top1`, `tail` and `per_class`."""
+        """The contents of `results.json`, such as `top1`, `tail` and `per_class`."""
         return dict(read_results(self.folder))
 
     def __fspath__(self) -> str:
         return str(self.folder)
 
 
+@checked
 def train(
     recipe: AnyPath,
     *overrides: str,
@@ -56,25 +58,28 @@ def train(
     out: AnyPath,
     preset: AnyPath | None = None,
     cache: AnyPath | None = None,
+    cache_gb: Gigabytes | None = None,
     processes: Processes = None,
-    zero: int | None = None,
+    zero: ZeroStage | None = None,
     stop: StopRequests | None = None,
     **settings: Any,
 ) -> Run:
-    """Train a recipe through all its stages. The same call continues an unfinished run.
+    """Train a recipe through all its stages. Running it again continues an unfinished run.
 
     Args:
         recipe: A name from `longtail recipes`, or a YAML file.
-        overrides: Settings as on the command line, such as "stages.0.loss=focal".
-        data: A shard set, or its folder or URL.
-        out: The run's folder. Creating the file `STOP` in it makes the run save and return.
-        preset: A preset's name or file. By default the one that suits the set.
-        cache: A local folder to copy the set to first. The setting `cache_gb` limits what the copy takes.
-        processes: How many to launch, or "all" for one on each GPU. By default this process trains.
+        overrides: Settings that override the recipe's, such as epochs=20 or stages.0.loss=focal.
+        data: A shard set's folder or URL. In Python, it may also be what `shard` returned.
+        out: The run's folder. Creating the file STOP in it makes the run save a checkpoint and stop.
+        preset: A preset's name or file. Default: the named set's own, cifar for tiny images, and otherwise photos.
+        cache: Copy the shard set to this local folder first.
+        cache_gb: The most gigabytes of the set to keep on a node's disk. The other images are read from the original.
+            Default: as many as fit.
+        processes: The number of ranks to launch, each on one GPU if there are any. "all" launches one for each GPU.
         zero: Use DeepSpeed with this ZeRO stage, 1 or 2.
-        stop: Further ways to stop, through which the command line passes signals.
-        settings: Any key of a recipe, such as `epochs=5` or `stages={"train": {"loss": MyLoss(margin=2)}}`. A part
-            may be a class or an instance. `model` may be a `torch.nn.Module` from normalised images
+        stop: Receives requests to stop. The command line passes signals through it.
+        settings: Any key of a recipe, such as `epochs=5` or `stages={"train": {"loss": MyLoss(margin=2)}}`. A
+            component may be a class or an instance. `model` may be a `torch.nn.Module` that maps normalised images
             (batch × 3 × size × size) to features (batch × width), or a function that builds one.
 
     Returns:
@@ -85,39 +90,42 @@ def train(
     """
     out = local_path(out)
     recipe, preset = path_or_url(recipe, "recipe"), _text(preset, "preset")
-    job = Job(recipe, set_location(data), preset, _path(cache), overrides, _plain(settings))
+    job = Job(recipe, set_location(data), preset, _path(cache), with_cache_gb(overrides, cache_gb), _plain(settings))
     with _exclusively():
         return Run(out, train_here(job, out, process_count(processes), zero, stop or StopRequests()))
 
 
+@checked
 def compare(
     *recipes: AnyPath,
     data: AnyPath | ShardSet | Sequence[AnyPath | ShardSet],
     out: AnyPath,
-    seeds: int = 1,
+    seeds: Count = 1,
     table: AnyPath | None = None,
     vary: Mapping[str, Sequence[Any]] | Sequence[str] = (),
     split: str | None = None,
-    parallel: int = 1,
+    parallel: Count = 1,
     preset: AnyPath | None = None,
     cache: AnyPath | None = None,
+    cache_gb: Gigabytes | None = None,
     processes: Processes = None,
-    zero: int | None = None,
+    zero: ZeroStage | None = None,
     stop: StopRequests | None = None,
     **settings: Any,
 ) -> "Table | None":
-    """Train recipes times seeds into one table. Epochs that they have in common are trained once.
+    """Train several recipes and seeds into one table. Epochs that they have in common are trained once.
 
     Args:
-        recipes: Names or YAML files, among which may stand overrides such as "epochs=20".
-        data: A shard set, or its folder or URL. A list of them gives a table with a column for each.
-        out: The comparison's folder, which gets the tables and a run's folder for each recipe and seed.
-        seeds: Runs of each recipe, counting up from `seed`.
-        table: A list of recipes, by name or file.
-        vary: A row for each value of each key, as `{"lr": [0.1, 0.01]}` or `["lr=0.1,0.01"]`.
-        split: The split to score, such as "val" for choosing settings. By default test, or else val.
+        recipes: Names from `longtail recipes` or YAML files, and overrides such as epochs=20.
+        data: A shard set's folder or URL. Give several to get a column for each.
+        out: The comparison's folder, for the tables and the runs. Running again continues it.
+        seeds: The number of runs of each recipe. Their seeds count up from the setting `seed`.
+        table: A ready list of recipes: bag-of-tricks, graded-distillation or a YAML file.
+        vary: Add a row for each value of a setting, written as lr=0.1,0.01. May be repeated. In Python, give a list
+            of these, or a dictionary such as `{"lr": [0.1, 0.01]}`.
+        split: The split to score. Use val when choosing settings. Default: test, or else val.
         parallel: How many runs train at a time, each on its own GPU or share of the cores.
-        preset, cache, processes, zero, stop, settings: As for `train`.
+        preset, cache, cache_gb, processes, zero, stop, settings: As for `train`.
 
     Returns:
         The table, or None if the comparison was stopped. Each of its `rows` has a `title`, the `runs` that finished
@@ -132,9 +140,7 @@ def compare(
         vary = [_as_axis(key, values) for key, values in vary.items()]
     values = _plain(settings | ({"scored_split": split} if split else {}))
     words = [*(path_or_url(recipe, "recipe") for recipe in recipes), *as_overrides(values)]
-    study = plan_study(words, _text(table, "table"), vary, seeds, _text(preset, "preset"))
-    if not isinstance(parallel, int) or parallel < 1:
-        raise UserError(f"parallel takes a number from 1, not {parallel!r}.")
+    study = plan_study(with_cache_gb(words, cache_gb), _text(table, "table"), vary, seeds, _text(preset, "preset"))
     if parallel > 1 and (processes not in (None, 1, "1") or zero):
         raise UserError("--parallel gives each run one process. Leave out --processes and --zero, or --parallel.")
     sets, stop = _set_locations(data), stop or StopRequests()
@@ -152,7 +158,7 @@ def _set_locations(data: object) -> list[str]:
 
 @contextmanager
 def _exclusively() -> Iterator[None]:
-    """The caller's own random state and gradient mode neither reach the run nor suffer from it."""
+    """Run one training at a time, with gradients enabled, and restore the caller's random state afterwards."""
     import torch
 
     with _one_at_a_time, torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -167,12 +173,12 @@ def _as_axis(key: str, values: Sequence[Any]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """A value as a recipe file would hold it, with classes, functions and modules by name."""
+    """Convert a setting to what a recipe file could hold. Classes, functions and modules become names."""
     from torch import nn
 
     from longtail.trainer.model.user_backbone import add_module
 
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+    if hasattr(value, "tolist"):  # This covers NumPy's numbers and arrays.
         return value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from longtail.common.files import AnyPath, local_path
+from longtail.common.errors import UserError
+from longtail.common.files import AnyPath, local_path, path_or_url
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.data_prep.sources.catalog import ReadOptions
-from longtail.data_prep.storage.staging import set_location
+from longtail.launch.options import Gigabytes, check_cache_limit, checked
 from longtail.trainer.config.settings.user_code import Code
 
 
+@checked
 def evaluate(
     run: AnyPath,
     data: AnyPath | ShardSet,
@@ -26,24 +27,22 @@ def evaluate(
     class_depth: int | None = None,
     skip_bad: bool = False,
     cache: AnyPath | None = None,
-    cache_gb: float | None = None,
+    cache_gb: Gigabytes | None = None,
     code: Iterable[Code] = (),
 ) -> dict[str, Any]:
-    """Score a model on labelled images, without those that trained it or whose class it lacks.
+    """Score a model on labelled images. Images that trained it, or whose class it lacks, are left out.
 
     Args:
         run: A finished run's folder, or a model in safetensors or ONNX.
         data: A shard set or its URL, class folders, a label file, or tars. Classes are matched by name.
-        split: The split to score, or "all". By default test, or else val, or else all the images.
-        prior: The class distribution to predict with: "balanced", "train", a table of class names and counts, or
-            counts by class name. By default the model's own.
-        taxonomy: A table with a row for each class and a column for each coarser rank, each of which is scored too.
-        confidence: The probability that an answer must reach. `answers` then has the images answered at each rank.
-        root, path_column, label_column, split_column, query, class_depth: How to read the images, as for `shard`.
-        skip_bad: Leave out and count the images that cannot be read, in place of refusing them.
-        cache: A local folder to copy a shard set's split to first.
-        cache_gb: The most that the copy may take; by default what fits. Other images are read where they lie.
-        code: Files, classes or functions of yours that define the model's backbone or head. Files are run.
+        split: The split to score, or "all". Default: test, or else val, or else all the images.
+        prior: As for `predict`.
+        taxonomy: A table with a row for each class and a column for each coarser rank. Each rank is scored too.
+        confidence: The probability that an answer must reach. The scores then count the answers at each rank.
+        root, path_column, label_column, split_column, query, class_depth: As for `shard`.
+        skip_bad: Leave out and count the images that cannot be read, instead of refusing them.
+        cache, cache_gb: As for `train`.
+        code: As for `predict`.
 
     Returns:
         What `longtail eval --json` prints: `top1`, `balanced_top1`, `head`, `medium`, `tail` and others in percent,
@@ -51,19 +50,23 @@ def evaluate(
         None if no image is left. docs/scores.md lists every key.
 
     Raises:
-        UserError: The model, the images or a table cannot be read, or the model's logits are not finite,
-            or `prior` is given for a model whose own is unknown.
+        UserError: The model, the images or a table cannot be read, the model's logits are not finite, an option
+            would have no effect, or `prior` is given for a model whose own prior is unknown.
     """
+    from longtail.data_prep.sources.catalog import ReadOptions
+    from longtail.data_prep.storage.staging import DataSource
     from longtail.trainer.inference.evaluate import Images, evaluate_run
+    from longtail.trainer.inference.onnx_network import is_onnx
+    from longtail.trainer.model.files import model_file
     from longtail.trainer.model.user_backbone import allow_code
 
+    model, source = local_path(run, "The run"), DataSource.of(data, cache, cache_gb)
+    check_cache_limit(source)
+    if code and is_onnx(model_file(model)):
+        raise UserError("--code would have no effect on an ONNX file, which holds its whole network. Leave it out.")
     allow_code(code)
-    given: dict[str, Any] = {
-        "root": root,
-        "path_column": path_column,
-        "label_column": label_column,
-        "split_column": split_column,
-    }
-    reading = ReadOptions(**given, query=query, class_depth=class_depth, keep_case=True)
-    images = Images(set_location(data), reading, split, cache, cache_gb, skip_bad)
-    return evaluate_run(local_path(run, "The run"), images, prior, taxonomy, confidence)
+    columns: dict[str, Any] = {"path_column": path_column, "label_column": label_column, "split_column": split_column}
+    root_location = None if root is None else path_or_url(root, "--root")
+    reading = ReadOptions(root=root_location, **columns, query=query, class_depth=class_depth, keep_case=True)
+    images = Images(source.location, reading, split, source.cache, source.cache_gb, skip_bad)
+    return evaluate_run(model, images, prior, taxonomy, confidence)

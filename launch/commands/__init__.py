@@ -1,1 +1,1 @@
-"""The commands. Each parses its options and prints; none imports torch until it runs."""
+"""The commands. Each calls a Python function and prints the result; `generate.py` derives its options."""

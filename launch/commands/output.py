@@ -1,4 +1,4 @@
-"""What a finished run or comparison prints."""
+"""Prints the results of a finished run or comparison."""
 
 import shlex
 from pathlib import Path

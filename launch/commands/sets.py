@@ -1,53 +1,32 @@
-"""The `shard` and `inspect` commands."""
+"""The commands that make shard sets, describe them and manage their local copies."""
 
-import re
-from collections.abc import Callable
-from inspect import Parameter, Signature, getdoc, signature
-from typing import Annotated, Any, get_args
-
-from typer import Argument, Option
+from collections.abc import Sequence
 
 from longtail import sets
 from longtail.common.errors import UserError
-from longtail.common.terminal import say, show_json
-from longtail.launch.commands.options import AsJson
+from longtail.common.files import AnyPath, local_path
+from longtail.common.machine import cache_folder
+from longtail.common.terminal import say, show, show_json, show_table
+from longtail.launch.commands.generate import Call, command
 
 
-def shard(sources: list[str], **options: Any) -> None:
+@command(sets.shard, arguments={"sources": "SOURCE..."})
+def shard(call: Call) -> None:
     """Turn labelled images into a shard set. The same command continues an unfinished one."""
     from longtail.data_prep.dataset.summary import show_summary
 
-    if (made := sets.shard(*sources, **options)) is not None:
+    if (made := call()) is not None:
         show_summary(made.manifest)
 
 
-def _command_signature(function: Callable[..., Any]) -> Signature:
-    """`function`'s parameters as Typer reads them, each with its entry in the docstring's Args as help."""
-    entries = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", getdoc(function) or "", re.MULTILINE)
-    helps = {name: " ".join(text.split()) for name, text in entries}
-    parameters = []
-    for name, parameter in signature(function).parameters.items():
-        kind, help_text = parameter.annotation, helps.get(name)
-        annotation: Any
-        if parameter.kind is Parameter.VAR_POSITIONAL:
-            annotation = Annotated[list[str], Argument(metavar="SOURCE...", help=help_text)]
-        else:
-            option = Option(f"--{name.replace('_', '-')}", help=help_text)
-            annotation = Annotated[str if str in get_args(kind) else kind, option]
-        parameters.append(parameter.replace(kind=Parameter.KEYWORD_ONLY, annotation=annotation))
-    return Signature(parameters)
+@command(arguments={"shard_set": "SET"})
+def inspect(*, shard_set: str, verify: bool = False, as_json: bool = False) -> None:
+    """Show a shard set's classes, imbalance and rejected images.
 
-
-shard.__signature__ = _command_signature(sets.shard)  # type: ignore[attr-defined]
-shard.__annotations__ = {}  # Typer would prefer these to the signature's
-
-
-def inspect(
-    shard_set: Annotated[str, Argument(metavar="SET")],
-    verify: Annotated[bool, Option("--verify", help="Read every file and compare its checksum.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Show a shard set's classes, imbalance and rejected images."""
+    Args:
+        shard_set: The set's folder or URL.
+        verify: Read every file and compare its checksum.
+    """
     from longtail.data_prep.dataset.summary import show_summary, summarise
     from longtail.data_prep.storage.staging import fetch_manifest, open_set
 
@@ -62,4 +41,28 @@ def inspect(
         show_summary(manifest)
 
 
-COMMANDS = {"shard": shard, "inspect": inspect}
+@command(arguments={"names": "[NAME]..."})
+def cache(*, names: Sequence[str], clear: bool = False, cache: AnyPath | None = None, as_json: bool = False) -> None:
+    """List or clear this machine's cached sets and features.
+
+    Args:
+        names: Limit the command to these entries, named as the listing shows them.
+        clear: Delete the entries, except for sets that a run is using.
+        cache: The cache's folder. Default: ~/.cache/longtail.
+    """
+    from longtail.data_prep.storage.cache_dir import cache_entries, clear_cache
+
+    folder = None if cache is None else local_path(cache, "--cache")
+    if clear:
+        freed, in_use = clear_cache(folder, names)
+        say(f"Freed {freed / 1e6:,.1f} MB.")
+        if in_use:
+            raise UserError(f"A run is using {', '.join(map(str, in_use))}. Clear that when the run has ended.")
+    entries = cache_entries(folder, () if clear else names)
+    rows = [(entry.folder.name, entry.origin, f"{entry.last_used:%Y-%m-%d %H:%M}", entry.bytes) for entry in entries]
+    if as_json:
+        show_json([dict(zip(("name", "origin", "last_used", "bytes"), row, strict=True)) for row in rows])
+    elif not clear:
+        if rows:
+            show_table(("name", "origin", "last used", "MB"), [(*row[:3], f"{row[3] / 1e6:,.1f}") for row in rows], 3)
+        show(f"{sum(entry.bytes for entry in entries) / 1e6:,.1f} MB in {folder or cache_folder()}")

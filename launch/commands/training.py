@@ -1,115 +1,85 @@
-"""The commands that train on this machine."""
+"""The commands that train on this machine, and the list of recipes."""
 
 from pathlib import Path
-from typing import Annotated, Any
 
-from typer import Argument, Option
-
+from longtail import runs
+from longtail.common.files import local_path
 from longtail.common.terminal import show, show_json, show_table
-from longtail.launch.commands.options import (
-    AsJson,
-    Cache,
-    CacheGb,
-    Data,
-    Overrides,
-    Preset,
-    RecipeName,
-    RunOut,
-    ScoredSplit,
-    Seeds,
-    Sets,
-    Table,
-    Vary,
-    Words,
-    Zero,
-    with_cache_gb,
-)
+from longtail.launch.commands.generate import Call, command
 from longtail.launch.commands.output import show_comparison, show_finished
+from longtail.launch.options import with_cache_gb
 from longtail.launch.signals import interruptible
+from longtail.trainer.job import Job
 
-ProcessCount = Annotated[
-    str | None, Option("--processes", metavar="N|all", help="One for each GPU to use; without GPUs, CPU processes.")
-]
+RECIPE_ARGUMENTS = {"recipe": "RECIPE", "overrides": "[KEY=VALUE]..."}
+COMPARISON_ARGUMENTS = {"recipes": "[RECIPE|KEY=VALUE]..."}
+RECIPES_BY_PURPOSE = {
+    "Train from scratch, as on iNaturalist or ImageNet-LT": ["bag-of-tricks", "graded-distillation", "sprint"],
+    "Train on your own photos, from a pretrained network": ["finetune", "linear-probe"],
+    "Make a small model for deployment": ["student"],
+    "Compare with a baseline": ["ce", "balanced-softmax"],
+}
 
 
-def demo(out: Annotated[Path, Option(help="Where to put its set and runs.")] = Path("longtail-demo")) -> None:
-    """Shard a small real set and train it four ways, on two processes."""
+@command()
+def demo(*, out: Path = Path("longtail-demo")) -> None:
+    """Shard a small real set and train it four ways, on two processes.
+
+    Args:
+        out: The folder for the demo's set and runs.
+    """
     from longtail.launch.demo import run_demo
 
     with interruptible() as stop:
         run_demo(out, stop)
 
 
-def train(
-    recipe: RecipeName,
-    data: Data,
-    out: RunOut,
-    overrides: Overrides = None,
-    preset: Preset = None,
-    cache: Cache = None,
-    cache_gb: CacheGb = None,
-    processes: ProcessCount = None,
-    zero: Zero = None,
-) -> None:
-    """Train a recipe through all its stages. The same command continues an unfinished run."""
-    from longtail import runs
-
+@command(runs.train, arguments=RECIPE_ARGUMENTS, without=["stop"])
+def train(call: Call) -> None:
     with interruptible() as stop:
-        shared: dict[str, Any] = {"preset": preset, "cache": cache, "processes": processes, "zero": zero, "stop": stop}
-        run = runs.train(recipe, *with_cache_gb(overrides, cache_gb), data=data, out=out, **shared)
+        run = call(stop=stop)
     if run.finished:
-        show_finished(out)
+        show_finished(run.folder)
 
 
-def compare(
-    data: Sets,
-    out: Annotated[Path, Option(help="The comparison's folder. The same command continues it.")],
-    words: Words = None,
-    seeds: Seeds = 1,
-    table: Table = None,
-    vary: Vary = None,
-    split: ScoredSplit = None,
-    parallel: Annotated[int, Option(min=1, help="Runs at a time, each on its own GPU or share of the cores.")] = 1,
-    preset: Preset = None,
-    cache: Cache = None,
-    cache_gb: CacheGb = None,
-    processes: ProcessCount = None,
-    zero: Zero = None,
-) -> None:
-    """Train recipes times seeds into one table. Epochs that they have in common are trained once."""
-    from longtail import runs
-
+@command(runs.compare, arguments=COMPARISON_ARGUMENTS, without=["stop"])
+def compare(call: Call) -> None:
     with interruptible() as stop:
-        shared: dict[str, Any] = {"preset": preset, "cache": cache, "processes": processes, "zero": zero, "stop": stop}
-        found = runs.compare(
-            *with_cache_gb(words, cache_gb),
-            data=data,
-            out=out,
-            seeds=seeds,
-            table=table,
-            vary=vary or (),
-            split=split,
-            parallel=parallel,
-            **shared,
-        )
-    if found:
-        show_comparison(found, out)
+        table = call(stop=stop)
+    if table:
+        show_comparison(table, Path(call["out"]))
 
 
-def recipes(
-    name: Annotated[str | None, Argument(help="Show this recipe's file.")] = None, as_json: AsJson = False
-) -> None:
-    """List the built-in recipes, or show one."""
-    from longtail.trainer.config.recipe.documents import built_in, lineage, recipe_descriptions
+@command(arguments={"name": "[NAME]"})
+def recipes(*, name: str | None = None, show_all: bool = False, as_json: bool = False) -> None:
+    """List the main recipes by purpose, or show one.
 
-    if name is None:
-        descriptions = recipe_descriptions()
-        if as_json:
-            show_json([{"name": name, "description": text} for name, text in descriptions.items()])
-        else:
-            show_table(["recipe", ""], descriptions.items(), text_columns=2)
-            show(f"\nPresets: {', '.join(built_in('preset'))}")
+    Args:
+        name: Print this recipe's file, and the files that it extends.
+        show_all: List every built-in recipe.
+        as_json: List every built-in recipe, as JSON.
+    """
+    from longtail.trainer.config.recipe.documents import built_in, recipe_descriptions
+
+    if name is not None:
+        _show_recipe(name, as_json)
         return
+    descriptions = recipe_descriptions()
+    if as_json:
+        show_json([{"name": name, "description": text} for name, text in descriptions.items()])
+        return
+    if show_all:
+        show_table(["recipe", ""], descriptions.items(), text_columns=2)
+    else:
+        for purpose, names in RECIPES_BY_PURPOSE.items():
+            show("\n".join([f"{purpose}:", *(f"  {name:<21}{descriptions[name]}" for name in names), ""]))
+        show(f"`longtail recipes --all` lists all {len(descriptions)}.")
+    show(f"\nPresets: {', '.join(built_in('preset'))}")
+
+
+def _show_recipe(name: str, as_json: bool) -> None:
+    from longtail.trainer.config.recipe.documents import lineage
+
     chain = lineage("recipe", name)
     if as_json:
         show_json([{"name": chain[-1][0].stem, "description": chain[-1][1].get("description", "")}])
@@ -117,4 +87,8 @@ def recipes(
         show("---\n".join(f"# {file.name}\n{file.read_text(encoding='utf-8')}" for file, _ in reversed(chain)).rstrip())
 
 
-COMMANDS = {"demo": demo, "recipes": recipes, "train": train, "compare": compare}
+def job_of(train: Call) -> Job:
+    """Return the `Job` that the options of `longtail.train` describe, for a command that runs it in its own way."""
+    cache = None if train["cache"] is None else local_path(train["cache"], "--cache")
+    overrides = with_cache_gb(train["overrides"], train["cache_gb"])
+    return Job(train["recipe"], train["data"], train["preset"], cache, overrides)
