@@ -1,31 +1,58 @@
 """Muon (Jordan et al. 2024): momentum that is orthogonalised before it is applied."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the quintic that raises small singular values fastest
+# The coefficients of the quintic Newton-Schulz iteration, chosen to raise small singular values as fast as possible.
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ADAMW_BETA2 = 0.999
 
 
-def orthogonalised(matrix: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
-    """`matrix` with its singular values moved close to 1, computed in `dtype`."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T, steps, dtype).T
+def orthogonalise(stacks: list[Tensor], steps: int, dtype: torch.dtype) -> None:
+    """Move the singular values of every matrix close to 1, in place, computing in `dtype`.
+
+    Each stack is matrices × rows × columns. The matrices of all stacks must have one shape, or its transpose, so that
+    they can go through the iteration as one batch.
+    """
+    wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
+    counts = [len(stack) for stack in wide]
+    x = wide[0].new_empty((sum(counts), *wide[0].shape[1:]), dtype=dtype)
+    for stack, normalised in zip(wide, x.split(counts), strict=True):
+        torch.div(stack, torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).add_(1e-7), out=normalised)
     linear, cubic, quintic = NEWTON_SCHULZ
-    x = (matrix / (matrix.norm() + 1e-7)).to(dtype)
     for _ in range(steps):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x
+        gram = torch.bmm(x, x.mT)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    for stack, result in zip(wide, x.split(counts), strict=True):
+        stack.copy_(result)
+
+
+def _stacked_like(parameters: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """Allocate one matrix for each parameter, in stacks of equal shape.
+
+    Returns a view of each matrix in its parameter's shape, and the stacks in the groups that `orthogonalise` takes.
+    """
+    positions = defaultdict(list)
+    for position, parameter in enumerate(parameters):
+        positions[len(parameter), parameter.numel() // len(parameter)].append(position)
+    views, groups = list(parameters), defaultdict(list)
+    for shape, members in positions.items():
+        stack = parameters[members[0]].new_empty((len(members), *shape))
+        groups[min(shape), max(shape)].append(stack)
+        for position, matrix in zip(members, stack, strict=True):
+            # The view is channels-last like a convolution's weights, since foreach kernels need matching strides.
+            views[position] = matrix.view(parameters[position].movedim(1, -1).shape).movedim(-1, 1)
+    return views, list(groups.values())
 
 
 class Muon(torch.optim.Optimizer):
     """Muon for the groups marked `orthogonal`, and AdamW for the others. Weight decay is decoupled in both.
 
-    Torch's own takes no convolutions. It and timm's always work in bfloat16, which most CPUs only emulate.
+    Torch's Muon does not accept convolutions. Both it and timm's always use bfloat16, which most CPUs only emulate.
     """
 
     def __init__(
@@ -41,17 +68,26 @@ class Muon(torch.optim.Optimizer):
             (self._orthogonal_step if group["orthogonal"] else self._adamw_step)(parameters, group)
 
     def _orthogonal_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        momentum = group["momentum"]
+        """Step all matrices together, because a GPU would spend most of its time launching kernels for each."""
+        if not parameters:
+            return
         for parameter in parameters:
             if not (state := self.state[parameter]):
                 state["momentum_buffer"] = torch.zeros_like(parameter)
-            velocity = state["momentum_buffer"].mul_(momentum).add_(parameter.grad)
-            direction = parameter.grad.add(velocity, alpha=momentum) if group["nesterov"] else velocity
-            # Channels last, so that flattening a convolution's filters copies nothing.
-            filters = direction.movedim(1, -1)
-            update = orthogonalised(filters.flatten(1), self._steps, self._dtype or parameter.dtype)
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            parameter.sub_(update.reshape(filters.shape).movedim(-1, 1), alpha=group["lr"])
+        gradients = [parameter.grad for parameter in parameters]
+        velocities = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
+        torch._foreach_mul_(velocities, group["momentum"])
+        torch._foreach_add_(velocities, gradients)
+        updates, stack_groups = _stacked_like(parameters)
+        if group["nesterov"]:
+            torch._foreach_copy_(updates, gradients)
+            torch._foreach_add_(updates, velocities, alpha=group["momentum"])
+        else:
+            torch._foreach_copy_(updates, velocities)
+        for stacks in stack_groups:
+            orthogonalise(stacks, self._steps, self._dtype or stacks[0].dtype)
+        torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(parameters, updates, alpha=-group["lr"])
 
     def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
         for parameter in parameters:

@@ -11,13 +11,14 @@ from torch import nn
 from longtail.common.errors import UserError
 from longtail.trainer.config.recipe.checks import check_zero
 from longtail.trainer.config.settings.schema import OptimizerSettings
-from longtail.trainer.optim.muon import orthogonalised
+from longtail.trainer.optim.muon import orthogonalise
 from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_part
 from longtail.trainer.optim.state import load_state_tensors, state_tensors
 from tests.helpers import assert_same_weights, train
 from tests.trainer.config.test_config import load
 
-SHAPES = {"backbone.filters": (6, 4, 3, 3), "backbone.tall": (7, 5), "backbone.bias": (6,), "head.weight": (4, 6)}
+MATRICES = {"backbone.filters": (6, 4, 3, 3), "backbone.tall": (7, 5), "backbone.wide": (5, 7), "backbone.twin": (7, 5)}
+SHAPES = MATRICES | {"backbone.bias": (6,), "head.weight": (4, 6)}
 LR, DECAY = 0.02, 0.1
 OWN = """
 import torch
@@ -51,9 +52,9 @@ def weights():
     return {name: nn.Parameter(value) for name, value in drawn.items()}
 
 
-def built(kind, parameters, autocast=None):
+def built(kind, parameters, autocast=None, nesterov=True):
     group = {"params": list(parameters.values()), "param_names": list(parameters), "weight_decay": DECAY}
-    context = OptimizerContext(LR, 0.9, nesterov=True, autocast=autocast)
+    context = OptimizerContext(LR, 0.9, nesterov=nesterov, autocast=autocast)
     return optimizer_part(OptimizerSettings(kind=kind)).build([group | {"lr_factor": 1.0}], context)
 
 
@@ -72,24 +73,36 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(row
     torch.manual_seed(seed)
     left, _, right = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
     values = torch.linspace(0.2, 5, len(right))
-    found = left.T @ orthogonalised(left * values @ right, 4, torch.float32) @ right.T
+    matrix = left * values @ right
+    stacks = [torch.stack([100 * torch.randn_like(matrix), matrix]), matrix.T[None].clone()]
+    orthogonalise(stacks, 4, torch.float32)
+    torch.testing.assert_close(stacks[0][1], stacks[1][0].T, atol=1e-3, rtol=0)
+    found = left.T @ stacks[0][1] @ right.T
     torch.testing.assert_close(found, found.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < found.diag().min() <= found.diag().max() < 1.25
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-def test_muon_steps_as_timms_does_and_leaves_the_rest_to_adamw(autocast):
+@pytest.mark.parametrize("nesterov", [True, False])
+def test_muon_steps_as_timms_does_and_leaves_the_rest_to_adamw(autocast, nesterov):
     ours, theirs, start = weights(), weights(), weights()
-    take_steps(built("muon", ours, autocast), ours, range(5))
-    filters, tall, *others = theirs.values()
-    settings = {"momentum": 0.9, "nesterov": True, "ns_steps": 4, "ns_coefficients": "original", "adjust_lr_fn": None}
-    take_steps(timm.optim.Muon([filters, tall], LR, DECAY, **settings), theirs, range(5))
-    take_steps(torch.optim.AdamW([{"params": others, "lr_factor": 1 / 6}], weight_decay=DECAY), theirs, range(5))
+    take_steps(built("muon", ours, autocast, nesterov), ours, range(5))
+    *matrices, bias, head = theirs.values()
+    settings = {
+        "momentum": 0.9,
+        "nesterov": nesterov,
+        "ns_steps": 4,
+        "ns_coefficients": "original",
+        "adjust_lr_fn": None,
+    }
+    take_steps(timm.optim.Muon(matrices, LR, DECAY, **settings), theirs, range(5))
+    take_steps(torch.optim.AdamW([{"params": [bias, head], "lr_factor": 1 / 6}], weight_decay=DECAY), theirs, range(5))
     for name in SHAPES:  # timm's rounds to bfloat16
         assert (ours[name] - theirs[name]).norm() < 0.05 * (start[name] - theirs[name]).norm(), name
 
 
 @pytest.mark.parametrize("kind", ["muon", *sorted(set(timm.optim.list_optimizers()) - {"muon"})])
+@torch.compiler.set_stance("force_eager")  # kron would spend a minute compiling
 def test_every_optimiser_resumes_exactly_or_is_refused(kind):
     warnings.simplefilter("ignore")
     unbroken, stopped = weights(), weights()
