@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CPU_INFO = Path("/proc/cpuinfo")
@@ -44,23 +46,30 @@ def keep_freed_memory() -> None:
 def usable_cores() -> int:
     """Return the number of cores that this process may use, given its affinity and its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *(math.ceil(quota) for quota in _cpu_quotas())])
+    quotas = _cgroup_values("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
-def _cpu_quotas() -> Iterator[float]:
-    """Yield the CPU quota, in cores, of each control group that limits this process."""
+def usable_memory() -> int:
+    """Return the bytes of memory that are available now, or the limit of this job or container if that is lower."""
+    limits = _cgroup_values("memory", ["memory.max"], ["memory.limit_in_bytes"])
+    return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
+
+
+def _cgroup_values(controller: str, v2_files: list[str], v1_files: list[str]) -> Iterator[list[int]]:
+    """Yield the numbers in these files for each control group that holds this process and sets a limit."""
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if not controllers:  # cgroup v2
-            mount, files = CGROUPS, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        if not controllers:
+            mount, files = CGROUPS, v2_files
+        elif controller in controllers.split(","):
+            mount, files = CGROUPS / controller, v1_files
         else:
             continue
-        # A parent's quota binds too, and in a container the process's own group may be mounted as the root.
+        # A parent's limit applies too, and in a container the process's own group may be mounted as the root.
         own = Path(path.lstrip("/"))
         for group in (own, *own.parents):
             with suppress(OSError):
-                quota, period = " ".join((mount / group / name).read_text() for name in files).split()
-                if quota not in ("max", "-1"):
-                    yield int(quota) / int(period)
+                values = " ".join((mount / group / name).read_text() for name in files).split()
+                if values[0] not in ("max", "-1"):
+                    yield [int(value) for value in values]

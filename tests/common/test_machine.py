@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from longtail.common import machine
@@ -25,3 +27,22 @@ def test_a_containers_quota_limits_the_cores(membership, files, cores, tmp_path,
     monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     assert machine.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "file", "text", "is_limited"),
+    [
+        ("0::/job/step", "job/memory.max", "4096\n", True),
+        ("0::/job/step", "job/memory.max", "max\n", False),
+        ("9:memory:/job", "memory/job/memory.limit_in_bytes", "4096\n", True),
+        ("9:memory:/job", "memory/job/memory.limit_in_bytes", "9223372036854771712\n", False),
+    ],
+)
+def test_a_jobs_limit_bounds_the_memory(membership, file, text, is_limited, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(text)
+    (tmp_path / "own").write_text(membership)
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**9))
+    assert machine.usable_memory() == (4096 if is_limited else 10**9)

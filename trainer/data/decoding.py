@@ -1,6 +1,6 @@
-"""Reading requested rows and decoding each once into all its views, on the CPU or the GPU."""
+"""Reading images and decoding each one once into all of its views, on the CPU or the GPU."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, islice, tee
 from typing import NamedTuple
 
@@ -20,22 +20,22 @@ FIVE_CROPS = 5
 
 
 class Request(NamedTuple):
-    """Rows of a store and the views wanted of each. The answer is views × rows × size × size × 3 bytes."""
+    """Rows of a store, and the views wanted of each. The answer has views × rows × size × size × 3 bytes."""
 
     rows: np.ndarray
     boxes: np.ndarray | None = None  # views × rows × 4
-    fixed: int = 0  # views that follow those of the boxes: 1 for the centre, or FIVE_CROPS
+    fixed: int = 0  # the number of fixed views after the crops: 0, 1 for the centre, or FIVE_CROPS
 
     @property
     def views(self) -> int:
         return self.fixed + (0 if self.boxes is None else len(self.boxes))
 
-    def part(self, positions: np.ndarray) -> "Request":
+    def subset(self, positions: np.ndarray) -> "Request":
         return Request(self.rows[positions], None if self.boxes is None else self.boxes[:, positions], self.fixed)
 
 
 class Decoder:
-    """Answers requests on the CPU. It holds arrays only, so forked workers copy no memory."""
+    """Answers requests on the CPU. Its data is in NumPy arrays, so forked workers share it without copying."""
 
     def __init__(self, store: ImageStore, size: int, preprocessing: Preprocessing) -> None:
         self.store, self.size, self.preprocessing = store, size, preprocessing
@@ -43,10 +43,19 @@ class Decoder:
     def shape(self, request: Request) -> tuple[int, ...]:
         return request.views, len(request.rows), self.size, self.size, 3
 
+    def start_reading(self, rows: Sequence[int]) -> Iterator[bytes]:
+        return self.store.start_reading(rows)
+
+    def read_many(self, rows: Iterable[int]) -> Iterator[bytes]:
+        return self.store.read_many(rows)
+
+    def pixels(self, row: int, data: bytes, rows_needed: int | None) -> np.ndarray:
+        return self.store.decoded(row, data, rows_needed)
+
     def with_files(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Iterator[bytes]]]:
-        """Each request with its rows' bytes, which must be used up before the next is taken."""
+        """Pair each request with its images' stored bytes. Consume those before taking the next request."""
         requests, ahead = tee(requests)
-        files = self.store.read_many(row for request in ahead for row in request.rows.tolist())
+        files = self.read_many(row for request in ahead for row in request.rows.tolist())
         return ((request, islice(files, len(request.rows))) for request in requests)
 
     def answers(self, requests: Iterable[Request]) -> Iterator[Tensor]:
@@ -60,7 +69,7 @@ class Decoder:
         for at, (row, data) in enumerate(zip(request.rows.tolist(), files, strict=True)):
             boxes = [] if request.boxes is None else request.boxes[:, at].tolist()
             rows_needed = None if request.fixed else max(top + height for top, _, height, _ in boxes)
-            pixels = self.store.decoded(row, data, rows_needed)
+            pixels = self.pixels(row, data, rows_needed)
             for view, box in enumerate(boxes):
                 draw_box(pixels, box, batch[view, at], self.preprocessing)
             if request.fixed:
@@ -68,7 +77,7 @@ class Decoder:
 
 
 def decoded_on_device(decoder: Decoder, requests: Iterable[Request], device: torch.device) -> Iterator[Tensor]:
-    """Answers requests for boxes with one call to nvJPEG each, which leaves the CPU only the reading."""
+    """Answer each request for crops with one call to nvJPEG, so that the CPU only has to read the files."""
     from torchvision.io import ImageReadMode, decode_jpeg
 
     store = decoder.store

@@ -1,4 +1,8 @@
-"""This process's batches, for training and for evaluation."""
+"""The data loader: one rank's batches for training and for evaluation, as uint8 tensors on its device.
+
+The loader makes no choices of its own. The batch plan says which rows a step has, and the step's generators give the
+crops and augmentations. So the pixels are the same for any number of ranks and workers, and after resuming.
+"""
 
 import math
 from collections import deque
@@ -17,6 +21,7 @@ from longtail.data_prep.sharding.ffcv_writer import require_ffcv
 from longtail.trainer.config.settings.images import Augment, Preprocessing
 from longtail.trainer.data.augment import augmented
 from longtail.trainer.data.crops import BatchCropper, random_boxes
+from longtail.trainer.data.decoded_cache import DecodedCache
 from longtail.trainer.data.decoding import FIVE_CROPS, Decoder, Request, decoded_on_device
 from longtail.trainer.data.transfer import copied, to_device
 from longtail.trainer.data.workers import MAX_VIEWS, affordable_workers, decoded_by_workers
@@ -24,15 +29,20 @@ from longtail.trainer.plan.plan import Step
 from longtail.trainer.plan.seeds import Purpose
 
 MAX_WORKERS = 16
+# Images up to this side stay on the device, if together they take no more than RESIDENT_BYTES.
 RESIDENT_SIDE = 64
 RESIDENT_BYTES = 2 << 30
 
-# Answers each request with views × rows × size × size × 3 bytes on the device.
+# A source turns requests into views × rows × size × size × 3 bytes on the device.
 Source = Callable[[Iterable[Request]], Generator[Tensor]]
 
 
 class Loader:
-    """Batches of a store's images as uint8 on the device. Small images are decoded once and then stay there."""
+    """Loads batches of a store's images.
+
+    Photos are decoded and cropped on the CPU, in `workers` processes and through the decoded `cache` if there is one.
+    Small images, such as CIFAR's, are decoded once and stay resident on the device.
+    """
 
     def __init__(
         self,
@@ -43,35 +53,49 @@ class Loader:
         workers: int = 0,
         overlap_copies: bool = False,
         gpu_decode: bool = False,
+        cache: DecodedCache | None = None,
     ) -> None:
         self.store, self.size, self.preprocessing, self.device = store, size, preprocessing, device
         self.workers, self.overlap_copies, self.gpu_decode = affordable_workers(workers), overlap_copies, gpu_decode
-        self._decoder = Decoder(store, size, preprocessing)
+        self._decoder, self._cache = Decoder(store, size, preprocessing), cache
         self._beton_readers: dict[tuple[int, int], Any] = {}
 
     def views(
         self, steps: Iterable[Step], local: slice, augments: Sequence[Augment]
     ) -> Generator[tuple[Step, list[Tensor]]]:
-        """Each step with its slice `local`, once for each of `augments`, as images × 3 × size × size."""
+        """Yield each step with this rank's training images: one tensor of images × 3 × size × size for each augment.
+
+        `local` is this rank's slice of the global batch.
+        """
+        # A view starts from a random resized crop, or else from the centre view.
         resized = {view: augment for view, augment in enumerate(augments) if augment.crop == "resized"}
-        # Crops and the centre come in one request where they have the same source, so an image is decoded once.
-        sources = [self._crop_source] * bool(resized) + [self._centre_source] * (len(resized) < len(augments))
-        sources = list(dict.fromkeys(sources))
+        needs_centre = len(resized) < len(augments)
 
-        def requests(source: Source, ahead: Iterable[Step]) -> Iterator[Request]:
-            wants_centre = len(resized) < len(augments) and source == sources[-1]
-            for step in ahead:
-                boxes = self._boxes(step, resized)[:, local] if resized and source == sources[0] else None
-                yield Request(step.rows[local], boxes, int(wants_centre))
+        def stream(source: Source, steps: Iterable[Step], crops: bool, centre: bool) -> Generator[Tensor]:
+            requests = (
+                Request(step.rows[local], self._boxes(step, resized)[:, local] if crops else None, int(centre))
+                for step in steps
+            )
+            if source == self._from_cpu and self._cache:
+                return self._from_cpu(requests, self._cache.for_training(self._decoder))
+            return source(requests)
 
-        steps, *aheads = tee(steps, 1 + len(sources))
-        with ExitStack() as stack:
+        if resized and needs_centre and self._crop_source != self._centre_source:
+            steps, for_crops, for_centres = tee(steps, 3)
             streams = [
-                stack.enter_context(closing(source(requests(source, ahead))))
-                for source, ahead in zip(sources, aheads, strict=True)
+                stream(self._crop_source, for_crops, crops=True, centre=False),
+                stream(self._centre_source, for_centres, crops=False, centre=True),
             ]
+        else:  # one request gets all the views, so each image is decoded once
+            steps, for_all = tee(steps)
+            source = self._crop_source if resized else self._centre_source
+            streams = [stream(source, for_all, crops=bool(resized), centre=needs_centre)]
+
+        with ExitStack() as stack:
+            for one in streams:
+                stack.callback(one.close)
             for step, *answers in zip(steps, *streams, strict=True):
-                plain = [images for answer in answers for images in answer]
+                plain = [images for answer in answers for images in answer]  # the crops, and then the centre
                 views = []
                 for view, augment in enumerate(augments):
                     images = plain.pop(0) if view in resized else plain[-1].clone()
@@ -80,7 +104,7 @@ class Loader:
                 yield step, views
 
     def evaluation(self, batches: Iterable[np.ndarray]) -> Generator[Tensor]:
-        """Each batch of rows as `predict` sees it: as `centres`, or with `five_crops` images × 5 × 3 × size × size."""
+        """Yield each batch as `predict` sees it: centre views, or images × 5 × 3 × size × size for five crops."""
         if not self.preprocessing.five_crops:
             yield from self.centres(batches)
             return
@@ -88,8 +112,13 @@ class Loader:
             yield from (views.transpose(0, 1).contiguous().permute(0, 1, 4, 2, 3) for views in answers)
 
     def centres(self, batches: Iterable[np.ndarray]) -> Generator[Tensor]:
-        """Each batch of rows without augmentation, as images × 3 × size × size."""
-        with closing(self._centre_source(Request(rows, fixed=1) for rows in batches)) as answers:
+        """Yield the centre views of each batch of rows, as images × 3 × size × size."""
+        requests = (Request(rows, fixed=1) for rows in batches)
+        if self._centre_source == self._from_cpu and self._cache:
+            answers = self._from_cpu(requests, self._cache.for_evaluation(self._decoder))
+        else:
+            answers = self._centre_source(requests)
+        with closing(answers):
             yield from (views[0].permute(0, 3, 1, 2) for views in answers)
 
     def _boxes(self, step: Step, augments: dict[int, Augment]) -> np.ndarray:
@@ -103,20 +132,20 @@ class Loader:
 
     @property
     def _centre_source(self) -> Source:
-        """Never FFCV or nvJPEG, so that evaluation and `predict` see the same pixels."""
+        """Centre views never come from FFCV or nvJPEG, so that evaluation and `predict` see the same pixels."""
         return self._from_resident_centres if self._can_hold(self.size) else self._from_cpu
 
     @property
     def _crop_source(self) -> Source:
         if self.gpu_decode:
             return self._from_nvjpeg
-        # FFCV cannot pad, and knows nothing of the images that a run generates.
+        # FFCV cannot pad, and cannot read the images that a run generates.
         if [shard.suffix for shard in self.store.shards] == [".beton"] and self.preprocessing.fit != "pad":
             return self._from_ffcv
         heights, widths = self.store.index["height"], self.store.index["width"]
         side = int(heights.max(initial=0))
         is_uniform = (heights == side).all() and (widths == side).all()
-        # BatchCropper is exact only down to half the size.
+        # BatchCropper is exact only when it shrinks an image by a factor of two or less.
         is_small = self._can_hold(side) and self._can_hold(self.size) and side <= 2 * self.size
         return self._from_resident_images if is_uniform and is_small else self._from_cpu
 
@@ -145,12 +174,13 @@ class Loader:
     def _from_nvjpeg(self, requests: Iterable[Request]) -> Generator[Tensor]:
         yield from decoded_on_device(self._decoder, requests, self.device)
 
-    def _from_cpu(self, requests: Iterable[Request]) -> Generator[Tensor]:
+    def _from_cpu(self, requests: Iterable[Request], caching_decoder: Decoder | None = None) -> Generator[Tensor]:
+        decoder = caching_decoder or self._decoder
         if not self.workers:
-            yield from copied(self._decoder.answers(requests), self.device, self.overlap_copies)
+            yield from copied(decoder.answers(requests), self.device, self.overlap_copies)
             return
         pin = self.device.type == "cuda"
-        yield from self._in_pieces(requests, lambda some: decoded_by_workers(self._decoder, some, self.workers, pin))
+        yield from self._in_pieces(requests, lambda pieces: decoded_by_workers(decoder, pieces, self.workers, pin))
 
     def _from_ffcv(self, requests: Iterable[Request]) -> Generator[Tensor]:
         require_ffcv()
@@ -169,14 +199,14 @@ class Loader:
         yield from self._in_pieces(requests, decoded)
 
     def _in_pieces(self, requests: Iterable[Request], decoded: Callable[..., Generator[Tensor]]) -> Generator[Tensor]:
-        """Has each request decoded in pieces of up to MAX_VIEWS views, and joins those on the device."""
+        """Decode each request in pieces of up to MAX_VIEWS views, and join the pieces on the device."""
         piece_counts: deque[int] = deque()
 
         def pieces() -> Iterator[Request]:
             for request in requests:
                 count = max(1, math.ceil(len(request.rows) / (MAX_VIEWS // request.views)))
                 piece_counts.append(count)
-                yield from map(request.part, np.array_split(np.arange(len(request.rows)), count))
+                yield from map(request.subset, np.array_split(np.arange(len(request.rows)), count))
 
         with closing(decoded(pieces())) as answers:
             arriving = copied(answers, self.device, self.overlap_copies)

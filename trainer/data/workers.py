@@ -1,5 +1,6 @@
 """Decoding in worker processes, which hand their batches back without using /dev/shm."""
 
+import gc
 import math
 import mmap
 import multiprocessing
@@ -20,22 +21,24 @@ from longtail.common.terminal import say
 from longtail.trainer.data.decoding import Decoder, Request
 
 REQUESTS_AHEAD = 4  # for each worker
-MAX_VIEWS = 64  # in one request: few, so that every worker helps with a large batch
-LOCKS_PER_WORKER = 8  # torch takes 3 for each and 8 for all; the rest is for a second loader at the same time
-Order = tuple[int, Request, list[np.ndarray]]  # a slot, a request, and the rows that its worker will be asked for next
-Answer = tuple[int, tuple[int, ...]] | UserError  # a slot, and the shape of the batch in it
+MAX_VIEWS = 64  # the most views in one request; it is small so that all workers share a large batch
+LOCKS_PER_WORKER = 8  # Torch needs 3 for each worker and 8 more. The rest allows for a second loader at the same time.
+# A slot, a request, and the rows of the same worker's next requests, which it can prefetch.
+Order = tuple[int, Request, list[np.ndarray]]
+Answer = tuple[int, tuple[int, ...]] | UserError  # a slot and the shape of the batch in it, or an error
 
 
 class _Slots(Dataset):
-    """Batches in memory that forked workers share with their parent.
+    """Buffers for batches, which forked workers share with their parent.
 
-    Torch would put them in /dev/shm, of which a container has 64 MB by default. An anonymous mapping has no such limit.
+    Torch would put batches in /dev/shm, of which a container has only 64 MB by default. Anonymous shared memory has no
+    such limit.
     """
 
     def __init__(self, decoder: Decoder, count: int) -> None:
         self.decoder = decoder
         self.memory = [mmap.mmap(-1, MAX_VIEWS * decoder.size**2 * 3) for _ in range(count)]
-        self._begun: dict[bytes, Iterator[bytes]] = {}  # by their rows
+        self._readings: dict[bytes, Iterator[bytes]] = {}  # reads that have been started, keyed by their rows
 
     def batch(self, slot: int, shape: tuple[int, ...]) -> np.ndarray:
         return np.frombuffer(self.memory[slot], np.uint8, math.prod(shape)).reshape(shape)
@@ -44,20 +47,19 @@ class _Slots(Dataset):
         slot, request, upcoming = order
         shape = self.decoder.shape(request)
         try:
-            wanted, start = (
-                {rows.tobytes(): rows for rows in (request.rows, *upcoming)},
-                self.decoder.store.start_reading,
-            )
-            self._begun = {key: self._begun.get(key) or start(rows.tolist()) for key, rows in wanted.items()}
-            self.decoder.fill(self.batch(slot, shape), request, self._begun.pop(request.rows.tobytes()))
+            wanted = {rows.tobytes(): rows.tolist() for rows in (request.rows, *upcoming)}
+            self._readings = {
+                key: self._readings.get(key) or self.decoder.start_reading(rows) for key, rows in wanted.items()
+            }
+            self.decoder.fill(self.batch(slot, shape), request, self._readings.pop(request.rows.tobytes()))
         except UserError as error:
-            return error  # raised in a worker, it would come back wrapped in a traceback
+            return error  # if the worker raised it, torch would wrap it in a traceback
         return slot, shape
 
 
 @cache
 def affordable_workers(wanted: int) -> int:
-    """As many of `wanted` as /dev/shm has room for: their queues' locks are files there, of a page each."""
+    """Return how many of the `wanted` workers /dev/shm has room for. Each lock of their queues is a file there."""
     locks: list[object] = []
     try:
         while wanted and len(locks) < LOCKS_PER_WORKER * (wanted + 1):
@@ -73,7 +75,7 @@ def affordable_workers(wanted: int) -> int:
 
 
 def decoded_by_workers(decoder: Decoder, requests: Iterable[Request], workers: int, pin: bool) -> Generator[Tensor]:
-    """The answer to each request of up to MAX_VIEWS views, in order. With `pin`, in pinned memory."""
+    """Yield the answer to each request in order, in pinned memory if `pin`. A request has at most MAX_VIEWS views."""
     # A slot for each request under way, and one for the answer that is being copied out.
     slots = _Slots(decoder, workers * REQUESTS_AHEAD + 1)
     answers = _started(slots, _orders(requests, len(slots.memory), workers, bool(decoder.store.absent)), workers)
@@ -84,15 +86,17 @@ def decoded_by_workers(decoder: Decoder, requests: Iterable[Request], workers: i
             batch = torch.from_numpy(slots.batch(*answer))
             yield batch.pin_memory() if pin else batch.clone()
     finally:
-        # Now, not when a traceback lets go of them: at exit Python would send TERM, which they ignore, and wait.
+        # Shut the workers down now. If a traceback kept them alive until exit, Python would send them SIGTERM, which
+        # they ignore, and wait for ever.
         answers._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def _orders(requests: Iterable[Request], slots: int, workers: int, look_ahead: bool) -> Iterator[Order]:
-    """Workers take turns, so each can fetch its next images from a remote store while it decodes."""
+    """Give each request a slot. Workers take turns, so we know each one's next rows and it can prefetch them."""
     remaining, waiting = iter(requests), deque[Request]()
+    requests_ahead = workers * REQUESTS_AHEAD if look_ahead else 0
     for slot in cycle(range(slots)):
-        waiting += islice(remaining, 1 + look_ahead * workers * REQUESTS_AHEAD - len(waiting))
+        waiting += islice(remaining, 1 + requests_ahead - len(waiting))
         if not waiting:
             return
         upcoming = [request.rows for request in islice(waiting, workers, None, workers)]
@@ -109,13 +113,20 @@ def _started(slots: _Slots, orders: Iterable[Order], workers: int) -> Iterator[A
             num_workers=workers,
             collate_fn=lambda answer: answer,
             prefetch_factor=REQUESTS_AHEAD,
-            worker_init_fn=_outlast_signals,
+            worker_init_fn=_ignore_signals,
             multiprocessing_context="fork",
         )
-        return iter(loader)
+        # A worker that collected its parent's garbage could free CUDA objects, which aborts a forked process.
+        gc.freeze()
+        try:
+            return iter(loader)
+        finally:
+            gc.unfreeze()
 
 
-def _outlast_signals(worker: int) -> None:
-    """A scheduler or a terminal signals every process; the trainer needs its workers until it has saved."""
+def _ignore_signals(worker: int) -> None:
+    """Ignore the signals that SLURM or a terminal sends to all processes. The trainer needs its workers until it
+    has saved.
+    """
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

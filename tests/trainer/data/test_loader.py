@@ -1,3 +1,5 @@
+import gc
+import os
 import subprocess
 import sys
 
@@ -7,6 +9,7 @@ import torch
 
 from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
 from longtail.trainer.config.settings.images import Augment, Preprocessing
+from longtail.trainer.data.decoding import Decoder
 from longtail.trainer.data.loader import Loader
 from longtail.trainer.data.views import centre_view, evaluation_view
 from longtail.trainer.plan.plan import Step
@@ -136,3 +139,24 @@ def test_loading_goes_on_with_a_dev_shm_smaller_than_a_batch(photo_set):
     notes = done.stderr.splitlines()
     assert [note.split(",")[0] for note in notes] == ["Loading with 1 of 3 workers", "Loading with 0 of 1 workers"]
     assert all("--shm-size" in note for note in notes)
+
+
+def test_workers_never_collect_their_parents_garbage(photo_set, tmp_path, monkeypatch):
+    """Freeing a CUDA object in a forked worker would abort it."""
+
+    class Garbage:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    fill = Decoder.fill
+    monkeypatch.setattr(Decoder, "fill", lambda *arguments: (gc.collect(), fill(*arguments)))
+    gc.disable()
+    try:
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+        loaded(photo_set, steps_over(range(4)), Augment(), workers=1)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [file.name for file in tmp_path.iterdir()] == [str(os.getpid())]

@@ -90,6 +90,7 @@ class Execution(Strict):
     workers: NonNegativeInt | None = None
     # the most disk that a node's copy of the set may use; by default, what fits
     cache_gb: NonNegativeFloat | None = None
+    decoded_cache_gb: Literal["auto"] | NonNegativeFloat = "auto"  # the most decoded pixels that a node keeps
     checkpoint_steps: PositiveInt | None = None
     checkpoint_minutes: PositiveFloat = 10
     val_every: PositiveInt = 1
