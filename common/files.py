@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -53,11 +52,6 @@ def atomic_path(path: Path, new: bool = False) -> Iterator[Path]:
 
     With `new` it never replaces another file, even one that appears meanwhile.
     """
-    if is_remote(path):
-        with tempfile.NamedTemporaryFile(prefix="longtail-") as upload:
-            yield Path(upload.name)
-            path.fs.put_file(upload.name, path.path)  # type: ignore[attr-defined]
-        return
     try:
         with _temporary_beside(path) as temporary:
             yield temporary

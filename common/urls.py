@@ -1,6 +1,11 @@
 """Telling a URL from a path, and keeping its password or token out of messages."""
 
+import os
 import re
+
+# A batch job's arguments hold URLs without their secrets. This variable holds the full URLs, one on each line.
+SECRET_URL_VARIABLE = "LONGTAIL_SECRET_URL"
+AZURE_SCHEMES = ("abfs", "abfss", "az", "wasb", "wasbs")
 
 # `Path` turns the two slashes of a URL into one, so one is enough here.
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{1,20}://?"
@@ -9,7 +14,7 @@ _CREDENTIALS = r"(?:[^/?\s:@\[]*:(?!\d+(?:[/?\s]|$))[^@\s]*@)?(?:[^/?\s]*@)?"
 # A path ends at a space, unless a query follows further on.
 _PATH = r"(?:(?!:/)[^?\n])*(?=\?[\w%.-]+=)|[^?\s]*?(?=#\w+=)|[^?\s]*"
 _QUERY = r"""(?:[?#]\S*[^\s.,:;'")])?"""  # without the punctuation of the sentence around it
-_URL = re.compile(rf"({_SCHEME}){_CREDENTIALS}({_PATH}){_QUERY}")
+_URL = re.compile(rf"({_SCHEME})({_CREDENTIALS})({_PATH}){_QUERY}")
 
 
 def is_url(location: str) -> bool:
@@ -22,5 +27,18 @@ def was_url(path: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """`text` as it may be shown or stored: every URL in it loses its user, password and query."""
-    return _URL.sub(r"\1\2", text) if ":/" in text else text
+    """Remove the user name, password and query from every URL in `text`, so that it may be shown or stored."""
+    return _URL.sub(_public_part, text) if ":/" in text else text
+
+
+def _public_part(url: re.Match[str]) -> str:
+    scheme, login, path = url.groups()
+    # In abfs://CONTAINER@ACCOUNT/..., the part before the "@" names a container and is not a secret.
+    is_container = scheme.rstrip(":/").lower() in AZURE_SCHEMES and re.fullmatch(r"[$\w-]+@", login)
+    return scheme + login + path if is_container else scheme + path
+
+
+def with_secrets(location: str) -> str:
+    """Return the full URL that a batch job's argument stands for. Any other location is returned unchanged."""
+    full_urls = os.environ.get(SECRET_URL_VARIABLE, "").splitlines()
+    return next((url for url in full_urls if without_secrets(url) == location), location)

@@ -17,7 +17,7 @@ from longtail.data_prep.images.decode import decode
 from longtail.data_prep.images.identity import ImageKeys
 from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, signature_of
 from longtail.data_prep.storage.image_cache import AbsentTars
-from longtail.data_prep.storage.range_reader import Place
+from longtail.data_prep.storage.storage import ByteRange
 
 MAX_OPEN_SHARDS = max(16, os.sysconf("SC_OPEN_MAX") // 8)
 ROWS_PER_READING, READINGS_AHEAD = 32, 8
@@ -70,7 +70,7 @@ class ImageStore:
         if not self.absent:
             return map(self._pread, rows)
         places = [
-            Place(self.shards[shard].name, offset, length, checksum)
+            ByteRange(self.shards[shard].name, offset, length, checksum)
             if self.shards[shard] in self.absent.paths
             else None
             for offset, checksum, _, shard, length, *_ in self.index[rows].tolist()

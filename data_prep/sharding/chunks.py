@@ -1,6 +1,7 @@
 """The long part of sharding: every image made regular and written to a tar, in chunks that outlast a kill."""
 
 import base64
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from longtail.common.files import digest, read_json, write_json
+from longtail.common.files import digest, read_json
 from longtail.common.prefetch import drawn_ahead
 from longtail.common.terminal import progress
 from longtail.common.work_shard import WorkShard
@@ -23,10 +24,11 @@ from longtail.data_prep.images.bit_depth import white_level_for
 from longtail.data_prep.images.decode import BadImage, PassingFailure, RegularImage, reads_heic, regularise
 from longtail.data_prep.images.metadata import JPEG_START
 from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES
+from longtail.data_prep.sharding.bucket_commit import another_writer
 from longtail.data_prep.sharding.tar_writer import TarWriter, tar_writer
 from longtail.data_prep.sharding.workers import Workers
 from longtail.data_prep.sources.catalog import CatalogEntry, Item, Origin, Stored
-from longtail.data_prep.storage.buckets import REQUESTS_AT_ONCE, file_sizes, map_over
+from longtail.data_prep.storage.buckets import REQUESTS_AT_ONCE, file_sizes, map_over, save
 
 # A worker writes a chunk by itself. Their size follows the source alone, so any workers or parts write the same.
 CHUNKS_WANTED = 64
@@ -142,6 +144,7 @@ class Chunks:
         begun = [int(match[1]) for match in map(_JOURNAL.fullmatch, sizes) if match]
         earlier = self._read_journals(list(filter(share.takes, begun)))
         chunks: dict[int, Written | None] = {}
+        started: dict[int, str] = {}  # the inputs of each chunk that is written now
         with Workers(self.worker_count) as workers, progress(title, len(self.positions) // share.count) as advance:
             for number, items in enumerate(self._items()):
                 if not share.takes(number):
@@ -154,11 +157,13 @@ class Chunks:
                     continue
                 if chunk:
                     self._journal(number).unlink(missing_ok=True)
-                chunks[number] = None
+                chunks[number], started[number] = None, inputs
                 task = partial(_write_chunk, samples, conversion, self._journal(number), inputs)
                 workers.start(task, sum(item.bytes_held for item in items), advance)
             workers.finish(advance)
-        new = self._read_journals([number for number, chunk in chunks.items() if not chunk])
+        new = self._read_journals(list(started))
+        if any(new[number].inputs != inputs for number, inputs in started.items()):
+            raise another_writer(self.work.parent)
         written = Written([], {}, {}, conversion.white_level)
         for chunk in (chunk or new[number] for number, chunk in chunks.items()):
             written.tars += chunk.tars
@@ -247,7 +252,7 @@ def _write_chunk(samples: list[Sample], conversion: Conversion, journal: Path, i
         }
         for tar in new.finished()
     ]
-    write_json(journal, record)
+    save(journal, json.dumps(record))
     return len(samples)
 
 

@@ -1,21 +1,38 @@
-"""The folder that a job writes to: what it holds already, and the last, short step that changes it."""
+"""The output folder of `shard`: checking what it already holds, and committing a finished job's files to it.
+
+A job writes only to the work folder inside the output folder. Its commit then verifies those files, records in
+`commit.json` where they go, and puts them in place with the manifest last. If it is killed after writing that record,
+the next command finishes the commit.
+"""
 
 import json
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from longtail.common.errors import UserError
-from longtail.common.files import file_sha256, is_remote, locked, read_json, write_atomically, write_json
+from longtail.common.files import is_remote, locked, read_json, write_json
+from longtail.common.machine import usable_cores
 from longtail.data_prep.dataset.manifest import MANIFEST, WORK_FOLDER, Manifest, Storage, StoredFile, read_manifest
 from longtail.data_prep.dataset.migrations import VERSION
 from longtail.data_prep.dataset.shard_set import Split
+from longtail.data_prep.sharding.bucket_commit import COMMIT, another_writer, commit_to_bucket, finish_bucket_commit
 from longtail.data_prep.sources.catalog import file_stamp
-from longtail.data_prep.storage.buckets import file_sizes, is_folder, map_over, move, remove_files, remove_folder
+from longtail.data_prep.storage.buckets import (
+    copy_within_store,
+    file_sizes,
+    is_folder,
+    map_over,
+    remove_file,
+    remove_folder,
+    save,
+    sha256_of,
+)
 from longtail.data_prep.storage.staging import open_set
 
-COMMIT, NOTE = "commit.json", "README"
+NOTE = "README"
 _SOURCES = ".sources.jsonl"
 _SET_FILE = re.compile(r"[a-z0-9_-]+(-\d{6}\.tar|\.beton|\.(index|signatures|groups)\.npy|\.sources\.jsonl)")
 
@@ -39,14 +56,13 @@ def existing_manifest(out: Path, storage: Storage | None) -> Manifest:
 
 
 def damaged_splits(out: Path, manifest: Manifest, names: list[str], read: bool) -> list[str]:
-    """By their files' sizes, and with `read` by their checksums. Tars are not fetched from a store for that."""
+    """Return those splits among `names` in which a file has the wrong size or, with `read`, the wrong checksum."""
     sizes = file_sizes(out) if names else {}
 
     def is_intact(file: StoredFile) -> bool:
-        is_read = read and not (is_remote(out) and file.name.endswith(".tar"))
-        return sizes.get(file.name) == file.bytes and (not is_read or file_sha256(out / file.name) == file.sha256)
+        return sizes.get(file.name) == file.bytes and (not read or sha256_of(out / file.name) == file.sha256)
 
-    return [name for name in names if not all(map(is_intact, manifest.splits[name].files))]
+    return [name for name in names if not all(map_over(out, is_intact, manifest.splits[name].files))]
 
 
 def existing_splits(out: Path, manifest: Manifest) -> list[Split]:
@@ -64,7 +80,7 @@ def working_in(out: Path, manifest_stamp: str, as_part: bool) -> Iterator[Path]:
     with nullcontext() if is_remote(out) else locked(work / "lock", busy, shared=as_part):
         check_unchanged(out, manifest_stamp)
         try:  # before any work is spent
-            write_atomically(work / NOTE, "The work of an unfinished `longtail shard`.\n")
+            save(work / NOTE, "The work of an unfinished `longtail shard`.\n")
         except OSError as error:
             raise UserError(f"Cannot write to {out}: {error.strerror or error}") from None
         yield work
@@ -80,35 +96,69 @@ def check_replaceable(out: Path, manifest: Manifest, name: str) -> None:
     record = manifest.splits[name]
     if not file_sizes(out).keys().isdisjoint(file.name for file in record.files):
         listed = out / record.sources.name
-        if not listed.exists() or file_sha256(listed) != record.sources.sha256:
+        if not listed.exists() or sha256_of(listed) != record.sources.sha256:
             raise UserError(
                 f"{out} has the files of a '{name}' split of other images, but no manifest for them. Give a new --out."
             )
 
 
-def commit(out: Path, manifest: Manifest, moves: dict[str, str | None]) -> None:
-    """`moves` gives each changed file's name in the work folder, or None if it is to go."""
-    sizes = file_sizes(out / WORK_FOLDER)
-    if any(sizes.get(moves[file.name] or "") != file.bytes for file in manifest.files if file.name in moves):
-        raise UserError(f"Something else has written to {out / WORK_FOLDER}. Run this command again, by itself.")
+def check_work_file(path: Path, sha256: str, expected: StoredFile) -> None:
+    """Raise if a work file's checksum is wrong. The file is deleted first, so that a second run writes it again."""
+    if sha256 != expected.sha256:
+        remove_file(path)
+        raise UserError(
+            f"{path} is damaged, or another `longtail shard` has written to it. Run this command again, by itself."
+        )
+
+
+def commit(out: Path, manifest: Manifest, moves: dict[str, str | None], manifest_stamp: str) -> None:
+    """Make `manifest` and its files the content of `out`.
+
+    Args:
+        out: The set's folder.
+        manifest: The finished manifest.
+        moves: For each file of the set that changes, its name in the work folder, or None if it is to be deleted.
+        manifest_stamp: The `file_stamp` that the old manifest had when the job began.
+    """
+    check_unchanged(out, manifest_stamp)
+    work, sizes = out / WORK_FOLDER, file_sizes(out / WORK_FOLDER)
+    new_files = [file for file in manifest.files if file.name in moves]
+    if any(sizes.get(moves[file.name] or "") != file.bytes for file in new_files):
+        raise another_writer(out)
     manifest.version = VERSION
-    write_json(out / WORK_FOLDER / MANIFEST, manifest.model_dump())
-    write_json(out / WORK_FOLDER / COMMIT, moves)
-    finish_commit(out)
+    # No lock protects a bucket's work folder, so its files are verified in a folder that only this commit knows.
+    private = work / f"commit-{uuid.uuid4().hex}"
+
+    def verify(file: StoredFile) -> None:
+        source = verified = work / str(moves[file.name])
+        if is_remote(out):
+            copy_within_store(source, verified := private / file.name)
+        check_work_file(source, sha256_of(verified), file)
+
+    map_over(out, verify, new_files, usable_cores())
+    if is_remote(out):
+        save(private / MANIFEST, json.dumps(manifest.model_dump()) + "\n")
+        deleted = [name for name, work_name in moves.items() if work_name is None]
+        commit_to_bucket(out, private, [file.name for file in new_files], deleted, manifest_stamp)
+    else:
+        write_json(work / MANIFEST, manifest.model_dump())
+        write_json(work / COMMIT, moves)
+        finish_commit(out)
 
 
 def finish_commit(out: Path) -> None:
-    """Move the finished files into place, the manifest last. After a kill this runs again."""
+    """Finish the commit that is recorded in the work folder, if there is one."""
     work = out / WORK_FOLDER
-    if not (work / COMMIT).exists():
-        return
-    moves, waiting = read_json(work / COMMIT), file_sizes(work)
-    remove_files(out, [name for name, work_name in moves.items() if work_name is None])
-    map_over(out, lambda name: move(work / moves[name], out / name), [name for name in moves if moves[name] in waiting])
-    if MANIFEST in waiting:
-        move(work / MANIFEST, out / MANIFEST)
-    (work / COMMIT).unlink()
-    remove_folder(work)
+    if is_remote(out):
+        finish_bucket_commit(out)
+    elif (work / COMMIT).exists():
+        for name, work_name in (read_json(work / COMMIT) | {MANIFEST: MANIFEST}).items():
+            if work_name is None:
+                remove_file(out / name)
+            elif (work / work_name).exists():  # Otherwise it was moved before the kill.
+                (work / work_name).replace(out / name)
+        (work / COMMIT).unlink()
+        remove_folder(work)
 
 
 def _is_json(path: Path) -> bool:

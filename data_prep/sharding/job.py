@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from longtail.common.errors import UserError
-from longtail.common.files import digest, is_remote, write_atomically
+from longtail.common.files import digest, is_remote
 from longtail.common.machine import usable_cores
 from longtail.common.terminal import say
 from longtail.common.text import counted
@@ -41,6 +41,7 @@ from longtail.data_prep.splits.growth import (
     TestChoice,
 )
 from longtail.data_prep.splits.holdout import restore_holdout
+from longtail.data_prep.storage.buckets import save
 
 REJECTS_FILE = "rejected.txt"
 DARK = 1 / 16  # of the white level
@@ -185,8 +186,7 @@ class _Job:
             manifest.rejected += [reject for reject in rejected if reject not in before.rejected]
             say("The source now gives other pixels than it did, so runs on this set cannot be continued.")
         outdated = {file.name for file in before.files} - {file.name for file in manifest.files}
-        commit.check_unchanged(out, self.manifest_stamp)
-        commit.commit(out, manifest, {**moves, **dict.fromkeys(outdated)})
+        commit.commit(out, manifest, {**moves, **dict.fromkeys(outdated)}, self.manifest_stamp)
 
     @property
     def _workers(self) -> int:
@@ -260,7 +260,7 @@ def _rejects(
         what = "cannot be used"
         way_out = "Mend them, or run the same command with --skip-bad to finish without them." if written.tars else ""
     everything = "".join(f"{reject.source}: {reject.reason}\n" for reject in rejects)
-    write_atomically(work / REJECTS_FILE, everything.encode(errors="backslashreplace"))
+    save(work / REJECTS_FILE, everything.encode(errors="backslashreplace"))
     listing = "".join(f"  {line}\n" for line in reject_lines(rejects, f"{work / REJECTS_FILE}"))
     raise UserError(f"{len(rejects):,} of the images {what}:\n{listing}{way_out}")
 

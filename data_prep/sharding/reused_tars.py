@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from longtail.common.files import atomic_path, file_sha256, is_remote
+from longtail.common.files import file_sha256, is_remote
 from longtail.data_prep.dataset.shard_set import damaged
 from longtail.data_prep.sharding.chunks import FACTS, Tar
 from longtail.data_prep.sources.catalog import CatalogEntry
 from longtail.data_prep.sources.packaged.stored import StoredSplit
-from longtail.data_prep.storage.buckets import copy_within_store, on_disk, share_store
+from longtail.data_prep.storage.buckets import copy_within_store, on_disk, saving, sha256_of, share_store
 
 
 def unchanged_tars(entries: Sequence[CatalogEntry], short_side: int, out: Path) -> list[Tar]:
@@ -51,12 +51,14 @@ def take_over(tar: Tar, target: Path) -> None:
     """By a copy within its store, or a hard link. Only where neither can be made are its bytes written again."""
     if share_store(tar.path, target):
         copy_within_store(tar.path, target)
+        if sha256_of(target) != tar.file.sha256:
+            raise damaged(tar.path)
         return
     with on_disk(tar.path) as path:
         if file_sha256(path) != tar.file.sha256:
             raise damaged(tar.path)
         if is_remote(target) or not _link(path, target):
-            with atomic_path(target) as temporary:
+            with saving(target) as temporary:
                 shutil.copyfile(path, temporary)
 
 

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from longtail.common.files import atomic_path, file_sha256
+from longtail.common.files import file_sha256
 from longtail.common.terminal import progress
 from longtail.data_prep.dataset.manifest import WORK_FOLDER, Manifest, SplitRecord, StoredFile
 from longtail.data_prep.dataset.shard_set import ImageStore
 from longtail.data_prep.images.decode import RegularImage
 from longtail.data_prep.sharding.chunks import NewTars, Tar
-from longtail.data_prep.sharding.commit import check_replaceable
+from longtail.data_prep.sharding.commit import check_replaceable, check_work_file
 from longtail.data_prep.sharding.ffcv_writer import write_beton
 from longtail.data_prep.sharding.reused_tars import take_over
 from longtail.data_prep.sources.catalog import CatalogEntry
 from longtail.data_prep.splits.growth import LEFT_OUT
-from longtail.data_prep.storage.buckets import map_over, on_disk
+from longtail.data_prep.storage.buckets import map_over, on_disk, saving
 
 
 def stored_file(path: Path) -> StoredFile:
@@ -74,6 +74,8 @@ def _rewritten(group: list[Tar], splits: np.ndarray, entries: Sequence[CatalogEn
         new = NewTars(stem, stack)
         for tar in group:
             with on_disk(tar.path) as path:
+                if tar.path.parent.name == WORK_FOLDER:
+                    check_work_file(tar.path, file_sha256(path), tar.file)
                 images = ImageStore([path], tar.index)
                 for row, position in enumerate(tar.positions.tolist()):
                     if splits[position] != LEFT_OUT:
@@ -150,7 +152,7 @@ def _write_split(
 
 def _saved(content: np.ndarray | Iterable[str], path: Path) -> StoredFile:
     """An array, or the lines of a text."""
-    with atomic_path(path) as temporary:
+    with saving(path) as temporary:
         with temporary.open("wb") as file:
             if isinstance(content, np.ndarray):
                 np.save(file, np.ascontiguousarray(content))

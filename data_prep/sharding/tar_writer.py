@@ -11,9 +11,9 @@ from typing import IO
 import numpy as np
 import xxhash
 
-from longtail.common.files import atomic_writer
 from longtail.data_prep.dataset.manifest import INDEX_ROW, JPEG, StoredFile
 from longtail.data_prep.images.decode import RegularImage
+from longtail.data_prep.storage.buckets import saving
 
 BLOCK = tarfile.BLOCKSIZE
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
@@ -60,7 +60,7 @@ class TarWriter:
 
 @contextmanager
 def tar_writer(path: Path) -> Iterator[TarWriter]:
-    with atomic_writer(path) as file:
+    with saving(path) as temporary, temporary.open("wb") as file:
         writer = TarWriter(file, path.name)
         yield writer
         writer.write(bytes(2 * BLOCK))

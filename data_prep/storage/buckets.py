@@ -1,4 +1,4 @@
-"""Paths in an object store, which `shard` reads and writes as it does those on a disk."""
+"""File operations that work alike on a local path and on a path in an object store, for `shard` and `predict`."""
 
 import os
 import shutil
@@ -10,13 +10,14 @@ from tempfile import TemporaryDirectory
 from typing import IO, Any, TypeVar, cast
 
 from longtail.common.errors import UserError, require_extra
-from longtail.common.files import is_remote, local_path, path_or_url
-from longtail.common.urls import is_url
-from longtail.data_prep.storage.remote import UNSIGNED, refuses_credentials, with_secrets
+from longtail.common.files import atomic_path, file_sha256, is_remote, local_path, path_or_url
+from longtail.common.urls import is_url, with_secrets
+from longtail.data_prep.storage.storage import Storage
 
-REQUESTS_AT_ONCE = 10  # as many connections as botocore keeps
-JUMP_BLOCK_BYTES = 256 << 10
-_VERSION_KEYS = ("ETag", "etag", "mtime", "last_modified")  # each back end has its own
+REQUESTS_AT_ONCE = 10  # botocore keeps this many connections open.
+FIRST_CONTACT_ATTEMPTS = 3  # The URL may be mistyped, so the first request is given up early.
+SEEKING_BLOCK_BYTES = 256 << 10
+_VERSION_KEYS = ("ETag", "etag", "mtime", "last_modified")  # Each store names an object's version differently.
 _CLIENT_PACKAGES = ("aiobotocore", "aiohttp", "azure", "botocore", "gcsfs", "google", "paramiko")
 
 T = TypeVar("T")
@@ -28,7 +29,11 @@ def is_web(location: str) -> bool:
 
 
 def path_at(value: object, name: str, writing: bool = False) -> Path:
-    """The argument `name` as a path. For a URL that is a `UPath`, which has a path's methods but is not on a disk."""
+    """Convert the argument called `name` to a path.
+
+    A URL becomes a `UPath`, which has the methods of a `Path`. Its store is contacted once, to report a wrong URL
+    early and to find out whether it is read with credentials or anonymously.
+    """
     if hasattr(value, "storage_options"):
         return cast(Path, value)
     if not is_url(text := path_or_url(value, name)):
@@ -40,30 +45,19 @@ def path_at(value: object, name: str, writing: bool = False) -> Path:
     require_extra("upath", "remote")
     from upath import UPath
 
-    text = with_secrets(text)
-    attempts: list[dict[str, Any]] = [{}, UNSIGNED] if text.startswith("s3://") and not writing else [{}]
-    errors: list[Exception] = []
-    for options in attempts:
-        try:
-            path = UPath(text, use_listings_cache=False, **options)
-            with suppress(FileNotFoundError):
-                path.fs.info(path.path)
-            return cast(Path, path)
-        except Exception as error:  # each back end has errors of its own
-            errors.append(error)
-            if not refuses_credentials(error):
-                break
-    raise UserError(f"Cannot reach {text}, given as {name}: {type(errors[0]).__name__}: {errors[0]}")
+    storage = Storage(text, FIRST_CONTACT_ATTEMPTS, try_anonymous=not writing)
+    storage.info()
+    return cast(Path, UPath(with_secrets(text), use_listings_cache=False, **storage.options))
 
 
 def in_store(path: Path) -> tuple[Any, str]:
-    """A remote path's fsspec file system, and its name there."""
+    """Return a remote path's fsspec file system, and the path's name in it."""
     return cast(Any, path).fs, cast(Any, path).path.rstrip("/")
 
 
 @contextmanager
 def explaining_stores() -> Iterator[None]:
-    """A store's client raises errors of its own once it has given up retrying."""
+    """Turn the exceptions of a store's client, which a `UPath`'s own methods let through, into a `UserError`."""
     try:
         yield
     except Exception as error:
@@ -73,45 +67,32 @@ def explaining_stores() -> Iterator[None]:
 
 
 def is_folder(path: Path) -> bool:
-    """`is_dir` would list all of a store's folder."""
+    """This replaces `is_dir`, which would list a remote folder in full."""
     if not is_remote(path):
         return path.is_dir()
-    system, name = in_store(path)
-    try:
-        return system.info(name)["type"] == "directory"
-    except FileNotFoundError:
-        return False
+    info = Storage(path).info()
+    return info is not None and info["type"] == "directory"
 
 
 def object_stamp(info: dict[str, Any]) -> str:
+    """Return a text that changes whenever the object that `info` describes is replaced."""
     return f"{info['size']}:{next((info[key] for key in _VERSION_KEYS if key in info), '')}"
 
 
-def children(system: Any, folder: str) -> dict[str, dict[str, Any]]:
-    """What a store knows of each file and folder in `folder`, by name. A folder's name ends in a slash."""
-    found = {}
-    with suppress(FileNotFoundError):
-        for info in system.ls(folder, detail=True):
-            # A console's "create folder" leaves an empty object with the folder's own name.
-            if name := info["name"].removeprefix(folder).strip("/"):
-                found[name + "/" * (info["type"] == "directory")] = info
-    return found
-
-
 def file_sizes(folder: Path) -> dict[str, int]:
-    """By name, from one listing. A folder in it has the size -1, and a missing `folder` is empty."""
+    """Return the size of each file in `folder` by name, and -1 for each subfolder. A missing folder is empty."""
     if is_remote(folder):
-        listed = children(*in_store(folder)).items()
+        listed = Storage(folder).list().items()
         return {name.rstrip("/"): -1 if name.endswith("/") else info["size"] for name, info in listed}
     sizes = {}
     for child in folder.glob("*"):
-        with suppress(FileNotFoundError):  # another part has just renamed it
+        with suppress(FileNotFoundError):  # Another process has just renamed it.
             sizes[child.name] = -1 if child.is_dir() else child.stat().st_size
     return sizes
 
 
 def map_over(folder: Path, function: Callable[[T], R], items: Iterable[T], local_threads: int = 1) -> list[R]:
-    """`function` of each item. It works on files in `folder`, so with a store many calls wait at a time."""
+    """Apply a function that works on files in `folder` to each item, with many threads if the folder is remote."""
     threads = REQUESTS_AT_ONCE if is_remote(folder) else local_threads
     if threads == 1:
         return list(map(function, items))
@@ -120,56 +101,72 @@ def map_over(folder: Path, function: Callable[[T], R], items: Iterable[T], local
 
 
 def open_for_jumps(path: Path) -> IO[bytes]:
-    """A store's client otherwise reads tens of megabytes ahead at each place."""
-    return cast(Any, path).open("rb", block_size=JUMP_BLOCK_BYTES) if is_remote(path) else path.open("rb")
+    """Open a file for reading at many offsets. By default a store's client reads tens of megabytes after each seek."""
+    return cast(Any, path).open("rb", block_size=SEEKING_BLOCK_BYTES) if is_remote(path) else path.open("rb")
 
 
 def read_range(path: Path, start: int, length: int) -> bytes:
     if is_remote(path):
-        system, name = in_store(path)
-        return system.cat_file(name, start=start, end=start + length)
+        return Storage(path).read("", start, start + length)
     with path.open("rb", buffering=0) as file:
         return os.pread(file.fileno(), length, start)
 
 
+def sha256_of(path: Path) -> str:
+    return Storage(path).sha256() if is_remote(path) else file_sha256(path)
+
+
 @contextmanager
 def on_disk(path: Path) -> Iterator[Path]:
-    """`path` itself, or a temporary copy of a remote file."""
+    """Yield a local path as it is, or a temporary local copy of a remote file."""
     if not is_remote(path):
         yield path
         return
     with TemporaryDirectory(prefix="longtail-") as folder:
-        system, name = in_store(path)
-        system.get_file(name, f"{folder}/{path.name}")
+        with Path(folder, path.name).open("wb") as file:
+            Storage(path).download("", file)
         yield Path(folder, path.name)
 
 
+@contextmanager
+def saving(path: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a temporary local file to write, which becomes `path` once it is complete.
+
+    `overwrite` applies only to remote paths; see `Storage.put`.
+    """
+    if not is_remote(path):
+        with atomic_path(path) as temporary:
+            yield temporary
+        return
+    with TemporaryDirectory(prefix="longtail-") as folder:
+        yield Path(folder, path.name)
+        Storage(path).put("", Path(folder, path.name), overwrite)
+
+
+def save(path: Path, content: bytes | str) -> None:
+    """Write a whole local or remote file atomically."""
+    with saving(path) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
 def share_store(one: Path, other: Path) -> bool:
+    """Return whether both paths are in the same object store, which can then copy between them by itself."""
     return is_remote(one) and is_remote(other) and in_store(one)[0] == in_store(other)[0]
 
 
 def copy_within_store(source: Path, target: Path) -> None:
-    """The bytes do not pass through this machine."""
-    system, name = in_store(source)
-    system.cp_file(name, in_store(target)[1])
+    Storage(source).copy("", target)
 
 
-def move(source: Path, target: Path) -> None:
-    if is_remote(source):
-        copy_within_store(source, target)
-        source.unlink()
+def remove_file(path: Path) -> None:
+    if is_remote(path):
+        Storage(path).remove()
     else:
-        source.replace(target)
-
-
-def remove_files(folder: Path, names: Iterable[str]) -> None:
-    map_over(folder, lambda name: (folder / name).unlink(missing_ok=True), names)
+        path.unlink(missing_ok=True)
 
 
 def remove_folder(folder: Path) -> None:
     if is_remote(folder):
-        system, name = in_store(folder)
-        with suppress(FileNotFoundError):
-            system.rm(name, recursive=True)
+        Storage(folder).remove(recursive=True)
     else:
-        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps an open file for a moment
+        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a deleted file for a moment if it is still open.

@@ -15,8 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from longtail.common.files import atomic_writer
-from longtail.data_prep.storage.range_reader import Place, RangeReader
-from longtail.data_prep.storage.remote import Store
+from longtail.data_prep.storage.storage import ByteRange, Storage
 
 IMAGES = ".kept-images"
 SLOTS = ".kept-slots-{limit}.npy"  # 2 × images: the checksums in ascending order, and where each slot begins
@@ -107,9 +106,9 @@ def remove_kept(folder: Path) -> None:
 class AbsentTars:
     """The tars that a copy lacks. Their images come from its slots, or else by ranges from the store."""
 
-    def __init__(self, folder: Path, store: Store) -> None:
+    def __init__(self, folder: Path, storage: Storage) -> None:
         self.paths: set[Path] = set()
-        self._folder, self._ranges, self._slots = folder, RangeReader(store), NO_SLOTS
+        self._folder, self._storage, self._slots = folder, storage, NO_SLOTS
 
     def open_slots(self) -> None:
         with suppress(FileNotFoundError):
@@ -117,24 +116,24 @@ class AbsentTars:
             weakref.finalize(self, os.close, self._images)
             self._slots = read_slots(self._folder)
 
-    def start_reading(self, places: Sequence[Place]) -> Iterator[bytes]:
+    def start_reading(self, places: Sequence[ByteRange]) -> Iterator[bytes]:
         """The reads begin now, and end early if what is returned is dropped."""
         checksums = np.array([place.checksum for place in places], np.uint64)
         offsets = dict(zip(places, offsets_in(self._slots, checksums).tolist(), strict=True))
         kept = {place: data for place, offset in offsets.items() if (data := self._kept(place, offset))}
         if len(kept) == len(offsets):
             return map(kept.__getitem__, places)
-        fetching = self._ranges.start(offsets.keys() - kept.keys())
+        fetching = self._storage.read_ranges(offsets.keys() - kept.keys())
         images = self._arriving(places, offsets, kept, fetching)
         weakref.finalize(images, fetching.cancel)
         return images
 
-    def _kept(self, place: Place, offset: int) -> bytes | None:
+    def _kept(self, place: ByteRange, offset: int) -> bytes | None:
         data = os.pread(self._images, place.length, offset) if offset >= 0 else b""
         return data if place.matches(data) else None
 
     def _arriving(
-        self, places: Sequence[Place], offsets: dict[Place, int], kept: dict[Place, bytes], fetching: Future
+        self, places: Sequence[ByteRange], offsets: dict[ByteRange, int], kept: dict[ByteRange, bytes], fetching: Future
     ) -> Iterator[bytes]:
         fetched = fetching.result()
         with suppress(OSError):  # the disk is full, so these are fetched again next time

@@ -1,7 +1,6 @@
 """Copying a shard set, or what fits of it, from a URL or a shared file system to a node's own disk."""
 
 import errno
-import io
 import json
 import math
 import os
@@ -36,7 +35,8 @@ from longtail.data_prep.dataset.manifest import MANIFEST, Manifest, StoredFile, 
 from longtail.data_prep.dataset.shard_set import ShardSet, Split
 from longtail.data_prep.storage import image_cache
 from longtail.data_prep.storage.cache_dir import COPY_LOCK, ORIGIN, copies, hold, origin_of, remove_unused
-from longtail.data_prep.storage.remote import Store, StoreFailure
+from longtail.data_prep.storage.retries import NotFound, Unavailable
+from longtail.data_prep.storage.storage import Storage
 
 # Set by a batch script: where to copy the set if there is room.
 SCRATCH_VARIABLE = "LONGTAIL_SCRATCH"
@@ -62,7 +62,7 @@ class SetCopy(ShardSet):
 
     def __init__(self, location: str, manifest: Manifest, cache: Path, limit_gb: float | None = None) -> None:
         folder = _folder_of(manifest, cache)
-        self._origin, self._store = location, Store(location)
+        self._origin, self._store = location, Storage(location)
         self._limit = None if limit_gb is None else round(limit_gb * 1e9)
         self.release = weakref.finalize(self, os.close, hold(folder))
         with locked(folder / COPY_LOCK, busy="", patience=math.inf):
@@ -245,7 +245,7 @@ class SetCopy(ShardSet):
         unfinished = self._unfinished(file)
         continued = unfinished.exists()
         with unfinished.open("ab") as target:
-            self._store.append(file.name, target, file.bytes, cancel=cancel)
+            self._store.download(file.name, target, file.bytes, cancel=cancel)
             os.fsync(target.fileno())
         if cancel.is_set():
             return
@@ -389,12 +389,12 @@ def open_job_set(
 def fetch_manifest(location: str, attempts: int = MANIFEST_ATTEMPTS, silence: float | None = None) -> Manifest:
     if not is_url(location):
         return read_manifest(Path(location))
-    store, content = Store(location, attempts, silence), io.BytesIO()
-    store.append(MANIFEST, content, LARGEST_MANIFEST_BYTES)
-    if content.tell() > LARGEST_MANIFEST_BYTES:
+    store = Storage(location, attempts, silence)
+    content = store.read(MANIFEST, end=LARGEST_MANIFEST_BYTES + 1)
+    if len(content) > LARGEST_MANIFEST_BYTES:
         raise UserError(f"{store.shown} is not a shard set: its {MANIFEST} is over {LARGEST_MANIFEST_BYTES >> 20} MiB.")
     try:
-        stored = json.loads(content.getvalue())
+        stored = json.loads(content)
     except (ValueError, RecursionError):
         raise UserError(f"{store.shown} is not a shard set: its {MANIFEST} is not JSON. Is it a login page?") from None
     return parse_manifest(stored, store.shown)
@@ -410,7 +410,11 @@ def _current_manifest(location: str, caches: list[Path], splits: Collection[str]
         return fetch_manifest(location)
     try:
         return fetch_manifest(location, ATTEMPTS_WITH_A_COPY, SILENCE_WITH_A_COPY_SECONDS)
-    except StoreFailure as error:
+    except NotFound:
+        for copy in known:  # These must not stand in for the deleted set during a later outage either.
+            write_atomically(copy / ORIGIN, os.fsencode(f"{origin} (deleted)"))
+        raise
+    except Unavailable as error:
         say(f"warning: {error} Using the copy in {whole}, which lacks any later change to the set.")
         return read_manifest(whole)
 

@@ -9,8 +9,8 @@ from s3fs import S3FileSystem
 
 import longtail
 from longtail.data_prep.sharding import chunks
-from longtail.data_prep.sharding import commit as target
 from longtail.data_prep.storage.staging import set_location
+from longtail.data_prep.storage.storage import Storage
 from tests.data_prep.set_server import s3_on_loopback
 from tests.data_prep.test_growing import stored_images
 from tests.helpers import contents
@@ -129,13 +129,13 @@ def test_packed_sources_and_queries_read_as_on_a_disk(client, tmp_path):
 
 
 def test_a_join_that_is_cut_off_in_its_last_step_finishes(client, photos, monkeypatch):
-    def move_one(source, to, move=target.move):
-        if to.name != "train.index.npy":
+    def copy_until_cut_off(self, name, target, copy=Storage.copy):
+        if target.parent.name == "cut" and target.name != "train.index.npy":
             raise ConnectionError
-        move(source, to)
+        copy(self, name, target)
 
     with monkeypatch.context() as patch, pytest.raises(ConnectionError):
-        patch.setattr(target, "move", move_one)
+        patch.setattr(Storage, "copy", copy_until_cut_off)
         longtail.shard(photos[0], out="s3://sets/cut", workers=1)
     monkeypatch.delattr(chunks, "regularise")
     made = longtail.shard(photos[0], out="s3://sets/cut", workers=1)

@@ -12,8 +12,7 @@ import longtail
 from longtail.common.errors import UserError
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage import image_cache as kept
-from longtail.data_prep.storage import range_reader as ranges
-from longtail.data_prep.storage import remote, staging
+from longtail.data_prep.storage import retries, staging, storage
 from longtail.data_prep.storage.cache_dir import copies
 from longtail.data_prep.storage.staging import open_job_set, open_set
 from longtail.trainer.config.settings.images import Preprocessing
@@ -27,7 +26,7 @@ SHARD = "train-000000.tar"
 
 @pytest.fixture
 def served(photo_set, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.0001)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.0001)
     with serving(shutil.copytree(photo_set, tmp_path / "served")) as server:
         yield server
 
@@ -108,7 +107,7 @@ def test_a_store_that_fails_for_good_is_named(served, tmp_path, capsys):
     served.faults = {tar.name: [503] * 99 for tar in served.folder.glob("*.tar")}
     with pytest.raises(UserError, match="HTTP 503"):
         copy.split("train").read(1)
-    assert capsys.readouterr().err.count("Trying again") == remote.ATTEMPTS - 1
+    assert capsys.readouterr().err.count("Trying again") == retries.ATTEMPTS - 1
     served.faults, served.ranges = {}, False
     with pytest.raises(UserError, match="gives no ranges"):
         copy.split("train").read(1)
@@ -191,12 +190,13 @@ def test_ranges_from_private_and_public_buckets(photo_set, tmp_path, monkeypatch
                 client.put_object(Body=file.read_bytes(), Bucket="sets", Key=f"{access}/{file.name}", ACL=access)
         private = open_set("s3://sets/private", tmp_path, cache_gb=0)
         with monkeypatch.context() as patch:
-            patch.setattr(ranges, "BARE_ATTEMPTS", 0)
+            patch.setattr(storage.Storage, "_presign", lambda *arguments: None)
             assert images_of(private) == expected
-        monkeypatch.setattr(remote.Store, "read_range", lambda *arguments: pytest.fail("a bare request failed"))
-        loader = Loader(private.split("train"), 66, Preprocessing(), torch.device("cpu"), workers=1)
-        assert len(next(loader.centres([np.arange(5)]))) == 5
-        assert images_of(private) == expected
+        with monkeypatch.context() as patch:
+            patch.setattr(storage, "_read", lambda *arguments: b"")  # Only presigned URLs can now give an image.
+            loader = Loader(private.split("train"), 66, Preprocessing(), torch.device("cpu"), workers=1)
+            assert len(next(loader.centres([np.arange(5)]))) == 5
+            assert images_of(private) == expected
         for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
             monkeypatch.delenv(f"AWS_{name}")
         S3FileSystem.clear_instance_cache()

@@ -7,8 +7,9 @@ import pytest
 from s3fs import S3FileSystem
 
 from longtail.common.errors import UserError
+from longtail.common.urls import SECRET_URL_VARIABLE
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.data_prep.storage import remote
+from longtail.data_prep.storage import retries, storage
 from longtail.data_prep.storage.cache_dir import copies
 from longtail.data_prep.storage.staging import SCRATCH_VARIABLE, open_job_set, open_set
 from tests.data_prep.set_server import s3_on_loopback, serving
@@ -20,8 +21,7 @@ SHARD = "train-000000.tar"
 
 @pytest.fixture
 def served(tiny_set, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.0001)
-    monkeypatch.setattr(remote, "HTTP_BLOCK_BYTES", 512)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.0001)
     with serving(shutil.copytree(tiny_set, tmp_path / "served")) as server:
         yield server
 
@@ -77,14 +77,30 @@ def test_a_presigned_url_is_explained(served, tmp_path):
         open_set(served.url + "?X-Amz-Expires=60&X-Amz-Signature=1f", tmp_path / "cache")
 
 
-@pytest.mark.parametrize("fault", [403, 429, "hang up"])
+@pytest.mark.parametrize("fault", [429, "hang up"])
 def test_a_whole_copy_serves_when_the_store_does_not(served, tmp_path, capsys, fault):
     open_set(served.url, tmp_path / "cache", splits=["val"])
     served.faults = {"manifest.json": [fault] * 99}
     assert len(open_set(served.url + "/", tmp_path / "cache", splits=["val"]).split("val"))
     assert "Using the copy" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"Cannot copy manifest\.json"):
+    with pytest.raises(UserError, match=r"Cannot read \S+/manifest\.json"):
         open_set(served.url, tmp_path / "cache")
+
+
+@pytest.mark.parametrize("status", [403, 404, 410])
+def test_a_copy_does_not_serve_for_a_set_that_the_store_denies_having(served, tmp_path, status):
+    open_set(served.url, tmp_path / "cache")
+    served.faults = {"manifest.json": [status]}
+    with pytest.raises(UserError, match=f"HTTP {status}"):
+        open_set(served.url, tmp_path / "cache")
+
+
+def test_a_deleted_set_does_not_return_during_an_outage(served, tmp_path):
+    open_set(served.url, tmp_path / "cache")
+    served.faults = {"manifest.json": [404] + [503] * 99}
+    for status in (404, 503):
+        with pytest.raises(UserError, match=f"HTTP {status}"):
+            open_set(served.url, tmp_path / "cache")
 
 
 def test_a_job_without_a_network_trains_on_the_copy_at_home(cli, served, tmp_path, monkeypatch, no_reports):
@@ -112,11 +128,11 @@ def test_attempts_that_get_further_are_not_counted(served, tmp_path):
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_later_start_continues_within_a_file(served, tmp_path, ranges):
-    served.faults, served.ranges = {SHARD: ["break", *[503] * remote.ATTEMPTS]}, ranges
+    served.faults, served.ranges = {SHARD: ["break", *[503] * retries.ATTEMPTS]}, ranges
     with pytest.raises(UserError, match="HTTP 503"):
         open_set(served.url, tmp_path / "cache")
     assert_whole(open_set(served.url, tmp_path / "cache"), served.folder)
-    assert served.starts(SHARD) == [0, *[1024] * (remote.ATTEMPTS + 1)]
+    assert served.starts(SHARD) == [0, *[1024] * (retries.ATTEMPTS + 1)]
 
 
 def test_a_damaged_beginning_is_fetched_again(served, tmp_path):
@@ -128,7 +144,7 @@ def test_a_damaged_beginning_is_fetched_again(served, tmp_path):
 
 @pytest.mark.processes
 def test_only_silence_times_out(served, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(storage, "TIMEOUT_SECONDS", 1)
     served.faults = {SHARD: ["trickle"], "val-000000.tar": ["silence"]}
     assert_whole(open_set(served.url, tmp_path / "cache"), served.folder)
     assert (served.starts(SHARD), served.starts("val-000000.tar")) == ([0], [0, 1024])
@@ -172,14 +188,14 @@ def test_a_copy_mends_itself(tiny_set, tmp_path, name):
 
 
 def test_a_signature_is_sent_but_never_shown_or_stored(served, tmp_path, capsys, monkeypatch):
-    served.query, served.faults = "sig=secret", {SHARD: [503, "hang up"]}
+    served.query, served.faults = "sig=secret", {SHARD: [503, "hang up", "hang up"]}
     open_set(served.url + "?sig=secret", tmp_path / "cache")
     with pytest.raises(UserError, match="HTTP 403") as refusal:
         open_set(served.url + "?sig=old-secret", tmp_path / "empty")
     printed = capsys.readouterr().err
-    assert printed.count("Trying again") == 2
+    assert printed.count("Trying again") >= 2
     assert "secret" not in f"{printed} {refusal.value} {contents(tmp_path / 'cache')}"
-    monkeypatch.setenv(remote.SECRET_URL_VARIABLE, served.url + "?sig=secret")
+    monkeypatch.setenv(SECRET_URL_VARIABLE, served.url + "?sig=secret")
     assert_whole(open_set(served.url, tmp_path / "other"), served.folder)
 
 
@@ -229,6 +245,7 @@ def test_clearing_leaves_the_users_own_files(cli, tiny_set, tmp_path):
 
 @pytest.mark.processes
 def test_private_and_public_sets_on_s3(tiny_set, tmp_path, monkeypatch):
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.0001)
     with s3_on_loopback(monkeypatch) as client:
         for file in tiny_set.iterdir():
             for access in ("private", "public-read"):

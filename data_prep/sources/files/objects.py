@@ -1,14 +1,17 @@
 """Images that lie in an object store, one object each."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from longtail.data_prep.images.decode import MAX_FILE_BYTES, BadImage, PassingFailure, check_file_size
 from longtail.data_prep.sources.catalog import Item, Origin
-from longtail.data_prep.storage.buckets import in_store
+from longtail.data_prep.storage.retries import NotFound, StorageError
+from longtail.data_prep.storage.storage import Storage
+
+READ_ATTEMPTS = 3  # An image that cannot be read is tried again when the command is repeated.
 
 
 class Objects(Origin):
@@ -31,18 +34,16 @@ def spellings_of(name: str) -> list[str]:
 
 
 def read_object(folder: Path, name: str) -> bytes:
-    """As `read_image_file`, in one request."""
-    system, top = in_store(folder)
+    """Read one image file from a store with a single request."""
+    if re.search("[\ud800-\udfff]", name):  # A name that is not valid Unicode cannot be an object's key.
+        raise BadImage("no such file")
     for spelling in spellings_of(name):
         try:
-            data = system.cat_file(f"{top}/{spelling}", start=0, end=MAX_FILE_BYTES + 1)
-        except (FileNotFoundError, UnicodeError):
+            data = Storage(folder, READ_ATTEMPTS).read(spelling, end=MAX_FILE_BYTES + 1)
+        except NotFound:
             continue
-        except Exception as error:  # each back end has errors of its own
-            with suppress(Exception):
-                if system.size(f"{top}/{spelling}") == 0:  # it has no range to give
-                    return b""
-            raise PassingFailure(f"{type(error).__name__}: {error}") from None
+        except StorageError as error:
+            raise PassingFailure(str(error)) from None
         check_file_size(len(data))
         return data
     raise BadImage("no such file")

@@ -15,7 +15,8 @@ from longtail.data_prep.images.decode import SUFFIXES, is_image_file
 from longtail.data_prep.sources.catalog import LocalFiles, Origin, file_stamp
 from longtail.data_prep.sources.files.archives import ARCHIVE_SUFFIXES, Archive, Zip, clean_path, is_archive, members
 from longtail.data_prep.sources.files.objects import Objects, spellings_of
-from longtail.data_prep.storage.buckets import children, in_store, is_folder, map_over, object_stamp
+from longtail.data_prep.storage.buckets import is_folder, map_over, object_stamp
+from longtail.data_prep.storage.storage import Storage
 
 SEPARATED_SUFFIXES = (".csv", ".tsv")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
@@ -114,7 +115,7 @@ class Bucket:
 
     def __init__(self, path: Path, leave_out: Path, searched: bool = False) -> None:
         self.path, self._leave_out, self._searched = path, str(leave_out), searched
-        self._system, self._top = in_store(path)
+        self._storage = Storage(path)
         self._stamps: dict[str, str] = {}
         self._looked_up: dict[str, bool] = {}
         self.origin = Objects(path, {} if searched else self._stamps)
@@ -136,7 +137,7 @@ class Bucket:
 
     def _list(self, folder: str) -> Listing:
         listing = Listing()
-        for own, info in sorted(children(self._system, f"{self._top}/{folder}".rstrip("/")).items()):
+        for own, info in sorted(self._storage.list(folder).items()):
             name = f"{folder}/{own}".strip("/")
             if _is_hidden(own.rstrip("/")):
                 listing.hidden += 1
@@ -153,7 +154,8 @@ class Bucket:
         if "listing" in vars(self) or (len(self._looked_up) == MOST_LOOKUPS and self.listing):
             return any(spelling in self._stamps for spelling in spellings_of(name))
         if name not in self._looked_up:
-            self._looked_up[name] = any(self._system.isfile(f"{self._top}/{own}") for own in spellings_of(name))
+            found = map(self._storage.info, spellings_of(name))
+            self._looked_up[name] = any(info and info["type"] == "file" for info in found)
         return self._looked_up[name]
 
     def read(self, name: str) -> bytes:

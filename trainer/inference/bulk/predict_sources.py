@@ -1,6 +1,5 @@
 """The images that `longtail predict` is given: files on a disk or in a store, or a shard set's split."""
 
-import io
 import json
 import tempfile
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -21,8 +20,8 @@ from longtail.data_prep.sources.catalog import split_name
 from longtail.data_prep.sources.files.places import Bucket, is_image_name
 from longtail.data_prep.sources.reading import is_shard_set
 from longtail.data_prep.storage.buckets import explaining_stores, is_web, path_at
-from longtail.data_prep.storage.remote import Store
 from longtail.data_prep.storage.staging import open_set
+from longtail.data_prep.storage.storage import Storage
 from longtail.trainer.inference.inputs import Input, StoredImage, image_files, listed_files
 
 ALL = "all"
@@ -113,20 +112,19 @@ def _public(url: str) -> str:
 
 
 @cache
-def _store(top: str) -> Store:
-    return Store(top, FETCH_ATTEMPTS)
+def _store(top: str) -> Storage:
+    return Storage(top, FETCH_ATTEMPTS)
 
 
 def _fetched(url: str) -> bytes:
     scheme, _, rest = url.partition("://")
     host, _, name = rest.partition("/")
-    content = io.BytesIO()
     try:
-        _store(f"{scheme}://{host}").append(name, content, MAX_FILE_BYTES)
+        content = _store(f"{scheme}://{host}").read(name, end=MAX_FILE_BYTES + 1)
     except UserError as error:
         raise PassingFailure(str(error)) from None
-    check_file_size(content.tell())
-    return content.getvalue()
+    check_file_size(len(content))
+    return content
 
 
 class SetImages:
