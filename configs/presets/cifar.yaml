@@ -1,4 +1,4 @@
-# CIFAR-LT as in Zhang et al. (2021). Also the default for any images of at most 64 pixels a side.
+# CIFAR-LT as in Zhang et al. (2021). Also the default for any images of at most 32 pixels a side.
 model: cifar_resnet32
 image_size: 32
 batch_size: 128

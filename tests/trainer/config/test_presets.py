@@ -1,4 +1,4 @@
-"""The presets of the large benchmarks group their classes as the papers on them do."""
+"""Which preset a run gets, and how the presets of the large benchmarks group their classes."""
 
 import numpy as np
 import pytest
@@ -8,15 +8,35 @@ from longtail.data_prep.dataset.manifest import Manifest, SplitRecord
 from longtail.trainer.config.recipe.resolve import load_recipe
 
 
-def config_for(dataset, counts, recipe="ce", preset=None):
-    train = SplitRecord.model_construct(counts=list(counts), longest_side=500, fingerprint="f")
+def config_for(dataset, counts, recipe="ce", preset=None, side=500, run_dir=None):
+    train = SplitRecord.model_construct(counts=list(counts), longest_side=side, fingerprint="f")
     classes = list(map(str, range(len(counts))))
     manifest = Manifest.model_construct(classes=classes, splits={"train": train}, dataset=dataset)
-    return load_recipe(recipe, manifest, preset).config
+    return load_recipe(recipe, manifest, preset, run_dir=run_dir).config
 
 
 def group_sizes(counts, config):
     return [members.sum() for members in class_groups(np.array(counts), **config.groups.model_dump()).values()]
+
+
+@pytest.mark.parametrize("recipe", ["ce", "sprint", "bag-of-tricks"])
+@pytest.mark.parametrize(("side", "size"), [(28, 32), (32, 32), (33, 64), (64, 64), (65, 224)])
+def test_a_new_run_does_not_shrink_small_images(recipe, side, size):
+    config = config_for(None, [500, 200, 5], recipe, side=side)
+    assert config.image_size == size
+    assert (config.preprocessing.mean == (0.485, 0.456, 0.406)) == (side > 32)
+
+
+@pytest.mark.parametrize("content", ["preset: [cifar]", "- not a run", "preset: {", "model: cifar_resnet8"])
+def test_a_folder_that_holds_no_run_does_not_choose_the_preset(content, tmp_path):
+    (tmp_path / "config.yaml").write_text(content)
+    assert config_for(None, [500, 5], side=64, run_dir=tmp_path).preset == "thumbnails"
+
+
+def test_a_run_keeps_its_preset_unless_another_is_named(tmp_path):
+    (tmp_path / "config.yaml").write_text("preset: cifar")
+    assert config_for(None, [500, 5], side=64, run_dir=tmp_path).image_size == 32
+    assert config_for(None, [500, 5], preset="photos", side=64, run_dir=tmp_path).image_size == 224
 
 
 @pytest.mark.parametrize("preset", ["imagenet-lt", "imagenet-lt-paper", "inat2018", "inat2018-paper", "places-lt"])

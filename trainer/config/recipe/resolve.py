@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,14 @@ import yaml
 from longtail.common.errors import UserError, suggest
 from longtail.data_prep.dataset.manifest import Manifest
 from longtail.trainer.config.recipe.checks import check_recipe
-from longtail.trainer.config.recipe.documents import CONFIGS, built_in, flattened, lineage, parse_override
+from longtail.trainer.config.recipe.documents import (
+    CONFIGS,
+    built_in,
+    flattened,
+    lineage,
+    parse_override,
+    read_document,
+)
 from longtail.trainer.config.recipe.layers import (
     COMPONENT_KEYS,
     apply_layer,
@@ -35,7 +43,7 @@ from longtail.trainer.model.files import model_file, read_metadata, weights_chec
 from longtail.trainer.model.metadata import Taxonomy
 from longtail.trainer.model.weights import source_model, source_settings
 
-TINY_SIDE = 64
+CIFAR_SIDE, TINY_SIDE = 32, 64  # the longest sides for which the presets cifar and thumbnails are the default
 CONVOLUTIONAL = "convolutional"  # the name of a block in `presets` that applies to convolutional backbones
 Layer = tuple[Settings, Path]
 Documents = list[tuple[Path, Settings]]
@@ -89,10 +97,18 @@ class Recipe:
         return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
 
 
-def default_preset(manifest: Manifest) -> str:
+def default_preset(manifest: Manifest, run_dir: Path | None = None) -> str:
+    """A run that has begun keeps its preset. A new one gets the named set's, or the one that suits the images' size."""
+    if run_dir:
+        with suppress(OSError, UserError):  # there is no run yet, or the folder holds something else
+            if (preset := str(read_document(run_dir / "config.yaml").get("preset"))) in built_in("preset"):
+                return preset
     if manifest.dataset in built_in("preset"):
         return str(manifest.dataset)
-    return "cifar" if manifest.splits["train"].longest_side <= TINY_SIDE else "photos"
+    side = manifest.splits["train"].longest_side
+    if side <= CIFAR_SIDE:
+        return "cifar"
+    return "thumbnails" if side <= TINY_SIDE else "photos"
 
 
 def load_recipe(
@@ -102,13 +118,14 @@ def load_recipe(
     overrides: Sequence[str] = (),
     values: Mapping[str, Any] | None = None,
     chosen: Settings | None = None,
+    run_dir: Path | None = None,
 ) -> Recipe:
     """Resolve the recipe `name` for a shard set.
 
     Overrides apply in this order: `overrides`, which are KEY=VALUE texts; `values`, which are already parsed; and
-    `chosen`, the size and length picked for a time limit.
+    `chosen`, the size and length picked for a time limit. Give `run_dir` if the recipe may continue a run there.
     """
-    revised = partial(load_recipe, name, manifest, preset, overrides, values)
+    revised = partial(load_recipe, name, manifest, preset, overrides, values, run_dir=run_dir)
     if "train" not in manifest.splits:
         raise UserError("The set has no 'train' split. Add one with: longtail shard SOURCE --split train --out SET")
     all_counts = np.array(manifest.splits["train"].counts)
@@ -116,7 +133,7 @@ def load_recipe(
     changes = dict(map(parse_override, overrides)) | copy.deepcopy(dict(values or {}))
     recipes = [(file, migrated_recipe(document, file)) for file, document in lineage("recipe", name)]
     named = [document.pop("preset") for _, document in recipes if "preset" in document]
-    preset = str(changes.pop("preset", preset or (named[-1] if named else default_preset(manifest))))
+    preset = str(changes.pop("preset", preset or (named[-1] if named else default_preset(manifest, run_dir))))
     presets = lineage("preset", preset)
 
     blocks, last = _block_names([file.stem for file, _ in presets], counts), [changes, chosen or {}]
