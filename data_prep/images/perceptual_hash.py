@@ -216,15 +216,28 @@ def _details_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     subject_side = np.minimum(one["subject_side"], other["subject_side"]).clip(1)
     faintness = 500 / np.maximum(one["strength"][:, 1], other["strength"][:, 1]).clip(1)
     smallness = np.minimum(np.where(resized, 600, 200) / subject_side, np.where(subject_side < side / 2, 9, 24))
-    return differing_bits(one["detail"], other["detail"]) <= 5 + faintness + smallness + 10 * (subject_side / side) ** 2
+    limit = 5 + faintness + smallness + 10 * (subject_side / side) ** 2 + 9 * _jpeg_allowance(one, other)
+    return differing_bits(one["detail"], other["detail"]) <= limit
 
 
 def _thumbnails_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     side, resized = _smaller_side(one, other)
     grey = one["grey"].astype(np.float32)
     error, colour_error = np.abs(grey - other["grey"]), np.abs(one["colour"].astype(np.int16) - other["colour"])
-    limit = 1 + np.minimum(grey.std(1), 40) * (0.02 + resized * 2 / side)
+    contrast, allowance = np.minimum(grey.std(1), 40), _jpeg_allowance(one, other)
+    limit = 1 + 0.6 * allowance + contrast * (0.02 + np.maximum(resized * 2 / side, 0.03 * allowance))
     return ((error**2).mean(1) <= limit**2) & (error.max(1) <= 3 * limit) & (colour_error.max(1) <= 2 + limit)
+
+
+def _jpeg_allowance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return how much to widen the limits for JPEG's errors, from 0 to 1.
+
+    In a small image, each thumbnail cell averages too few pixels to cancel those errors. A small subject on a plain
+    background gets less allowance, because different ones, such as handwritten digits, can look almost the same.
+    """
+    side, _ = _smaller_side(one, other)
+    subject_share = np.minimum(one["subject_side"], other["subject_side"]) / side
+    return np.where(side < 16, 0, ((96.0 - side) / 64).clip(0, 1) * subject_share**2)
 
 
 def _smaller_side(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -43,6 +43,25 @@ def test_copies_are_recognised_and_other_images_are_not(make):
         assert seen.tolist() == [True] * 12 + [False] * 12
 
 
+def test_tiny_photos_are_recognised_after_jpeg_and_different_ones_are_not(real_data):
+    files = sorted(real_data("cifar10_test.tar.gz").rglob("*.png"))[::10]
+    images = [Image.open(file).convert("RGB") for file in files]
+    known = signatures(images[::2])
+    for quality, least in ((30, 0.95), (50, 0.98), (75, 0.995)):
+        seen = seen_among(signatures(saved_again(image, 1, quality) for image in images), known)
+        assert seen[::2].mean() >= least
+        assert not seen[1::2].any()
+
+
+def test_tiny_images_with_a_black_border_are_recognised_after_jpeg():
+    """JPEG's ringing is clipped at black, so the whole copy is a little brighter."""
+    images = [Image.new("L", (32, 32)) for _ in range(60)]
+    for number, image in enumerate(images):
+        image.paste(scene(number, (26, 26)).convert("L").point(lambda value: 255 * (value > 127)), (3, 3))
+    seen = seen_among(signatures(saved_again(image, 1, 60) for image in images), signatures(images[:30]))
+    assert seen.tolist() == [True] * 30 + [False] * 30
+
+
 def test_small_flat_and_shifted_images_are_distinct():
     images = [picture(label, number) for label in range(3) for number in range(100)]
     images += [Image.new("RGB", (40, 30), (level, 90, 90)) for level in range(0, 256, 16)]
