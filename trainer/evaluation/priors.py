@@ -21,6 +21,7 @@ from longtail.trainer.model.metadata import ModelMetadata, PriorFit, ValFit
 NamedPrior = Literal["balanced", "train"]
 PRIORS: tuple[NamedPrior, ...] = ("balanced", "train")
 IMAGES_FOR_FIT = 4096
+TEMPERATURE_SHRINKAGE = 300
 NO_SHARE = 1e-100  # stands for zero, so that logits stay finite and an export can be shifted back
 
 
@@ -46,7 +47,8 @@ def choose_prior(choice: PriorChoice, metadata: ModelMetadata) -> Prior | None:
     if metadata.prior is None:
         raise UserError(
             "--prior cannot be applied: this model's method has no exact prior, and none was fitted on val. "
-            "Train it on a set with a val split (`shard --holdout 0.1` cuts one), or use ce or balanced-softmax."
+            "Train it on a set with val images that trained neither it nor its start or teacher "
+            "(`shard --holdout 0.1` cuts a val split), or use ce or balanced-softmax."
         )
     if not metadata.prior_is_checked:
         say("This file does not name its method. --prior is right only if that has an exact prior, as ce has.")
@@ -85,23 +87,32 @@ def distribution(metadata: ModelMetadata, prior: Prior) -> np.ndarray:
 
 
 def calibrate(
-    logits: Tensor, labels: np.ndarray, train_counts: np.ndarray, exact_prior: np.ndarray | None = None
+    logits: Tensor,
+    labels: np.ndarray,
+    train_counts: np.ndarray,
+    exact_prior: np.ndarray | None = None,
+    shrink: bool = True,
 ) -> ValFit | None:
-    """A temperature, and the model's prior unless that is known.
+    """Fit a temperature, and the model's class prior unless `exact_prior` gives it. Return None for non-finite logits.
 
-    They are fitted by maximum likelihood, on held-out images of every class that `logits` has a column for. The prior
-    takes only two numbers, since the rare classes have too few images for a bias of their own.
+    The fit maximises the likelihood of held-out images, which must cover every column of `logits`. The class prior has
+    only two parameters, because rare classes have too few images to fit a bias for each.
+
+    With `shrink`, the temperature is pulled towards 1: almost all the way for five images, and hardly at all for
+    several hundred. Turn it off for scores whose scale is arbitrary.
     """
     if not logits.isfinite().all():
         return None
     blank = PriorFit(slope=0, sizes=(int(train_counts.min()), int(train_counts.max())))
     logits, targets, terms = logits.cpu(), torch.from_numpy(labels), torch.from_numpy(blank.terms(train_counts))
-    # Each class weighs the square root of its images: the common ones must not decide alone, and the rare are noisy.
+    # A class weighs the square root of its image count. Common classes must not dominate, and rare ones are noisy.
     class_totals = torch.bincount(targets).double().sqrt()
     weights, size = 1 / class_totals / class_totals.sum(), rows_per_block(len(class_totals))
-    # The log of the temperature, the slope and the curvature. A wide normal distribution around the start keeps them
-    # finite where a few images are all classified rightly.
+    # The parameters are the log temperature and the prior's slope and curvature. Each has a Gaussian penalty.
     start, spread = torch.tensor([[0, 0.5, 0], [1, 1, 2]], dtype=torch.float64)
+    if shrink:
+        # One confident mistake can dominate the likelihood of a few images, so the penalty grows as they get fewer.
+        spread[0] = (2 + TEMPERATURE_SHRINKAGE / len(labels)) ** -0.5
     values = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS([values], max_iter=100, line_search_fn="strong_wolfe")
 

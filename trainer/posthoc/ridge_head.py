@@ -99,7 +99,7 @@ def _units(ties: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarr
 def _judged(ridge: int, penalty: float, scores: Tensor, labels: np.ndarray, counts: np.ndarray) -> Candidate:
     classes, columns, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     scale = USUAL_SPREAD / max(float(scores.std()), 1e-9)
-    fit = calibrate(scale * scores, columns, counts[classes])
+    fit = calibrate(scale * scores, columns, counts[classes], shrink=False)
     if not fit or not fit.prior:
         raise UserError("The backbone's features are not finite. Try precision=fp32.")
     scale /= fit.temperature

@@ -74,6 +74,15 @@ def test_the_fit_finds_a_known_temperature_and_prior(held_out, temperature, prio
     assert torch.equal(Readout(fitted)(logits), logits / found)
 
 
+@pytest.mark.parametrize("images", [5, 10])
+def test_a_few_images_hardly_move_the_temperature(images):
+    labels, random = np.arange(images) % 5, np.random.default_rng(0)
+    calibrated = [2 * (2 * np.eye(5)[labels] + random.normal(size=(images, 5))) for _ in range(20)]
+    all_right, one_badly_wrong = 2 * np.eye(5)[labels], 8 * np.eye(5)[[1, *labels[1:]]]
+    for logits in (*calibrated, all_right, one_badly_wrong):
+        assert 0.75 < calibrate(torch.from_numpy(logits), labels, SIZES, np.ones(5) / 5).temperature < 1.3
+
+
 @given(st.floats(0.2, 5), st.floats(-1, 2), st.sampled_from(["train", None]))
 def test_a_readout_that_is_built_in_shifts_on_as_the_original_does(temperature, power, prior):
     original, logits = with_fit(temperature, PriorFit(slope=power)), torch.linspace(-3, 3, 5)
