@@ -223,8 +223,11 @@ def _details_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 def _thumbnails_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     side, resized = _smaller_side(one, other)
     grey = one["grey"].astype(np.float32)
-    error, colour_error = np.abs(grey - other["grey"]), np.abs(one["colour"].astype(np.int16) - other["colour"])
+    difference, colour_error = grey - other["grey"], np.abs(one["colour"].astype(np.int16) - other["colour"])
     contrast, allowance = np.minimum(grey.std(1), 40), _jpeg_allowance(one, other)
+    # JPEG's ringing is clipped at black and white, which shifts the mean brightness of an image with strong edges.
+    largest_shift = 0.06 * contrast * allowance
+    error = np.abs(difference - difference.mean(1).clip(-largest_shift, largest_shift)[:, None])
     limit = 1 + 0.6 * allowance + contrast * (0.02 + np.maximum(resized * 2 / side, 0.03 * allowance))
     return ((error**2).mean(1) <= limit**2) & (error.max(1) <= 3 * limit) & (colour_error.max(1) <= 2 + limit)
 

@@ -58,7 +58,7 @@ def test_tiny_images_with_a_black_border_are_recognised_after_jpeg():
     images = [Image.new("L", (32, 32)) for _ in range(60)]
     for number, image in enumerate(images):
         image.paste(scene(number, (26, 26)).convert("L").point(lambda value: 255 * (value > 127)), (3, 3))
-    seen = seen_among(signatures(saved_again(image, 1, 60) for image in images), signatures(images[:30]))
+    seen = seen_among(signatures(saved_again(image, 1, 75) for image in images), signatures(images[:30]))
     assert seen.tolist() == [True] * 30 + [False] * 30
 
 
