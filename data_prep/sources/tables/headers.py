@@ -1,4 +1,7 @@
-"""From the rows of a spreadsheet or list to a table: which is the header, and which rows are only titles."""
+"""Turns the rows of a spreadsheet or list into a table, by finding its header, title rows and footer.
+
+The data rows are recognised by the *key column*, whose cells name images or, in a table of classes, name classes.
+"""
 
 import re
 from array import array
@@ -7,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.text import quoted, some
@@ -22,43 +26,68 @@ from longtail.data_prep.sources.tables.table import NoLabels, Table, columns_of,
 
 MAX_TITLE_ROWS = 50
 MAX_FOOTER_ROWS = 5
-ROWS_COMPARED = 1000  # with a row that may be a header or a footer
+ROWS_COMPARED = 1000  # A possible header or footer is compared with this many rows.
 _LOST_ROW = re.compile(r"[\r\n].*\.(jpe?g|png|tiff?|webp|bmp|heic)\s*([,;|\t]|$)", re.IGNORECASE | re.MULTILINE)
 _has_digit = re.compile("[0-9]").search
 _BRACKETED = re.compile(r"([(\[].*[)\]]|-)?")
+_NUMBER_OR_FAMILY = re.compile(r"[-+]?[0-9.,][0-9.,\s]*(e[-+]?[0-9]+)?%?|\w+(idae|aceae)", re.IGNORECASE)
 
-NamesImage = Callable[[str], object]
+IsKey = Callable[[str], object]
 
 
-def text_table(name: str, data: bytes, locator: Locator | None, named: Collection[str]) -> Table:
-    """A CSV, a TSV or a list, parted in the first way that gives a column of images."""
+class ClassNames(NamedTuple):
+    """Stands in for a `Locator` when a table has a row for each class. Most rows may be of other classes."""
+
+    is_class: IsKey
+
+
+class _Parse(NamedTuple):
+    """One way to split a file into rows and cells."""
+
+    rows: Rows
+    column: int | None  # This is the key column, if one was found.
+    is_key: IsKey
+    has_classes: bool = False
+
+
+def text_table(name: str, data: bytes, keys: Locator | ClassNames | None, named: Collection[str]) -> Table:
+    """Read a CSV, a TSV or a list, with the first separator that gives a key column."""
     is_list = Path(name).suffix.lower() not in SEPARATED_SUFFIXES
 
     def separated(separator: str) -> Iterator[SheetRow]:
         return (row for row in sheets.text_rows(name, data, separator) if not (is_list and _is_comment(row)))
 
     readings: list[Rows] = [partial(separated, separator) for separator in sheets.likely_separators(data)]
-    lists = sheets.list_readings(name, data) if locator or not readings else ()
-    rows, column, names_image = _best_reading(chain(readings, lists), locator)
-    table = _table(name, rows(), column, names_image, named, "line {}")
-    table.integers_are_ids = is_list and not (any(table.titles) and rows in readings)
-    for cells in table.columns if b'"' in data else ():
-        for row in (at for at, cell in enumerate(cells) if "\n" in cell and _LOST_ROW.search(cell)):
-            raise UserError(f"{name}, {table.place(row)}: a cell runs over other rows. Is a quotation mark left open?")
+    if isinstance(keys, ClassNames):
+        name_and_value = partial(sheets.list_rows, name, data, partial(str.rsplit, maxsplit=1))
+        parse = _parse_with_most_classes([*readings, name_and_value], keys.is_class)
+    else:
+        lists = sheets.list_readings(name, data) if keys or not readings else ()
+        parse = _first_parse_with_images(chain(readings, lists), keys)
+    table = _table(name, parse, named, "line {}")
+    table.integers_are_ids = is_list and not (any(table.titles) and parse.rows in readings)
+    if b'"' in data:
+        for row, cell in chain.from_iterable(map(enumerate, table.columns)):
+            if "\n" in cell and _LOST_ROW.search(cell):
+                place = table.place(row)
+                raise UserError(f"{name}, {place}: a cell runs over other rows. Is a quotation mark left open?")
     return table
 
 
-def workbook_table(name: str, data: bytes, locator: Locator | None, named: Collection[str]) -> Table:
-    """The one sheet that names images, or several that are called train, val and test."""
+def workbook_table(name: str, data: bytes, keys: Locator | ClassNames | None, named: Collection[str]) -> Table:
+    """Read the one sheet that has a key column, or several such sheets that are called train, val and test."""
     book = sheets.workbook_sheets(name, data)
-    rows, column, names_image = _best_reading([sheet.__iter__ for sheet in book.values()], locator)
+    readings = [sheet.__iter__ for sheet in book.values()]
+    if isinstance(keys, ClassNames):
+        return _table(name, _parse_with_most_classes(readings, keys.is_class), named, "row {}")
+    parse = _first_parse_with_images(readings, keys)
     tables = {
-        title: _table(name, iter(sheet), at, names_image, named, "row {}")
+        title: _table(name, _Parse(sheet.__iter__, at, parse.is_key), named, "row {}")
         for title, sheet in book.items()
-        if (at := _image_column(_sample(sheet), names_image)) is not None
+        if (at := _image_column(_sample(sheet), parse.is_key)) is not None
     }
     if len(tables) < 2:
-        return _table(name, rows(), column, names_image, named, "row {}")
+        return _table(name, parse, named, "row {}")
     splits = split_names_among(tables)
     if len(splits) < len(tables) or len({tuple(table.titles) for table in tables.values()}) > 1:
         raise UserError(f"{name}: the sheets {some(map(quoted, tables))} each name images. Hide or delete all but one.")
@@ -67,20 +96,33 @@ def workbook_table(name: str, data: bytes, locator: Locator | None, named: Colle
     return stacked(name, list(tables.values()), sheet=[splits[title] for title in tables])
 
 
-def _best_reading(readings: Iterable[Rows], locator: Locator | None) -> tuple[Rows, int | None, NamesImage]:
-    """The first reading with a column of images, that column, and the test that found it.
+def _first_parse_with_images(readings: Iterable[Rows], locator: Locator | None) -> _Parse:
+    """Return the first reading in which a column names images that exist.
 
-    If no image exists, it is the first with what looks like images' names, or else the first with several columns.
+    Failing that, return the first with what look like image names, or else the first that has several columns.
     """
-    failed: list[tuple[Rows, int | None, bool]] = [(partial(iter, ()), None, False)]
+    failed: list[tuple[Rows, int | None, bool]] = []
     for rows in readings:
         sample = _sample(rows())
         for test in (locator.as_written, locator.matches) if locator else (is_image_name,):
             if (column := _image_column(sample, cache(test))) is not None:
-                return rows, column, test
-        failed.insert(-1, (rows, _image_column(sample, is_image_name), any(row.cells[1:] for row in sample)))
+                return _Parse(rows, column, test)
+        failed.append((rows, _image_column(sample, is_image_name), any(len(row.cells) > 1 for row in sample)))
+    if not failed:
+        return _Parse(partial(iter, ()), None, is_image_name)
     rows, column, _ = max(failed, key=lambda reading: (reading[1] is not None, reading[2]))
-    return rows, column, is_image_name
+    return _Parse(rows, column, is_image_name)
+
+
+def _parse_with_most_classes(readings: list[Rows], is_class: IsKey) -> _Parse:
+    """Return the reading in which one column names the most classes. Of equally good ones, the first wins."""
+    best, most = _Parse(readings[0] if readings else partial(iter, ()), None, is_class, has_classes=True), 0
+    for rows in readings:
+        found = {(at, cell) for row in rows() for at, cell in enumerate(row.cells) if is_class(cell)}
+        for column, count in Counter(at for at, _ in sorted(found)).items():
+            if count > most:
+                best, most = _Parse(rows, column, is_class, has_classes=True), count
+    return best
 
 
 def _sample(rows: Iterable[SheetRow]) -> list[SheetRow]:
@@ -94,16 +136,17 @@ def _sample(rows: Iterable[SheetRow]) -> list[SheetRow]:
     return kept
 
 
-def _image_column(sample: list[SheetRow], names_image: NamesImage) -> int | None:
+def _image_column(sample: list[SheetRow], names_image: IsKey) -> int | None:
     """The column that names most images. Most of a list may be missing, but one stray cell proves nothing."""
     found = {(at, cell) for row in sample for at, cell in enumerate(row.cells[:1000]) if cell and names_image(cell)}
-    column, count = [*Counter(at for at, _ in sorted(found)).most_common(1), (None, 0)][0]
+    if not found:
+        return None
+    [(column, count)] = Counter(at for at, _ in sorted(found)).most_common(1)
     return column if 10 * count >= len(sample) - min(MAX_TITLE_ROWS, len(sample) // 2) else None
 
 
-def _table(
-    name: str, rows: Iterator[SheetRow], column: int | None, names_image: NamesImage, named: Collection[str], unit: str
-) -> Table:
+def _table(name: str, parse: _Parse, named: Collection[str], unit: str) -> Table:
+    rows, column = parse.rows(), parse.column
     if not (head := list(islice(rows, MAX_TITLE_ROWS + ROWS_COMPARED))):
         raise NoLabels(f"{name} is empty.")
     table = Table(name, [], [], numbers := array("L"), unit)
@@ -115,21 +158,22 @@ def _table(
 
     def is_data(row: SheetRow) -> bool:
         cell = "" if column is None else _cell(row, column)
-        return bool(cell) and (is_image_name(cell) or bool(names_image(cell)))
+        return bool(cell) and (is_image_name(cell) or bool(parse.is_key(cell)))
 
     first = next((at for at, row in enumerate(head[: MAX_TITLE_ROWS + 2]) if is_data(row)), MAX_TITLE_ROWS + 1)
-    header, start = _header(head[:first], head[first:] or head[-1:], column, named)
+    header, start = _header(head[:first], head[first:] or head[-1:], parse, named)
     titles, head = header and header.cells, [row for row in head[start:] if not _is_comment(row)]
     # R's `write.table` begins each row with its name, and gives that column no title.
     is_one_short = header and column and all(row.width == header.width + 1 for row in head)
-    usual = header or SheetRow(0, [], Counter(row.width for row in head).most_common(1)[0][0] if head else 0)
-    if is_one_short and column and title_key(_cell(usual, column - 1)) in PATH_TITLES:
-        usual = _shifted(usual)
+    template = header or SheetRow(0, [], Counter(row.width for row in head).most_common(1)[0][0] if head else 0)
+    if is_one_short and column and title_key(_cell(template, column - 1)) in PATH_TITLES:
+        template = _shifted(template)
 
     def body() -> Iterator[list[str]]:
         below = (row for row in chain(head, rows) if not _is_comment(row) and row.cells != titles)
-        for row in below if column is None else _without_footer(below, column, is_data, table):
-            if 0 < usual.width < row.width and len(row.cells) > (len(usual.cells) or usual.width):
+        # In a table of classes, a last row that names no known class is still data.
+        for row in below if column is None or parse.has_classes else _without_footer(below, column, is_data, table):
+            if 0 < template.width < row.width and len(row.cells) > (len(template.cells) or template.width):
                 raise UserError(
                     f"{name}, line {row.number} has more cells than the {'header' if header else 'other lines'}. "
                     "Put a cell that holds the separator in quotation marks."
@@ -137,32 +181,55 @@ def _table(
             numbers.append(row.number)
             yield row.cells
 
-    table.columns = columns_of(name, body(), len(usual.cells))
+    table.columns = columns_of(name, body(), len(template.cells))
     if not numbers:
         raise NoLabels(f"{name} has a header and no rows.")
-    table.titles = usual.cells + [""] * (len(table.columns) - len(usual.cells))
+    table.titles = template.cells + [""] * (len(table.columns) - len(template.cells))
     return table
 
 
 def _header(
-    above: list[SheetRow], data: list[SheetRow], column: int | None, named: Collection[str]
+    above: list[SheetRow], data: list[SheetRow], parse: _Parse, named: Collection[str]
 ) -> tuple[SheetRow | None, int]:
     """The header among the rows `above` the first image that was found, and the position of the first row of data.
 
     A row with titles that the user has `named` is the header, whatever the others look like.
     """
+    column = parse.column
     hits = [(len(set(map(title_key, row.cells)).intersection(named)), len(row.cells)) for row in above]
     if fits := [at for at, (count, width) in enumerate(hits) if count and width > 1]:
         best = max(fits, key=hits.__getitem__)
     elif column is not None:
-        best, start = _likeliest_header(above, data, column)
+        best, start = (_header_above_classes if parse.has_classes else _likeliest_header)(above, data, column)
         if best < 0:
             return None, start
     elif any(re.fullmatch("column[0-9]+", title) for title in named):  # as a query calls columns without titles
         return None, 0
     else:
         best = max(range(len(above)), key=lambda at: len(above[at].cells))
-    return above[best], best + 1 + any(_gives_units(row, column) for row in above[best + 1 : best + 2])
+    has_units = best + 1 < len(above) and _gives_units(above[best + 1], column)
+    return above[best], best + 2 if has_units else best + 1
+
+
+def _header_above_classes(above: list[SheetRow], data: list[SheetRow], column: int) -> tuple[int, int]:
+    """Like `_likeliest_header`, for a table of classes, where the rows `above` may be those of other classes.
+
+    Only the first row that is about as wide as the data can be the header.
+    """
+    width = Counter(len(row.cells) for row in data).most_common(1)[0][0]
+    for at, row in enumerate(above):
+        if _cell(row, column) and 2 * sum(map(bool, row.cells)) > width:
+            later = (other for other in chain(above[at + 1 :], data) if other.cells != row.cells)
+            forms = {(i, re.sub("[0-9]+", "0", cell).lower()) for other in later for i, cell in enumerate(other.cells)}
+            is_data = any(
+                (i, re.sub("[0-9]+", "0", cell).lower()) in forms
+                or _NUMBER_OR_FAMILY.fullmatch(cell)
+                or (cell.istitle() and re.fullmatch(f"{re.escape(cell)} [a-z-]+", row.cells[column]))  # It is a genus.
+                for i, cell in enumerate(row.cells)
+                if cell
+            )
+            return (-1, at) if is_data else (at, at + 1)
+    return -1, len(above)
 
 
 def _likeliest_header(above: list[SheetRow], data: list[SheetRow], column: int) -> tuple[int, int]:
@@ -170,20 +237,23 @@ def _likeliest_header(above: list[SheetRow], data: list[SheetRow], column: int) 
     values = {(at, cell) for row in data for at, cell in enumerate(row.cells)}
     width = Counter(len(row.cells) for row in data).most_common(1)[0][0]
 
-    def known_titles(row: SheetRow) -> int:
+    def count_known_titles(row: SheetRow) -> int:
         has_path = not PATH_TITLES.isdisjoint(map(title_key, row.cells))
-        return has_path + (len(row.cells) > 1 and any(map(mentions_label, row.cells)))
+        has_label = len(row.cells) > 1 and any(map(mentions_label, row.cells))
+        return [has_path, has_label].count(True)
 
     def is_like_data(row: SheetRow) -> bool:
         """Its image is missing, but it shares a value with the data, or has an id of the same form."""
         shares_value = any((at, cell) in values for at, cell in enumerate(row.cells) if cell and at != column)
         forms = {re.sub("[0-9a-f]+", "0", _cell(own, column)) for own in (row, data[0])}
         is_id = _has_digit(_cell(row, column)) and len(forms) == 1
-        return not known_titles(row) and bool(shares_value or is_id)
+        return not count_known_titles(row) and bool(shares_value or is_id)
 
     start = next((at for at, row in enumerate(above) if is_like_data(row)), len(above))
     fits = {at: row for at, row in enumerate(above[:start]) if len(row.cells) >= max(min(width, 2), column + 1)}
-    ranks = {at: (len(row.cells) >= width, not _gives_units(row), known_titles(row), at) for at, row in fits.items()}
+    ranks = {
+        at: (len(row.cells) >= width, not _gives_units(row), count_known_titles(row), at) for at, row in fits.items()
+    }
     return max(fits, key=lambda at: (ranks[at][2] == 2, ranks[at]), default=-1), start
 
 

@@ -45,13 +45,16 @@ def is_json(name: str, data: bytes) -> bool:
     return name.lower().endswith(JSON_SUFFIXES) or bool(_OPENING.match(data))
 
 
-def json_table(name: str, data: bytes, flatten: bool) -> Table:
+def json_table(name: str, data: bytes, flatten: bool, of_classes: bool = False) -> Table:
+    """Read JSON or JSON Lines. With `of_classes`, a COCO-style file gives its categories and not its annotations."""
     if _TWO_RECORDS.match(data) or (name.lower().endswith((".jsonl", ".ndjson")) and b"{" in data[:4]):
         numbers = array("L", (at for at, line in enumerate(text_lines(name, data), start=1) if line.strip()))
         lines = zip(numbers, filter(str.strip, text_lines(name, data)), strict=True)
         records = (parse_json(f"{name}, line {number}", line) for number, line in lines)
         return records_table(name, records, numbers, "line {}", flatten)
     document = parse_json(name, decode(name, data))
+    if of_classes and isinstance(document, dict) and isinstance(document.get("categories"), list):
+        document = document["categories"]
     keys = set(document) if isinstance(document, dict) else set()
     if "annotations" in keys and (keys & {"images", "categories", "num_classes"} or b'"fpath"' in data):
         return _annotations_table(name, document, flatten)

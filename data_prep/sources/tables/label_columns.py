@@ -211,9 +211,12 @@ def _is_text(table: Table, column: int) -> bool:
 
 
 def classes_in(cells: Collection[str], known: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
-    """The classes that each distinct cell names. A name in `known` is a class even if it is spelt like `NA`."""
+    """Return the classes that each distinct cell names: none, one or several.
+
+    A cell that is in `known` names that class, even if it looks like `NA` or `a;b`.
+    """
     plain = _plain_numbers(cells)
-    names = {cell: _names(without_apostrophe(plain.get(cell, cell))) for cell in cells}
+    names = {cell: [cell] if cell in known else _names(without_apostrophe(plain.get(cell, cell))) for cell in cells}
     single = {own[0] for own in names.values() if len(own) == 1}
     missing = missing_values_among({name for own in names.values() for name in own}, known)
     has_fractions = any(_FRACTION.fullmatch(name) and as_integer(name) is None for name in single)
@@ -225,6 +228,8 @@ def classes_in(cells: Collection[str], known: Collection[str] = ()) -> dict[str,
             shortest.setdefault(digits, name if has_fractions else digits)
 
     def classes(name: str) -> list[str]:
+        if name in known:
+            return [name]
         if name in missing:
             return []
         if name.startswith("'") and means_no_label(name[1:]):  # As in a spreadsheet, an apostrophe marks plain text.

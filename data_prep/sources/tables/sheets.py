@@ -125,21 +125,23 @@ def _check_unpacked_size(name: str, data: bytes) -> None:
                     raise zipfile.BadZipFile
 
 
+def list_rows(name: str, data: bytes, split: Callable[[str], list[str]]) -> Iterator[SheetRow]:
+    """Yield each line of a list as `split` divides it. Empty lines and comments are skipped."""
+    for number, line in enumerate(map(str.strip, text_lines(name, data)), start=1):
+        if line and not (line.startswith("#") and not _PATH_END.search(line)):
+            yield SheetRow(number, split(line))
+
+
 def list_readings(name: str, data: bytes) -> Iterator[Rows]:
     """The ways to part a list, the likeliest first. Spaces part its columns, but paths and names may hold them too."""
-
-    def parted(split: Callable[[str], list[str]]) -> Iterator[SheetRow]:
-        for number, line in enumerate(map(str.strip, text_lines(name, data)), start=1):
-            if line and not (line.startswith("#") and not _PATH_END.search(line)):
-                yield SheetRow(number, split(line))
-
-    has_header = [any(map(_PATH_END.search, row.cells)) for row in islice(parted(str.split), 2)] == [False, True]
-    if has_header and len({len(row.cells) for row in parted(str.split)}) == 1:
-        yield partial(parted, str.split)
-    yield _with_columns(name, partial(parted, _path_and_rest))
-    yield _with_columns(name, partial(parted, partial(str.split, maxsplit=1)))
-    yield partial(parted, str.split)
-    yield partial(parted, partial(str.rsplit, maxsplit=1))
+    split_rows = partial(list_rows, name, data)
+    has_header = [any(map(_PATH_END.search, row.cells)) for row in islice(split_rows(str.split), 2)] == [False, True]
+    if has_header and len({len(row.cells) for row in split_rows(str.split)}) == 1:
+        yield partial(split_rows, str.split)
+    yield _with_columns(name, partial(split_rows, _path_and_rest))
+    yield _with_columns(name, partial(split_rows, partial(str.split, maxsplit=1)))
+    yield partial(split_rows, str.split)
+    yield partial(split_rows, partial(str.rsplit, maxsplit=1))
 
 
 def _path_and_rest(line: str) -> list[str]:
@@ -161,8 +163,8 @@ def _with_columns(name: str, rows: Rows) -> Rows:
     if extra == 0 or (extra == 1 and any(is_name)):
         return rows
     _refuse_merged_classes(name, [rests[rest] for rest in uses.elements()], extra)
-    parted = {rest: [*filter(None, [" ".join(words[:-extra])]), *words[-extra:]] for rest, words in rests.items()}
-    return lambda: (SheetRow(r.number, [r.cells[0], *parted[r.cells[1]]]) if r.cells[1:] else r for r in rows())
+    cells = {rest: [*filter(None, [" ".join(words[:-extra])]), *words[-extra:]] for rest, words in rests.items()}
+    return lambda: (SheetRow(r.number, [r.cells[0], *cells[r.cells[1]]]) if r.cells[1:] else r for r in rows())
 
 
 def _refuse_merged_classes(name: str, rests: list[list[str]], extra: int) -> None:
@@ -178,5 +180,5 @@ def _refuse_merged_classes(name: str, rests: list[list[str]], extra: int) -> Non
     if merged and 2 * len(distinct) <= len(wholes) and 2 * len({ending for _, ending in distinct}) > len(distinct):
         raise UserError(
             f"{name}: {quoted(' '.join(merged))} may be one class, or the class {quoted(merged[0])} and more columns. "
-            "Part the columns with tabs or commas."
+            "Separate the columns with tabs or commas."
         )

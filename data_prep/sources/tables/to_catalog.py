@@ -15,7 +15,7 @@ from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import WORKBOOK_SUFFIXES
 from longtail.data_prep.sources.missing_values import means_no_label
 from longtail.data_prep.sources.tables.group_columns import find_groups, possible_groups
-from longtail.data_prep.sources.tables.headers import text_table, workbook_table
+from longtail.data_prep.sources.tables.headers import ClassNames, text_table, workbook_table
 from longtail.data_prep.sources.tables.json_files import add_fields_of_json_cells, is_json, json_table
 from longtail.data_prep.sources.tables.label_columns import (
     Labels,
@@ -32,17 +32,17 @@ from longtail.data_prep.sources.tables.table import BY_QUERY, NoLabels, Table, t
 _SEVERAL_LABELS = "has several labels"
 
 
-def table_of(name: str, data: bytes, locator: Locator | None, named: Collection[str] = ()) -> Table:
+def table_of(name: str, data: bytes, keys: Locator | ClassNames | None, named: Collection[str] = ()) -> Table:
     """`named` are the titles that the user has given. Without a `locator`, cells stay as they are, as a query wants."""
     if name.lower().endswith(".parquet"):
         table = parquet_table(name, data)
     elif name.lower().endswith(WORKBOOK_SUFFIXES):
-        table = workbook_table(name, data, locator, set(map(title_key, named)))
+        table = workbook_table(name, data, keys, set(map(title_key, named)))
     elif is_json(name, data):
-        table = json_table(name, data, flatten=bool(locator))
+        table = json_table(name, data, flatten=keys is not None, of_classes=isinstance(keys, ClassNames))
     else:
-        table = text_table(name, data, locator, set(map(title_key, named)))
-    if locator:
+        table = text_table(name, data, keys, set(map(title_key, named)))
+    if keys is not None:
         add_fields_of_json_cells(table)
     return table
 

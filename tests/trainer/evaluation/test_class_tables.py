@@ -19,10 +19,11 @@ def shares(tmp_path, text):
     [
         "ant,1500\nhoney bee,250\n7,250",
         "\ufeffTraffic in 2026\r\n\r\nClass;Share\r\nANT ;0,75\r\nHoney  Bee;0,125\r\n7;0,125\r\nTotal;1\r\n",
-        'count,class\n"1,500",ant\n250,honey bee\n250,7\n0,wasp',
+        'count,class\n"1 500",ant\n250,honey bee\n250,7\n0,wasp',
         "id\tname\tcount\tshare\n1\tant\t6\t0.8\n2\thoney bee\t1\t0.1\n3\t7\t1\t0.1",
         "ant 6\nhoney bee 1\n7 1",
         "ant,75%",
+        '{"ant": 6, "honey bee": 1, "7": 1}',
         "class,percent\nant,75",
         "class,share\nant,7.5e-1\n7,.125",
     ],
@@ -52,7 +53,9 @@ def test_a_workbook(tmp_path):
         ("class,count\nant,\nhoney bee,1", "'ant' has ''"),
         ("ant\nhoney bee", "column of counts"),
         ("class,2025,2026\nant,1,2\nhoney bee,3,4", "2 columns of numbers"),
-        ("class,share\nant,0,75\nhoney bee,0,25", "more cells than its header"),
+        ("class,share\nant,0,75\nhoney bee,0,25", "more cells than the header"),
+        ('ant,"1,500"\nhoney bee,250', "thousands or decimals"),
+        ("ant,3\nhoney bee,1\npaper wasp,17", "no class 'paper wasp'"),
         ("ant;1.500\nhoney bee;250", "thousands or decimals"),
     ],
 )
