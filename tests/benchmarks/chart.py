@@ -1,4 +1,4 @@
-"""Draws the README's chart from the first table of docs/results.md.
+"""Draws the README's chart from the table of CIFAR-LT in docs/results.md.
 
 python -m tests.benchmarks.chart
 """
@@ -15,7 +15,8 @@ LABELLED_BELOW = {("bag-of-tricks", "ResNet-32"), ("sprint", "ResNet-32")}
 
 def rows():
     """Recipe, network, top-1 and cost on CIFAR-10-LT."""
-    table = re.search(r"(?:^\|.*\n)+", (DOCS / "results.md").read_text(), re.MULTILINE)[0]
+    section = (DOCS / "results.md").read_text().partition("## From scratch on CIFAR-LT")[2]
+    table = re.search(r"(?:^\|.*\n)+", section, re.MULTILINE)[0]
     for line in table.splitlines()[2:]:
         recipe, network, _, top1, cost, *_ = (cell.strip(" `") for cell in line.strip("|").split("|"))
         yield recipe, network, *(float(re.search(r"[\d.]+", cell)[0]) for cell in (top1, cost))
