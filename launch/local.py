@@ -14,10 +14,8 @@ from longtail.common.errors import UserError, require_extra, suggest
 from longtail.common.machine import usable_cores
 from longtail.common.terminal import say
 from longtail.data_prep.storage.staging import checked_manifest
-from longtail.launch.side_by_side import STOPPED_STATUS, side_by_side
-from longtail.trainer.checkpoint.identity import identity
+from longtail.launch.workers import run_workers
 from longtail.trainer.checkpoint.results_file import RESULTS
-from longtail.trainer.checkpoint.run_dir import check_owner
 from longtail.trainer.compare.study import Study
 from longtail.trainer.config.settings.user_code import OBJECT_PREFIX, short_name
 from longtail.trainer.distributed.stopping import STOP, StopRequests
@@ -25,7 +23,7 @@ from longtail.trainer.job import Job, run_job
 from longtail.trainer.report.pages import REPORT
 
 if TYPE_CHECKING:
-    from longtail.trainer.compare.folder import PlannedRun, Table
+    from longtail.trainer.compare.folder import Table
     from longtail.trainer.config.recipe.resolve import Recipe
 
 TRAINER = "longtail.trainer"
@@ -51,13 +49,14 @@ def process_count(processes: Processes) -> int:
 
 
 def train_here(job: Job, out: Path, processes: int, zero: int | None, stop: StopRequests) -> bool:
-    """Returns whether the run is finished."""
+    """Train on this machine, and return whether the run has finished."""
     if processes == 1 and not zero:
         return run_job(job, out, stop) is not None
-    recipe, manifest = job.checked(processes, zero)
-    _check_launchable(recipe)
-    check_owner(out, identity(recipe, manifest))
-    if stop.signal:  # it came during the checks, and the launcher would not hear of it
+    manifest = checked_manifest(job.data, job.cache)
+    from longtail.trainer.workflow.prepare import check_run
+
+    _check_launchable(check_run(job.load_recipe(manifest, out), manifest, out, processes, zero))
+    if stop.signal:  # The signal came during the checks, so the launcher would never see it.
         return False
     if launch(TRAINER, [*job.arguments(), f"--out={out}", "--quiet"], processes, zero):
         raise UserError("The run did not finish. The same command continues it.")
@@ -72,57 +71,53 @@ def compare_here(
     processes: int,
     zero: int | None,
     stop: StopRequests,
+    parallel: int = 1,
 ) -> "Table | None":
-    """Returns the table, with any runs that failed, or None if the comparison was stopped."""
-    from longtail.trainer.compare.folder import RELAUNCH, table_of
+    """Train a comparison on this machine. Return its table, which includes failed runs, or None if it was stopped.
+
+    Args:
+        processes: The number of ranks that train each run together.
+        parallel: The number of workers that train different runs at the same time.
+    """
+    from longtail.trainer.compare.folder import RELAUNCH, begin_study, check_study, table_of, with_sets
     from longtail.trainer.compare.runs import train_study
+    from longtail.trainer.compare.scheduler import families
 
-    is_launched = processes > 1 or bool(zero)
-    study, runs = _begin_study(study, data, cache, out, processes, is_launched)
-    if not is_launched:
-        return train_study(out, data, cache, stop)
-    while not stop.signal and launch(COMPARER, [*study_arguments(out, data, cache), "--quiet"], processes, zero):
-        if not (out / RELAUNCH).exists():
-            raise UserError("The comparison did not finish. The same command continues it.")
-        (out / RELAUNCH).unlink()
-    return table_of(study, runs) if (out / REPORT).exists() else None
-
-
-def compare_side_by_side(
-    study: Study, data: Sequence[str], cache: Path | None, out: Path, workers: int, stop: StopRequests
-) -> "Table | None":
-    """As `compare_here`, with so many runs at a time. This process is one of the workers."""
-    workers = min(workers, len(study.variants) * study.seeds * len(data))
-    with side_by_side(workers, COMPARER, study_arguments(out, data, cache)) as others:  # they load torch meanwhile
-        from longtail.trainer.compare.folder import holding, write_tables
-        from longtail.trainer.compare.runs import train_beside_others, train_study
-
-        study, runs = _begin_study(study, data, cache, out, 1, is_launched=True)
-        others.begin()
-        if not (is_finished := train_beside_others(out, data, cache, stop, others.claims)):
-            others.stop()
-        statuses = others.wait(stop)
-    if not is_finished or stop.signal or STOPPED_STATUS in statuses:
-        return None
-    if any(statuses):
-        say("A worker ended before its run did, so this process finishes what is left.")
-        return train_study(out, data, cache, stop)
-    with holding(out):
-        return write_tables(study, runs, out)
-
-
-def _begin_study(
-    study: Study, data: Sequence[str], cache: Path | None, out: Path, processes: int, is_launched: bool
-) -> "tuple[Study, list[PlannedRun]]":
-    from longtail.trainer.compare.folder import begin_study, check_study, with_sets
-
+    needs_launcher = processes > 1 or bool(zero)
     study = with_sets(study, data, out)
     runs = check_study(study, [checked_manifest(location, cache) for location in data], out, processes)
     for run in runs:
-        if is_launched and run.recipe:
+        if run.recipe and (needs_launcher or parallel > 1):
             _check_launchable(run.recipe)
     begin_study(study, runs, out)
-    return study, runs
+    arguments = [*study_arguments(out, data, cache), "--quiet"]
+
+    if needs_launcher:
+        while not stop.signal and launch(COMPARER, arguments, processes, zero):
+            if not (out / RELAUNCH).exists():
+                raise UserError("The comparison did not finish. The same command continues it.")
+            (out / RELAUNCH).unlink()
+        return table_of(study, runs) if (out / REPORT).exists() else None
+    workers = min(parallel, len(families(runs))) if parallel > 1 else 1
+    if workers > 1 and not _run_study_workers(arguments, workers, out, stop):
+        return None
+    # Like the last job of a SLURM array, this trains whatever the workers have left and writes the tables.
+    return train_study(out, data, cache, stop)
+
+
+def _run_study_workers(arguments: Sequence[str], count: int, out: Path, stop: StopRequests) -> bool:
+    """Run a comparison's work shards, and return False if any of them was asked to stop."""
+    from longtail.trainer.compare.folder import PART_DONE
+
+    statuses = run_workers(COMPARER, arguments, count, stop)
+    if stop.signal or (out / STOP).exists():
+        return False
+    for number, status in enumerate(statuses):
+        if status == 0 and not (out / PART_DONE.format(part=number)).exists():  # This worker was stopped on its own.
+            return False
+    if any(statuses):
+        say("A worker ended before its run did, so this process finishes what is left.")
+    return True
 
 
 def study_arguments(out: Path, data: Sequence[str], cache: Path | None) -> list[str]:

@@ -20,12 +20,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
+    """The arguments of a command that takes a RECIPE.
+
+    Attributes:
+        overrides: Settings from a command line, as KEY=VALUE.
+        values: Further settings from Python, already parsed.
+    """
+
     recipe: str
     data: str
     preset: str | None = None
     cache: Path | None = None
-    overrides: tuple[str, ...] = ()  # KEY=VALUE, from a command line
-    values: dict[str, Any] = field(default_factory=dict)  # further settings, from Python
+    overrides: tuple[str, ...] = ()
+    values: dict[str, Any] = field(default_factory=dict)
 
     def arguments(self) -> list[str]:
         """This job on a command line."""
@@ -33,20 +40,19 @@ class Job:
         flags = [f"--{name}={value}" for name, value in options.items() if value]
         return [self.recipe, *self.overrides, *as_overrides(self.values), *flags]
 
-    def load_recipe(self, manifest: "Manifest") -> "Recipe":
+    def load_recipe(self, manifest: "Manifest", run_dir: Path | None = None) -> "Recipe":
+        """Resolve the recipe for a set. A run that has begun in `run_dir` keeps its default preset."""
         from longtail.trainer.config.recipe.resolve import load_recipe
 
-        return load_recipe(self.recipe, manifest, self.preset, self.overrides, self.values)
+        return load_recipe(self.recipe, manifest, self.preset, self.overrides, self.values, run_dir=run_dir)
 
-    def checked(self, processes: int, zero: int | None = None) -> tuple["Recipe", "Manifest"]:
+    def checked(self, processes: int) -> tuple["Recipe", "Manifest"]:
         """All that can be refused before any process is launched or any data is copied."""
         manifest = checked_manifest(self.data, self.cache)
-        from longtail.trainer.config.recipe.checks import check_division, check_zero
+        from longtail.trainer.config.recipe.checks import check_division
 
         recipe = self.load_recipe(manifest)
         check_division(recipe.config, recipe.stages, processes)
-        if zero:
-            check_zero(recipe.stages)
         return recipe, manifest
 
 
@@ -64,7 +70,7 @@ def run_job(job: Job, out: Path, stop: StopRequests) -> "Results | None":
     group, results = ProcessGroup(), None
     with suppress(Stopped):
         manifest = agreed_manifest(job.data, job.cache, group, stop)
-        recipe = job.load_recipe(manifest)
+        recipe = job.load_recipe(manifest, out)
         shard_set = staged_set(job.data, job.cache, manifest, group, stop, recipe.config.cache_gb)
         results = run_recipe(recipe, shard_set, out, group, stop)
     group.close()

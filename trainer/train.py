@@ -1,38 +1,37 @@
-"""A recipe from its first unfinished stage to its results."""
+"""One run from top to bottom: prepare its folder, train its stages, save its model and write its results."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.checkpoint.manager import CheckpointManager
 from longtail.trainer.checkpoint.results_file import RESULTS, read_results
 from longtail.trainer.checkpoint.resume import BEFORE_REFIT, Phase, RunState, next_steps, read_state
-from longtail.trainer.checkpoint.run_dir import lock_run_dir
 from longtail.trainer.checkpoint.stored_holdout import redrawn_with
-from longtail.trainer.config.recipe.checks import check_division, check_zero, warnings
-from longtail.trainer.config.recipe.linking import link_stages
+from longtail.trainer.config.recipe.checks import warnings
 from longtail.trainer.config.recipe.resolve import Recipe
-from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import STOP, Stopped, StopRequests
-from longtail.trainer.engine.session import RunData, Session, scored_split
+from longtail.trainer.engine.run_data import RunData, scored_split
+from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.trainer import SharedEpochs
 from longtail.trainer.evaluation.results import Refit, Results
 from longtail.trainer.evaluation.scores import accuracies
 from longtail.trainer.model.files import MODEL, load_model, read_metadata
-from longtail.trainer.tracking.log import check_trackers
-from longtail.trainer.workflow.choose_holdout import ChooseHoldout, run_set
+from longtail.trainer.tracking.log import RunLog
+from longtail.trainer.workflow.choose_holdout import ChooseHoldout, split_for_run
 from longtail.trainer.workflow.failures import explaining_failures
 from longtail.trainer.workflow.final_model import save_final_model
+from longtail.trainer.workflow.prepare import prepare_run
 from longtail.trainer.workflow.refit import refit
-from longtail.trainer.workflow.stage_runner import StageRunner, stage_predictions
+from longtail.trainer.workflow.stage_runner import StageRunner
 from longtail.trainer.workflow.starting_model import correct_at_start
-from longtail.trainer.workflow.time_budget import within_time_limit
+from longtail.trainer.workflow.time_budget import fit_time_limit
 from longtail.trainer.workflow.write_results import run_results, write_results
 
 
 def run_recipe(
-    recipe: Recipe,
+    requested: Recipe,
     shard_set: ShardSet,
     folder: Path,
     group: ProcessGroup,
@@ -40,96 +39,116 @@ def run_recipe(
     shared: SharedEpochs | None = None,
     choose_holdout: ChooseHoldout | None = None,
 ) -> Results:
-    """Start or continue the run in `folder`, and return its results. Asked to stop, it saves and raises `Stopped`."""
-    check_division(recipe.config, recipe.stages, group.size)
-    if group.zero_stage is not None:
-        check_zero(recipe.stages)
-    check_trackers(recipe.config)
-    group.check(recipe.config)
-    recipe = within_time_limit(recipe, shard_set, folder, group)
-    with ExitStack() as stack:
-        group.on_main(lambda: stack.enter_context(lock_run_dir(folder, recipe, shard_set.manifest)))
+    """Start or continue the run in `folder`, and return its results. Collective: call on all ranks.
+
+    Args:
+        shared: Where a comparison keeps the epochs that its runs have in common.
+        choose_holdout: Returns the holdout that a comparison's runs have in common.
+
+    Raises:
+        Stopped: The run was asked to stop, and has saved a checkpoint.
+    """
+    group.check(requested.config)
+    with prepare_run(
+        requested,
+        shard_set.manifest,
+        folder,
+        group.size,
+        group.zero_stage,
+        on_main=group.on_main,
+        fit_time_limit=lambda: fit_time_limit(requested, shard_set, group),
+    ) as recipe:
         stop.files.append(folder / STOP)
-        state = group.on_main(lambda: _state(folder, recipe.config, shard_set))
+        state = group.on_main(lambda: _read_state(folder, recipe, shard_set))
         if next_steps(state, recipe.config.refit):
             session = Session(recipe, shard_set, group, folder, stop)
             with closing(session.log), explaining_failures(recipe, group.size):
                 try:
-                    session.data = RunData(run_set(session, choose_holdout), recipe.config, group, folder)
-                    _announce(session)
-                    _complete(session, state, shared)
+                    session.data = RunData(split_for_run(session, choose_holdout), recipe.config, group, folder)
+                    _describe_run(session.log, recipe, session.data, group)
+                    _train_and_score(session, state, shared)
                 except Stopped:
                     session.log.say("Stopped. The same command continues the run.")
                     raise
         return group.on_main(lambda: read_results(folder))
 
 
-def is_finished(folder: Path, config: Config, shard_set: ShardSet) -> bool:
-    """Whether the same command has nothing left to train, rebuild or score."""
-    return not next_steps(_state(folder, config, shard_set), config.refit)
-
-
-def _state(folder: Path, config: Config, shard_set: ShardSet) -> RunState:
-    ends = CheckpointManager(folder, [stage.name for stage in link_stages(config)]).ends()
-    return read_state(folder, shard_set.manifest, scored_split(config, shard_set), config, ends)
-
-
-def _complete(session: Session, state: RunState, shared: SharedEpochs | None) -> None:
-    config, group, folder, last = session.config, session.group, session.folder, session.recipe.stages[-1]
-    steps, runner = next_steps(state, config.refit), StageRunner(session, shared)
-    first_model = folder / (BEFORE_REFIT if config.refit and state.model != "first" else MODEL)
-    trains = Phase.TRAIN in steps or Phase.REFIT in steps
-    if not trains and Phase.SAVE_MODEL not in steps:
+def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | None) -> None:
+    """Do the phases that the folder's `state` still lacks. A new run does all of them."""
+    config, group, folder, data = session.config, session.group, session.folder, session.data
+    phases, last_stage = next_steps(state, config.refit), session.recipe.stages[-1]
+    will_train = Phase.TRAIN in phases or Phase.REFIT in phases
+    if not will_train and Phase.SAVE_MODEL not in phases:
         session.log.say("The results are incomplete, or for other images or groups, so the model is scored again.")
-    if Phase.TRAIN in steps:  # any results would be another model's
+
+    # 1. Train the stages. Each continues from its latest checkpoint, and a finished one is only scored.
+    runner = StageRunner(session, shared)
+    if Phase.TRAIN in phases:  # Old results must go first, or a kill would leave them beside the new model.
         group.on_main(lambda: (folder / RESULTS).unlink(missing_ok=True))
-    if Phase.TRAIN in steps or Phase.SCORE_STAGES in steps:
+    if Phase.TRAIN in phases or Phase.SCORE_STAGES in phases:
         runner.run_all()
-    if Phase.SAVE_MODEL in steps:
-        network, predictions = runner.last_network(), runner.predictions.get(last.name)
-        save_final_model(session, network, first_model)
+
+    # 2. Calibrate the last stage's network, and save it as the model.
+    model_path = folder / (BEFORE_REFIT if config.refit and state.model != "first" else MODEL)
+    if Phase.SAVE_MODEL in phases:
+        network, predictions = runner.last_network(), runner.predictions.get(last_stage.name)
+        save_final_model(session, network, model_path)
     else:
-        network, predictions = group.place(load_model(first_model)[0], config), None
-    fit = group.on_main(lambda: read_metadata(first_model).val_fit)
-    if fit or config.taxonomy or not predictions:  # the stage's own scores are without either
-        predictions = stage_predictions(session, last, network, session.scored_split, fit, session.recipe.taxonomy)
-    about_refit = None
+        network, predictions = group.place(load_model(model_path)[0], config), None
+
+    # 3. Score the model. The last stage's predictions serve only if no calibration or taxonomy changes them.
+    calibration = group.on_main(lambda: read_metadata(model_path).val_fit)
+    if calibration or config.taxonomy or not predictions:
+        predictions = runner.predict(last_stage, network, session.scored_split, calibration, session.recipe.taxonomy)
+
+    # 4. With `refit=true`, train again on train and val together. That model replaces the first.
+    refit_summary = None
     if config.refit:
-        on_val = predictions if session.scored_split == "val" else stage_predictions(session, last, network, "val")
-        refitted = refit(session, first_model, trains=Phase.REFIT in steps)
-        images = len(session.data.train) + len(session.data.shard_set.split("val"))
-        about_refit = Refit(images=images, scored=refitted is not None, holdout=accuracies(on_val, config.groups))
+        on_val = predictions if session.scored_split == "val" else runner.predict(last_stage, network, "val")
+        refitted = refit(session, model_path, should_train=Phase.REFIT in phases)
+        images = len(data.train) + len(data.shard_set.split("val"))
+        refit_summary = Refit(images=images, scored=refitted is not None, holdout=accuracies(on_val, config.groups))
         predictions = refitted or predictions
+
+    # 5. Write the results. `results.json` is written last, and marks the run as finished.
     at_start = correct_at_start(session, predictions.selection)
 
     def finish() -> None:
-        results = run_results(session, network, predictions, about_refit, at_start, was_trained=trains)
-        write_results(folder, results, predictions, session.data.shard_set.split(session.scored_split))
+        results = run_results(session, network, predictions, refit_summary, at_start, was_trained=will_train)
+        write_results(folder, results, predictions, data.shard_set.split(session.scored_split))
         session.log.finished(results)
         session.checkpoints.remove_mid_stage_checkpoints()
 
     group.on_main(finish)
 
 
-def _announce(session: Session) -> None:
-    group, config, say = session.group, session.config, session.log.say
-    stages = ", ".join(
-        f"{stage.name} ({stage.epochs})" if stage.epochs else stage.name for stage in session.recipe.stages
-    )
-    say(
+def is_finished(folder: Path, recipe: Recipe, shard_set: ShardSet) -> bool:
+    """Return whether the run in `folder` has nothing left to train, save or score."""
+    return not next_steps(_read_state(folder, recipe, shard_set), recipe.config.refit)
+
+
+def _read_state(folder: Path, recipe: Recipe, shard_set: ShardSet) -> RunState:
+    stage_ends = CheckpointManager(folder, [stage.name for stage in recipe.stages]).ends()
+    return read_state(folder, shard_set.manifest, scored_split(recipe.config, shard_set), recipe.config, stage_ends)
+
+
+def _describe_run(log: RunLog, recipe: Recipe, data: RunData, group: ProcessGroup) -> None:
+    config = recipe.config
+    stages = ", ".join(f"{stage.name} ({stage.epochs})" if stage.epochs else stage.name for stage in recipe.stages)
+    log.say(
         f"{config.recipe} with preset {config.preset}: {config.model} at {config.image_size} px on "
-        f"{len(session.data.train):,} images of {len(session.data.counts):,} classes. Stages (epochs): {stages}."
+        f"{len(data.train):,} images of {len(data.counts):,} classes. Stages (epochs): {stages}."
     )
-    say(
+    log.say(
         f"Batch {config.batch_size} over {group.size} {group.device.type} process(es), "
         f"{group.backend}, {group.precision(config)}."
     )
-    if backbone := redrawn_with(session.data.shard_set):
-        say(
-            f"Val is {len(session.data.shard_set.split('val')):,} images, drawn again from train and val so that "
+    if backbone := redrawn_with(data.shard_set):
+        log.say(
+            f"Val is {len(data.shard_set.split('val')):,} images, drawn again from train and val so that "
             f"photos which {backbone} finds alike stay on one side. redraw_holdout=false keeps the set's."
         )
-    for warning in warnings(session.recipe.stages, session.data.counts):
-        say(f"warning: {warning}")
-    if session.scored_split == "train":
-        say("warning: The set has no val or test split, so the model will have no score.")
+    for warning in warnings(recipe.stages, data.counts):
+        log.say(f"warning: {warning}")
+    if scored_split(config, data.shard_set) == "train":
+        log.say("warning: The set has no val or test split, so the model will have no score.")

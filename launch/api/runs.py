@@ -13,7 +13,7 @@ from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path, path_or_url
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage.staging import set_location
-from longtail.launch.local import Processes, compare_here, compare_side_by_side, process_count, train_here
+from longtail.launch.local import Processes, compare_here, process_count, train_here
 from longtail.launch.options import Count, Gigabytes, ZeroStage, checked, with_cache_gb
 from longtail.trainer.checkpoint.results_file import read_results
 from longtail.trainer.compare.study import plan_study
@@ -145,9 +145,8 @@ def compare(
         raise UserError("--parallel gives each run one process. Leave out --processes and --zero, or --parallel.")
     sets, stop = _set_locations(data), stop or StopRequests()
     with _exclusively():
-        if parallel > 1:
-            return compare_side_by_side(study, sets, _path(cache), out, parallel, stop)
-        return compare_here(study, sets, _path(cache), out, process_count(processes), zero, stop)
+        ranks = 1 if parallel > 1 else process_count(processes)
+        return compare_here(study, sets, _path(cache), out, ranks, zero, stop, parallel)
 
 
 def _set_locations(data: object) -> list[str]:

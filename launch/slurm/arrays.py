@@ -6,8 +6,9 @@ from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.urls import is_url, without_secrets
+from longtail.launch.slurm.resources import Resources
 from longtail.launch.slurm.sbatch import hand_over, require_sbatch
-from longtail.launch.slurm.script import Resources, batch_script
+from longtail.launch.slurm.script import batch_script
 
 COMMAND_LINE = "longtail.launch.cli"
 _URL_ARGUMENT = re.compile(r"(--[\w-]+=)?([A-Za-z][\w+.-]+://.*)", re.DOTALL)

@@ -19,7 +19,7 @@ MOST_GROWTH = 16  # of the batch, that the rate follows
 
 def scaled_to_gpus(job: Job, manifest: Manifest, gpus: int, out: Path) -> Job:
     """`job` with overrides for `gpus`, if it needs them. What the user has chosen stays."""
-    recipe = job.load_recipe(manifest)
+    recipe = job.load_recipe(manifest, out)
     config, given = recipe.config, _given_keys(job, recipe)
     if "batch_size" in given:
         return job

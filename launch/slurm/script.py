@@ -5,17 +5,17 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
 from longtail.common.errors import UserError
 from longtail.common.files import digest
-from longtail.data_prep.storage.remote import SECRET_URL_VARIABLE
+from longtail.common.urls import SECRET_URL_VARIABLE
 from longtail.data_prep.storage.staging import SCRATCH_VARIABLE
 from longtail.launch.local import SECONDS_TO_SAVE, SHUTDOWN_VARIABLE, launcher_flags
 from longtail.launch.signals import RETRY_VARIABLE
+from longtail.launch.slurm.resources import Resources
 from longtail.trainer.distributed.devices import GPUS_VARIABLE
 from longtail.trainer.distributed.stopping import JOB_STOP_VARIABLE
 
@@ -27,26 +27,6 @@ MAX_REQUEUES = 500
 MAX_REQUEUES_UNSAVED = 10  # of a command that is killed at the limit, and so may never get further
 MAX_FAILURES = 3  # in a row, each within an hour of its start
 PLACE_VARIABLES = ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")
-
-
-@dataclass(frozen=True)
-class Resources:
-    nodes: int
-    gpus_per_node: int
-    time: str
-    cpus_per_node: int | None = None
-    memory: str | None = None
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    sbatch: Sequence[str] = ()
-    setup: Sequence[str] = ()
-    zero: int | None = None
-    stage: bool = True
-
-    @property
-    def processes(self) -> int:
-        return self.nodes * max(1, self.gpus_per_node)
 
 
 def batch_script(

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from longtail.common.terminal import say
 from longtail.data_prep.dataset.manifest import Manifest
-from longtail.launch.slurm.script import Resources
+from longtail.launch.slurm.resources import Resources
 from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.data.loader import MAX_WORKERS
 from longtail.trainer.model.backbones import inspect_backbone

@@ -11,15 +11,13 @@ from longtail.common.text import counted
 from longtail.common.urls import without_secrets
 from longtail.data_prep.storage.staging import checked_manifest, open_set
 from longtail.launch.local import COMPARER, TRAINER, study_arguments
+from longtail.launch.slurm.resources import Resources
 from longtail.launch.slurm.sbatch import hand_over, require_sbatch
 from longtail.launch.slurm.scaling import scaled_to_gpus
-from longtail.launch.slurm.script import Resources, batch_script
+from longtail.launch.slurm.script import batch_script
 from longtail.launch.slurm.sizing import image_bytes, with_cpus
-from longtail.trainer.checkpoint.identity import identity
 from longtail.trainer.checkpoint.results_file import RESULTS, read_results
-from longtail.trainer.checkpoint.run_dir import check_owner, lock_run_dir
-from longtail.trainer.compare.folder import begin_study, check_study, with_sets
-from longtail.trainer.compare.runs import PART_DONE
+from longtail.trainer.compare.folder import PART_DONE, begin_study, check_study, with_sets
 from longtail.trainer.compare.scheduler import families
 from longtail.trainer.compare.study import Study
 from longtail.trainer.config.recipe.resolve import Recipe
@@ -29,13 +27,16 @@ from longtail.trainer.model.weights import initial_backbone
 from longtail.trainer.report.pages import REPORT
 from longtail.trainer.report.remarks import show_scores
 from longtail.trainer.train import is_finished
+from longtail.trainer.workflow.prepare import check_run, prepare_run
 
 
 def submit_run(job: Job, out: Path, resources: Resources, dry_run: bool) -> None:
+    """Submit one run. If it has already finished, show its scores instead."""
+    manifest = checked_manifest(job.data, job.cache)
     if resources.gpus_per_node and resources.processes > 1:
-        job = scaled_to_gpus(job, checked_manifest(job.data, job.cache), resources.processes, out)
-    recipe, manifest = job.checked(resources.processes, resources.zero)
-    check_owner(out, identity(recipe, manifest))
+        job = scaled_to_gpus(job, manifest, resources.processes, out)
+    requested = job.load_recipe(manifest, out)
+    recipe = check_run(requested, manifest, out, resources.processes, resources.zero)
     config = recipe.config
     say(f"{config.recipe} with preset {config.preset}: batch {config.batch_size} over {resources.processes} rank(s).")
     public = replace(job, data=without_secrets(job.data))
@@ -44,11 +45,12 @@ def submit_run(job: Job, out: Path, resources: Resources, dry_run: bool) -> None
     script = batch_script(resources, TRAINER, arguments, out, RESULTS, has_secret=public != job)
     if dry_run:
         print(script, end="")
-    elif (out / RESULTS).exists() and is_finished(out, config, open_set(job.data, splits=())):
+    elif (out / RESULTS).exists() and is_finished(out, recipe, open_set(job.data, splits=())):
         show_scores(read_results(out))
     else:
-        _prepare([recipe])
-        with lock_run_dir(out, recipe, manifest):
+        require_sbatch()
+        _fetch_weights([recipe])
+        with prepare_run(requested, manifest, out, resources.processes, resources.zero):
             _submit(script, job.data, out)
 
 
@@ -77,14 +79,14 @@ def submit_study(
     if dry_run:
         print(f"{array}\n{script}" if array else script, end="")
         return
-    _prepare(recipes)
+    require_sbatch()
+    _fetch_weights(recipes)
     begin_study(study, runs, out)
     _submit(script, "\n".join(data), out, array)
 
 
-def _prepare(recipes: Sequence[Recipe]) -> None:
+def _fetch_weights(recipes: Sequence[Recipe]) -> None:
     """Fetch and check each set of weights before the job waits in line. Compute nodes often have no network."""
-    require_sbatch()
     distinct = {(recipe.config.model, recipe.config.pretrained, recipe.config.start): recipe for recipe in recipes}
     for (_, pretrained, start), recipe in distinct.items():
         if pretrained or start:

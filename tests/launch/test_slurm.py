@@ -10,6 +10,7 @@ import pytest
 
 from longtail.data_prep.storage.cache_dir import copies
 from longtail.launch.slurm import arrays, script
+from longtail.launch.slurm.resources import Resources
 from tests.group import finish
 from tests.helpers import LONGTAIL, SMALL, assert_same_weights, contents, job, results, wait_for
 from tests.launch.slurm_cluster import slurm_cluster
@@ -139,7 +140,7 @@ def submit_stand_in(slurm, tmp_path, monkeypatch):
     (tmp_path / "stand_in.py").write_text(STAND_IN)
 
     def submit_it(ending, *sbatch):
-        resources = script.Resources(1, 0, "10", sbatch=sbatch, stage=False)
+        resources = Resources(gpus_per_node=0, time="10", sbatch=sbatch, stage=False)
         (tmp_path / "job.sbatch").write_text(script.batch_script(resources, "stand_in", [ending], tmp_path, "done"))
         return slurm.run("sbatch", "--parsable", "job.sbatch", cwd=tmp_path).strip()
 
@@ -202,7 +203,7 @@ def test_parts_outlast_a_kill_and_the_time_limit_and_only_then_are_joined(
     monkeypatch.setattr(arrays, "COMMAND_LINE", "part")
     logs = tmp_path / "100%a logs"
     with login_node():
-        arrays.submit_command([ending], 2, logs, script.Resources(1, 0, "10", stage=False), dry_run=False)
+        arrays.submit_command([ending], 2, logs, Resources(gpus_per_node=0, time="10", stage=False), dry_run=False)
     join, array = re.findall(r"\d+", capsys.readouterr().out)[:2]
     if ending == "refusal":
         assert slurm.wait_until_over(join)["JobState"] == "CANCELLED"

@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage.staging import SCRATCH_VARIABLE
 from longtail.launch.slurm import sizing
+from longtail.launch.slurm.resources import Resources
 from longtail.launch.slurm.scaling import scaled_to_gpus
-from longtail.launch.slurm.script import Resources, batch_script, limit_seconds
+from longtail.launch.slurm.script import batch_script, limit_seconds
 from longtail.trainer.distributed.devices import GPUS_VARIABLE
 from longtail.trainer.job import Job
 from tests.data_prep.set_server import serving
@@ -103,7 +104,7 @@ def test_cpus_follow_the_stored_size_and_the_model(photo_set):
 )
 def test_a_gpus_share_of_the_nodes_cpus(sinfo, nodes, partition, share):
     sinfo.write_text(nodes + "\n")
-    assert sizing.cpus_beside_each_gpu(Resources(1, 2, "60", partition=partition)) == share
+    assert sizing.cpus_beside_each_gpu(Resources(gpus_per_node=2, time="60", partition=partition)) == share
 
 
 def test_no_more_cpus_are_asked_for_than_the_nodes_have(cli, sinfo, tiny_set, tmp_path):
@@ -169,7 +170,7 @@ def test_a_dry_run_checks_and_prints_but_writes_nothing(cli, sinfo, tiny_set, tm
     [(["ext2/ext3", "xfs", "overlayfs"], True), (["tmpfs", "nfs", "fhgfs", "ceph", "smb2"], False)],
 )
 def test_the_set_is_copied_only_to_a_local_disk(tmp_path, kinds, is_used):
-    script = batch_script(Resources(1, 0, "60"), "module", [], tmp_path, "done")
+    script = batch_script(Resources(gpus_per_node=0, time="60"), "module", [], tmp_path, "done")
     choice = re.search(r"^scratch=.*?^esac$", script, re.DOTALL | re.MULTILINE)[0]
     for kind in kinds:
         answer = run_process("bash", "-c", f"stat() {{ echo {kind}; }}; {choice}; printenv {SCRATCH_VARIABLE}")

@@ -38,6 +38,8 @@ def check_owner(folder: Path, wanted: Identity) -> None:
     stored = read_identity(folder, wanted.checksums)
     if stored.settings.get("refit") and not _has_refitted_results(folder):  # an unfinished refit may be given up
         stored.settings["refit"] = False
+    if _is_length_open(folder, stored):  # A limit that proved too short may be corrected.
+        stored.minutes = wanted.minutes
     if lines := differences(stored, wanted):
         listing = "".join(f"  {line}\n" for line in lines[:DIFFERENCES_SHOWN])
         is_finished = (folder / RESULTS).exists()
@@ -49,60 +51,73 @@ def check_owner(folder: Path, wanted: Identity) -> None:
 
 
 def check_unused(folder: Path, expected: str) -> None:
-    if folder.exists() and not (
-        folder.is_dir() and all(f.name in (LOCK, STOP) or f.suffix == UNFINISHED_SUFFIX for f in folder.iterdir())
-    ):
+    """Raise a UserError unless the folder is missing, empty, or holds only what an interrupted start leaves behind."""
+
+    def is_left_over(file: Path) -> bool:
+        return file.name in (LOCK, STOP) or file.suffix == UNFINISHED_SUFFIX
+
+    if folder.exists() and not (folder.is_dir() and all(map(is_left_over, folder.iterdir()))):
         raise UserError(
             f"{folder} already holds something that is not {expected}. Give a new or empty folder as --out."
         )
 
 
 @contextmanager
-def lock_run_dir(folder: Path, recipe: "Recipe", manifest: Manifest) -> Iterator[None]:
-    wanted = identity(recipe, manifest)
-    check_owner(folder, wanted)
+def lock_run_dir(folder: Path, wanted: Identity) -> Iterator[None]:
+    """Create the folder and lock it for the block. A STOP file from an earlier start is removed."""
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(
-        folder / LOCK, f"A live run is using {folder}. To stop it: touch {folder / STOP}", LOCK_PATIENCE_SECONDS
-    ):
-        check_owner(folder, wanted)
+    busy = f"A live run is using {folder}. To stop it: touch {folder / STOP}"
+    with locked(folder / LOCK, busy, LOCK_PATIENCE_SECONDS):
+        check_owner(folder, wanted)  # Another command may have taken the folder while this one waited for the lock.
         (folder / STOP).unlink(missing_ok=True)
-        stored = read_identity(folder) if (folder / IDENTITY).exists() else None
-        if stored:  # it keeps the holdout that it began with
-            began_with = {"redraw_holdout": stored.settings["redraw_holdout"]}
-            recipe = replace(recipe, config=recipe.config.model_copy(update=began_with))
-            wanted = identity(recipe, manifest).model_copy(update={"holdout": stored.holdout})
-        is_changed = not stored or wanted.training_images != stored.training_images
-        if is_changed:
-            shutil.rmtree(folder / REFIT_FOLDER, ignore_errors=True)  # of a refit that was given up
-            write_identity(folder, wanted)
-        if is_changed or not (folder / RESULTS).exists():
-            write_atomically(folder / CONFIG, recipe.to_yaml())
-        try:
-            yield
-        except Exception as error:
-            if not stored and not isinstance(error, Stopped):
-                _release_if_untrained(folder, recipe.config.trackers)
-            raise
+        yield
+
+
+def store_recipe(folder: Path, recipe: "Recipe", manifest: Manifest) -> None:
+    """Write `run.json` and `config.yaml` where they are missing or out of date. The caller holds the lock."""
+    stored = read_identity(folder) if (folder / IDENTITY).exists() else None
+    if stored:  # A run keeps the holdout that it began with.
+        began_with = {"redraw_holdout": stored.settings["redraw_holdout"]}
+        recipe = replace(recipe, config=recipe.config.model_copy(update=began_with))
+    wanted = identity(recipe, manifest).model_copy(update={"holdout": stored.holdout if stored else None})
+    is_outdated = not stored or wanted.training_images != stored.training_images or _is_length_open(folder, stored)
+    if is_outdated:
+        shutil.rmtree(folder / REFIT_FOLDER, ignore_errors=True)  # An abandoned refit may have left this.
+        write_identity(folder, wanted)
+    if is_outdated or not (folder / RESULTS).exists():
+        write_atomically(folder / CONFIG, recipe.to_yaml())
+
+
+@contextmanager
+def release_on_failure(folder: Path, trackers: Sequence[str]) -> Iterator[None]:
+    """If a new run fails before it has trained anything, empty its folder so that a corrected command can use it."""
+    is_new = not (folder / IDENTITY).exists()
+    try:
+        yield
+    except Stopped:
+        raise
+    except Exception:
+        metrics = folder / "metrics.jsonl"
+        has_trained = (folder / "checkpoints").exists() or (metrics.exists() and metrics.stat().st_size)
+        if is_new and not has_trained:
+            for name in (*trackers, "generated"):
+                shutil.rmtree(folder / name, ignore_errors=True)
+            for name in (metrics.name, "train.log", "trackers.json", CONFIG, IDENTITY):
+                (folder / name).unlink(missing_ok=True)
+        raise
 
 
 def has_begun(folder: Path) -> bool:
-    """Whether anything that was trained is stored in it."""
+    """Return whether the folder holds any checkpoint or model."""
     return any(folder.glob("checkpoints/*.safetensors")) or any(folder.glob("*.safetensors"))
 
 
+def _is_length_open(folder: Path, stored: Identity) -> bool:
+    """Return whether the run has a time limit and may still choose its length, since it has saved nothing yet."""
+    return stored.minutes is not None and not has_begun(folder)
+
+
 def _has_refitted_results(folder: Path) -> bool:
-    """Damaged results may be a refit's."""
+    """Return whether a refit has finished. Damaged results count as a refit's, because they might be."""
     results = results_if_whole(folder)
     return bool(results["refit"]) if results else (folder / RESULTS).exists()
-
-
-def _release_if_untrained(folder: Path, trackers: Sequence[str]) -> None:
-    """A start that failed leaves the folder free for the corrected command."""
-    metrics = folder / "metrics.jsonl"
-    if (folder / "checkpoints").exists() or (metrics.exists() and metrics.stat().st_size):
-        return
-    for name in (*trackers, "generated"):
-        shutil.rmtree(folder / name, ignore_errors=True)
-    for name in (metrics.name, "train.log", "trackers.json", CONFIG, IDENTITY):
-        (folder / name).unlink(missing_ok=True)

@@ -4,7 +4,7 @@ With several sets it holds an ordinary comparison for each, as `on-NAME`, and a 
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,9 @@ from longtail.common.errors import UserError
 from longtail.common.files import locked, read_json, write_atomically, write_json
 from longtail.common.terminal import say
 from longtail.data_prep.dataset.manifest import Manifest
-from longtail.trainer.checkpoint.identity import IDENTITY, identity, read_identity
+from longtail.trainer.checkpoint.identity import IDENTITY, read_identity
 from longtail.trainer.checkpoint.results_file import RESULTS, read_results
-from longtail.trainer.checkpoint.run_dir import LOCK, LOCK_PATIENCE_SECONDS, check_owner, check_unused
+from longtail.trainer.checkpoint.run_dir import CONFIG, LOCK, LOCK_PATIENCE_SECONDS, check_unused
 from longtail.trainer.compare.study import Study, set_names
 from longtail.trainer.config.recipe.checks import check_division
 from longtail.trainer.config.recipe.resolve import Recipe, load_recipe
@@ -23,12 +23,14 @@ from longtail.trainer.report.comparison import Comparison
 from longtail.trainer.report.overview import Overview, paper_table
 from longtail.trainer.report.pages import REPORT
 from longtail.trainer.report.rows import ComparisonRow
+from longtail.trainer.workflow.prepare import check_run
 
 STUDY = "compare.json"
 HOLDOUT = "holdout.json"  # the one that a set's rows share
 PAPER_TABLE = "paper.tex"
 # Left when a failed run has ended the group of processes. Whoever launched them removes it and launches again.
 RELAUNCH = "RELAUNCH"
+PART_DONE = ".part-{part}.done"  # A work shard leaves this file when it has trained all its runs.
 Table = Comparison | Overview
 
 
@@ -68,9 +70,12 @@ def planned_runs(study: Study, manifests: Sequence[Manifest], out: Path, process
     """Set by set and seed by seed, so that an interrupted comparison has whole tables."""
     runs = []
     for column, (manifest, folder) in enumerate(zip(manifests, set_folders(study, out), strict=True)):
+        # New rows take the default preset of any run that has begun, including one that has yet to move into `folder`.
+        configs = [*sorted(folder.glob(f"*/{CONFIG}")), *sorted(out.glob(f"*/{CONFIG}"))]
+        begun = next((file.parent for file in configs if _trained_on(file.parent, manifest)), None)
         for row, (variant, name) in enumerate(zip(study.variants, study.folder_names(), strict=True)):
             try:
-                recipe = load_recipe(variant.recipe, manifest, study.preset, variant.overrides)
+                recipe = load_recipe(variant.recipe, manifest, study.preset, variant.overrides, run_dir=begun)
                 check_division(recipe.config, recipe.stages, processes)
                 if recipe.time_limit:
                     raise UserError("With minutes, a row's length would depend on the machine's load. Give epochs.")
@@ -79,9 +84,17 @@ def planned_runs(study: Study, manifests: Sequence[Manifest], out: Path, process
                 continue
             for offset, seed in enumerate(range(recipe.config.seed, recipe.config.seed + study.seeds)):
                 if offset:  # each is loaded anew, so that the user's code keeps nothing between them
-                    recipe = load_recipe(variant.recipe, manifest, study.preset, (*variant.overrides, f"seed={seed}"))
+                    overrides = (*variant.overrides, f"seed={seed}")
+                    recipe = load_recipe(variant.recipe, manifest, study.preset, overrides, run_dir=begun)
                 runs.append((offset, PlannedRun(column, row, folder / f"{name}-seed{seed}", recipe)))
     return [run for _, run in sorted(runs, key=lambda pair: (pair[1].column, pair[0]))]
+
+
+def _trained_on(run: Path, manifest: Manifest) -> bool:
+    """Return whether the run in this folder trains on the set that `manifest` describes."""
+    with suppress(UserError, OSError, KeyError):
+        return read_identity(run).training_images["train"] == manifest.splits["train"].fingerprint
+    return False
 
 
 def check_study(study: Study, manifests: Sequence[Manifest], out: Path, processes: int) -> list[PlannedRun]:
@@ -101,7 +114,7 @@ def check_study(study: Study, manifests: Sequence[Manifest], out: Path, processe
             run.needs_moving = column == earlier_column
             if run.recipe:
                 is_at_top = run.needs_moving and not run.folder.exists()
-                check_owner(out / run.folder.name if is_at_top else run.folder, identity(run.recipe, manifest))
+                check_run(run.recipe, manifest, out / run.folder.name if is_at_top else run.folder, processes)
             else:
                 say(f"warning: {where}{study.variants[run.row].title} cannot run, and is left out: {run.refusal}")
     return runs
@@ -135,7 +148,7 @@ def _move_into_set_folder(out: Path, folder: Path, set_folders: Sequence[Path]) 
 def begin_study(study: Study, runs: list[PlannedRun], out: Path) -> None:
     """Record the study, and give runs that failed before another try."""
     out.mkdir(parents=True, exist_ok=True)
-    with holding(out):
+    with lock_study(out):
         for folder in {run.folder.parent for run in runs if run.needs_moving}:
             _move_into_set_folder(out, folder, set_folders(study, out))
         for folder in dict.fromkeys([out, *set_folders(study, out)]):
@@ -143,11 +156,13 @@ def begin_study(study: Study, runs: list[PlannedRun], out: Path) -> None:
             write_json(folder / STUDY, (study if folder == out else study.on_sets([])).model_dump(), indent=1)
             for stale in (STOP, RELAUNCH, REPORT, HOLDOUT):
                 (folder / stale).unlink(missing_ok=True)
+        for marker in out.glob(PART_DONE.format(part="*")):
+            marker.unlink()
         for run in runs:
             run.failure_file.unlink(missing_ok=True)
 
 
-def holding(out: Path, shared: bool = False) -> AbstractContextManager[None]:
+def lock_study(out: Path, shared: bool = False) -> AbstractContextManager[None]:
     """Those that train a comparison side by side hold its folder `shared`."""
     busy = f"A live comparison is using {out}. To stop it: touch {out / STOP}"
     return locked(out / LOCK, busy, LOCK_PATIENCE_SECONDS, shared)

@@ -1,8 +1,8 @@
 """Training a comparison's runs in one group of processes: all of them, or a share beside other groups."""
 
 import traceback
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache as memoised
 from pathlib import Path
@@ -16,16 +16,17 @@ from longtail.trainer.checkpoint.identity import Holdout, read_identity
 from longtail.trainer.checkpoint.run_dir import has_begun
 from longtail.trainer.compare.folder import (
     HOLDOUT,
+    PART_DONE,
     RELAUNCH,
     PlannedRun,
     Table,
-    holding,
+    lock_study,
     planned_runs,
     read_study,
     set_folders,
     write_tables,
 )
-from longtail.trainer.compare.scheduler import claimed_runs, families
+from longtail.trainer.compare.scheduler import runs_of
 from longtail.trainer.compare.shared_prefix import Keys, SharedFolder, epoch_keys
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.distributed.group import ProcessGroup
@@ -35,47 +36,38 @@ from longtail.trainer.job import agreed_manifest, staged_set
 from longtail.trainer.train import run_recipe
 from longtail.trainer.workflow.choose_holdout import choose_holdout
 
-PART_DONE = ".part-{part}.done"
 
+def train_study(
+    out: Path, data: Sequence[str], cache: Path | None, stop: StopRequests, work_shard: WorkShard | None = None
+) -> Table | None:
+    """Train the unfinished runs of the comparison in `out`. Collective: call on all ranks.
 
-def train_study(out: Path, data: Sequence[str], cache: Path | None, stop: StopRequests) -> Table | None:
-    """Train what is left of the comparison that was begun in `out`. The main process writes and returns its table."""
+    Args:
+        work_shard: Train only this shard's runs, and leave a marker file when they are done. Shards are independent,
+            so they may run at the same time, as the workers of `--parallel` or the jobs of a SLURM array.
+
+    Returns:
+        The table, which rank 0 also writes. It is None on other ranks, for a work shard, and after a stop.
+    """
     group, table = ProcessGroup(), None
     with suppress(Stopped), ExitStack() as stack:
-        group.on_main(lambda: stack.enter_context(holding(out)))
-        worker = _Worker(out, data, cache, group, stop)
-        worker.train(worker.left)
-        if group.is_main:
-            table = write_tables(worker.study, worker.runs, out)
+        group.on_main(lambda: stack.enter_context(lock_study(out, shared=work_shard is not None)))
+        runner = _StudyRunner(out, data, cache, group, stop)
+        if work_shard:
+            for run in runs_of(work_shard, runner.runs):
+                with prefixed(f"{run.folder.relative_to(out)}: "):
+                    runner.train(run)
+            group.on_main((out / PART_DONE.format(part=work_shard.number)).touch)
+        else:
+            for run in runner.runs:
+                runner.train(run)
+            if group.is_main:
+                table = write_tables(runner.study, runner.runs, out)
     group.close()
     return table
 
 
-def train_part(out: Path, data: Sequence[str], cache: Path | None, stop: StopRequests, share: WorkShard) -> None:
-    """Train one job's share of an array. It needs nothing of the other shares, which may run at any time."""
-    group = ProcessGroup()
-    with suppress(Stopped), ExitStack() as stack:
-        group.on_main(lambda: stack.enter_context(holding(out, shared=True)))
-        worker = _Worker(out, data, cache, group, stop)
-        own = {run for at, family in enumerate(families(worker.runs)) if share.takes(at) for run in family}
-        worker.train(run for run in worker.left if run in own)
-        group.on_main((out / PART_DONE.format(part=share.number)).touch)
-    group.close()
-
-
-def train_beside_others(out: Path, data: Sequence[str], cache: Path | None, stop: StopRequests, claims: Path) -> bool:
-    """Train whichever runs no other worker on this machine has claimed. Returns False if it was stopped."""
-    with suppress(Stopped), holding(out, shared=True):
-        worker = _Worker(out, data, cache, ProcessGroup(), stop)
-        with closing(claimed_runs(worker.left, claims, lambda run: worker.shared(run).awaited(), stop)) as runs:
-            for run in runs:
-                with prefixed(f"{run.folder.relative_to(out)}: "):
-                    worker.train([run])
-        return True
-    return False
-
-
-class _Worker:
+class _StudyRunner:
     """A set is opened, and perhaps copied, only when the first of its runs is wanted."""
 
     def __init__(
@@ -86,13 +78,32 @@ class _Worker:
         self.study = read_study(out)
         self._manifests = [agreed_manifest(location, cache, group, stop) for location in data]
         self.runs = planned_runs(self.study, self._manifests, out, group.size)
-        failed = group.on_main(lambda: {run.folder for run in self.runs if run.failure})
-        self.left = [run for run in self.runs if run.folder not in failed]
-        self._opened, self.shared = memoised(self._open), memoised(self._shared)
+        self._failed = group.on_main(lambda: {run.folder for run in self.runs if run.failure})
+        self._opened = memoised(self._open)
 
-    def train(self, runs: Iterable[PlannedRun]) -> None:
-        for run in runs:
-            self._train(run, *self._opened(run.column)[:2])
+    def train(self, run: PlannedRun) -> None:
+        """Train a run unless it has already failed. A failure is recorded, and does not end the comparison."""
+        if run.folder in self._failed:
+            return
+        assert run.recipe is not None
+        shard_set, holdout, keys = self._opened(run.column)
+        own_keys = {stage.name: keys[run.folder][stage.name] for stage in run.recipe.stages if stage.epochs}
+        other_keys = [theirs for folder, theirs in keys.items() if folder != run.folder]
+        shared = SharedFolder(run.folder.parent / "shared", own_keys, other_keys, self._group)
+        try:
+            run_recipe(run.recipe, shard_set, run.folder, self._group, self._stop, shared, lambda: holdout)
+        except Stopped:
+            raise
+        except Exception as error:
+            if lost_peer(error):
+                raise
+            is_expected = isinstance(error, UserError | OSError)
+            reason = explain(error) if is_expected else f"{type(error).__name__}: {error}"  # type: ignore[arg-type]
+            run.failure_file.write_text(reason, encoding="utf-8")
+            if self._group.size > 1:  # The other ranks may be waiting in a collective, so the group must restart.
+                (self._out / RELAUNCH).touch()
+                raise
+            say(f"{run.folder.name} failed: {reason if is_expected else traceback.format_exc()}")
 
     def _open(self, column: int) -> tuple[ShardSet, Holdout | None, dict[Path, Keys]]:
         group, stop, file = self._group, self._stop, set_folders(self.study, self._out)[column] / HOLDOUT
@@ -106,30 +117,6 @@ class _Worker:
         holdout = group.on_main(lambda: Holdout.model_validate_json(file.read_bytes()) if file.exists() else None)
         images = digest([shard_set.split("train").record.fingerprint, holdout and holdout.contents])
         return shard_set, holdout, {folder: epoch_keys(recipe, images) for folder, recipe in recipes.items()}
-
-    def _shared(self, run: PlannedRun) -> SharedFolder:
-        assert run.recipe is not None
-        keys = self._opened(run.column)[2]
-        trained = {stage.name: keys[run.folder][stage.name] for stage in run.recipe.stages if stage.epochs}
-        others = [theirs for folder, theirs in keys.items() if folder != run.folder]
-        return SharedFolder(run.folder.parent / "shared", trained, others, self._group)
-
-    def _train(self, run: PlannedRun, shard_set: ShardSet, holdout: Holdout | None) -> None:
-        assert run.recipe is not None
-        try:
-            run_recipe(run.recipe, shard_set, run.folder, self._group, self._stop, self.shared(run), lambda: holdout)
-        except Stopped:
-            raise
-        except Exception as error:
-            if lost_peer(error):
-                raise
-            is_expected = isinstance(error, UserError | OSError)
-            reason = explain(error) if is_expected else f"{type(error).__name__}: {error}"  # type: ignore[arg-type]
-            run.failure_file.write_text(reason, encoding="utf-8")
-            if self._group.size > 1:  # the others may be waiting for this process, so the group cannot go on
-                (self._out / RELAUNCH).touch()
-                raise
-            say(f"{run.folder.name} failed: {reason if is_expected else traceback.format_exc()}")
 
 
 def _common_holdout(

@@ -71,10 +71,6 @@ class SharedFolder:
                 self._common.update(common)
                 self._branch_points.update(common[-1:])
 
-    def awaited(self) -> list[Path]:
-        """The checkpoints at which this run parts from others, and which none has written yet."""
-        return [file for key in self._branch_points if not (file := self.folder / f"{key}.safetensors").exists()]
-
     def offer(self, stage: Stage, records: list[Settings], draws: np.ndarray, save: Callable[[], Checkpoint]) -> None:
         key = self.keys[stage.name][len(records) - 1]
         if key not in self._common:

@@ -18,7 +18,7 @@ from longtail.trainer.plan.plan import Position
 from longtail.trainer.plan.seeds import seed_torch
 
 
-class Learner(nn.Module):
+class NetworkWithLoss(nn.Module):
     """The network and what its loss learns, as the one module that DDP and DeepSpeed wrap."""
 
     def __init__(self, network: Network, objective: Objective) -> None:
@@ -35,30 +35,32 @@ class MicroBatch(NamedTuple):
     targets: Targets
 
 
-class Gradients:
+class GradientAccumulator:
     """Calling it adds the gradient to the parameters, and returns this process's share of the loss."""
 
-    def __init__(self, learner: Learner, replica: Replica, objective: Objective, micro_batch: int) -> None:
-        self._learner, self._replica, self._objective, self._size = learner, replica, objective, micro_batch
+    def __init__(self, module: NetworkWithLoss, replica: Replica, objective: Objective, micro_batch: int) -> None:
+        self._module, self._replica, self._objective, self._micro_batch = module, replica, objective, micro_batch
 
     def __call__(self, views: Sequence[Tensor], targets: Targets, position: Position) -> Tensor:
-        objective, network = self._objective, self._learner.network
-        denominators, parts = objective.denominators(targets), []
-        for start in range(0, len(views[0]) // objective.branches, self._size):
-            images = slice(start, start + self._size)
+        objective, network = self._objective, self._module.network
+        denominators, micro_batches = objective.denominators(targets), []
+        for start in range(0, len(views[0]) // objective.branches, self._micro_batch):
+            images = slice(start, start + self._micro_batch)
             own = objective.micro_batch(targets, objective.own, images)
-            parts.append(MicroBatch([view[objective.rows_of(images)] for view in views], own))
+            micro_batches.append(MicroBatch([view[objective.rows_of(images)] for view in views], own))
 
-        if objective.loss.needs_whole_batch and len(parts) > 1:
+        if objective.loss.needs_whole_batch and len(micro_batches) > 1:
             own = objective.micro_batch(targets, objective.own, ALL)
             return self._in_two_passes(
-                parts, lambda output, taught: (objective.numerators(output, own, taught, position) / denominators).sum()
+                micro_batches,
+                lambda output, taught: (objective.numerators(output, own, taught, position) / denominators).sum(),
             )
 
-        def loss(part: MicroBatch) -> Tensor:
-            return (objective.forward(network, *part, position) / denominators).sum()
+        def loss(micro_batch: MicroBatch) -> Tensor:
+            return (objective.forward(network, *micro_batch, position) / denominators).sum()
 
-        return torch.stack([self._backward(partial(loss, part), part is parts[-1]) for part in parts]).sum()
+        losses = [self._backward(partial(loss, each), is_last=each is micro_batches[-1]) for each in micro_batches]
+        return torch.stack(losses).sum()
 
     def _backward(self, loss: Callable[[], Tensor], is_last: bool) -> Tensor:
         with self._replica.accumulating(is_last):
@@ -66,44 +68,46 @@ class Gradients:
             self._replica.backward(value)
         return value.detach()
 
-    def _in_two_passes(self, parts: list[MicroBatch], loss_of: Callable[[Output, Output | None], Tensor]) -> Tensor:
+    def _in_two_passes(
+        self, micro_batches: list[MicroBatch], loss_of: Callable[[Output, Output | None], Tensor]
+    ) -> Tensor:
         """The loss sees all micro-batches at once, though only one is ever in memory (Gao et al. 2021).
 
         All but the last run without gradient. The last runs with the loss, which also gives the gradient of the others'
         outputs. Those then run again, to carry it back into the network.
         """
-        objective, network, device = self._objective, self._learner.network, self._objective.counts.device
-        step_seed, earlier = torch.default_generator.initial_seed(), range(len(parts) - 1)
+        objective, network, device = self._objective, self._module.network, self._objective.counts.device
+        step_seed, earlier = torch.default_generator.initial_seed(), range(len(micro_batches) - 1)
 
         def run(at: int, with_teacher: bool = True) -> tuple[Output, Output | None]:
             seed_torch(np.random.default_rng([step_seed, at]), device)  # the same dropout in both passes
-            return objective.outputs(network, *parts[at], with_teacher)
+            return objective.outputs(network, *micro_batches[at], with_teacher)
 
         with torch.no_grad():
             first = [run(at) for at in earlier]
         leaves = [_as_leaves(own) for own, _ in first]
         probe = torch.zeros((), device=device, requires_grad=True)  # its gradient is what `backward` scales a loss by
 
-        def whole() -> Tensor:
+        def whole_batch_loss() -> Tensor:
             last, taught = run(len(earlier))
-            count, outputs = self._size, [*leaves, last]
+            count, outputs = self._micro_batch, [*leaves, last]
             starts = range(0, len(last.logits), count)
             by_view = [output.rows(slice(start, start + count)) for start in starts for output in outputs]
             teachers = [theirs for theirs in (*(theirs for _, theirs in first), taught) if theirs is not None]
             return loss_of(Output.joined(by_view), Output.joined(teachers) if teachers else None) + probe
 
-        def again(at: int) -> Tensor:
+        def surrogate_loss(at: int) -> Tensor:
             assert probe.grad is not None
             pairs = zip(run(at, with_teacher=False)[0][:3], leaves[at][:3], strict=True)
             carried = [(value * (leaf.grad / probe.grad)).sum() for value, leaf in pairs if leaf.grad is not None]
             # DDP and ZeRO exchange a parameter's gradient only if the last pass reaches it.
-            beside = [*network.head.parameters(), *(objective.state.parameters() if objective.state else ())]
-            return sum([*carried, *(0 * parameter.sum() for parameter in beside)], probe.new_zeros(()))
+            outside_backbone = [*network.head.parameters(), *(objective.state.parameters() if objective.state else ())]
+            return sum([*carried, *(0 * parameter.sum() for parameter in outside_backbone)], probe.new_zeros(()))
 
-        loss = self._backward(whole, is_last=False)
+        loss = self._backward(whole_batch_loss, is_last=False)
         with restoring(lambda: dict(network.named_buffers())):  # batch norm has counted these images
             for at in earlier:
-                self._backward(partial(again, at), is_last=at == earlier[-1])
+                self._backward(partial(surrogate_loss, at), is_last=at == earlier[-1])
         return loss
 
 
@@ -112,10 +116,10 @@ def _as_leaves(output: Output) -> Output:
     return Output(logits, features, heads, output.scale)
 
 
-Named = Callable[[], dict[str, Tensor]]
+NamedTensors = Callable[[], dict[str, Tensor]]
 
 
-def snapshot(tensors: Named) -> Callable[[], None]:
+def snapshot(tensors: NamedTensors) -> Callable[[], None]:
     """Copies the tensors. Calling what it returns puts the copies back, into the tensors that then have their names."""
     copies = {name: value.detach().clone() for name, value in tensors().items()}
 
@@ -129,7 +133,7 @@ def snapshot(tensors: Named) -> Callable[[], None]:
 
 
 @contextmanager
-def restoring(tensors: Named) -> Iterator[None]:
+def restoring(tensors: NamedTensors) -> Iterator[None]:
     restore = snapshot(tensors)
     yield
     restore()

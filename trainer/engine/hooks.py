@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from longtail.trainer.checkpoint.manager import with_prefix, without_prefix
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.config.settings.components import Component
 from longtail.trainer.config.settings.user_code import short_name
-from longtail.trainer.engine.session import Session
+from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.model.files import Tensors
 from longtail.trainer.model.network import Network
 from longtail.trainer.model.patch_drop import DROPS_UNTIL, PatchDrop
@@ -94,21 +95,22 @@ class PrivateState(Hook):
 
     advice = "keep it as a tensor, an array or a JSON value"
 
-    def __init__(self, part: Component, device: torch.device) -> None:
-        self._part, self._device = part, device
+    def __init__(self, component: Component, device: torch.device) -> None:
+        self._component, self._device = component, device
         self._warned_of: set[str] = set()
 
     def state(self) -> Tensors:
         tensors = {}
-        for name, value in (self._part.__pydantic_private__ or {}).items():
+        for name, value in (self._component.__pydantic_private__ or {}).items():
             if isinstance(value, torch.Tensor | np.ndarray):
                 tensors[f"{'array' if isinstance(value, np.ndarray) else 'tensor'}/{name}"] = torch.as_tensor(value)
             elif text := _as_json(value):
                 tensors[f"json/{name}"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
             elif name not in self._warned_of:  # most such are caches, which do no harm
                 self._warned_of.add(name)
+                owner = type(self._component).__name__
                 say(
-                    f"warning: Checkpoints cannot hold {type(self._part).__name__}.{name}, a {type(value).__name__}. "
+                    f"warning: Checkpoints cannot hold {owner}.{name}, a {type(value).__name__}. "
                     f"If it changes as the run goes on, {self.advice}."
                 )
         return tensors
@@ -118,7 +120,7 @@ class PrivateState(Hook):
         arrays = {name: value.numpy() for name, value in without_prefix(tensors, "array").items()}
         plain = {name: json.loads(value.numpy().tobytes()) for name, value in without_prefix(tensors, "json").items()}
         for name, value in (private | arrays | plain).items():
-            setattr(self._part, name, value)
+            setattr(self._component, name, value)
 
 
 class LossState(PrivateState):
@@ -146,15 +148,22 @@ class LossState(PrivateState):
         super().load_state(tensors)
 
 
-class CallbackCalls(PrivateState):
+class CallbackHook(PrivateState):
     """Calls a stage's callback. Each kind of call has a generator of its own."""
 
     def __init__(
-        self, callback: Callback, session: Session, network: Network, optimizer: torch.optim.Optimizer
+        self,
+        callback: Callback,
+        network: Network,
+        optimizer: torch.optim.Optimizer,
+        counts: np.ndarray,
+        folder: Path,
+        group: ProcessGroup,
     ) -> None:
         self._callback = callback.model_copy(deep=True)  # whatever it remembers is this stage's alone
-        super().__init__(self._callback, session.group.device)
-        self._session, self._network, self._optimizer = session, network, optimizer
+        super().__init__(self._callback, group.device)
+        self._network, self._optimizer = network, optimizer
+        self._counts, self._folder, self._is_main = counts, folder, group.is_main
 
     @torch.no_grad()
     def before_step(self, step: Step) -> None:
@@ -181,9 +190,10 @@ class CallbackCalls(PrivateState):
         return {name: value if math.isfinite(value) else None for name, value in numbers.items()}
 
     def _context(self, step: Step, call: int) -> CallbackContext:
-        session, random = self._session, step.random(Purpose.CALLBACK, call)
-        counts, is_main = session.data.counts, session.group.is_main
-        return CallbackContext(self._network, self._optimizer, step.position, counts, random, session.folder, is_main)
+        random = step.random(Purpose.CALLBACK, call)
+        return CallbackContext(
+            self._network, self._optimizer, step.position, self._counts, random, self._folder, self._is_main
+        )
 
 
 def _as_json(value: object) -> str | None:

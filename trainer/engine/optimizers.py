@@ -11,13 +11,13 @@ from longtail.trainer.config.recipe.stages import TrainingStage
 from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_part
 from longtail.trainer.optim.state import Parameters
 
-FIRST_LAYERS_SHARE = 0.025  # of the backbone's weights
+FIRST_LAYERS_FRACTION = 0.025  # of the backbone's weights
 
 
-def trained_parameters(stage: TrainingStage, parameters: Parameters) -> Parameters:
+def trained_parameters(stage: TrainingStage, parameters: Parameters, adapters: set[str]) -> Parameters:
     """Sets `requires_grad` by the stage's `freeze` and its optimiser's `groups`, and returns those that learn."""
     backbone = {name: parameter for name, parameter in parameters.items() if name.startswith("backbone.")}
-    frozen = _frozen(stage.freeze, backbone)
+    frozen = _frozen_names(stage.freeze, backbone, adapters)
     for name, parameter in backbone.items():
         parameter.requires_grad_(name not in frozen)
     for group in stage.optimizer.groups:
@@ -25,8 +25,9 @@ def trained_parameters(stage: TrainingStage, parameters: Parameters) -> Paramete
         if not matches:
             examples = ", ".join(list(parameters)[:: max(1, len(parameters) // 3)])
             raise UserError(f"optimizer.groups: '{group.match}' matches no parameter. Their names are like {examples}.")
-        for parameter in matches if group.trained is not None else ():
-            parameter.requires_grad_(bool(group.trained))
+        if group.trained is not None:
+            for parameter in matches:
+                parameter.requires_grad_(group.trained)
     trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
     if not trained:
         raise UserError(f"Stage '{stage.name}' leaves no parameter to train.")
@@ -34,39 +35,46 @@ def trained_parameters(stage: TrainingStage, parameters: Parameters) -> Paramete
 
 
 def build_optimizer(
-    stage: TrainingStage, parameters: Parameters, outputs: int, fused: bool, autocast: torch.dtype | None
+    stage: TrainingStage,
+    parameters: Parameters,
+    adapters: set[str],
+    outputs: int,
+    fused: bool,
+    autocast: torch.dtype | None,
 ) -> torch.optim.Optimizer:
     """Each of its groups has an `lr_factor`, by which the step's learning rate is to be multiplied."""
     settings = stage.optimizer
     groups: dict[tuple[float, float], Parameters] = {}
     for name, parameter in parameters.items():
         holds_prior = name == "head.bias" and stage.loss.initial_bias(outputs) is not None
-        is_spared = holds_prior or (not settings.decay_norms and _is_norm_or_bias(parameter))
+        skips_decay = holds_prior or (not settings.decay_norms and _is_norm_or_bias(parameter))
         factor = settings.backbone_rate if name.startswith("backbone.") else 1.0
-        factor = (settings.adapter_rate or factor) if "adapter" in name else factor
-        decay = 0.0 if is_spared else settings.weight_decay
+        if name in adapters and settings.adapter_rate:
+            factor = settings.adapter_rate
+        decay = 0.0 if skips_decay else settings.weight_decay
         for group in settings.groups:
             if fnmatchcase(name, group.match):
-                factor, decay = group.rate or factor, decay if group.weight_decay is None else group.weight_decay
+                factor = group.rate or factor
+                decay = decay if group.weight_decay is None else group.weight_decay
         groups.setdefault((factor, decay), {})[name] = parameter
     listed = [
         {"params": list(own.values()), "param_names": list(own), "lr_factor": factor, "weight_decay": decay}
         for (factor, decay), own in groups.items()
     ]
-    part = optimizer_part(settings)
+    component = optimizer_part(settings)
     # Only a fused step can skip itself after an overflow in fp16 without the host waiting to learn of it.
-    fused = part.can_fuse and (fused or autocast == torch.float16)
-    return part.build(listed, OptimizerContext(stage.lr, settings.momentum, settings.nesterov, fused, autocast))
+    fused = component.can_fuse and (fused or autocast == torch.float16)
+    return component.build(listed, OptimizerContext(stage.lr, settings.momentum, settings.nesterov, fused, autocast))
 
 
-def _frozen(freeze: str, backbone: Parameters) -> set[str]:
-    own = [name for name in backbone if "adapter" not in name]
+def _frozen_names(freeze: str, backbone: Parameters, adapters: set[str]) -> set[str]:
+    base = [name for name in backbone if name not in adapters]
     if freeze == "first-layers":
-        sizes = np.array([backbone[name].numel() for name in own])
-        return set(own[: np.searchsorted(sizes.cumsum(), FIRST_LAYERS_SHARE * sizes.sum())])
+        sizes = np.array([backbone[name].numel() for name in base])
+        return set(base[: np.searchsorted(sizes.cumsum(), FIRST_LAYERS_FRACTION * sizes.sum())])
     if freeze == "all-but-norms":
-        return {name for name in own if not _is_norm_or_bias(backbone[name])}
-    return set({"nothing": (), "all-but-adapters": own, "backbone": backbone}[freeze])
+        return {name for name in base if not _is_norm_or_bias(backbone[name])}
+    return set({"nothing": (), "all-but-adapters": base, "backbone": backbone}[freeze])
 
 
 def _is_norm_or_bias(parameter: nn.Parameter) -> bool:

@@ -1,6 +1,6 @@
-"""One optimiser step on one global batch, plain or replayed as a CUDA graph."""
+"""One optimiser step on one global batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -15,7 +15,8 @@ from longtail.trainer.data.user_augmentation import own_augmented
 from longtail.trainer.distributed.gathering import gather_rows
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.replica import Replica
-from longtail.trainer.engine.gradients import Gradients, Learner, restoring, snapshot
+from longtail.trainer.engine.cuda_graph import Backward, GraphedBackward
+from longtail.trainer.engine.gradients import GradientAccumulator, NetworkWithLoss, restoring, snapshot
 from longtail.trainer.engine.hooks import Hook, LossState, PatchSchedule, WeightAverage
 from longtail.trainer.engine.optimizers import build_optimizer, trained_parameters
 from longtail.trainer.model.network import Network
@@ -25,135 +26,127 @@ from longtail.trainer.objective.objective import Objective, Targets
 from longtail.trainer.plan.plan import Position, Step
 from longtail.trainer.plan.seeds import Purpose, seed_torch
 
-Backward = Callable[[Sequence[Tensor], Targets, Position], Tensor]
-EAGER_STEPS = 3  # cuDNN chooses its algorithms in these, which it cannot do while a graph is captured
 LOSS = "loss"
 
 
-class Graphed:
-    """Stands in for a function that leaves gradients in the parameters. A replay writes them to the same memory."""
-
-    def __init__(self, backward: Backward) -> None:
-        self._backward = backward
-        self._stream = torch.cuda.Stream()
-        self._graph = torch.cuda.CUDAGraph()
-        self._calls = 0
-
-    def __call__(self, views: Sequence[Tensor], targets: Targets, position: Position) -> Tensor:
-        self._calls += 1
-        if self._calls <= EAGER_STEPS:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                loss = self._backward(views, targets, position)
-            torch.cuda.current_stream().wait_stream(self._stream)
-            return loss
-        if self._calls == EAGER_STEPS + 1:
-            self._views = [view.clone() for view in views]
-            self._targets = {name: column.clone() for name, column in targets.items()}
-            # Thread-local, since the loader's thread pins memory meanwhile.
-            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._loss = self._backward(self._views, self._targets, position)
-        for recorded, view in zip(self._views, views, strict=True):
-            recorded.copy_(view)
-        for name, column in targets.items():
-            self._targets[name].copy_(column)
-        self._graph.replay()
-        return self._loss.clone()
-
-
 class Updater:
+    """Owns a stage's optimiser and hooks, and updates the weights once for each call of `update`.
+
+    Attributes:
+        local: This rank's slice of the global batch.
+        local_rows: The rows that this rank loads for that slice. Some methods load two images for each sample.
+        hooks: What runs before and after each step, under the names that checkpoints use.
+    """
+
     def __init__(
         self, stage: TrainingStage, network: Network, objective: Objective, config: Config, group: ProcessGroup
     ) -> None:
-        self.group, self._augmentation, self._sam = group, stage.augmentation, stage.optimizer.sam
+        self.group, self._augmentation, self._sam_radius = group, stage.augmentation, stage.optimizer.sam
         self.local = group.slice_of(config.batch_size)
         self.local_rows = objective.rows_of(self.local)
-        gather = _gather(objective.loss, config, group)
+        gather = _gather_function(objective.loss, config, group)
         self.objective = objective = replace(objective, gather=gather, own=self.local, head=network.head)
-        self._learner = learner = Learner(network, objective)
-        every = {name.removeprefix("network."): parameter for name, parameter in learner.named_parameters()}
-        self._parameters = parameters = trained_parameters(stage, every)
-        drops = stage.drop_patches and network.backbone.is_vision_transformer
-        drop = PatchDrop(network.backbone.net, objective.image_size, stage.drop_patches) if drops else None
+
+        self._module = NetworkWithLoss(network, objective)
+        parameters = {name.removeprefix("network."): value for name, value in self._module.named_parameters()}
+        adapters = network.adapter_parameter_names()
+        self._parameters = trained_parameters(stage, parameters, adapters)
+        patch_drop = None
+        if stage.drop_patches and network.backbone.is_vision_transformer:
+            patch_drop = PatchDrop(network.backbone.net, objective.image_size, stage.drop_patches)
         if config.compile:
-            torch.compiler.reset()  # an earlier stage's graph would be reused without this stage's hooks
+            torch.compiler.reset()  # Otherwise an earlier stage's graph, which lacks this stage's hooks, is reused.
             network.backbone.compile()
+
         self.optimizer = build_optimizer(
-            stage, parameters, len(objective.counts), config.fused_optimizer, network.autocast
+            stage, self._parameters, adapters, len(objective.counts), config.fused_optimizer, network.autocast
         )
-        self.replica = Replica(group, learner, parameters, self.optimizer, config, stage.optimizer.clip_norm)
+        clip_norm = stage.optimizer.clip_norm
+        self.replica = Replica(group, self._module, self._parameters, self.optimizer, config, clip_norm)
+        self._accumulate = GradientAccumulator(self._module, self.replica, objective, group.micro_batch(config))
+        self._uses_cuda_graphs = config.cuda_graphs
+        self._reset_cuda_graph()
+
+        self.hooks: dict[str, Hook] = {LOSS: LossState(objective)}
         self.average = WeightAverage(network, stage.optimizer.ema) if stage.optimizer.ema else None
-        self.hooks: dict[str, Hook] = {LOSS: LossState(objective)} | ({AVERAGE: self.average} if self.average else {})
-        self._add_gradients = Gradients(learner, self.replica, objective, group.micro_batch(config))
-        self._graphs = config.cuda_graphs
-        self._forget_graph()
-        if drop:
-            self.hooks["patches"] = PatchSchedule(drop, self._forget_graph)
+        if self.average:
+            self.hooks[AVERAGE] = self.average
+        if patch_drop:
+            self.hooks["patches"] = PatchSchedule(patch_drop, self._reset_cuda_graph)
 
     def update(self, step: Step, views: Sequence[Tensor]) -> Tensor:
-        """Returns this process's share of the loss, still on the device."""
-        for members in self.optimizer.param_groups:
-            members["lr"] = step.lr * members["lr_factor"]
-        if own := self._augmentation:
-            counts = self.objective.host_counts
-            views = [own_augmented(own, view, step, at, self.local_rows, counts) for at, view in enumerate(views)]
+        """Take one step, and return this rank's share of the loss on the device. Collective: call on all ranks."""
+        for parameter_group in self.optimizer.param_groups:
+            parameter_group["lr"] = step.lr * parameter_group["lr_factor"]
+        if self._augmentation:
+            views = [
+                own_augmented(self._augmentation, view, step, number, self.local_rows, self.objective.host_counts)
+                for number, view in enumerate(views)
+            ]
         self._seed_dropout(step)
         for hook in self.hooks.values():
             hook.before_step(step)
         targets = self.objective.targets(step, self.local)
-        if self._sam:
-            loss = self._sharpness_aware_gradients(step, views, targets, self._sam)
+        if self._sam_radius:
+            loss = self._sharpness_aware_gradients(step, views, targets, self._sam_radius)
         else:
-            loss = self._gradients(views, targets, step.position)
+            loss = self._compute_gradients(views, targets, step.position)
         self.replica.step()
         for hook in self.hooks.values():
             hook.after_step()
         return loss
 
-    def _forget_graph(self) -> None:
-        self._gradients: Backward = Graphed(self._backward) if self._graphs else self._backward
+    def _forward_backward(self, views: Sequence[Tensor], targets: Targets, position: Position) -> Tensor:
+        self.optimizer.zero_grad()
+        return self._accumulate(views, targets, position)
+
+    def _reset_cuda_graph(self) -> None:
+        """Discard any captured graph. This is needed whenever the shapes within the network change."""
+        self._compute_gradients: Backward = self._forward_backward
+        if self._uses_cuda_graphs:
+            self._compute_gradients = GraphedBackward(self._forward_backward)
 
     def _seed_dropout(self, step: Step) -> None:
+        """Seed torch from the step number, so that checkpoints need not store any random state."""
         seed_torch(step.random(Purpose.DROPOUT), self.group.device, self.group.rank)
-
-    def _backward(self, views: Sequence[Tensor], targets: Targets, position: Position) -> Tensor:
-        self.optimizer.zero_grad()
-        return self._add_gradients(views, targets, position)
 
     def _sharpness_aware_gradients(
         self, step: Step, views: Sequence[Tensor], targets: Targets, radius: float
     ) -> Tensor:
-        """SAM (Foret et al. 2021): the gradient at `radius` up the whole batch's own, with the same dropout.
+        """Compute the gradient of sharpness-aware minimisation (SAM, Foret et al. 2021).
 
-        The loss, batch norm's statistics and all else that a pass leaves behind are those of the first.
+        The first pass finds the batch's gradient. The weights then move `radius` along it, and a second pass with the
+        same dropout finds the gradient there. The loss, batch-norm statistics and logged terms are the first pass's.
         """
 
-        def left_behind() -> dict[str, Tensor]:
-            return dict(self._learner.named_buffers()) | with_prefix("logged", self.objective.logged.sums)
+        def running_state() -> dict[str, Tensor]:
+            return dict(self._module.named_buffers()) | with_prefix("logged", self.objective.logged.sums)
 
-        def gradients() -> Tensor:
+        def run_pass() -> Tensor:
             self._seed_dropout(step)
-            return self._gradients(views, targets, step.position)
+            return self._compute_gradients(views, targets, step.position)
 
-        rewind = snapshot(left_behind)
-        loss = gradients()
-        with restoring(lambda: left_behind() | self._parameters):
-            rewind()
-            _ascend(list(self._parameters.values()), radius)
-            gradients()
+        restore_initial_state = snapshot(running_state)
+        loss = run_pass()
+        with restoring(lambda: running_state() | self._parameters):
+            restore_initial_state()
+            _move_along_gradient(list(self._parameters.values()), radius)
+            run_pass()
         return loss
 
 
 @torch.no_grad()
-def _ascend(parameters: list[nn.Parameter], radius: float) -> None:
-    """Only the gradient's direction counts, so that of a loss scaled for fp16 serves as it is."""
+def _move_along_gradient(parameters: list[nn.Parameter], distance: float) -> None:
+    """Move the weights uphill. The gradient is normalised first, so fp16 loss scaling has no effect on the move."""
     moved: list[Tensor] = [parameter for parameter in parameters if parameter.grad is not None]
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    length = nn.utils.get_total_norm(gradients).clamp_min(1e-12)
-    torch._foreach_add_(moved, torch._foreach_mul(gradients, radius / length))
+    norm = nn.utils.get_total_norm(gradients).clamp_min(1e-12)
+    torch._foreach_add_(moved, torch._foreach_mul(gradients, distance / norm))
 
 
-def _gather(loss: Loss, config: Config, group: ProcessGroup) -> Gather:
+def _gather_function(loss: Loss, config: Config, group: ProcessGroup) -> Gather:
+    """Return what a loss calls as `batch.gather`, to collect a tensor's rows from all ranks."""
+
     def refuse(own: Tensor) -> Tensor:
         raise UserError(
             f"{short_name(loss.name)} calls batch.gather, which with accumulate={config.accumulate} would miss the "

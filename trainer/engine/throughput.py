@@ -1,4 +1,4 @@
-"""How training is going within an epoch: its loss, rate and speed, and how long it waits for data."""
+"""Measuring the loss, the speed and the time spent waiting for data within an epoch."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -10,8 +10,8 @@ SECONDS_BETWEEN_READINGS = 10
 Batch = TypeVar("Batch")
 
 
-class Pace:
-    """Each reading covers the steps since the one before. Every process calls `reading`."""
+class ThroughputMeter:
+    """Takes readings for the progress bar and the trackers. Each reading covers the steps since the previous one."""
 
     def __init__(self, group: ProcessGroup, batch_size: int) -> None:
         self._group, self._batch_size = group, batch_size
@@ -21,25 +21,26 @@ class Pace:
         self._clock = time.monotonic()
 
     def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yield the batches, and add up how long the caller waits for them."""
         self._clock = asked_at = time.monotonic()
         for batch in batches:
             self._waited += time.monotonic() - asked_at
             yield batch
             asked_at = time.monotonic()
 
-    def leave_out_pause(self) -> None:
-        """The time since `reading` was last called, such as that of a validation, counts for no step."""
+    def exclude_pause(self) -> None:
+        """Leave the time since the last call of `reading` out of the speed. Call it after validation."""
         self._clock = time.monotonic()
 
     def is_due(self) -> bool:
         return self._seconds + time.monotonic() - self._clock >= SECONDS_BETWEEN_READINGS
 
     def reading(self, losses: list[float], lr: float) -> dict[str, float] | None:
-        """Note the latest steps' losses. None if it is too early for another reading."""
+        """Record the latest steps' losses, and return a reading if one is due. Collective: call on all ranks."""
         self._losses += losses
         now = time.monotonic()
         self._seconds, self._clock = self._seconds + now - self._clock, now
-        # All wait for the slowest, and must agree on when a reading ends.
+        # The slowest rank sets the speed, and using its times makes all ranks agree on when a reading is due.
         seconds, waited = map(max, zip(*self._group.gather((self._seconds, self._waited)), strict=True))
         if seconds < SECONDS_BETWEEN_READINGS:
             return None
@@ -52,6 +53,7 @@ class Pace:
         self._losses, self._seconds, self._waited = [], 0.0, 0.0
         return self._latest
 
-    def in_words(self) -> str:
-        words = "loss {loss:.4f}, lr {lr:.3g}, {data_wait:.0%} waiting for data"
-        return words.format(**self._latest) if self._latest else ""
+    def summary(self) -> str:
+        """Return the latest reading as text for the progress bar."""
+        template = "loss {loss:.4f}, lr {lr:.3g}, {data_wait:.0%} waiting for data"
+        return template.format(**self._latest) if self._latest else ""

@@ -164,6 +164,9 @@ class Network(nn.Module):
             stage.register_forward_hook(self._blenders[place])
         return self._blenders[place]
 
+    def adapter_parameter_names(self) -> set[str]:
+        return build_component(Structure, self.architecture.network, "network").adapter_parameters(self)
+
     def start_training(self, update_bn: bool) -> None:
         self.train()
         for module in self.backbone.modules():

@@ -46,6 +46,10 @@ class Structure(Component):
         """
         return backbone
 
+    def adapter_parameters(self, network: nn.Module) -> set[str]:
+        """Return the names of the parameters that `freeze` and `optimizer.adapter_rate` treat as adapters."""
+        return {name for name, _ in network.named_parameters() if "adapter" in name}
+
     def notice(self, backbone: Backbone) -> str | None:
         """Return a message about the built backbone, if there is one. It is printed when a new network starts."""
         return None

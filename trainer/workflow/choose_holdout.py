@@ -24,21 +24,21 @@ from longtail.trainer.checkpoint.stored_holdout import (
     holdouts_behind,
 )
 from longtail.trainer.config.recipe.checks import check_recipe
-from longtail.trainer.engine.session import RunData, Session
-from longtail.trainer.engine.setup import pretrained_network
+from longtail.trainer.engine.run_data import RunData
+from longtail.trainer.engine.session import Session
 from longtail.trainer.evaluation.features import FeatureCache
 from longtail.trainer.workflow.trained_images import learnt_from
 
 ChooseHoldout = Callable[[], Holdout | None]
 
 
-def run_set(session: Session, choose: ChooseHoldout | None = None) -> ShardSet:
+def split_for_run(session: Session, choose: ChooseHoldout | None = None) -> ShardSet:
     """The session's set as the run divides it. That is decided before it trains, and kept in `run.json`."""
     group, folder, shard_set = session.group, session.folder, session.data.shard_set
-    stored, is_open = group.on_main(lambda: (read_identity(folder), not has_begun(folder)))
+    stored, is_training = group.on_main(lambda: (read_identity(folder), has_begun(folder)))
     if stored.holdout:
         return RedrawnSet(shard_set, stored.holdout)
-    if not (is_open and stored.settings["redraw_holdout"]):
+    if is_training or not stored.settings["redraw_holdout"]:
         return shard_set
     holdout = choose() if choose else choose_holdout(session, session.recipe.stored_models())
     if holdout is None:
@@ -74,7 +74,7 @@ def choose_holdout(session: Session, models: Sequence[Path]) -> Holdout | None:
     # A cache of its own, so that this table is deleted. The stages find the features in the store.
     cache = FeatureCache(group, session.evaluator.batch_size, session.stop_if_asked)
     started, cpu_started = time.monotonic(), time.process_time()
-    network = pretrained_network(session)
+    network = session.networks.feature_extractor(session.recipe.stages[0])
     features, width = cache.of(network, pool).joined(), network.backbone.widths[-1]
     cost = {"seconds": time.monotonic() - started, "cpu_seconds": time.process_time() - cpu_started}
     holdout = session.on_main_until_stopped(

@@ -1,6 +1,5 @@
-"""Torch's errors that a setting can put right, as messages that name the setting."""
+"""Turning the torch errors that a setting can fix into messages that name the setting."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +9,6 @@ from longtail.common.errors import UserError
 from longtail.common.text import counted
 from longtail.trainer.config.recipe.checks import images_kept_together
 from longtail.trainer.config.recipe.resolve import Recipe
-from longtail.trainer.engine.session import MIN_EVALUATION_BATCH
 
 
 @contextmanager
@@ -27,32 +25,18 @@ def explaining_failures(recipe: Recipe, processes: int) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
-        raise UserError(f"Out of memory {_advice(error, recipe, processes)}. {error}") from None
+        raise UserError(f"{_out_of_memory_message(recipe, processes)} {error}") from None
 
 
-def _advice(error: Exception, recipe: Recipe, processes: int) -> str:
-    """`accumulate` shrinks only the batches that go through the network, so it matters where memory ran out."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-
-    def within(package: str) -> bool:
-        return any(f".{package}." in f".{module}." for module in modules)
-
-    config, own = recipe.config, recipe.config.batch_size // processes
-    micro_batch = own // config.accumulate
-    if within("trainer.data"):
-        return "while loading images. Lower workers, use more processes, or give the job more memory"
-    if within("torch.optim"):
-        return "for the optimiser's state. Share it among several GPUs with --zero 1, or use a smaller model"
-    if within("trainer.evaluation"):
-        is_batch = within("trainer.model.network") and micro_batch > MIN_EVALUATION_BATCH
-    else:
-        innermost = next(module for module in reversed(modules) if module.startswith("longtail."))
-        is_batch = within("trainer.engine.step") or innermost.endswith("engine.trainer")
-    if not is_batch:
-        return "outside the training steps. The same command continues the run on a machine with more memory free"
-    together = images_kept_together(recipe.stages)
-    fewest = 2 if config.norm == "batch" else 1
-    counts = (count for count in range(config.accumulate + 1, own // fewest + 1) if own % (count * together) == 0)
-    larger = next(counts, None)
-    way_out = f"Run the same command with accumulate={larger}" if larger else "Use a smaller model or image_size"
-    return f"with {counted(micro_batch, 'image')} at a time. {way_out}"
+def _out_of_memory_message(recipe: Recipe, processes: int) -> str:
+    config = recipe.config
+    local_batch, together = config.batch_size // processes, images_kept_together(recipe.stages)
+    smallest_micro_batch = 2 if config.norm == "batch" else 1
+    larger = range(config.accumulate + 1, local_batch // smallest_micro_batch + 1)
+    accumulate = next((count for count in larger if local_batch % (count * together) == 0), None)
+    remedy = f"run the same command with accumulate={accumulate}" if accumulate else "use a smaller model or image_size"
+    return (
+        f"Out of memory with {counted(local_batch // config.accumulate, 'image')} at a time. To need less in each "
+        f"step, {remedy}. If that does not help, lower workers, shard the optimiser's state over several GPUs with "
+        "--zero 1, or continue on a machine with more memory."
+    )

@@ -14,36 +14,34 @@ from longtail.trainer.evaluation.predictions import Predictions
 from longtail.trainer.evaluation.selection import RECORD_FILES
 from longtail.trainer.model.files import MODEL, load_model, read_metadata
 from longtail.trainer.workflow.final_model import save_final_model
-from longtail.trainer.workflow.stage_runner import StageRunner, stage_predictions
+from longtail.trainer.workflow.stage_runner import StageRunner
 
 
-def refit(session: Session, first_model: Path, trains: bool) -> Predictions | None:
+def refit(session: Session, first_model: Path, should_train: bool) -> Predictions | None:
     """Ship the model of `train` and `val` if it `trains`. Returns its predictions, unless no split is left to score."""
-    group, config, top = session.group, session.config, session.folder
+    group, config, folder = session.group, session.config, session.folder
     recipe = replace(session.recipe, config=config.model_copy(update={"trackers": []}))
-    group.on_main(lambda: (top / REFIT_FOLDER).mkdir(exist_ok=True))
-    again = Session(recipe, ResplitSet(session.data.shard_set), group, top / REFIT_FOLDER, session.stop)
-    again.stored_model = session.stored_model
-    model, predictions = (again.folder if trains else top) / MODEL, None
-    with closing(again.log):
-        if trains:
-            session.log.say(f"Refitting on train and val, {len(again.data.train):,} images.")
-            runner = StageRunner(again, scores_stages=False)
+    group.on_main(lambda: (folder / REFIT_FOLDER).mkdir(exist_ok=True))
+    second = Session(recipe, ResplitSet(session.data.shard_set), group, folder / REFIT_FOLDER, session.stop)
+    second.stored_model = session.stored_model
+    model, predictions = (second.folder if should_train else folder) / MODEL, None
+    runner = StageRunner(second, scores_stages=False)
+    with closing(second.log):
+        if should_train:
+            session.log.say(f"Refitting on train and val, {len(second.data.train):,} images.")
             runner.run_all()
-            save_final_model(again, runner.last_network(), model, read_metadata(first_model).val_fit)
-            group.on_main(again.checkpoints.remove_mid_stage_checkpoints)
+            save_final_model(second, runner.last_network(), model, read_metadata(first_model).val_fit)
+            group.on_main(second.checkpoints.remove_mid_stage_checkpoints)
         if session.scored_split not in ("train", "val"):
             network, metadata = load_model(model)
             last, placed = recipe.stages[-1], group.place(network, config)
-            predictions = stage_predictions(
-                again, last, placed, session.scored_split, metadata.val_fit, recipe.taxonomy
-            )
-    if trains:
-        group.on_main(lambda: _take_over(top, first_model, model))
+            predictions = runner.predict(last, placed, session.scored_split, metadata.val_fit, recipe.taxonomy)
+    if should_train:
+        group.on_main(lambda: _replace_model(folder, first_model, model))
     return predictions
 
 
-def _take_over(run: Path, first: Path, refitted: Path) -> None:
+def _replace_model(run: Path, first: Path, refitted: Path) -> None:
     """Only now does the first model go out of use."""
     if first == run / MODEL:
         with atomic_path(run / BEFORE_REFIT) as copy:

@@ -9,7 +9,7 @@ from longtail.trainer.config.recipe.stages import ActionStage, Stage, TrainingSt
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.engine.session import Session
-from longtail.trainer.engine.setup import starting_network
+from longtail.trainer.engine.setup import stage_generator
 from longtail.trainer.engine.trainer import SharedEpochs, Trainer
 from longtail.trainer.evaluation.predictions import Predictions
 from longtail.trainer.evaluation.scores import accuracies
@@ -22,27 +22,17 @@ from longtail.trainer.workflow.final_model import model_metadata
 from longtail.trainer.workflow.trained_images import held_out
 
 
-def stage_predictions(
-    session: Session,
-    stage: Stage,
-    network: Network,
-    split: str,
-    fit: ValFit | None = None,
-    taxonomy: Taxonomy | None = None,
-) -> Predictions:
-    """Results are given in float32. Other splits, and a head that only starts a run, take the run's precision."""
-    is_start = isinstance(stage, ActionStage) and stage.parent is None and stage is not session.recipe.stages[-1]
-    return session.evaluator.predictions(
-        network,
-        model_metadata(session, stage, network.architecture, fit).model_copy(update={"taxonomy": taxonomy}),
-        session.data.loader(split),
-        held_out(session, stage, split),
-        exact=split == session.scored_split and not is_start,
-        frozen=stage.uses_cached_features,
-    )
-
-
 class StageRunner:
+    """Runs a recipe's stages in order. All methods are collective: call them on all ranks.
+
+    Args:
+        shared: Where a comparison keeps the epochs that its runs have in common.
+        scores_stages: Whether to score the network at the end of each stage.
+
+    Attributes:
+        predictions: The predictions of the stages that this runner has scored, by stage name.
+    """
+
     def __init__(self, session: Session, shared: SharedEpochs | None = None, scores_stages: bool = True) -> None:
         self.session, self.group, self.say, self.shared = session, session.group, session.log.say, shared
         self.split, self.scores_stages = session.scored_split, scores_stages
@@ -50,7 +40,7 @@ class StageRunner:
         if scores_stages:
             manifest, groups = session.data.shard_set.manifest, session.config.groups.model_dump()
             self._scored_on = digest([self.split, manifest.splits[self.split].fingerprint, manifest.dataset, groups])
-        self.predictions: dict[str, Predictions] = {}  # by stage, of those that were scored just now
+        self.predictions: dict[str, Predictions] = {}
 
     def run_all(self) -> None:
         for stage in self.session.recipe.stages:
@@ -71,16 +61,37 @@ class StageRunner:
             self._score(stage, self.group.place(checkpoint.network(), session.config), checkpoint.progress)
         else:
             session.stop_if_asked()
-            checkpoint = self._train(stage, checkpoint) if isinstance(stage, TrainingStage) else self._act(stage)
+            checkpoint = self._train(stage, checkpoint) if isinstance(stage, TrainingStage) else self._run_action(stage)
         self.group.on_main(lambda: session.checkpoints.save(stage.name, checkpoint))
         if scores := checkpoint.progress.scores:
             self.say(f"{stage.name} ended: {self.split} {score_line(scores)}")
 
-    def _act(self, stage: Stage) -> Checkpoint:
+    def predict(
+        self, stage: Stage, network: Network, split: str, fit: ValFit | None = None, taxonomy: Taxonomy | None = None
+    ) -> Predictions:
+        """Predict the images of `split` that did not train the stage's network.
+
+        The scored split is predicted in float32, as an exported model would be. The run's faster precision is used for
+        other splits, and for a first stage that only initialises the head.
+        """
+        session = self.session
+        only_initialises = (
+            isinstance(stage, ActionStage) and stage.parent is None and stage is not session.recipe.stages[-1]
+        )
+        return session.evaluator.predictions(
+            network,
+            model_metadata(session, stage, network.architecture, fit).model_copy(update={"taxonomy": taxonomy}),
+            session.data.loader(split),
+            held_out(session, stage, split),
+            exact=split == session.scored_split and not only_initialises,
+            frozen=stage.uses_cached_features,
+        )
+
+    def _run_action(self, stage: Stage) -> Checkpoint:
         assert isinstance(stage, ActionStage)
         session, data, started = self.session, self.session.data, time.monotonic()
         cpu_started = time.process_time()
-        network = starting_network(session, stage).eval()
+        network = session.networks.starting_network(stage).eval()
         context = ActionContext(
             stage=stage.name,
             config=session.config,
@@ -95,7 +106,7 @@ class StageRunner:
             batch_size=session.evaluator.batch_size,
             generated=data.generated(stage),
             features=session.training_features,
-            random=partial(session.random, stage, Purpose.GENERATION),
+            random=partial(stage_generator, session.config.seed, stage, Purpose.GENERATION),
             say=self.say,
             stop_if_asked=session.stop_if_asked,
         )
@@ -117,20 +128,20 @@ class StageRunner:
 
         def validate(network: Network) -> Settings:
             nonlocal on_val
-            on_val = stage_predictions(self.session, stage, network, "val")
+            on_val = self.predict(stage, network, "val")
             return accuracies(on_val, self.session.config.groups)
 
-        training = Trainer(self.session, stage, resumed, self.shared, validate if has_val else None)
+        trainer = Trainer(self.session, stage, resumed, self.shared, validate if has_val else None)
         try:
-            training.run()
-            checkpoint = training.checkpoint()
-            with training.averaged():
+            trainer.run()
+            checkpoint = trainer.checkpoint()
+            with trainer.averaged_weights():
                 # The last epoch is always validated, and only a callback can have changed the network since.
                 known = on_val if self.split == "val" and not stage.callback else None
-                self._score(stage, training.network, checkpoint.progress, known)
+                self._score(stage, trainer.network, checkpoint.progress, known)
         except Stopped:
-            training.save()
-            self.say(f"Saved {stage.name} at step {training.progress.step}.")
+            trainer.save()
+            self.say(f"Saved {stage.name} at step {trainer.progress.step}.")
             raise
         return checkpoint
 
@@ -145,6 +156,6 @@ class StageRunner:
     def _score(self, stage: Stage, network: Network, progress: Progress, known: Predictions | None = None) -> None:
         scores: Settings = {}
         if self.scores_stages and stage.is_scored:
-            self.predictions[stage.name] = known or stage_predictions(self.session, stage, network, self.split)
+            self.predictions[stage.name] = known or self.predict(stage, network, self.split)
             scores = accuracies(self.predictions[stage.name], self.session.config.groups)
         progress.scores, progress.scored_on = scores, self._scored_on

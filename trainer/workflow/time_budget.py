@@ -1,75 +1,59 @@
-"""`minutes=N`: the image size and the length with which a run ends in time on this machine."""
+"""`minutes=N`: choosing the image size and the length with which a run ends in time on this machine."""
 
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 
 import numpy as np
 
 from longtail.common.errors import UserError
 from longtail.common.terminal import say
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.trainer.checkpoint.identity import IDENTITY, read_identity
 from longtail.trainer.config.recipe.resolve import TINY_SIDE, Recipe
-from longtail.trainer.config.recipe.stages import TrainingStage
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.distributed.group import ProcessGroup
-from longtail.trainer.engine.session import scored_split
-from longtail.trainer.evaluation.ood import IMAGES_PER_CLASS
+from longtail.trainer.engine.run_time import Cost, estimate_cost
 from longtail.trainer.model.backbones import patch_side
 from longtail.trainer.workflow.failures import explaining_failures
-from longtail.trainer.workflow.timing import StageBench, trial_session
+from longtail.trainer.workflow.timing import measure_rates, trial_session
 
-CHOSEN = ("image_size", "epochs", "epoch_images")
-PLANNED_SHARE = 0.94  # of the time, since a machine's speed drifts
-TIMED_SHARE = 0.003  # of the time, for each rate that is measured
-MOST_TIMED_SECONDS = 5
-STAGE_SECONDS, FINISHING_SECONDS = 1, 5  # for building and saving networks, and for the report
-SMALLEST_PRETRAINED, SMALLEST_NEW = 84, 32  # pixels
-MOST_LENGTHENING = 4  # times the recipe's own epochs; more gains little
-FEWEST_EPOCHS, FEWEST_STEPS = 5, 10  # with fewer epochs, rounding would distort the stages and the warm-up
-
-
-@dataclass(frozen=True)
-class Cost:
-    """In seconds, of a recipe at one image size."""
-
-    fixed: float
-    per_image: float  # of an epoch, in the mean over the recipe's epochs
-    per_epoch: float  # for validating
-
-    def epochs_in(self, seconds: float, images: int) -> float:
-        return (seconds - self.fixed) / (images * self.per_image + self.per_epoch)
+PLANNED_FRACTION = 0.94  # The rest of the time limit is a margin, because a machine's speed drifts.
+TIMED_FRACTION = 0.003  # Each rate is measured for this fraction of the time limit.
+MAX_TIMED_SECONDS = 5
+MIN_PRETRAINED_SIZE, MIN_SCRATCH_SIZE = 84, 32  # These are the smallest image sizes that are tried, in pixels.
+MAX_EPOCHS_FACTOR = 4  # Training for more than this many times the recipe's epochs gains little.
+MIN_EPOCHS = 5  # With fewer epochs, rounding would distort the stages and the warm-up.
+MIN_STEPS_PER_EPOCH = 10
 
 
-def within_time_limit(recipe: Recipe, shard_set: ShardSet, folder: Path, group: ProcessGroup) -> Recipe:
-    """The recipe as it fits its time limit, or as the run in `folder` once chose it. Every process calls this."""
-    if (limit := recipe.time_limit) is None:
-        return recipe
-    if stored := group.on_main(lambda: read_identity(folder).settings if (folder / IDENTITY).is_file() else None):
-        return limit.revised({key: stored[key] for key in CHOSEN if key != "image_size" or limit.is_size_open})
+def fit_time_limit(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup) -> Recipe:
+    """Time this machine, and return the recipe with a size and a length that fit. Collective: call on all ranks."""
+    limit = recipe.time_limit
+    assert limit is not None
+    timed_seconds = min(MAX_TIMED_SECONDS, TIMED_FRACTION * 60 * limit.minutes)
 
     def seconds_left() -> float:
-        return group.on_main(lambda: PLANNED_SHARE * 60 * limit.minutes - (time.monotonic() - limit.started))
+        return group.on_main(lambda: PLANNED_FRACTION * 60 * limit.minutes - (time.monotonic() - limit.started))
 
+    @cache
     def cost_at(size: int) -> Cost:
         resized = limit.revised({"image_size": size})
-        with explaining_failures(resized, group.size):
-            return _measured(resized, shard_set, group, min(MOST_TIMED_SECONDS, TIMED_SHARE * 60 * limit.minutes))
+        with explaining_failures(resized, group.size), trial_session(resized, shard_set, group) as session:
+            return estimate_cost(resized, shard_set, measure_rates(session, timed_seconds))
 
-    images, epochs = int(recipe.counts.sum()), recipe.config.epochs
-    sizes = _sizes(recipe.config, shard_set) if limit.is_size_open else [recipe.config.image_size]
-    size, cost = _largest_affordable(sizes, cost_at, images * epochs, epochs, seconds_left)
-    length = _length(cost, seconds_left(), images, epochs, recipe.config.batch_size)
+    images, epochs, batch_size = int(recipe.counts.sum()), recipe.config.epochs, recipe.config.batch_size
+    sizes = _candidate_sizes(recipe.config, shard_set) if limit.is_size_open else [recipe.config.image_size]
+    size = _largest_affordable_size(sizes, lambda size: cost_at(size).seconds(epochs, images), seconds_left)
+    cost = cost_at(size)
+    length = _longest_affordable_length(cost, seconds_left(), images, epochs, batch_size)
     if length is None:
-        least = (cost.fixed + FEWEST_EPOCHS * cost.per_epoch) / PLANNED_SHARE + 60 * limit.minutes - seconds_left()
-        least += FEWEST_EPOCHS * FEWEST_STEPS * recipe.config.batch_size * cost.per_image
+        spent = PLANNED_FRACTION * 60 * limit.minutes - seconds_left()
+        needed = (spent + cost.seconds(MIN_EPOCHS, MIN_STEPS_PER_EPOCH * batch_size)) / PLANNED_FRACTION
         raise UserError(
             f"minutes={limit.minutes:g} is too short here: at {size} px, the shortest run and its scoring take about "
-            f"{math.ceil(least / 6) / 10:g} minutes. Give more, or a smaller model."
+            f"{math.ceil(needed / 6) / 10:g} minutes. Give more, or a smaller model."
         )
     chosen = {"image_size": size} | length
     if group.is_main:
@@ -77,57 +61,38 @@ def within_time_limit(recipe: Recipe, shard_set: ShardSet, folder: Path, group: 
     return limit.revised(chosen)
 
 
-def _sizes(config: Config, shard_set: ShardSet) -> list[int]:
-    """Ascending, up to the recipe's own size or the first that shows all the detail of the stored images."""
+def _candidate_sizes(config: Config, shard_set: ShardSet) -> list[int]:
+    """Return image sizes in ascending order. They end at the recipe's size, or once they reach the stored images'."""
     if config.image_size <= TINY_SIDE:
         return [config.image_size]
     index, step = shard_set.split("train").index, patch_side(config)
-    detail = np.median(np.minimum(index["height"], index["width"]))
-    smallest = step * math.ceil((SMALLEST_PRETRAINED if config.pretrained else SMALLEST_NEW) / step)
+    stored_size = np.median(np.minimum(index["height"], index["width"]))
+    smallest = step * math.ceil((MIN_PRETRAINED_SIZE if config.pretrained else MIN_SCRATCH_SIZE) / step)
     sizes = [*range(smallest, config.image_size, step), config.image_size]
-    return sizes[: np.searchsorted(sizes, detail) + 1]
+    return sizes[: np.searchsorted(sizes, stored_size) + 1]
 
 
-def _largest_affordable(
-    sizes: list[int], cost_at: Callable[[int], Cost], images: int, epochs: int, seconds_left: Callable[[], float]
-) -> tuple[int, Cost]:
-    """The largest size at which the recipe's own length fits, if costs grow with the area; or else the smallest."""
-    cost = cost_at(sizes[0])
-    needed = cost.fixed + images * cost.per_image + epochs * cost.per_epoch
+def _largest_affordable_size(
+    sizes: list[int], seconds_at: Callable[[int], float], seconds_left: Callable[[], float]
+) -> int:
+    """Return the largest size at which the recipe's full length fits, or the smallest size if none does.
+
+    Both ends are timed, and the sizes between them are interpolated by area. Scaling up from the smallest size alone
+    would be wrong on a fast GPU, where decoding and kernel launches take about the same time at every size.
+    """
+    smallest, largest = sizes[0], sizes[-1]
+    if (at_smallest := seconds_at(smallest)) > seconds_left():
+        return smallest
+    estimates = np.interp(np.square(sizes), [smallest**2, largest**2], [at_smallest, seconds_at(largest)])
     left = seconds_left()
-    size = max((size for size in sizes if needed * (size / sizes[0]) ** 2 <= left), default=sizes[0])
-    return size, cost if size == sizes[0] else cost_at(size)
+    return max((size for size, seconds in zip(sizes, estimates, strict=True) if seconds <= left), default=smallest)
 
 
-def _length(cost: Cost, seconds: float, images: int, own_epochs: int, batch_size: int) -> Settings | None:
-    """Whole epochs, or else a few shortened ones. None if even those do not fit."""
-    if (epochs := math.floor(cost.epochs_in(seconds, images))) >= FEWEST_EPOCHS:
-        return {"epochs": min(epochs, MOST_LENGTHENING * own_epochs)}
-    steps = math.floor(((seconds - cost.fixed) / FEWEST_EPOCHS - cost.per_epoch) / cost.per_image / batch_size)
-    return {"epochs": FEWEST_EPOCHS, "epoch_images": steps * batch_size} if steps >= FEWEST_STEPS else None
-
-
-def _measured(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup, seconds: float) -> Cost:
-    config, counts, manifest = recipe.config, recipe.counts, shard_set.manifest
-    trained = [stage for stage in recipe.stages if isinstance(stage, TrainingStage)]
-    fixed, per_image = float(FINISHING_SECONDS), 0.0
-    with trial_session(recipe, shard_set, group) as session:
-        for stage in trained:
-            bench = StageBench(session, stage, seconds)
-            images = stage.epochs * stage.steps_per_epoch(counts, 1)
-            per_image += 0 if stage.cache_features else images / bench.end_to_end() / config.epochs / counts.sum()
-            fixed += bench.start_up + STAGE_SECONDS
-        fast, exact = bench.inference(exact=False), bench.inference(exact=True)
-
-    val = manifest.splits["val"].images if "val" in manifest.splits else 0
-    scored = manifest.splits[split].images if (split := scored_split(config, shard_set)) != "train" else 0
-    featured = max(
-        stage.forward_passes(counts, config.batch_size) * stage.uses_cached_features for stage in recipe.stages
-    )
-    if manifest.automatic_holdout and config.redraw_holdout and (config.pretrained or config.start):
-        featured = counts.sum() + val
-    scorings = sum(stage.is_scored for stage in recipe.stages) + bool(val)  # calibrating changes the scores
-    fixed += (featured + counts.clip(max=IMAGES_PER_CLASS).sum()) / fast + (scorings * scored + val) / exact
-    validated = sum(stage.epochs for stage in trained if stage.is_scored) / config.epochs / config.val_every
-    runs = 2 + val / counts.sum() if config.refit else 1
-    return Cost(runs * fixed, runs * max(per_image, 1e-9), validated * val / (exact if split == "val" else fast))
+def _longest_affordable_length(
+    cost: Cost, seconds: float, images: int, recipe_epochs: int, batch_size: int
+) -> Settings | None:
+    """Return the settings for as many whole epochs as fit, or for a few shortened ones. Return None if neither fits."""
+    if (epochs := math.floor(cost.epochs_in(seconds, images))) >= MIN_EPOCHS:
+        return {"epochs": min(epochs, MAX_EPOCHS_FACTOR * recipe_epochs)}
+    steps = math.floor(((seconds - cost.fixed) / MIN_EPOCHS - cost.per_epoch) / cost.per_image / batch_size)
+    return {"epochs": MIN_EPOCHS, "epoch_images": steps * batch_size} if steps >= MIN_STEPS_PER_EPOCH else None

@@ -1,4 +1,4 @@
-"""Timing a stage's steps on new weights, which take as long as trained ones."""
+"""Measuring a recipe's rates on this machine. It uses new weights, which take as long to run as trained ones."""
 
 import itertools
 import math
@@ -19,8 +19,9 @@ from longtail.trainer.config.recipe.stages import Stage, TrainingStage
 from longtail.trainer.data.workers import REQUESTS_AHEAD
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import StopRequests
+from longtail.trainer.engine.run_time import Rates
 from longtail.trainer.engine.session import Session
-from longtail.trainer.engine.setup import build_objective, starting_network, teacher_network
+from longtail.trainer.engine.setup import build_objective
 from longtail.trainer.engine.step import Updater
 from longtail.trainer.model.network import Network, exact_float32
 from longtail.trainer.model.patch_drop import DROPS_UNTIL
@@ -32,7 +33,7 @@ Batches = Iterable[tuple[Step, list[Tensor]]]
 
 @contextmanager
 def trial_session(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup, **changes: object) -> Iterator[Session]:
-    """One that leaves nothing behind."""
+    """Yield a silent session in a temporary folder, with `changes` applied to the recipe's settings."""
     quiet = replace(recipe, config=recipe.config.model_copy(update={"trackers": [], "start": None} | changes))
     with tempfile.TemporaryDirectory() as folder:
         session = Session(quiet, shard_set, group, Path(folder), StopRequests())
@@ -40,57 +41,74 @@ def trial_session(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup, **ch
         yield session
 
 
+def measure_rates(session: Session, seconds: float) -> Rates:
+    """Time each training stage and inference, for about `seconds` each. Collective: call on all ranks."""
+    training, start_up_seconds = {}, 0.0
+    for stage in session.recipe.stages:
+        if isinstance(stage, TrainingStage):
+            bench = StageBench(session, stage, seconds)
+            if not stage.cache_features:
+                training[stage.name] = bench.end_to_end()
+                start_up_seconds += bench.warm_up_seconds
+    return Rates(training, bench.inference(float32=False), bench.inference(float32=True), start_up_seconds)
+
+
 class StageBench:
-    """Rates in images a second, each timed for about `seconds`. Every process calls its methods."""
+    """Measures a stage's rates in images per second, for about `seconds` each. Collective: call on all ranks."""
 
     def __init__(self, session: Session, stage: TrainingStage, seconds: float) -> None:
         self.session, self.stage, self.seconds = session, stage, seconds
         endless = replace(stage, epochs=ENDLESS_EPOCHS, clock_length=ENDLESS_EPOCHS + stage.clock_start)
         self.plan = endless.plan(session.data.pool(), session.config)
-        self.start_up = 0.0  # the seconds that its warm-ups took, such as for compiling
+        self.warm_up_seconds = 0.0  # This is the time of the untimed first steps, which includes compiling.
+        # The workers prefetch this many batches while they start, and timing those would overstate the rate.
+        self._prefetched = REQUESTS_AHEAD * session.group.workers(session.config)
 
     def loader(self) -> float:
+        """Return the rate of the loader alone."""
         with closing(self._batches()) as batches:
-            # What the workers read ahead while starting up would flatter the rate.
-            return self._rate(batches, warm_up=2 + REQUESTS_AHEAD * self.session.group.workers(self.session.config))
+            return self._rate(batches, warm_up=2 + self._prefetched)
 
     def model(self) -> float:
+        """Return the rate of training on one batch that is already loaded."""
         with closing(self._batches()) as batches:
             ready = next(batches)
-        return self._trained(itertools.repeat(ready))
+        return self._training_rate(itertools.repeat(ready))
 
     def end_to_end(self) -> float:
+        """Return the rate of loading and training together."""
         with closing(self._batches()) as batches:
-            return self._trained(batches)
+            return self._training_rate(batches)
 
-    def inference(self, exact: bool) -> float:
-        """Of the backbone alone, in float32 if `exact`."""
-        config, network = self.session.config, self._network.eval()
-        images = torch.zeros(self.session.group.micro_batch(config), 3, *[config.image_size] * 2)
-        passes = (network.features(images.to(self.session.group.device)) for _ in itertools.count())
-        with torch.no_grad(), exact_float32(network) if exact else nullcontext():
-            return self._rate(passes, warm_up=1) / config.accumulate
+    def inference(self, float32: bool) -> float:
+        """Return the rate of loading images and running the network on them, as evaluation does."""
+        config, group, network = self.session.config, self.session.group, self._network.eval()
+        local = group.slice_of(config.batch_size)
+        rows = (step.rows[local][: group.micro_batch(config)] for step in self.plan.steps())
+        batches = self.session.data.loader("train").evaluation(rows)
+        with closing(batches), torch.no_grad(), exact_float32(network) if float32 else nullcontext():
+            return self._rate(map(network, batches), warm_up=1 + self._prefetched) / config.accumulate
 
     @cached_property
     def _network(self) -> Network:
-        return starting_network(self.session, replace(self.stage, parent=None))
+        return self.session.networks.starting_network(replace(self.stage, parent=None))
 
     @cached_property
     def _updater(self) -> Updater:
-        session, stage, own = self.session, self.stage, self.stage.teacher
-        teacher = (
-            starting_network(session, replace(own, parent=None)).eval()
-            if isinstance(own, Stage)
-            else teacher_network(session, stage)
-        )
-        objective = build_objective(session, stage, self._network, teacher)
+        session, stage = self.session, self.stage
+        teacher: Network | None
+        if isinstance(stage.teacher, Stage):  # That stage has no checkpoint yet, so an untrained network stands in.
+            teacher = session.networks.starting_network(replace(stage.teacher, parent=None)).eval()
+        else:
+            teacher = session.networks.teacher(stage)
+        objective = build_objective(stage, self._network, teacher, session.data.counts, session.config, session.group)
         return Updater(stage, self._network, objective, session.config, session.group)
 
     def _batches(self) -> Generator[tuple[Step, list[Tensor]]]:
         loader = self.session.data.loader("train", size=self.stage.image_size)
         return loader.views(self.plan.steps(), self._updater.local_rows, self.stage.views)
 
-    def _trained(self, batches: Batches) -> float:
+    def _training_rate(self, batches: Batches) -> float:
         batches, updater = iter(batches), self._updater
         self._network.start_training(self.stage.update_bn)
 
@@ -102,6 +120,7 @@ class StageBench:
 
         if not self.stage.drop_patches:
             return rate()
+        # The stage drops patches at first and trains on whole images at its end, so both are timed.
         return 1 / (DROPS_UNTIL / rate() + (1 - DROPS_UNTIL) / rate(Position(epoch=1, epochs=1)))
 
     def _rate(self, steps: Iterable[object], warm_up: int) -> float:
@@ -113,9 +132,10 @@ class StageBench:
                 next(steps)
             if group.device.type == "cuda":
                 torch.cuda.synchronize()
-            return group.on_main(lambda: time.perf_counter() - started)  # so that all take as many steps
+            # All ranks use rank 0's time, so that they take the same number of steps.
+            return group.on_main(lambda: time.perf_counter() - started)
 
-        self.start_up += seconds_for(warm_up)
+        self.warm_up_seconds += seconds_for(warm_up)
         count, seconds = 1, seconds_for(1)
         while seconds < self.seconds:
             more = min(4 * count, math.ceil((self.seconds - seconds) * count / seconds))

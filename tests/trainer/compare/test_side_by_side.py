@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 import longtail
 from longtail.common.errors import UserError
+from longtail.common.work_shard import WorkShard
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.launch.side_by_side import side_by_side
-from longtail.trainer.compare.folder import holding, planned_runs
+from longtail.launch.workers import run_workers
+from longtail.trainer.compare.folder import lock_study, planned_runs
 from longtail.trainer.compare.scheduler import families
 from longtail.trainer.compare.study import plan_study, set_names
-from longtail.trainer.distributed.stopping import StopRequests
 from tests.helpers import LONGTAIL, SMALL, contents, results, wait_for
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -52,17 +52,17 @@ def test_two_at_a_time_give_the_model_files_of_one_even_when_killed(cli, sets, t
         wait_for(lambda: len(list(two.glob("on-*/ce-seed0/checkpoints"))) == 2)
         first.kill()
     assert not (two / "table.md").exists()
-    wait_for(lambda: is_free(two))  # the other worker has noticed, saved and left
+    wait_for(lambda: is_free(two))  # The workers have noticed, saved and left.
     assert "on-r_30/ce-seed0: Batch 8" in (tmp_path / "said").read_text()
     cli(*words)
     assert len(models(two)) == 6
     assert models(two) == models(one)
-    assert epochs_trained(two) - epochs_trained(one) in (0, 1)  # the kill may come between an epoch and its checkpoint
+    assert epochs_trained(two) == epochs_trained(one)
 
 
 def is_free(folder):
     try:
-        with holding(folder):
+        with lock_study(folder):
             return True
     except UserError:
         return False
@@ -98,16 +98,16 @@ def test_runs_are_dealt_out_in_families_that_share_no_epoch(tiny_set, tmp_path):
     ]
 
 
-def test_each_worker_gets_its_own_gpu(tmp_path, monkeypatch):
-    noting = "import os, sys\nopen(f'{sys.argv[1]}/{os.environ[\"CUDA_VISIBLE_DEVICES\"]}.gpu', 'w')"
+def test_each_worker_gets_its_own_gpu_and_work_shard(tmp_path, monkeypatch):
+    noting = "import os, sys\nopen(os.environ['CUDA_VISIBLE_DEVICES'] + '.gpu', 'w').write(sys.argv[1])"
     (tmp_path / "noting.py").write_text(noting)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     cores = os.sched_getaffinity(0)
-    with side_by_side(3, "noting", [str(tmp_path)]) as others:
-        assert others.wait(StopRequests()) == [0, 0]
-    assert sorted(file.stem for file in tmp_path.glob("*.gpu")) == ["2", "7"]
+    assert run_workers("noting", [], 3, within=WorkShard(1, 2)) == [0, 0, 0]
+    noted = {file.stem: file.read_text() for file in tmp_path.glob("*.gpu")}
+    assert noted == {"5": "--part=3/6", "2": "--part=4/6", "7": "--part=5/6"}
     assert os.sched_getaffinity(0) == cores
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.checkpoint.manager import Checkpoint
-from longtail.trainer.engine import trainer as loop
+from longtail.trainer.engine.setup import NetworkBuilder
 from longtail.trainer.engine.step import Updater
 from longtail.trainer.plan.seeds import Purpose
 from tests.helpers import metrics, train
@@ -62,10 +62,10 @@ class Recorded:
         split = ShardSet(data).split("train")
         pixels = np.stack([split.pixels(row) for row in range(len(split))])
         self.images, self.labels = normalised(pixels), torch.from_numpy(split.labels)
-        start, update = loop.starting_network, Updater.update
+        start, update = NetworkBuilder.starting_network, Updater.update
 
-        def starting(session, stage):
-            network = start(session, stage)
+        def starting(builder, stage):
+            network = start(builder, stage)
             weights = {name: value.clone() for name, value in network.state_dict().items()}
             self.first[stage.name] = Checkpoint(network.architecture, weights, {}, None, None)
             return network
@@ -77,7 +77,7 @@ class Recorded:
             self.steps.append((list(self.first)[-1], step, loss.item()))
             return loss
 
-        monkeypatch.setattr(loop, "starting_network", starting)
+        monkeypatch.setattr(NetworkBuilder, "starting_network", starting)
         monkeypatch.setattr(Updater, "update", updating)
 
     def train(self, recipe, *overrides):

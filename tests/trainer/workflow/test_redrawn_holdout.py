@@ -92,6 +92,14 @@ def test_a_stopped_run_continues_on_its_stored_holdout(top, tmp_path, monkeypatc
     assert_same_weights(tuned(top, tmp_path), top / "run")
 
 
+def test_a_run_that_began_on_the_sets_holdout_never_draws_another(top, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, stopping_after(2):
+        patch.setattr("longtail.trainer.workflow.choose_holdout.choose_holdout", lambda *arguments: None)
+        tuned(top, tmp_path)
+    assert scored(tuned(top, tmp_path)) == set(ShardSet(top / "set").split("val").sources())
+    assert read_identity(tmp_path).holdout is None
+
+
 @pytest.mark.processes
 def test_it_depends_on_neither_the_processes_nor_the_seed(top, tmp_path):
     work = job("ce", top / "set", "epochs=1", f"pretrained={top / 'weights'}", "seed=5")

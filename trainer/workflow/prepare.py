@@ -1,0 +1,78 @@
+"""Preparing a run: resolving its recipe against its folder, checking who owns the folder, and storing the recipe.
+
+Every launcher goes through this module. Whoever writes into the folder calls `prepare_run`: the ranks that train, and
+`submit`. Whoever only starts other processes first calls `check_run`, which is its read-only half.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.trainer.checkpoint.identity import IDENTITY, identity, read_identity
+from longtail.trainer.checkpoint.run_dir import check_owner, has_begun, lock_run_dir, release_on_failure, store_recipe
+from longtail.trainer.config.recipe.checks import check_division, check_zero
+from longtail.trainer.config.recipe.resolve import Recipe
+from longtail.trainer.tracking.log import check_trackers
+
+# Runs a function on rank 0 and returns its result on all ranks. Outside a process group it is a plain call.
+OnMain = Callable[[Callable[[], Any]], Any]
+
+
+@contextmanager
+def prepare_run(
+    requested: Recipe,
+    manifest: Manifest,
+    folder: Path,
+    processes: int,
+    zero: int | None = None,
+    on_main: OnMain = operator.call,
+    fit_time_limit: Callable[[], Recipe] | None = None,
+) -> Iterator[Recipe]:
+    """Check the run, lock its folder for the block, store its resolved recipe there, and yield that recipe.
+
+    Collective: call on all ranks.
+
+    Args:
+        requested: The recipe as the command gave it.
+        processes: The number of ranks that will train.
+        zero: The ZeRO stage that they will use, if any.
+        fit_time_limit: Times this machine, and returns the recipe with a size and a length that fit `minutes=N`.
+            `submit` leaves it out, because only the job can time its nodes. The choice is made again at each start
+            until the run has a checkpoint, and is final from then on.
+    """
+    recipe = check_run(requested, manifest, folder, processes, zero, on_main)
+    with ExitStack() as stack:
+        on_main(lambda: stack.enter_context(lock_run_dir(folder, identity(recipe, manifest))))
+        on_main(lambda: stack.enter_context(release_on_failure(folder, recipe.config.trackers)))
+        if requested.time_limit and fit_time_limit and not on_main(lambda: has_begun(folder)):
+            recipe = fit_time_limit()
+        on_main(lambda: store_recipe(folder, recipe, manifest))
+        yield recipe
+
+
+def check_run(
+    requested: Recipe,
+    manifest: Manifest,
+    folder: Path,
+    processes: int,
+    zero: int | None = None,
+    on_main: OnMain = operator.call,
+) -> Recipe:
+    """Return the recipe with the choices that the run in `folder` has stored. This writes nothing.
+
+    Raises:
+        UserError: The recipe cannot run on these processes, or the folder holds something else.
+    """
+    check_division(requested.config, requested.stages, processes)
+    if zero is not None:
+        check_zero(requested.stages)
+    check_trackers(requested.config)
+    recipe, limit = requested, requested.time_limit
+    if limit and (stored := on_main(lambda: read_identity(folder) if (folder / IDENTITY).is_file() else None)):
+        chosen = ["epochs", "epoch_images", "image_size"] if limit.is_size_open else ["epochs", "epoch_images"]
+        recipe = limit.revised({key: stored.settings[key] for key in chosen})
+    on_main(lambda: check_owner(folder, identity(recipe, manifest)))
+    return recipe
