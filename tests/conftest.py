@@ -17,7 +17,7 @@ from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.reading import read_source
 from longtail.launch.cli import main
 from tests import helpers, samples
-from tests.browser import chromium
+from tests.browser import BROWSERS
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -66,8 +66,9 @@ def own_cache_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with chromium(tmp_path_factory.mktemp("downloads")) as opened:
+def browser(request, tmp_path_factory):
+    """Chromium, unless the module is marked with `in_each_browser`."""
+    with BROWSERS[getattr(request, "param", "chromium")](tmp_path_factory.mktemp("browser")) as opened:
         yield opened
 
 

@@ -59,9 +59,9 @@ def report_page(run: Path, results: Mapping[str, Any]) -> str:
     )
 
 
-def inline_script(name: str) -> dict[str, Markup]:
-    """Return a page's script, and the hash with which its Content Security Policy allows only that script."""
-    script = (Path(__file__).parent / name).read_text(encoding="utf-8")
+def inline_script(*names: str) -> dict[str, Markup]:
+    """Join these files into one script. Return it with the hash by which a page's security policy allows it."""
+    script = "\n".join((Path(__file__).parent / name).read_text(encoding="utf-8") for name in names)
     return {
         "script": Markup(script),
         "script_hash": Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
