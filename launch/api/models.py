@@ -75,7 +75,7 @@ def audit(
         run: A finished run's folder, or a model in safetensors. Only its backbone is used.
         data: A shard set's folder or URL. Its classes need not be the model's.
         top: How many labels to list. Default: those that are more likely wrong than right.
-        out: A new HTML file for the review page. Default: audit.html in the run's folder.
+        out: The HTML file for the review page. Default: audit.html in the run's folder.
         cache, cache_gb: As for `train`.
         code: As for `predict`.
 
@@ -83,7 +83,7 @@ def audit(
         The doubtful labels, the most doubtful first. Each has its `source`, `label`, `suggested` class and `doubt`.
 
     Raises:
-        UserError: The model or the set cannot be read, or `out` exists.
+        UserError: The model or the set cannot be read, or `out` is a file other than an earlier audit's page.
     """
     from longtail.trainer.curation.audit import audit_labels
     from longtail.trainer.model.user_backbone import allow_code
@@ -115,7 +115,7 @@ def suggest(
         paths: Images and folders of them. Files that cannot be read are skipped.
         count: How many images to choose, up to 2,000.
         listing: A file with a further path on each line, or - for standard input.
-        out: A new HTML file for the review page.
+        out: The HTML file for the review page. It may be the page of an earlier round, which is then replaced.
         data: The labelled set's folder or URL. Its images are not suggested, and the page shows examples from it.
             Default: the set that trained the run, if it has not moved.
         seed: The seed for the images that are drawn at random.
@@ -125,7 +125,7 @@ def suggest(
         The chosen images, the rarest class first. Each has its `path`, proposed `label` and `reason`.
 
     Raises:
-        UserError: The model or the set cannot be read, `out` exists, or every image is labelled or unreadable.
+        UserError: The model or the set cannot be read, `out` is another kind of file, or no image is left to suggest.
     """
     if not listing and isinstance(paths, list | tuple) and not paths:
         raise UserError("Give images or folders of them, or --list FILE.")

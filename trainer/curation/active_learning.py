@@ -1,4 +1,4 @@
-"""Which unlabelled images are most worth labelling, out of any number, in memory that does not grow with it."""
+"""Active learning: choosing the images that are most worth labelling, in memory that does not grow with the pool."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
@@ -6,27 +6,45 @@ from typing import Self
 
 import numpy as np
 
+from longtail.data_prep.images.identity import ImageKeys
 from longtail.data_prep.images.perceptual_hash import copies, in_crowds
 from longtail.data_prep.splits.graphs import components
 
 RARE, FAR, RANDOM = "probably of a rare class", "far from all that is labelled", "drawn at random"
 FAR_SHARE, RANDOM_SHARE = 0.2, 0.1
-LEAST_DOUBT = 0.03
-ALIKE_ABOVE = 0.9  # the cosine from which two images teach about the same
+LEAST_DOUBT = 0.03  # Without this floor, a rare class that the model is sure of would never be chosen.
+REDUNDANT_COSINE = 0.9  # Two images whose features are more similar than this teach the model much the same.
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The little that is kept of each image."""
+    """What is kept of each unlabelled image, as arrays with one row per image.
+
+    Attributes:
+        paths: The image's file.
+        ids: The hash of that file.
+        contents: The hash of its pixels.
+        signatures: Its perceptual hash.
+        classes: The model's likeliest few outputs under the balanced prior.
+        probabilities: The probabilities of those outputs under the training prior.
+        doubt: One minus the highest probability under the balanced prior.
+        nearness: The cosine of its features to the nearest class mean.
+        directions: Its features, projected to a short unit vector.
+    """
 
     paths: np.ndarray
-    contents: np.ndarray  # the hashes of their pixels
+    ids: np.ndarray
+    contents: np.ndarray
     signatures: np.ndarray
-    classes: np.ndarray  # the likeliest few outputs, if all classes were equally common
-    probabilities: np.ndarray  # of those, if classes are as common as in training
-    doubt: np.ndarray  # 1 less the highest probability, if all classes were equally common
-    nearness: np.ndarray  # the cosine to the nearest class mean
-    directions: np.ndarray  # short unit vectors, with about the cosines that the features have
+    classes: np.ndarray
+    probabilities: np.ndarray
+    doubt: np.ndarray
+    nearness: np.ndarray
+    directions: np.ndarray
+
+    @property
+    def keys(self) -> ImageKeys:
+        return ImageKeys(self.ids, self.contents, self.signatures)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -43,43 +61,64 @@ class Candidates:
 def most_worth_labelling(
     chunks: Iterator[Candidates], count: int, train_counts: np.ndarray, seed: int
 ) -> tuple[Candidates | None, list[str]]:
-    """Up to `count` images, each with its reason. Those chosen so far compete again with every further chunk."""
+    """Return up to `count` images, and the reason for each.
+
+    The images that have been chosen so far compete again with each further chunk, so only one chunk is in memory.
+    """
     chosen, reasons = None, {}
-    for chunk in chunks:
+    for chunk in filter(len, chunks):
         candidates = Candidates.joined([chosen, chunk]) if chosen else chunk
-        reasons = _choose(candidates, count, train_counts, seed)
+        reasons = _choose_greedily(candidates, count, train_counts, seed)
         chosen = candidates[np.fromiter(reasons, np.int64)]
     return chosen, list(reasons.values())
 
 
-def _choose(candidates: Candidates, count: int, train_counts: np.ndarray, seed: int) -> dict[int, str]:
-    """One row at a time, so that each is the best addition to those before it."""
-    reasons: dict[int, str] = {}
-    originals, sizes = _originals(candidates), train_counts.astype(np.float32)
-    is_free, likeness = np.ones(len(candidates), bool), np.full(len(candidates), -1, np.float32)
-    # A hash, so that an image's luck is the same in every chunk.
-    luck = (candidates.contents * (np.random.default_rng(seed).integers(2**63, dtype=np.uint64) | np.uint64(1))) / 2**64
-    novelty = np.maximum(candidates.doubt, LEAST_DOUBT) ** 2  # an image that the model is sure of teaches it little
+def _choose_greedily(candidates: Candidates, count: int, train_counts: np.ndarray, seed: int) -> dict[int, str]:
+    """Choose one row at a time, each as the best addition to those before it. Return the reason for each row."""
     at_random, far = round(RANDOM_SHARE * count), round(FAR_SHARE * count)
+    plan = [RANDOM] * at_random + [RARE] * (count - at_random - far) + [FAR] * far
+    priority = _random_priority(candidates.contents, seed)
+    # An image that the model is already sure of teaches it little.
+    informativeness = np.maximum(candidates.doubt, LEAST_DOUBT) ** 2
+    copy_groups = _copy_groups(candidates)
+    class_sizes = train_counts.astype(np.float32)
+    is_available = np.ones(len(candidates), bool)
+    cosine_to_chosen = np.full(len(candidates), -1, np.float32)
 
-    for reason in [RANDOM] * at_random + [RARE] * (count - at_random - far) + [FAR] * far:
-        if not is_free.any():
+    reasons: dict[int, str] = {}
+    for reason in plan:
+        if not is_available.any():
             break
-        if reason == RARE:
-            growth = (candidates.probabilities / sizes[candidates.classes]).sum(1)  # of its class, as a share
-            worth = growth * novelty - (likeness > ALIKE_ABOVE)  # one that is alike comes after all others
+        if reason == RANDOM:
+            worth = priority
+        elif reason == RARE:
+            # This is the fraction by which labelling the image is expected to enlarge its class.
+            growth = (candidates.probabilities / class_sizes[candidates.classes]).sum(1)
+            worth = growth * informativeness
+            # No worth exceeds 1, so this ranks the redundant images after all the others.
+            worth[cosine_to_chosen > REDUNDANT_COSINE] -= 1
         else:
-            worth = luck if reason == RANDOM else -np.maximum(candidates.nearness, likeness)
-        row = int(np.where(is_free, worth, -np.inf).argmax())
+            worth = -np.maximum(candidates.nearness, cosine_to_chosen)
+        row = int(np.where(is_available, worth, -np.inf).argmax())
         reasons[row] = reason
-        is_free &= originals != originals[row]
-        likeness = np.maximum(likeness, candidates.directions @ candidates.directions[row])
-        sizes[candidates.classes[row]] += candidates.probabilities[row]
+        is_available &= copy_groups != copy_groups[row]
+        cosine_to_chosen = np.maximum(cosine_to_chosen, candidates.directions @ candidates.directions[row])
+        class_sizes[candidates.classes[row]] += candidates.probabilities[row]
     return reasons
 
 
-def _originals(candidates: Candidates) -> np.ndarray:
-    """A number that an image shares with its copies. A fixed camera's frames are copies only if they are identical."""
+def _random_priority(contents: np.ndarray, seed: int) -> np.ndarray:
+    """Return a random number from 0 to 1 for each image. It comes from the image's hash, so chunking cannot change it."""
+    odd_multiplier = np.random.default_rng(seed).integers(2**63, dtype=np.uint64) | np.uint64(1)
+    return (contents * odd_multiplier) / 2**64
+
+
+def _copy_groups(candidates: Candidates) -> np.ndarray:
+    """Number the images so that copies of one photo share a number.
+
+    All the frames of a fixed camera have matching perceptual hashes, so those count as copies only if their pixels
+    are identical.
+    """
     pairs = copies(candidates.signatures)
     same_pixels = np.unique(candidates.contents, return_inverse=True)[1]
     is_frame = in_crowds(candidates.signatures, candidates.contents, pairs)

@@ -1,6 +1,8 @@
-"""A set's doubtful training labels, judged by a model's features."""
+"""`longtail audit`: the labels of a set that a model's features suggest are wrong."""
 
-from functools import partial
+from collections import Counter
+from functools import partial, reduce
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,24 +10,27 @@ import numpy as np
 import torch
 
 from longtail.common.errors import UserError
-from longtail.common.files import check_new, write_atomically, write_new
+from longtail.common.text import some
+from longtail.data_prep.dataset.decisions import kept_among
+from longtail.data_prep.images.identity import ImageKeys
+from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.common.terminal import explain, say
-from longtail.data_prep.dataset.shard_set import ShardSet, Split
+from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
 from longtail.trainer.checkpoint.results_file import results_if_whole
-from longtail.trainer.curation.label_noise import MOST_WRONG, Doubts, doubt_labels
+from longtail.trainer.curation.label_noise import HIGHEST_ERROR_RATE, Doubts, doubt_labels
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.evaluation.features import FeatureCache
-from longtail.trainer.inference.inputs import check_count
 from longtail.trainer.inference.loading import BATCH_SIZE, loader_for, placed
-from longtail.trainer.model.files import read_model
-from longtail.trainer.report.review import EXAMPLES_PER_CLASS, MOST_IMAGES, Proposal, review_page
+from longtail.trainer.model.files import StoredModel, read_model
+from longtail.trainer.report.review import EXAMPLES_PER_CLASS, MOST_IMAGES, Proposal, check_page_path, review_page, write_page
 
 PAGE = "audit.html"
+LIKELY_WRONG = 0.5  # A label with more doubt than this is listed by default.
 
 
 class DoubtfulLabel(NamedTuple):
-    """A training image whose label the other images speak against.
+    """An image whose features fit another class better than the one that it is labelled with.
 
     Attributes:
         source: Where the image came from, as its set records it.
@@ -40,72 +45,133 @@ class DoubtfulLabel(NamedTuple):
     doubt: float
 
 
+class _AuditedImages:
+    """The images of a set that an audit checks, joined into one store.
+
+    These are all that trained the run, and all that could train the next one: `train`, and an automatic `val`,
+    which a run may draw again.
+    """
+
+    def __init__(self, run: Path, model: StoredModel, shard_set: ShardSet) -> None:
+        manifest, trained = shard_set.manifest, TrainedImages.of_model(run, model.extras)
+        parts: list[ImageStore] = []
+        keys: list[ImageKeys] = []
+        self.sources: list[str] = []
+        self.splits: list[str] = []
+        self.unchecked: dict[str, int] = {}
+        for name in dict.fromkeys(["train", *manifest.splits]):
+            split = shard_set.split(name)
+            may_train = name == "train" or (name == "val" and manifest.automatic_holdout)
+            if may_train or split.record.fingerprint in model.metadata.trained_splits:
+                is_checked = np.ones(len(split), bool)
+            else:
+                is_checked = trained.among(shard_set, name)
+            parts.append(ImageStore(split.shards, split.index[is_checked], split.absent))
+            keys.append(ImageKeys(*(hashes[is_checked] for hashes in split.keys())))  # noqa: SIM118
+            self.sources += compress(split.each_source(), is_checked)
+            self.splits += [name] * len(parts[-1])
+            self.unchecked[name] = len(split) - len(parts[-1])
+        self.store = reduce(ImageStore.joined, parts)
+        self.keys = reduce(ImageKeys.followed_by, keys)
+
+
 def audit_labels(run: Path, shard_set: ShardSet, top: int | None, page: Path | None) -> list[DoubtfulLabel]:
-    """The `top` most doubtful labels, or those that are likelier wrong than right. Writes their page too."""
-    if top is not None:
-        check_count(top, "top")
+    """Return the `top` most doubtful labels, or those that are more likely wrong than right, and write their page.
+
+    A label that a person has kept or chosen in an earlier round is not listed again.
+    """
     if page:
-        check_new(page)
-    split = shard_set.split("train")
-    class_ids, labels = np.unique(split.labels, return_inverse=True)
+        check_page_path(page, "audit")
+    model = read_model(run)
+    images = _AuditedImages(run, model, shard_set)
+    class_ids, labels = np.unique(images.store.labels, return_inverse=True)
     if len(class_ids) < 2:
         raise UserError(f"{shard_set.folder} has training images of one class only, so no label can be wrong.")
-    doubts = doubt_labels(_features(run, split), labels)
-    order, suggested = doubts.order, doubts.suggested
-    rows = order[: top or np.count_nonzero(doubts.doubt > 0.5)].tolist()
-    names, sources = [shard_set.classes[class_id] for class_id in class_ids], split.sources()
+    names = [shard_set.classes[class_id] for class_id in class_ids]
+    doubts = doubt_labels(_features(run, model, images.store), labels)
+    is_confirmed = kept_among(shard_set.manifest.decisions, images.keys)
+    unconfirmed = doubts.order[~is_confirmed[doubts.order]]
+    rows = unconfirmed[: top or np.count_nonzero(doubts.doubt[unconfirmed] > LIKELY_WRONG)].tolist()
     found = [
-        DoubtfulLabel(sources[row], names[labels[row]], names[suggested[row]], float(doubts.doubt[row])) for row in rows
+        DoubtfulLabel(images.sources[row], names[labels[row]], names[doubts.suggested[row]], float(doubts.doubt[row]))
+        for row in rows
     ]
-    say(summary := _summary(doubts))
+    say(summary := f"{_findings(doubts, is_confirmed)} {_coverage(doubts, images)}")
+
     shown = dict(zip(rows[:MOST_IMAGES], found, strict=False))
-    proposals = [
-        Proposal(item.source, partial(split.pixels, row), [item.suggested], f"Doubt {item.doubt:.2f}", item.label)
-        for row, item in shown.items()
-    ]
     if len(found) > len(shown):
         summary += f" The first {len(shown):,} of the {len(found):,} listed are shown."
-    surest_first = np.concatenate([order[::-1], np.setdiff1d(np.arange(len(labels)), order)])
+    proposals = [
+        Proposal(
+            source=item.source,
+            image_id=int(images.keys.ids[row]),
+            content=int(images.keys.contents[row]),
+            pixels=partial(images.store.pixels, row),
+            labels=[item.suggested],
+            note=f"Doubt {item.doubt:.2f}",
+            current=item.label,
+            split=images.splits[row],
+        )
+        for row, item in shown.items()
+    ]
+    least_doubted_first = np.concatenate([doubts.order[::-1], np.setdiff1d(np.arange(len(labels)), doubts.order)])
 
     def examples_of(name: str) -> list[np.ndarray]:
-        members = surest_first[labels[surest_first] == names.index(name)][:EXAMPLES_PER_CLASS].tolist()
-        return [split.pixels(row) for row in members if row not in shown or row == members[0]]
+        """Load a class's least doubted images. One that is under review is shown only if it is the very least."""
+        members = least_doubted_first[labels[least_doubted_first] == names.index(name)][:EXAMPLES_PER_CLASS].tolist()
+        return [images.store.pixels(row) for row in members if row not in shown or row == members[0]]
 
-    counts = dict(zip(shard_set.classes, split.record.counts, strict=True))
-    _write_page(run, page, review_page("audit", summary, proposals, counts, examples_of))
+    counts = dict(zip(shard_set.classes, shard_set.manifest.splits["train"].counts, strict=True))
+    html = review_page("audit", shard_set.manifest.fingerprint, summary, proposals, counts, examples_of)
+    _save_page(run, page, html)
     return found
 
 
-def _summary(doubts: Doubts) -> str:
-    judged, rate, likely = len(doubts.order), doubts.error_rate, int(np.count_nonzero(doubts.doubt > 0.5))
-    text = f"{likely:,} of {judged:,} training labels are more likely wrong than right."
-    if rate >= MOST_WRONG:
+def _findings(doubts: Doubts, is_confirmed: np.ndarray) -> str:
+    """Say how many labels are probably wrong."""
+    is_doubted, judged = doubts.doubt > LIKELY_WRONG, len(doubts.order)
+    likely = np.count_nonzero(is_doubted & ~is_confirmed)
+    estimate = np.count_nonzero(~is_confirmed[doubts.order[: round(doubts.error_rate * judged)]])
+    text = f"{likely:,} of {judged:,} labels are more likely wrong than right."
+    if doubts.error_rate >= HIGHEST_ERROR_RATE:
         text += " That is no all-clear: this model's features hardly tell these classes apart. Try `linear-probe`."
-    elif (wrong := round(rate * judged)) > max(1, likely):
-        text += f" Up to about {wrong:,} are wrong in all; --top {wrong} lists that many."
-    if alone := len(doubts.doubt) - judged:
+    elif estimate > max(1, likely):
+        text += f" Up to about {estimate:,} are wrong in all; --top {estimate} lists that many."
+    if confirmed := np.count_nonzero(is_doubted & is_confirmed):
+        text += f" Not listed, since they were confirmed in an earlier round: {confirmed:,}."
+    return text
+
+
+def _coverage(doubts: Doubts, images: _AuditedImages) -> str:
+    """Say which images were checked, and which were not."""
+    checked = some(f"{count:,} of {name}" for name, count in Counter(images.splits).items())
+    text = f"Images checked: {checked}."
+    if unchecked := [f"{count:,} of {name}" for name, count in images.unchecked.items() if count]:
+        text += f" Not checked, since they are only scored: {some(unchecked)}."
+    if alone := len(doubts.doubt) - len(doubts.order):
         text += f" Not judged, for being alone in their class: {alone:,}."
     return text
 
 
-def _features(run: Path, split: Split) -> FeatureTable:
-    """In the run's precision, so that those which it left in the cache serve."""
+def _features(run: Path, model: StoredModel, images: ImageStore) -> FeatureTable:
+    """Compute the images' features in the precision that the run used, so that its cached features are found."""
     group = ProcessGroup()
-    network = placed(read_model(run), group.device)
+    network = placed(model, group.device)
     if (results := results_if_whole(run)) and results.get("device") == group.device.type:
         network.autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(results["precision"])
-    features = FeatureCache(group, BATCH_SIZE).of(network, loader_for(network, split, group.device))
+    features = FeatureCache(group, BATCH_SIZE).of(network, loader_for(network, images, group.device))
     if not all(values.sum().isfinite() for _, values in features.chunks()):
         raise UserError(f"The features that {run} gives are not finite, so it cannot judge labels.")
     return features
 
 
-def _write_page(run: Path, page: Path | None, html: str) -> None:
+def _save_page(run: Path, page: Path | None, html: str) -> None:
+    """Write the page to `page`, or else into the run's folder. An unwritable run folder does not fail the audit."""
     if page:
-        write_new(page, html)
+        write_page(page, "audit", html)
     else:
         try:
-            write_atomically(page := run / PAGE, html)
+            write_page(page := run / PAGE, "audit", html, may_replace_any=True)
         except OSError as error:
             reason = explain(error) if run.is_dir() else "the model has no folder"
             say(f"The review page was not written ({reason}). Give --out FILE.html for it.")

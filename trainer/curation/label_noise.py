@@ -26,7 +26,7 @@ RIVALS = 16  # the other classes that are kept for each image; the rest have nex
 SCALES = np.geomspace(2, 200, 24).tolist()
 DECOYS = 4
 USUAL_ERROR_RATE = 0.05  # keeps wrong labels from dragging down the fitted scale
-MOST_WRONG = 0.4  # a higher estimate says more about the features than about the labels
+HIGHEST_ERROR_RATE = 0.4  # a higher estimate says more about the features than about the labels
 IMAGES_FOR_FIT = 10_000
 
 
@@ -34,7 +34,7 @@ class Doubts(NamedTuple):
     order: np.ndarray  # the rows of the images that are not alone in their class, the most doubtful first
     doubt: np.ndarray  # for each image, the probability that its label is wrong
     suggested: np.ndarray  # for each image, the likeliest other class
-    error_rate: float  # the estimated share of wrong labels, at most MOST_WRONG
+    error_rate: float  # the estimated share of wrong labels, at most HIGHEST_ERROR_RATE
 
 
 @torch.no_grad()
@@ -51,7 +51,7 @@ def doubt_labels(features: FeatureTable, labels: np.ndarray) -> Doubts:
     total = logits.logsumexp(1, keepdim=True)
     losses, decoy_losses = (total - logits[:, :1]).numpy().ravel(), (total - scale * to_decoys[judged]).numpy().ravel()
     # Half of the wrong labels, and hardly any right ones, have a higher loss than the median decoy.
-    rate = min(MOST_WRONG, 2 * (np.count_nonzero(losses > np.median(decoy_losses)) + 0.5) / len(judged))
+    rate = min(HIGHEST_ERROR_RATE, 2 * (np.count_nonzero(losses > np.median(decoy_losses)) + 0.5) / len(judged))
     # Counting decoys cannot single out a lone mistake in a clean set. The classifier's own odds can.
     log_odds = logits[:, 1:].logsumexp(1) - logits[:, 0] + np.log(rate / others / (1 - rate))
     doubt[judged] = np.maximum(log_odds.sigmoid().numpy(), (rate * _density_ratio(losses, decoy_losses)).clip(max=1))

@@ -10,31 +10,32 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from longtail.common.errors import UserError
-from longtail.common.files import check_new, write_new
+from longtail.common.files import digest
+from longtail.data_prep.dataset.decisions import removed_among
+from longtail.data_prep.images.identity import image_id
+from longtail.trainer.curation.leakage import HeldOutTestImages
 from longtail.common.terminal import progress, say
 from longtail.common.text import counted, some
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.images.decode import BadImage, read_image_file, regular_pixels
 from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, seen_among
-from longtail.trainer.checkpoint.results_file import results_if_whole
 from longtail.trainer.curation.active_learning import Candidates, most_worth_labelling
 from longtail.trainer.evaluation.ood import MEANS
 from longtail.trainer.evaluation.readout import Readout
 from longtail.trainer.evaluation.selection import TrainedImages
-from longtail.trainer.inference.inputs import Input, check_count
+from longtail.trainer.inference.inputs import Input
 from longtail.trainer.inference.predictor import NOT_FINITE, Predictor
 from longtail.trainer.inference.streaming import Outputs
 from longtail.trainer.model.files import read_model
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.report.examples import read_examples
-from longtail.trainer.report.review import EXAMPLES_PER_CLASS, MOST_IMAGES, Proposal, review_page
+from longtail.trainer.report.review import EXAMPLES_PER_CLASS, MOST_IMAGES, Proposal, check_page_path, photo_side, review_page, write_page
 
 IMAGES_PER_CHUNK = 1 << 15
-CLASSES_KEPT = 4
-DIRECTION_WIDTH = 128
+CLASSES_KEPT = 4  # The page offers this many of an image's likeliest classes.
+PROJECTED_WIDTH = 128
 UNUSABLE_NAMED = 20
 
 
@@ -43,19 +44,13 @@ class Suggestion(NamedTuple):
 
     Attributes:
         path: Its file.
-        label: Its likeliest class, if all were equally common.
+        label: Its likeliest class, if all classes were equally common.
         reason: "probably of a rare class", "far from all that is labelled" or "drawn at random".
     """
 
     path: str
     label: str
     reason: str
-
-
-def run_precision(run: Path) -> str:
-    """The one in which the run computes features, so that the next run finds these in the cache."""
-    results = results_if_whole(run)
-    return "half" if results and results["precision"] != "fp32" else "fp32"
 
 
 def suggest_images(
@@ -67,47 +62,69 @@ def suggest_images(
     page: Path | None,
     seed: int,
 ) -> list[Suggestion]:
-    """`shard_set` has the labelled images. By default it is the one that trained the run, if that is still there."""
-    check_count(count, "count")
+    """Choose `count` of the `inputs`, and write their review page if `page` is given.
+
+    `shard_set` holds the labelled images. By default it is the set that trained the run, if that has not moved.
+    """
     if count > MOST_IMAGES:
         raise UserError(f"--count is at most {MOST_IMAGES:,}. Label those, train again, and ask for more.")
     if page:
-        check_new(page)
+        check_page_path(page, "suggest")
     metadata = predictor.metadata
-    shard_set = shard_set or _set_behind(run, metadata)
-    survey = _Survey(run, predictor, shard_set)
-    chosen, reasons = most_worth_labelling(survey.chunks(inputs), count, survey.train_counts, seed)
-    if survey.left_out:
-        say(f"Left out: {some(f'{images:,} {why}' for why, images in survey.left_out.items())}.")
+    shard_set = shard_set or _training_set_of(run, metadata)
+    finder = _CandidateFinder(run, predictor, shard_set)
+    chosen, reasons = most_worth_labelling(finder.chunks(inputs), count, finder.train_counts, seed)
+    if finder.left_out:
+        say(f"Left out: {some(f'{images:,} {why}' for why, images in finder.left_out.items())}.")
     if not chosen:
         raise UserError("No image is left to suggest.")
-    summary = f"{len(chosen):,} of {counted(survey.images, 'image')}: "
+    summary = f"{len(chosen):,} of {counted(finder.candidates, 'image')}: "
     summary += some(f"{images:,} {reason}" for reason, images in Counter(reasons).most_common()) + "."
-    say(summary + (" The others are copies of these." if len(chosen) < count < survey.images else ""))
+    say(summary + (" The others are copies of these." if len(chosen) < count < finder.candidates else ""))
 
-    names = shard_set.manifest.current_names(predictor.classes) if shard_set else predictor.classes
-    rarest_first = np.lexsort((chosen.classes[:, 0], survey.train_counts[chosen.classes[:, 0]]))
-    rows = [(chosen.paths[at], [names[label] for label in chosen.classes[at]], reasons[at]) for at in rarest_first]
+    names = shard_set.manifest.class_map(predictor.classes) if shard_set else predictor.classes
+    rarest_first = np.lexsort((chosen.classes[:, 0], finder.train_counts[chosen.classes[:, 0]]))
+    proposals, suggestions = [], []
+    for row in rarest_first:
+        path, outputs, file_id = chosen.paths[row], chosen.classes[row], int(chosen.ids[row])
+        # Since the model was trained, the set may have merged some of its classes and removed others.
+        labels = list(dict.fromkeys(filter(None, (names[output] for output in outputs))))
+        labels = labels or [predictor.classes[outputs[0]]]
+        pixels = partial(_load_photo, path, file_id, photo_side(len(chosen)), metadata)
+        source, content = str(Path(path).absolute()), int(chosen.contents[row])
+        proposals.append(Proposal(source, file_id, content, pixels, labels, reasons[row].capitalize()))
+        suggestions.append(Suggestion(path, labels[0], reasons[row]))
     if page:
-        proposals = [
-            Proposal(str(Path(path).absolute()), partial(_pixels, path, metadata), labels, reason.capitalize())
-            for path, labels, reason in rows
-        ]
-        counts = dict(zip(names, survey.train_counts.tolist(), strict=True))
-        if shard_set:
-            counts = dict(zip(shard_set.classes, shard_set.split("train").record.counts, strict=True))
-        write_new(page, review_page("suggest", summary, proposals, counts, partial(_examples, shard_set)))
+        write_page(page, "suggest", _page_for(proposals, summary, shard_set, metadata))
         say(f"Review them in {page}")
-    return [Suggestion(path, labels[0], reason) for path, labels, reason in rows]
+    return suggestions
 
 
-class _Survey:
-    """Turns files into `Candidates`, and counts those that are none."""
+def _page_for(proposals: list[Proposal], summary: str, shard_set: ShardSet | None, metadata: ModelMetadata) -> str:
+    if shard_set:
+        project = shard_set.manifest.fingerprint
+        counts = dict(zip(shard_set.classes, shard_set.manifest.splits["train"].counts, strict=True))
+    else:
+        project = digest([metadata.trained_splits, metadata.classes])
+        counts = dict(zip(metadata.classes, metadata.train_counts, strict=True))
+    return review_page("suggest", project, summary, proposals, counts, partial(_load_examples, shard_set))
+
+
+class _CandidateFinder:
+    """Runs the model over files, and describes as `Candidates` those that may be suggested.
+
+    Attributes:
+        candidates: How many files may be suggested.
+        left_out: How many may not, by reason.
+        train_counts: The number of training images for each of the model's outputs.
+    """
 
     def __init__(self, run: Path, predictor: Predictor, shard_set: ShardSet | None) -> None:
-        self.predictor, self.images, self.left_out = predictor, 0, Counter[str]()
+        self.predictor, self.candidates, self.left_out = predictor, 0, Counter[str]()
         metadata, device, extras = predictor.metadata, predictor.device, read_model(run).extras
         self.train_counts = np.array(metadata.train_counts)[metadata.output_ids].clip(1)
+        self._shard_set = shard_set
+        self._test_images = HeldOutTestImages(shard_set) if shard_set else None
         self._labelled = TrainedImages.of_model(run, extras)
         for split in map(shard_set.split, shard_set.manifest.splits) if shard_set else ():
             self._labelled |= TrainedImages(split.signatures(), split.index["content"])
@@ -115,71 +132,86 @@ class _Survey:
             say("An export does not record its training images, so some may be suggested. Give its set as --data.")
         self._balanced = Readout(metadata, "balanced" if metadata.prior else None).to(device)
         self._as_in_training = Readout(metadata, "train" if metadata.prior else None).to(device)
-        # Without the classes' common part, which would make all images alike.
+        # Features are centred on the average of the class means. That shared part would make all cosines high.
         means = extras[MEANS].to(device) if MEANS in extras else None
         self._centre = means.mean(0) if means is not None and len(means) > 1 else 0
         self._means = None if means is None else F.normalize(means - self._centre)
-        self._projection: Tensor | None = None
+        # A random projection shortens the features but nearly keeps their cosines (Johnson and Lindenstrauss, 1984).
+        shape = predictor.network.backbone.width, PROJECTED_WIDTH
+        self._projection = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
 
     def chunks(self, inputs: Iterator[Input]) -> Iterator[Candidates]:
+        """Yield the candidates among `inputs`, from about IMAGES_PER_CHUNK files at a time."""
         batches: list[Candidates] = []
         waiting = 0
         with progress("Looking", None) as advance:
             for outputs in self.predictor.outputs(inputs, bulk=True):
-                for reject in outputs.rejects.values():
-                    self._pass_over(reject.source, reject.reason)
-                batches.append(self._usable(outputs))
+                batches.append(self._describe(outputs)[self._usable_mask(outputs)])
                 advance(len(outputs.images) + len(outputs.rejects))
-                if (waiting := waiting + len(outputs.images)) >= IMAGES_PER_CHUNK:
-                    yield from self._unlabelled(Candidates.joined(batches))
+                waiting += len(outputs.images)
+                if waiting >= IMAGES_PER_CHUNK:
+                    yield self._without_known(Candidates.joined(batches))
                     batches, waiting = [], 0
         if batches:
-            yield from self._unlabelled(Candidates.joined(batches))
+            yield self._without_known(Candidates.joined(batches))
 
-    def _unlabelled(self, chunk: Candidates) -> Iterator[Candidates]:
+    def _without_known(self, chunk: Candidates) -> Candidates:
+        """Drop the images that a person has already decided on, and those that would leak the test split."""
         known = self._labelled
-        is_known = seen_among(chunk.signatures, known.signatures, chunk.contents, known.contents)
-        self.left_out += Counter({"labelled already": int(is_known.sum())})
-        self.images += int((~is_known).sum())
-        if not is_known.all():
-            yield chunk[~is_known]
+        is_labelled = seen_among(chunk.signatures, known.signatures, chunk.contents, known.contents)
+        chunk = self._drop(chunk, is_labelled, "labelled already")
+        if self._shard_set and self._test_images:
+            is_removed = removed_among(self._shard_set.manifest.decisions, chunk.keys)
+            chunk = self._drop(chunk, is_removed, "removed or left out in an earlier round")
+            chunk = self._drop(chunk, self._test_images.resembled_by(chunk.signatures), "too like a test image")
+        self.candidates += len(chunk)
+        return chunk
 
-    def _usable(self, outputs: Outputs) -> Candidates:
+    def _drop(self, chunk: Candidates, is_dropped: np.ndarray, reason: str) -> Candidates:
+        if is_dropped.any():
+            self.left_out[reason] += int(is_dropped.sum())
+        return chunk[~is_dropped]
+
+    def _usable_mask(self, outputs: Outputs) -> np.ndarray:
+        """Return a mask of the batch's images that could be labelled, and report the others."""
+        for reject in outputs.rejects.values():
+            self._report_unusable(reject.source, reject.reason)
         is_usable = (outputs.logits.isfinite().all(1) & outputs.features.isfinite().all(1)).cpu().numpy()
         for at, name in enumerate(outputs.names):
             if not is_usable[at]:
-                self._pass_over(name, NOT_FINITE)
+                self._report_unusable(name, NOT_FINITE)
             elif name.encode(errors="replace").decode() != name:
-                self._pass_over(name, "its path is not UTF-8, so a label file cannot name it")
+                self._report_unusable(name, "its path is not UTF-8, so a label file cannot name it")
                 is_usable[at] = False
-        return self._described(outputs)[is_usable]
+        return is_usable
 
-    def _pass_over(self, name: str, reason: str) -> None:
+    def _report_unusable(self, name: str, reason: str) -> None:
         self.left_out["unusable"] += 1
         if self.left_out["unusable"] <= UNUSABLE_NAMED:
             say(f"{name}: {reason}")
 
-    def _described(self, outputs: Outputs) -> Candidates:
+    def _describe(self, outputs: Outputs) -> Candidates:
         features = F.normalize(F.normalize(outputs.features.float()) - self._centre)
-        if self._projection is None:  # a random one keeps cosines (Johnson and Lindenstrauss, 1984)
-            shape, generator = (features.shape[1], DIRECTION_WIDTH), torch.Generator().manual_seed(0)
-            self._projection = torch.randn(shape, generator=generator).to(features.device)
         balanced = self._balanced(outputs.logits)
         classes = balanced.topk(min(CLASSES_KEPT, self._balanced.possible_classes)).indices
-        doubt = 1 - balanced.softmax(1).amax(1)
         probabilities = self._as_in_training(outputs.logits).softmax(1).gather(1, classes)
         nearness = features.new_zeros(len(features)) if self._means is None else (features @ self._means.T).amax(1)
-        directions = F.normalize(features @ self._projection)
         signatures = np.frombuffer(b"".join(image.signature for image in outputs.images), np.uint8)
         return Candidates(
-            np.array(outputs.names, object),
-            np.array([image.content for image in outputs.images], np.uint64),
-            signatures.reshape(-1, SIGNATURE_BYTES),
-            *(values.cpu().numpy() for values in (classes, probabilities, doubt, nearness, directions)),
+            paths=np.array(outputs.names, object),
+            ids=np.array([image.image_id for image in outputs.images], np.uint64),
+            contents=np.array([image.content for image in outputs.images], np.uint64),
+            signatures=signatures.reshape(-1, SIGNATURE_BYTES),
+            classes=classes.cpu().numpy(),
+            probabilities=probabilities.cpu().numpy(),
+            doubt=(1 - balanced.softmax(1).amax(1)).cpu().numpy(),
+            nearness=nearness.cpu().numpy(),
+            directions=F.normalize(features @ self._projection).cpu().numpy(),
         )
 
 
-def _set_behind(run: Path, metadata: ModelMetadata) -> ShardSet | None:
+def _training_set_of(run: Path, metadata: ModelMetadata) -> ShardSet | None:
+    """Return the set that trained the run, if it is still in the folder that the run recorded."""
     examples = read_examples(run, len(metadata.classes)) if run.is_dir() else None
     with suppress(UserError, OSError):
         if examples and examples.set_folder:
@@ -192,18 +224,22 @@ def _set_behind(run: Path, metadata: ModelMetadata) -> ShardSet | None:
     return None
 
 
-def _examples(shard_set: ShardSet | None, name: str) -> list[np.ndarray]:
+def _load_examples(shard_set: ShardSet | None, name: str) -> list[np.ndarray]:
     if not shard_set or name not in shard_set.classes:
         return []
     split = shard_set.split("train")
     rows = np.flatnonzero(split.index["label"] == shard_set.classes.index(name))
-    shuffled = rows[np.argsort(split.index["content"][rows])]  # neighbours are often of one burst
+    # Sorting by hash shuffles the images. Neighbouring rows are often frames of one burst.
+    shuffled = rows[np.argsort(split.index["content"][rows])]
     return [split.pixels(row) for row in shuffled[:EXAMPLES_PER_CLASS]]
 
 
-def _pixels(path: str, metadata: ModelMetadata) -> np.ndarray:
+def _load_photo(path: str, expected_id: int, short_side: int, metadata: ModelMetadata) -> np.ndarray:
+    """Read a chosen file again for the page, which shows it in more detail than the model saw."""
     try:
         data = read_image_file(Path(path))
-        return regular_pixels(data, metadata.short_side, metadata.white_level, metadata.decoding)[1]
+        if image_id(data) != expected_id:
+            raise BadImage("it is no longer the same file")
+        return regular_pixels(data, short_side, metadata.white_level, metadata.decoding)[1]
     except BadImage as reason:
         raise UserError(f"{path} changed while `suggest` ran: {reason}") from None

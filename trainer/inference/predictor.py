@@ -16,6 +16,7 @@ from longtail.common.machine import usable_cores
 from longtail.common.text import clipped
 from longtail.data_prep.dataset.manifest import Reject
 from longtail.data_prep.images.decode import BadImage, regular_pixels
+from longtail.data_prep.images.identity import image_id
 from longtail.data_prep.images.perceptual_hash import signature_of
 from longtail.trainer.config.settings.user_code import Code
 from longtail.trainer.data.views import evaluation_view
@@ -256,14 +257,15 @@ class Predictor:
 
     def _decoded(self, image: Input, signed: bool = False) -> Decoded:
         metadata, architecture = self.metadata, self.metadata.architecture
+        file_id = 0
         if isinstance(image.image, StoredImage):
             pixels, content = image.image.pixels(), image.image.content
         else:
             data = image.file_bytes()
             regular, pixels = regular_pixels(data, metadata.short_side, metadata.white_level, metadata.decoding)
-            content = regular.content
+            content, file_id = regular.content, image_id(data) if signed else 0
         view = evaluation_view(pixels, architecture.image_size, architecture.preprocessing)
-        return Decoded(image.name, view, content, signature_of(pixels).tobytes() if signed else b"")
+        return Decoded(image.name, view, content, signature_of(pixels).tobytes() if signed else b"", file_id)
 
     def _decoded_or_reject(self, image: Input, signed: bool) -> Decoded | Reject:
         try:

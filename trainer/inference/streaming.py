@@ -42,6 +42,7 @@ class Decoded(NamedTuple):
     view: np.ndarray  # The preprocessed image is size × size × 3 bytes, or five such crops.
     content: int = 0  # This is the hash of its pixels, as in a set's index.
     signature: bytes = b""  # The perceptual hash is computed only on request.
+    image_id: int = 0  # So is the hash of its file.
 
 
 class Outputs(NamedTuple):

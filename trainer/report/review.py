@@ -112,13 +112,18 @@ def check_page_path(path: Path, kind: Kind) -> None:
         check_new(path)
 
 
-def write_page(path: Path, kind: Kind, html: str) -> None:
-    """Write a review page. Replacing an earlier one loses no choice, since the browser holds the choices."""
-    if _is_page(path, kind):
+def write_page(path: Path, kind: Kind, html: str, may_replace_any: bool = False) -> None:
+    """Write a review page. Unless `may_replace_any`, only an earlier page of the same command is replaced.
+
+    That loses no choice, since it is the browser that holds them.
+    """
+    is_replacing = _is_page(path, kind)
+    if is_replacing or may_replace_any:
         write_atomically(path, html)
-        say(f"Replaced the earlier {path}. Your browser keeps the choices that you made on it.")
     else:
         write_new(path, html)
+    if is_replacing:
+        say(f"Replaced the earlier {path}. Your browser keeps the choices that you made on it.")
 
 
 def _marker(kind: Kind) -> str:
