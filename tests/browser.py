@@ -16,7 +16,7 @@ import pytest
 
 from tests.helpers import need, need_extra, wait_for
 
-ENTER, ESCAPE, CONTROL = "\ue007", "\ue00c", "\ue009"
+ENTER, ESCAPE, SHIFT, CONTROL = "\ue007", "\ue00c", "\ue008", "\ue009"
 LEFT, UP, RIGHT, DOWN = "\ue012", "\ue013", "\ue014", "\ue015"
 LAPTOP, PHONE = (1366, 768), (390, 844)
 # Two clicks count as a double click if they are closer than this in both time and place.

@@ -1,1 +1,1 @@
-"""Improving a set with a trained model: finding wrong labels, and choosing what to label next."""
+"""Improving a set with a trained model, by finding wrong labels and choosing which images to label next."""

@@ -108,7 +108,7 @@ def _choose_greedily(candidates: Candidates, count: int, train_counts: np.ndarra
 
 
 def _random_priority(contents: np.ndarray, seed: int) -> np.ndarray:
-    """Return a random number from 0 to 1 for each image. It comes from the image's hash, so chunking cannot change it."""
+    """Return a random number from 0 to 1 for each image. It is made from the image's hash, so chunks do not matter."""
     odd_multiplier = np.random.default_rng(seed).integers(2**63, dtype=np.uint64) | np.uint64(1)
     return (contents * odd_multiplier) / 2**64
 

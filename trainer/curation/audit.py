@@ -10,20 +10,27 @@ import numpy as np
 import torch
 
 from longtail.common.errors import UserError
+from longtail.common.terminal import explain, say
 from longtail.common.text import some
 from longtail.data_prep.dataset.decisions import kept_among
-from longtail.data_prep.images.identity import ImageKeys
-from longtail.trainer.evaluation.selection import TrainedImages
-from longtail.common.terminal import explain, say
 from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
+from longtail.data_prep.images.identity import ImageKeys
 from longtail.trainer.checkpoint.results_file import results_if_whole
 from longtail.trainer.curation.label_noise import HIGHEST_ERROR_RATE, Doubts, doubt_labels
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.evaluation.features import FeatureCache
+from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.trainer.inference.loading import BATCH_SIZE, loader_for, placed
 from longtail.trainer.model.files import StoredModel, read_model
-from longtail.trainer.report.review import EXAMPLES_PER_CLASS, MOST_IMAGES, Proposal, check_page_path, review_page, write_page
+from longtail.trainer.report.review import (
+    EXAMPLES_PER_CLASS,
+    MOST_IMAGES,
+    Proposal,
+    check_page_path,
+    review_page,
+    write_page,
+)
 
 PAGE = "audit.html"
 LIKELY_WRONG = 0.5  # A label with more doubt than this is listed by default.

@@ -13,15 +13,15 @@ import torch.nn.functional as F
 
 from longtail.common.errors import UserError
 from longtail.common.files import digest
-from longtail.data_prep.dataset.decisions import removed_among
-from longtail.data_prep.images.identity import image_id
-from longtail.trainer.curation.leakage import HeldOutTestImages
 from longtail.common.terminal import progress, say
 from longtail.common.text import counted, some
+from longtail.data_prep.dataset.decisions import removed_among
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.images.decode import BadImage, read_image_file, regular_pixels
+from longtail.data_prep.images.identity import image_id
 from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, seen_among
 from longtail.trainer.curation.active_learning import Candidates, most_worth_labelling
+from longtail.trainer.curation.leakage import protected_signatures, resembles_any
 from longtail.trainer.evaluation.ood import MEANS
 from longtail.trainer.evaluation.readout import Readout
 from longtail.trainer.evaluation.selection import TrainedImages
@@ -31,7 +31,15 @@ from longtail.trainer.inference.streaming import Outputs
 from longtail.trainer.model.files import read_model
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.report.examples import read_examples
-from longtail.trainer.report.review import EXAMPLES_PER_CLASS, MOST_IMAGES, Proposal, check_page_path, photo_side, review_page, write_page
+from longtail.trainer.report.review import (
+    EXAMPLES_PER_CLASS,
+    MOST_IMAGES,
+    Proposal,
+    check_page_path,
+    photo_side,
+    review_page,
+    write_page,
+)
 
 IMAGES_PER_CHUNK = 1 << 15
 CLASSES_KEPT = 4  # The page offers this many of an image's likeliest classes.
@@ -123,8 +131,8 @@ class _CandidateFinder:
         self.predictor, self.candidates, self.left_out = predictor, 0, Counter[str]()
         metadata, device, extras = predictor.metadata, predictor.device, read_model(run).extras
         self.train_counts = np.array(metadata.train_counts)[metadata.output_ids].clip(1)
-        self._shard_set = shard_set
-        self._test_images = HeldOutTestImages(shard_set) if shard_set else None
+        self._decisions = shard_set.manifest.decisions if shard_set else []
+        self._test_signatures = protected_signatures(shard_set) if shard_set else None
         self._labelled = TrainedImages.of_model(run, extras)
         for split in map(shard_set.split, shard_set.manifest.splits) if shard_set else ():
             self._labelled |= TrainedImages(split.signatures(), split.index["content"])
@@ -160,10 +168,9 @@ class _CandidateFinder:
         known = self._labelled
         is_labelled = seen_among(chunk.signatures, known.signatures, chunk.contents, known.contents)
         chunk = self._drop(chunk, is_labelled, "labelled already")
-        if self._shard_set and self._test_images:
-            is_removed = removed_among(self._shard_set.manifest.decisions, chunk.keys)
-            chunk = self._drop(chunk, is_removed, "removed or left out in an earlier round")
-            chunk = self._drop(chunk, self._test_images.resembled_by(chunk.signatures), "too like a test image")
+        chunk = self._drop(chunk, removed_among(self._decisions, chunk.keys), "removed or left out earlier")
+        if self._test_signatures is not None:
+            chunk = self._drop(chunk, resembles_any(chunk.signatures, self._test_signatures), "too like a test image")
         self.candidates += len(chunk)
         return chunk
 

@@ -1,4 +1,4 @@
-"""What to do next: the classes that most need images, and those that got worse since the model before."""
+"""A report's advice: which classes most need more images, and which got worse than in the starting model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,15 @@ from longtail.data_prep.dataset.class_groups import class_groups
 
 CLASSES_SHOWN = 10
 MORE_IMAGES = 10
-GROUP_WEIGHT = 4  # scored images that a class's group counts as, beside its own
+GROUP_WEIGHT = 4  # A class's error rate is smoothed with its group's, which counts as this many scored images.
 CHANCE = 0.05
 
 
 def neediest_classes(results: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Rows of `per_class`, in order of the errors that `MORE_IMAGES` would remove if errors fell as 1 / √images.
+    """Return the rows of `per_class` that would gain most from MORE_IMAGES further training images, best first.
 
-    A class with few scored images, or none, is taken to be like the others of its size.
+    The error rate is assumed to fall as 1 / √images. A class with few scored images, or none, is assumed to be as
+    accurate as the rest of its group (head, medium or tail).
     """
     rows = results["per_class"]
     counts, support, correct = (np.array([row[key] for row in rows]) for key in ("train_count", "support", "correct"))
@@ -30,13 +31,14 @@ def neediest_classes(results: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def worse_classes(results: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Rows of `per_class` that had more right `before`, on the same images. The clearest loss comes first."""
+    """Return the rows of `per_class` on which the starting model got more images right, the clearest loss first."""
     from scipy.special import bdtrc
 
     rows = []
     for row, before in zip(results["per_class"], results["correct_at_start"] or (), strict=False):
         if before is not None and (lost := before - row["correct"]) > 0:
-            # A sign test, with as many images changing sides as these counts allow, so it errs towards chance.
+            # This is a sign test. Only the totals are known, so it assumes that as many images as possible changed
+            # between right and wrong, which makes it conservative.
             gained = min(row["correct"], row["support"] - before)
             chance = float(bdtrc(lost + gained - 1, lost + 2 * gained, 0.5))
             rows.append(row | {"before": before, "chance": chance, "is_clear": chance < CHANCE})

@@ -1,4 +1,4 @@
-"""The reports' charts, as SVG in base64, whose size does not grow with the number of classes."""
+"""A report's charts, each as an SVG file in base64. Their size does not grow with the number of classes."""
 
 import base64
 import io
@@ -20,15 +20,15 @@ INK = "#333333"
 MANY_CLASSES = 200
 COUNT_BINS = 12
 FEW_EPOCHS = 3
-# Text is left to the browser, which is twice as fast as drawing it, and the same run gives the same bytes.
+# Letting the browser draw the text halves the time. The fixed salt makes the same run give the same bytes.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "longtail", "text.parse_math": False, "font.size": 9}
 WATCHED = {"val_balanced_top1": "balanced", "val_head": "head", "val_medium": "medium", "val_tail": "tail"}
 
 
 def run_charts(results: Mapping[str, Any], epochs: list[dict[str, Any]]) -> dict[str, str | None]:
-    """By name. A chart is None if it would rest on too little to show anything."""
+    """Return the charts by name. A chart is None if there are too few images or epochs for it to show anything."""
     has_enough = results["images"] >= FEW_IMAGES
-    # The set's val split may have changed while the run was stopped.
+    # The set's val split may have changed while the run was stopped, so only the scores on the latest one are drawn.
     latest = next((epoch["val_split_fingerprint"] for epoch in epochs[::-1] if "val_split_fingerprint" in epoch), None)
     watched = [epoch for epoch in epochs if epoch.get("val_split_fingerprint", latest) == latest]
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
@@ -43,6 +43,7 @@ def run_charts(results: Mapping[str, Any], epochs: list[dict[str, Any]]) -> dict
 
 
 def accuracy_by_count(results: Mapping[str, Any]) -> str:
+    """Plot each class's accuracy against its number of training images."""
     scored = [row for row in results["per_class"] if row["support"] and row["train_count"]]
     counts = np.array([row["train_count"] for row in scored])
     accuracy = np.array([100 * row["correct"] / row["support"] for row in scored])
@@ -65,6 +66,7 @@ def accuracy_by_count(results: Mapping[str, Any]) -> str:
 
 
 def draws_by_class(results: Mapping[str, Any]) -> str:
+    """Plot how many images of each class the set has, and how many each stage drew per epoch."""
     counts = np.array([row["train_count"] for row in results["per_class"]])
     order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     ranks = np.arange(1, len(order) + 1)
@@ -76,7 +78,7 @@ def draws_by_class(results: Mapping[str, Any]) -> str:
     for stage in results["stages"]:
         if stage["epochs"]:
             shown = np.array(stage["class_draws"])[order] / stage["epochs"]
-            # In runs of neighbours, since thousands of noisy points would draw a band.
+            # Neighbouring classes are averaged, since thousands of noisy points would blur into a band.
             shown = np.concatenate(
                 [np.full(len(run), run.mean()) for run in np.array_split(shown, min(len(shown), MANY_CLASSES))]
             )
@@ -91,7 +93,7 @@ def draws_by_class(results: Mapping[str, Any]) -> str:
 
 
 def curves(epochs: list[dict[str, Any]], series: dict[str, str], title: str) -> str | None:
-    """Each of `series` (key to label) over the epochs, with the stages marked."""
+    """Plot metrics over the epochs, with the stages marked. `series` maps each metric's key to its label."""
     present = {key: label for key, label in series.items() if any(epoch.get(key) is not None for epoch in epochs)}
     if not present or len(epochs) < FEW_EPOCHS:
         return None
@@ -120,6 +122,7 @@ def curves(epochs: list[dict[str, Any]], series: dict[str, str], title: str) -> 
 
 
 def calibration(results: Mapping[str, Any]) -> str:
+    """Plot a reliability diagram: the accuracy of each bin of images against their confidence."""
     bins = results["calibration"]["bins"]
     axes = _axes("confidence (%)", "accuracy (%)")
     axes.plot((0, 100), (0, 100), color="#999999", linestyle="--", label="perfectly calibrated")
@@ -133,6 +136,7 @@ def calibration(results: Mapping[str, Any]) -> str:
 
 
 def accuracy_by_share(results: Mapping[str, Any]) -> str:
+    """Plot the accuracy of the answers against the share of images answered, for each confidence threshold."""
     rows = results["thresholds"]
     axes = _axes("images answered (%)", "accuracy of the answers (%)")
     answered, accuracy = ([row[key] for row in rows] for key in ("answered", "accuracy"))

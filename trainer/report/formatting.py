@@ -1,4 +1,4 @@
-"""Scores as text, for logs, terminals and pages."""
+"""Formatting scores for logs, terminals and pages."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +18,12 @@ def interval_text(interval: list[float] | None) -> str:
 
 
 def support_of(results: Mapping[str, Any], score: str) -> dict[str, int]:
-    """The images and classes behind one of the scores."""
+    """Return the numbers of images and classes that a score was computed on."""
     return results["support"].get(score, results["support"]["all"])
 
 
 def score_line(scores: Mapping[str, Any], prefix: str = "") -> str:
-    """An epoch's or a stage's scores on one line. In an epoch's record their keys have the `prefix` "val_"."""
+    """Format an epoch's or a stage's scores as one line. For an epoch's record, give the `prefix` "val_"."""
     own = {key.removeprefix(prefix): value for key, value in scores.items() if key.startswith(prefix)}
     top1, balanced = (f"{own[key]:.1f} ({interval_text(own['intervals'][key])})" for key in ("top1", "balanced_top1"))
     left_out = sum(filter(None, own["left_out"].values()))

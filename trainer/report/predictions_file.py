@@ -1,4 +1,4 @@
-"""`predictions.csv`: a run's answer for each scored image, by which two runs are compared image by image."""
+"""`predictions.csv` holds a run's prediction for each scored image, so that runs can be compared image by image."""
 
 import csv
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,9 @@ HEADER = ["row", "source", "label_id", "label", "predicted_id", "predicted", "co
 
 
 class ScoredAnswers(NamedTuple):
-    rows: np.ndarray  # in the split, ascending
+    """For each scored image, in ascending order: its row in the split, its label, and whether it was right."""
+
+    rows: np.ndarray
     labels: np.ndarray
     is_right: np.ndarray
 
@@ -35,7 +37,7 @@ def write_predictions(run: Path, predictions: "Predictions", sources: Sequence[s
 
 
 def read_answers(run: Path, results: Mapping[str, Any]) -> ScoredAnswers | None:
-    """None if the run has no such file."""
+    """Read a run's predictions and check them against its `results`. Return None if it has no such file."""
     if not (run / PREDICTIONS).is_file():
         return None
     support = [row["support"] for row in results["per_class"]]

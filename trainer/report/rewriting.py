@@ -1,4 +1,4 @@
-"""Writing the pages of finished runs again, whoever owns their folders."""
+"""`longtail report`: writing the reports of finished runs again, and leaving read-only folders as they are."""
 
 import errno
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def rewrite_reports(runs: Sequence[Path], out: Path | None) -> tuple[list[Path], Comparison]:
-    """Returns the pages, and the runs as a table. `out` gets one run's report, or the table of several."""
+    """Write each run's report again. Return the paths of the pages, and the runs as one table.
+
+    If `out` is given, it receives the report of a single run, or the table of several.
+    """
     results = {run: read_results(run) for run in runs}
     if out:
         check_new(out)

@@ -1,4 +1,4 @@
-"""Rows as CSV, Markdown and LaTeX, in which a name stays text."""
+"""Writing tables as CSV, Markdown and LaTeX, with users' names escaped so that they stay plain text."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from longtail.common.text import is_formula
 Rows = Iterable[Sequence[object]]
 LATEX_SIGNS = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\ they would be read as its options
+    **{sign: f"{{{sign}}}" for sign in "[]*"},  # LaTeX would read these as options of a preceding line break.
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -24,6 +24,8 @@ LATEX_SIGNS = {
 
 
 def csv_line(row: Sequence[object], for_spreadsheets: bool = True) -> str:
+    """Format one row. With `for_spreadsheets`, an apostrophe keeps a cell from being run as a formula."""
+
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return value
@@ -31,7 +33,8 @@ def csv_line(row: Sequence[object], for_spreadsheets: bool = True) -> str:
         return f"'{text}" if for_spreadsheets and is_formula(text) else text
 
     file = io.StringIO()
-    csv.writer(file, lineterminator="\r\n").writerow(map(cell, row))  # it quotes only the terminator's line breaks
+    # The writer quotes only those line breaks that occur in its terminator, so it is given both kinds.
+    csv.writer(file, lineterminator="\r\n").writerow(map(cell, row))
     return file.getvalue().removesuffix("\r\n") + "\n"
 
 
@@ -56,14 +59,14 @@ def to_latex(header: Sequence[str], rows: Rows) -> str:
 
 
 def markdown_table(cells: Sequence[Sequence[str]]) -> str:
-    """The cells are Markdown already, and the first row is the header."""
+    """Lay out cells that are already escaped for Markdown. The first row is the header."""
     lines = [" | ".join(row) for row in cells]
     lines.insert(1, " | ".join(["---", *["---:"] * (len(cells[0]) - 1)]))
     return "".join(f"| {line} |\n" for line in lines)
 
 
 def latex_table(cells: Sequence[Sequence[str]]) -> str:
-    """The cells are LaTeX already, and the first row is the header."""
+    """Lay out cells that are already escaped for LaTeX. The first row is the header."""
     title, *body = (" & ".join(row) + r" \\" for row in cells)
     begin = rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}"
     return "\n".join([begin, r"\hline", title, r"\hline", *body, r"\hline", r"\end{tabular}"]) + "\n"

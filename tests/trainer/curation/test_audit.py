@@ -6,8 +6,10 @@ import pytest
 import torch
 from sklearn.neighbors import NearestCentroid
 
+from longtail import models, shard
 from longtail.trainer.curation.label_noise import doubt_labels
-from tests.samples import COUNTS, fill
+from tests.helpers import train
+from tests.samples import COUNTS, fill, write_csv
 from tests.stub_network import table
 
 SIZES = np.array([60] * 10 + [3] * 20 + [2] * 10)
@@ -78,3 +80,27 @@ def test_the_command_names_the_file_and_writes_its_page(cli, photo_run, tmp_path
     assert "<b>" not in page
     assert "0 computed" in cli("audit", run, "--data", tmp_path / "set").err
     cli("audit", run, "--data", tmp_path / "set", "--out", run / "results.json", fails="exists already")
+
+
+def test_a_wrong_label_in_an_automatic_val_is_found(cli, photo_run, tmp_path):
+    source = fill(tmp_path / "source", {"ant": 20, "bee": 20, "cat": 20})
+    held_out = shard(source, out=tmp_path / "clean", holdout=0.2, workers=1)
+    victim = next(name for name in held_out.split("val").sources() if name.startswith("ant/"))
+    changes = write_csv(tmp_path / "changes.csv", [("source", "label"), (victim, "cat")])
+    spoilt = shard(held_out.folder, corrections=changes, out=tmp_path / "set", workers=1)
+    spoilt.manifest.decisions.clear()  # As if the image had come with the wrong label.
+    assert victim in spoilt.split("val").sources()
+    found = models.audit(photo_run, spoilt, top=99, out=tmp_path / "page.html")
+    assert (len(found), found[0][:3]) == (60, (victim, "cat", "ant"))
+
+
+@pytest.mark.usefixtures("no_reports")
+def test_a_named_val_is_checked_only_if_it_trained_the_run(cli, photo_run, photo_set, tmp_path):
+    words = ("--data", photo_set, "--top", "99", "--json", "--out", tmp_path / "page.html")
+    assert "only scored: 6 of val and 12 of test." in cli("audit", photo_run, *words).err
+    assert "only scored: 6 of val and 12 of test." in (tmp_path / "page.html").read_text()
+    answer = cli("audit", train("ce", photo_set, tmp_path / "run", "epochs=1", "refit=true"), *words)
+    assert (
+        "Images checked: 65 of train and 6 of val. Not checked, since they are only scored: 12 of test." in answer.err
+    )
+    assert len(json.loads(answer.out)) == 71

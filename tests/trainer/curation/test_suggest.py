@@ -1,28 +1,36 @@
 import json
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from longtail import models
+from longtail import models, shard
+from longtail.common.errors import UserError
 from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES
 from longtail.trainer.curation.active_learning import FAR, RANDOM, RARE, Candidates, most_worth_labelling
-from tests.samples import COUNTS, fill, photo_size
+from longtail.trainer.evaluation.ood import MEANS
+from longtail.trainer.inference.predictor import Predictor
+from longtail.trainer.model.files import read_model
+from tests.samples import COUNTS, fill, photo_size, write_csv
 
 SIZES = np.array([500, 100, 4, 2])
 
 
 def pool(labels, seed=0):
-    """Of a model that knows each image's class."""
+    """Make up the candidates of a model that is sure of each image's true class."""
     random, count = np.random.default_rng(seed), len(labels)
     directions = random.normal(size=(count, 32))
     return Candidates(
         paths=np.arange(count),
+        ids=np.zeros(count, np.uint64),
         contents=random.integers(2**64, size=count, dtype=np.uint64),
         signatures=random.integers(256, size=(count, SIGNATURE_BYTES), dtype=np.uint8),
         classes=np.array(labels)[:, None],
@@ -50,7 +58,7 @@ def test_each_share_gets_its_own_however_the_files_are_chunked(seed, chunks):
     assert len(set(np.concatenate(list(chosen.values())))) == 30
     rare = Counter(labels[chosen[RARE]].tolist())
     assert rare.keys() == {2, 3}
-    assert min(rare.values()) >= 8  # the rarest class does not take all
+    assert min(rare.values()) >= 8  # The rarest class does not take the whole share.
     assert set(chosen[FAR]) <= set(odd)
     assert (
         set(chosen[RANDOM])
@@ -97,3 +105,80 @@ def test_an_export_needs_the_set_to_know_what_is_labelled(cli, photo_run, photo_
 )
 def test_what_cannot_be_done_is_refused_before_any_image_is_read(cli, photo_run, words, cause):
     cli("suggest", photo_run, "missing", *words, fails=cause)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Replace the network's features and logits by those that `of_file` gives for each file's stem."""
+
+    def planting(of_file):
+        def outputs(predictor, *arguments, **options):
+            for batch in real_outputs(predictor, *arguments, **options):
+                features, logits = zip(*(of_file(Path(name).stem) for name in batch.names), strict=True)
+                yield batch._replace(features=torch.stack(features), logits=torch.stack(logits))
+
+        real_outputs = Predictor.outputs
+        monkeypatch.setattr(Predictor, "outputs", outputs)
+
+    return planting
+
+
+def test_labels_are_proposed_as_if_all_classes_were_equally_common(photo_run, plant, tmp_path):
+    model = read_model(photo_run)
+    assert model.metadata.prior == pytest.approx(np.array(list(COUNTS.values())) / sum(COUNTS.values()))
+    # Ants were 15 times as common as foxes, so odds of 5 to 1 for an ant are odds of 3 to 1 for a fox.
+    odds = {"0500": [5, 0.01, 0.01, 0.01, 0.01, 1], "0501": [45, 0.01, 0.01, 0.01, 0.01, 1]}
+    plant(lambda stem: (model.extras[MEANS][0], torch.tensor(odds[stem]).log() * model.metadata.temperature))
+    found = models.suggest(photo_run, fill(tmp_path, {"new": 2}, first=500), count=2)
+    assert {Path(row.path).stem: row.label for row in found} == {"0500": "fox", "0501": "ant"}
+
+
+def test_the_far_share_is_far_from_every_class_and_not_just_from_one(photo_run, plant, tmp_path):
+    means, outliers = read_model(photo_run).extras[MEANS], {"0507", "0513", "0521", "0534"}
+    generator = torch.Generator().manual_seed(0)
+
+    def outputs_of(stem):
+        noise = torch.nn.functional.normalize(torch.randn(means.shape[1], generator=generator), dim=0)
+        # The model takes the outliers for the commonest class, so that the rare share leaves them alone.
+        if stem in outliers:
+            return noise, 50 * torch.eye(len(COUNTS))[0]
+        return means[int(stem) % len(means)], 50 * torch.eye(len(COUNTS))[-1]
+
+    plant(outputs_of)
+    found = models.suggest(photo_run, fill(tmp_path, {"new": 40}, first=500), count=5)
+    far = {Path(row.path).stem for row in found if row.reason == FAR}
+    assert len(far) == 1
+    assert far < outliers
+
+
+def test_nothing_is_suggested_that_shard_would_refuse_as_a_test_leak(cli, photo_run, photo_set, photos, tmp_path):
+    new = fill(tmp_path / "new", dict.fromkeys(COUNTS, 1), first=500, suffix="jpg", size=photo_size)
+    for photo in photos:
+        with Image.open(photo) as image:
+            image.crop((2, 2, image.width, image.height)).save(new / photo.parent.name / f"crop{photo.stem}.png")
+    with pytest.raises(UserError, match="--tied-to-test"):
+        shard(photo_set, new, out=tmp_path / "refused", workers=1)
+    answer = cli("suggest", photo_run, new, "--count", 50, "--json")
+    assert "too like a test image" in answer.err
+    paths = [Path(row["path"]) for row in json.loads(answer.out)]
+    assert sum(path.stem == "0500" for path in paths) == len(COUNTS)
+    labels = write_csv(tmp_path / "labels.csv", [("path", "label"), *((path, path.parent.name) for path in paths)])
+    shard(photo_set, labels, out=tmp_path / "grown", workers=1)
+
+
+def test_only_an_earlier_page_of_suggest_is_replaced(cli, photo_run, photo_set, tmp_path):
+    new, page = fill(tmp_path / "new", {"a": 3}, first=500), tmp_path / "review.html"
+    cli("suggest", photo_run, new, "--count", 1, "--out", page)
+    assert "Replaced the earlier" in cli("suggest", photo_run, new, "--count", 3, "--out", page).err
+    assert page.read_text().count('"jpeg":') == 3
+    cli("audit", photo_run, "--data", photo_set, "--out", page, fails="exists already")
+
+
+def test_merged_and_removed_classes_are_not_proposed(photo_run, photo_set, tmp_path):
+    changes = [("source", "label", "remove"), ("bee", "ant", ""), ("cat", "", "true")]
+    corrected = shard(photo_set, corrections=write_csv(tmp_path / "c.csv", changes), out=tmp_path / "set", workers=1)
+    new = fill(tmp_path / "new", dict.fromkeys(COUNTS, 1), first=500)
+    models.suggest(photo_run, new, count=6, data=corrected, out=tmp_path / "page.html")
+    offered = list(map(json.loads, re.findall(r'"labels": (\[.*?\])', (tmp_path / "page.html").read_text())))
+    assert len(offered) == 6
+    assert all(len(set(labels)) == len(labels) and set(labels) <= set(corrected.classes) for labels in offered)
