@@ -1,13 +1,15 @@
-"""`--query`: the user's SQL over the sources as tables of text. Data frames come in by the same door."""
+"""Runs --query, the user's SQL, over the sources as tables of text. It also converts data frames to such tables."""
 
 import json
+import math
 import os
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from dataclasses import replace
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,57 +17,194 @@ import numpy as np
 
 from longtail.common.errors import UserError
 from longtail.common.files import is_remote
-from longtail.common.text import clipped, counted, some
-from longtail.data_prep.sources.catalog import Catalog, ReadOptions
-from longtail.data_prep.sources.files.archives import is_archive
+from longtail.common.text import clipped, counted, fold_name, quoted, some
+from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, ReadOptions
+from longtail.data_prep.sources.files.archives import clean_path, is_archive
 from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import LABEL_SUFFIXES, Packed, Place, folder_at, place_at, read_bytes
+from longtail.data_prep.sources.missing_values import means_no_label, missing_values_among
+from longtail.data_prep.sources.query_columns import OmittedColumn, cells_by_path, omitted_columns, restore_columns
+from longtail.data_prep.sources.query_syntax import ParsedQuery, sql_name
+from longtail.data_prep.sources.tables.group_columns import is_group_title
 from longtail.data_prep.sources.tables.json_files import field_text
 from longtail.data_prep.sources.tables.table import NoLabels, Table, columns_of, stacked, title_key
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, table_of
+from longtail.data_prep.sources.trees.inner_files import InnerFiles, add_splits_and_groups
 from longtail.data_prep.sources.trees.layout import Layout, find_layout
 from longtail.data_prep.storage.buckets import is_folder
 
 ALL_ROWS = "all_rows"
 ROWS_PER_BATCH = 10_000
-# A query may come from a colleague or a web page, so it sees the sources and nothing else.
-_SEALED = {"enable_external_access": False, "autoload_known_extensions": False, "autoinstall_known_extensions": False}
-_SEALED |= {"python_enable_replacements": False, "lock_configuration": True}
+MAX_ROWS_PER_SOURCE_ROW = 20
+MAX_ROWS_OF_SMALL_QUERY = 500_000  # This many rows are allowed however small the tables are.
+MAX_CROSS_JOIN_ROWS = 100_000_000
+_JOIN_ADVICE = "Give each JOIN a condition that matches rows, with ON or USING."
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+# A query may come from a colleague or a web page, so it may read the sources and nothing else.
+_SANDBOX = {"enable_external_access": False, "autoload_known_extensions": False, "autoinstall_known_extensions": False}
+_SANDBOX |= {"python_enable_replacements": False, "lock_configuration": True}
 
 
 def read_query(sources: Sequence[Path | Table], out: Path, options: ReadOptions) -> Catalog:
-    """The images that `options.query` selects. They are looked for in --root, or else where the sources lie."""
+    """Read the images that `options.query` selects. They are looked for in --root, or else where the sources are."""
     options.used |= {"query", "root"}
+    query = options.query or ""
     paths = [source for source in sources if not isinstance(source, Table)]
     places = {p: folder_at(p, out) if is_folder(p) else Packed(p) for p in paths if is_folder(p) or is_archive(p)}
     folders = [path for path, place in places.items() if place.listing.images]
     root = options.root or (folders[0] if len(folders) == 1 else _common_folder(paths))
-    unquoted = re.sub("'[^']*'", "", options.query or "")
-    words = {title_key(word) for word in re.findall(r'"[^"]*"|\w+', unquoted)} - {""}
+    identifiers = _identifiers(query)
+    words = set(map(title_key, identifiers)) - {""}
 
     parts: dict[str, list[tuple[Table, Path]]] = defaultdict(list)
+    folder_tables: dict[str, Place] = {}
     for table, file in _tables(sources, places, root, words, options):
         name = file.resolve().name if is_folder(file) else re.sub(r"(\.json)?(\.tar)?\.\w+$", "", file.name)
-        is_taken = file in places and name.lower() in parts  # as `train/` is beside `train.csv`
-        parts[name.lower() + "_folder" * is_taken].append((table, file))
-        if title_key(ALL_ROWS) in words and file not in places:
+        name = fold_name(name)
+        if file in places:
+            if name in parts:  # For example, `train/` lies beside `train.csv`.
+                name += "_folder"
+            folder_tables[name] = places[file]
+        elif title_key(ALL_ROWS) in words:
             parts[ALL_ROWS].append((table, file))
-    tables = {name: _together(name, own, root) for name, own in parts.items()}
-    used = {name: table for name, table in tables.items() if title_key(name) in words or not title_key(name)}
+        parts[name].append((table, file))
+    tables = {name: _combined(name, own, root) for name, own in parts.items()}
+    spellings = {name: [word for word in identifiers if fold_name(word) == name] for name in tables}
+    used = {name: table for name, table in tables.items() if spellings[name] or not title_key(name)}
+
     with _database(tables) as database:
+        parsed = ParsedQuery(database, query)
         for name, table in used.items():
-            _insert(database, name, table)
-        result = _fetched("the query's result", database.execute(options.query) or database)
-    for role in ("path", "label"):
-        if not getattr(options, f"{role}_column") and len(result.titled(role)) != 1:
-            raise UserError(f"--query must give one column `{role}`. Call it so with AS. It gives:{result.listed()}")
-    result.roles = {role: at for role in ("path", "label") for at in result.titled(role)}
+            _check_numbers_are_cast(table, parsed)
+            nulls = {} if name in folder_tables else _missing_marks(table, parsed, used.values(), options)
+            _insert(database, name, table, _sql_titles(table, identifiers), nulls)
+            for spelling in spellings[name]:  # DuckDB ignores the case of ASCII letters only.
+                database.execute(f"CREATE VIEW IF NOT EXISTS {sql_name(spelling)} AS FROM {sql_name(name)}")
+        # A folder's own label files may give groups or splits, though the query does not name them.
+        unread = {name: place for name, place in folder_tables.items() if used.keys() <= folder_tables.keys()}
+        inner = {f"{name}/": _groups_in_folder(unread[name], root, options) for name in used if name in unread}
+        traceable = used | {name: table for name, table in inner.items() if table}
+        result, restored = _run(database, parsed, traceable, identifiers, options)
+
     catalog = catalog_of(result, Locator(places.get(root) or place_at(root, out)), options)
+    _reject_images_outside(catalog, root, used.values())
     sizes = some(f"{name} ({len(table):,})" for name, table in used.items())
     catalog.reading["query"] = f"{counted(len(result), 'row')} from {sizes or 'no table'}"
-    if not catalog.reading["splits"] and any(t.example(at) for t in used.values() for at in t.titled("split")):
-        catalog.notes.append("The sources have a column `split`, which the query leaves out. Select it to keep them.")
+    if restored:
+        catalog.reading["query"] += f", with {some(map(quoted, restored))} added"
     return catalog
+
+
+def _identifiers(query: str) -> list[str]:
+    """The words and quoted names in a query, without its string literals and comments."""
+    tokens = re.findall(r"""'[^']*'|--.*|"((?:[^"]|"")*)"|(\w+)""", query)
+    return list(dict.fromkeys(name.replace('""', '"') or word for name, word in tokens if name or word))
+
+
+def _run(
+    database: Any, parsed: ParsedQuery, tables: dict[str, Table], identifiers: Collection[str], options: ReadOptions
+) -> tuple[Table, list[str]]:
+    """Run the query. Return its result with any group and split columns that it left out, and their titles."""
+    import duckdb
+
+    sql, selected = parsed.sql(), []
+    joined: list[OmittedColumn] = []
+    if parsed.is_one_select:
+        selected = database.sql(sql).columns
+        _check_cross_joins(database, sql)
+        # The exact way to trace a column to the result's rows is to select it too. That fails after a GROUP BY.
+        joined = [column for column in omitted_columns(tables, selected, options) if parsed.alias_of(column.table_name)]
+    if joined:
+        names = [(parsed.alias_of(c.table_name) or "", _sql_titles(c.table, identifiers)[c.at]) for c in joined]
+        try:
+            extended = parsed.sql_with([f"{sql_name(table)}.{sql_name(column)}" for table, column in names])
+            database.sql(extended)
+            sql = extended
+        except duckdb.Error:
+            joined = []
+    database.execute("SELECT setseed(0)").fetchall()  # This makes random() repeat in every part of a sharding job.
+    most_rows = max(MAX_ROWS_OF_SMALL_QUERY, MAX_ROWS_PER_SOURCE_ROW * sum(map(len, tables.values())))
+    result = _fetch("the query's result", database.execute(sql) or database, most_rows)
+
+    width = len(result.titles) - len(joined)
+    cells = {(c.table_name, c.at): own for c, own in zip(joined, result.columns[width:], strict=True)}
+    del result.titles[width:], result.columns[width:]
+    for role in ("path", "label"):
+        if title := getattr(options, f"{role}_column"):
+            result.roles[role] = result.named_by(role, title)
+        elif len(result.titled(role)) == 1:
+            [result.roles[role]] = result.titled(role)
+        else:
+            raise UserError(f"--query must give one column `{role}`. Call it so with AS. It gives:{result.listed()}")
+    paths = result.columns[result.roles["path"]]
+    omitted = omitted_columns(tables, result.titles, options)
+    traced = [(c, cells.get((c.table_name, c.at)) or (cells_by_path(c, paths) if c.role else None)) for c in omitted]
+    return result, restore_columns(result, traced, result.roles["label"])
+
+
+def _check_cross_joins(database: Any, sql: str) -> None:
+    """Refuse a join that pairs every row of a large table with every row of another, before it runs."""
+
+    def count_rows(operator: dict[str, Any]) -> int:
+        inputs = list(map(count_rows, operator["children"]))
+        if operator["name"] != "CROSS_PRODUCT":
+            return int(operator["extra_info"].get("Estimated Cardinality", max(inputs, default=1)))
+        if math.prod(inputs) > MAX_CROSS_JOIN_ROWS:
+            raise UserError(f"--query pairs every row of one table with every row of another. {_JOIN_ADVICE}")
+        return math.prod(inputs)
+
+    [(_, plan)] = database.execute(f"EXPLAIN (FORMAT JSON) {sql}").fetchall()
+    count_rows(json.loads(plan)[0])
+
+
+def _check_numbers_are_cast(table: Table, parsed: ParsedQuery) -> None:
+    """Refuse a query that orders numbers as text, where `99` is greater than `100`."""
+    ordered, strings = parsed.columns_ordered_as_text(), parsed.strings_by_column()
+    for title, cells in zip(_titles(table), table.columns, strict=True):
+        if fold_name(title) not in ordered:
+            continue
+        values = {cell for cell in set(cells) if not means_no_label(cell)}
+        if all(map(_NUMBER.fullmatch, values)):
+            in_text_order = sorted(values.union(filter(_NUMBER.fullmatch, strings[fold_name(title)])))
+            for earlier, later in pairwise(in_text_order):
+                if float(earlier) > float(later):
+                    raise UserError(
+                        f"--query orders the column {quoted(title)} as text, in which {quoted(later)} is greater "
+                        f"than {quoted(earlier)}. Write {sql_name(title)}::DOUBLE to order it as numbers."
+                    )
+
+
+def _missing_marks(
+    table: Table, parsed: ParsedQuery, tables: Iterable[Table], options: ReadOptions
+) -> dict[int, set[str]]:
+    """For each column, the cells such as `NA` that become NULL. Text that the query looks for stays text."""
+    columns, strings = parsed.columns_that_need_nulls(), parsed.strings_by_column()
+    # A name that no table has is an alias, which may stand for any column.
+    aliases = strings.keys() - {fold_name(title) for other in tables for title in _titles(other)}
+    kept = options.known_classes.union(["."], *(strings[alias] for alias in aliases))  # `.` is also a folder.
+    return {
+        at: missing_values_among(set(table.columns[at]), kept | strings[fold_name(title)])
+        for at, title in enumerate(_titles(table))
+        if fold_name(title) in columns
+    }
+
+
+def _reject_images_outside(catalog: Catalog, root: Path, tables: Iterable[Table]) -> None:
+    """A query may not make up a path outside `root`. A path that a table gives is allowed, as it is without a query."""
+    outside = {entry.source for entry in catalog.entries if entry.source.startswith(("/", "../"))}
+    top = os.path.normpath(str(root.absolute()))
+    outside = {source for source in outside if not Path(os.path.normpath(Path(top, source))).is_relative_to(top)}
+    for cells in (cells for table in tables for cells in table.columns):
+        if outside:
+            outside.difference_update(map(clean_path, cells))
+    if not outside:
+        return
+    reason = f"is outside {root}, and no source names it. Give a folder that holds it as --root"
+    catalog.entries = [entry for entry in catalog.entries if entry.source not in outside]
+    catalog.rejected += [Reject(source=source, reason=reason) for source in sorted(outside)]
+    if not catalog.entries:
+        raise UserError(f"--query gives the path {quoted(min(outside))}, which {reason}.")
 
 
 def _common_folder(paths: Sequence[Path]) -> Path:
@@ -78,18 +217,35 @@ def _common_folder(paths: Sequence[Path]) -> Path:
 
 
 def table_of_frame(name: str, frame: Any) -> Table:
-    """A data frame of pandas or Polars, or an Arrow table."""
-    if hasattr(frame, "reset_index") and (any(frame.index.names) or frame.index.dtype.kind not in "iu"):
-        frame = frame.reset_index()  # pandas's index may hold the paths
-    with _database({}) as database:
-        database.register("frame", frame)
-        return _fetched(name, database.execute("FROM frame"))
+    """Convert a pandas or Polars data frame, or an Arrow table, to a table of text."""
+    if not hasattr(frame, "reset_index"):
+        with _database({}) as database:
+            database.register("frame", frame)
+            return _fetch(name, database.execute("FROM frame"))
+    # A pandas column may mix types. DuckDB would guess one from a sample, and turn '007' into 7.
+    has_own_index = any(frame.index.names) or frame.index.dtype.kind not in "iu"
+    if has_own_index and not set(frame.index.names) <= set(frame.columns):  # The index may hold the paths.
+        frame = frame.reset_index(allow_duplicates=True)
+    if not len(frame):
+        raise UserError(f"{name} has no rows.")
+
+    def texts(series: Any) -> Iterator[str]:
+        for value, is_missing in zip(series, series.isna(), strict=True):
+            if isinstance(value, np.ndarray | np.generic):
+                value = value.tolist()
+            yield "" if is_missing else field_text(list(value) if isinstance(value, tuple | set) else value)
+
+    columns = columns_of(name, zip(*(texts(series) for _, series in frame.items()), strict=True))
+    titles = [str(title) for title in frame.columns]
+    return Table(name, titles, columns, range(1, len(frame) + 1), "row {}", splits_optional=True)
 
 
 def _tables(
     sources: Sequence[Path | Table], places: dict[Path, Any], root: Path, words: Collection[str], options: ReadOptions
 ) -> Iterator[tuple[Table, Path]]:
-    """Each source, and of the label files inside a folder or an archive those that the query may mean."""
+    """Yield each source as a table, with its path. Label files inside a source are read only if the query names
+    them.
+    """
     for source in sorted(sources, key=lambda source: not isinstance(source, Table) and source in places):
         if isinstance(source, Table):
             yield source, Path(source.name)
@@ -99,24 +255,60 @@ def _tables(
             for name in (name for name in place.listing.others if name.lower().endswith(LABEL_SUFFIXES)):
                 is_in_all = title_key(ALL_ROWS) in words and name.lower().endswith((".csv", ".tsv"))
                 if is_in_all or title_key(Path(name).stem) in words:
-                    with suppress(NoLabels):  # a sample may have no rows
+                    with suppress(NoLabels):  # Some of an export's files may have no rows.
                         yield table_of(str(place.path / name), place.read(name), None, words), place.path / name
             if place.listing.images:
                 yield _folder_table(place, root, options), place.path
 
 
 def _folder_table(place: Place, root: Path, options: ReadOptions) -> Table:
-    images, layout = place.listing.images, Layout()
-    with suppress(UserError):  # a query may be the way round a layout that was refused
-        layout = find_layout(place, set(map(posixpath.dirname, images)), options)
-    prefix = "" if place.path == root else f"{os.path.relpath(str(place.path), str(root))}/"
+    """A table of the folder's images, with the class and the split that its subfolders give."""
+    images, layout, prefix = place.listing.images, _layout(place, options), _prefix(place, root)
     folders = zip(images, map(posixpath.dirname, images), strict=True)
     rows = ([prefix + image, layout.classes.get(f, ""), layout.splits.get(f) or ""] for image, f in folders)
     return Table(str(place.path), ["path", "label", "split"], columns_of(str(place.path), rows), range(len(images)))
 
 
-def _together(name: str, parts: list[tuple[Table, Path]], root: Path) -> Table:
-    """The one table of a name, with its classes' names beside their ids, or several one below the other."""
+def _groups_in_folder(place: Place, root: Path, options: ReadOptions) -> Table | None:
+    """A table of the groups and splits that the label files inside a folder give to its images, if they give any."""
+    own_options = replace(options, path_column=None, label_column=None, used=set())
+    layout = replace(_layout(place, own_options), classes={})  # The query gives the labels.
+    files = InnerFiles(place, layout, own_options)
+    if not files.names:
+        return None
+    entries = [CatalogEntry(i, "", layout.splits[posixpath.dirname(i)], place.origin) for i in place.listing.images]
+    catalog = Catalog(entries)
+    add_splits_and_groups(catalog, files)
+    kinds = sorted({group.kind for entry in catalog.entries for group in entry.ids})
+    has_splits = "splits" in catalog.reading
+    if not kinds and not has_splits:
+        return None
+    titles = [f"{kind}_id" if is_group_title(f"{kind}_id") else kind for kind in kinds]
+    prefix = _prefix(place, root)
+
+    def cells(entry: CatalogEntry) -> list[str]:
+        groups = {group.kind: str(group.value) for group in entry.ids}
+        split = entry.split if has_splits else None
+        return [prefix + entry.source, split or "", *(groups.get(kind, "") for kind in kinds)]
+
+    columns = columns_of(str(place.path), map(cells, catalog.entries))
+    return Table(str(place.path), ["path", "split", *titles], columns, range(len(catalog.entries)))
+
+
+def _layout(place: Place, options: ReadOptions) -> Layout:
+    folders = set(map(posixpath.dirname, place.listing.images))
+    try:
+        return find_layout(place, folders, options)
+    except UserError:  # The query may be the user's answer to this very refusal.
+        return Layout(splits=dict.fromkeys(folders), parts=dict.fromkeys(folders, ""))
+
+
+def _prefix(place: Place, root: Path) -> str:
+    return "" if place.path == root else f"{os.path.relpath(str(place.path), str(root))}/"
+
+
+def _combined(name: str, parts: list[tuple[Table, Path]], root: Path) -> Table:
+    """Return the table called `name`. Several files of that name are stacked, and class names are added beside ids."""
     for table, _ in parts:
         while table.class_names:
             at, by_id = table.class_names.popitem()
@@ -138,31 +330,65 @@ def _database(tables: dict[str, Table]) -> Iterator[Any]:
     import duckdb
 
     try:
-        with duckdb.connect(config={**_SEALED, "threads": 1, "temp_directory": ""}) as database:
+        with duckdb.connect(config={**_SANDBOX, "threads": 1, "temp_directory": ""}) as database:
             yield database
     except (duckdb.Error, UnicodeError) as error:
         reason = "\n".join(clipped(line, 300) for line in str(error).splitlines()[:6] if line)
         listed = "".join(f'\n  "{name}": {some(_titles(table), 12)}' for name, table in islice(tables.items(), 6))
-        listed = listed and f"\nThe tables for --query, in which every cell is text:{listed}"
-        raise UserError(reason + listed) from None
+        if listed:
+            reason += f"\nThe tables for --query, in which every cell is text:{listed}"
+        raise UserError(reason) from None
 
 
-def _insert(database: Any, name: str, table: Table) -> None:
-    name, *titles = ('"' + title.replace('"', '""') + '"' for title in (name, *_titles(table)))
-    cells = ", ".join(f"nullif(c{at}::VARCHAR, '') AS {title}" for at, title in enumerate(titles))
+def _sql_titles(table: Table, identifiers: Collection[str]) -> list[str]:
+    """The names of a table's columns in SQL, which cannot tell `L` from `l`.
+
+    Of several such titles, the one that the query spells exactly keeps its name. The others are known by number.
+    """
+    titles = _titles(table)
+    for key, count in Counter(map(fold_name, titles)).items():
+        if count == 1:
+            continue
+        alike = [at for at, title in enumerate(titles) if fold_name(title) == key]
+        spellings = [word for word in identifiers if fold_name(word) == key]
+        exact = [at for at in alike if [titles[at]] == spellings]
+        numbered = [f"column{at + 1}" for at in alike]
+        if spellings and len(exact) != 1:
+            raise UserError(
+                f"{table.name} has the columns {some(quoted(titles[at]) for at in alike)}, which SQL cannot tell "
+                f"apart. In --query, call them {some(numbered)}."
+            )
+        for at, name in zip(alike, numbered, strict=True):
+            if at not in exact and (exact or set(numbered) & set(identifiers)):
+                titles[at] = name
+    return titles
+
+
+def _insert(database: Any, name: str, table: Table, titles: list[str], nulls: dict[int, set[str]]) -> None:
+    """Copy a table into the database. Empty cells become NULL, as do those that `nulls` lists for their column."""
+    selected = ", ".join(f"nullif(c{at}::VARCHAR, '') AS {sql_name(title)}" for at, title in enumerate(titles))
     columns = list(map(iter, table.columns))
     for start in range(0, len(table), ROWS_PER_BATCH):
-        batch = {f"c{at}": np.array([*islice(own, ROWS_PER_BATCH)], object) for at, own in enumerate(columns)}
+        batch = {}
+        for at, column in enumerate(columns):
+            cells = list(islice(column, ROWS_PER_BATCH))
+            if marks := nulls.get(at):
+                cells = ["" if cell in marks else cell for cell in cells]
+            batch[f"c{at}"] = np.array(cells, object)
         database.register("longtail_batch", batch)
-        statement = f"INSERT INTO {name}" if start else f"CREATE TABLE {name} AS"
-        database.execute(f"{statement} SELECT {cells} FROM longtail_batch")
+        statement = f"INSERT INTO {sql_name(name)}" if start else f"CREATE TABLE {sql_name(name)} AS"
+        database.execute(f"{statement} SELECT {selected} FROM longtail_batch")
 
 
-def _fetched(name: str, result: Any) -> Table:
+def _fetch(name: str, result: Any, most_rows: int | None = None) -> Table:
+    """Convert a DuckDB result to a table of text."""
     titles = [title for title, *_ in result.description or ()]
-    are_json = [str(kind) == "JSON" for _, kind, *_ in result.description or ()]  # as from `->`, in quotation marks
-    values = chain.from_iterable(iter(lambda: result.fetchmany(ROWS_PER_BATCH), []))
+    # The operator `->` gives JSON, in which a string is in quotation marks.
+    are_json = [str(kind) == "JSON" for _, kind, *_ in result.description or ()]
+    values = islice(chain.from_iterable(iter(lambda: result.fetchmany(ROWS_PER_BATCH), [])), most_rows)
     rows = ([field_text(json.loads(v) if j and v else v) for v, j in zip(row, are_json, strict=True)] for row in values)
     if not (columns := columns_of(name, rows)):
         raise UserError(f"{name} has no rows. In a query, cells are compared as text, and an empty one is NULL.")
+    if len(columns[0]) == most_rows:
+        raise UserError(f"--query gives at least {most_rows:,} rows, far more than its tables have. {_JOIN_ADVICE}")
     return Table(name, titles, columns, range(1, len(columns[0]) + 1), "row {}", splits_optional=True)

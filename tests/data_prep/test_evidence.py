@@ -201,11 +201,11 @@ def test_a_query_keeps_a_first_row_that_is_mostly_empty_and_a_folder_apart_from_
     assert list(Reading("shots", "shots.csv", query=query).labels.values()) == KINDS
 
 
-def test_json_values_lose_their_quotes_and_a_split_that_is_left_out_is_said():
+def test_json_values_lose_their_quotes_and_a_split_that_is_left_out_is_kept():
     write({"a.jsonl": "".join(json.dumps({"f": p, "m": {"k": k}, "split": "test"}) + "\n" for p, k in LABELS.items())})
     reading = Reading("a.jsonl", query="SELECT f AS path, m -> 'k' AS label FROM a")
     assert reading.labels == LABELS
-    assert "`split`, which the query leaves out" in reading.printed
+    assert set(reading.splits.values()) == {"test"}
 
 
 @pytest.mark.parametrize(

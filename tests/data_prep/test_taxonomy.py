@@ -1,6 +1,5 @@
 import json
 import random
-import tarfile
 from collections import defaultdict
 
 import openpyxl
@@ -8,7 +7,6 @@ import pytest
 
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.tables.taxonomy import read_taxonomy_table
-from tests.helpers import ROOT
 
 TITLES = ["name", "genus", "family", "kingdom"]
 ROWS = [
@@ -134,13 +132,8 @@ def test_random_trees_with_homonyms_are_recovered(read, seed):
     assert all(len(set(rank.names)) == len(rank.names) for rank in table.ranks)
 
 
-LISTS = ROOT.parent / "shared" / "data" / "split_lists.tar.xz"
-
-
-@pytest.mark.skipif(not LISTS.exists(), reason="needs iNaturalist's categories.json")
-def test_the_taxonomy_of_inaturalist(read):
-    with tarfile.open(LISTS) as tar:
-        content = tar.extractfile("split_lists/inat2018/categories.json").read().decode()
+def test_the_taxonomy_of_inaturalist(read, real_data):
+    content = (real_data("split_lists.tar.xz") / "inat2018" / "categories.json").read_text()
     categories = json.loads(content)
     table = read(content, [category["name"] for category in categories], "categories.json")
     titles = ["genus", "family", "order", "class", "phylum", "kingdom"]
