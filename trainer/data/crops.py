@@ -15,17 +15,28 @@ Region = tuple[slice, slice]
 
 
 def random_boxes(
-    heights: np.ndarray, widths: np.ndarray, min_area: float, random: np.random.Generator, fit: str = "crop"
+    heights: np.ndarray,
+    widths: np.ndarray,
+    min_area: float,
+    random: np.random.Generator,
+    fit: str = "crop",
+    is_window: bool = False,
 ) -> np.ndarray:
     """Draw a box (top, left, height, width) for each image, distributed as in torchvision's RandomResizedCrop.
 
     If `fit` is "pad" or "squash", the box is drawn on the padded or squashed square and converted back to the image's
     pixels. A padded image's box may therefore reach past the image's edges.
+
+    With `is_window`, only the position is random. The box is a square that covers `min_area` of the largest square.
     """
     sides = np.stack([heights, widths]).astype(np.int64)
     canvas = sides if fit == "crop" else np.broadcast_to(sides.max(0), sides.shape)
-    area = canvas.prod(0) * random.uniform(min_area, 1, (ATTEMPTS, len(heights)))
-    aspect = np.exp(random.uniform(-math.log(MAX_ASPECT), math.log(MAX_ASPECT), area.shape))
+    if is_window:
+        area = np.maximum(1, min_area * canvas.min(0, keepdims=True) ** 2)
+        aspect = np.ones_like(area)
+    else:
+        area = canvas.prod(0) * random.uniform(min_area, 1, (ATTEMPTS, len(heights)))
+        aspect = np.exp(random.uniform(-math.log(MAX_ASPECT), math.log(MAX_ASPECT), area.shape))
     tries = np.sqrt([area / aspect, area * aspect]).round().astype(np.int64)
     fits = ((tries > 0) & (tries <= canvas[:, None])).all(0)
     widest_allowed = np.minimum(canvas, (canvas[::-1] * MAX_ASPECT).round().astype(np.int64))

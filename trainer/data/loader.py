@@ -68,7 +68,7 @@ class Loader:
         `local` is this rank's slice of the global batch.
         """
         # A view starts from a random resized crop, or else from the centre view.
-        resized = {view: augment for view, augment in enumerate(augments) if augment.crop == "resized"}
+        resized = {view: augment for view, augment in enumerate(augments) if augment.draws_box}
         needs_centre = len(resized) < len(augments)
 
         def stream(source: Source, steps: Iterable[Step], crops: bool, centre: bool) -> Generator[Tensor]:
@@ -123,12 +123,11 @@ class Loader:
 
     def _boxes(self, step: Step, augments: dict[int, Augment]) -> np.ndarray:
         index, fit = self.store.index[step.rows], self.preprocessing.fit
-        return np.stack(
-            [
-                random_boxes(index["height"], index["width"], augment.min_area, step.random(Purpose.CROP, view), fit)
-                for view, augment in augments.items()
-            ]
-        )
+        boxes = []
+        for view, augment in augments.items():
+            random, is_window = step.random(Purpose.CROP, view), augment.crop == "window"
+            boxes.append(random_boxes(index["height"], index["width"], augment.min_area, random, fit, is_window))
+        return np.stack(boxes)
 
     @property
     def _centre_source(self) -> Source:

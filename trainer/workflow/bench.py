@@ -68,9 +68,7 @@ def _advice(limit: str, config: Config, group: ProcessGroup, shard_set: ShardSet
             f"Shard again with --short-side {short_side}.": not 0 < stored_side <= short_side,
             "If the set is on a network file system, copy it with --cache DIR.": True,
             "Load faster for evaluation: preprocessing.resizer=torch.": config.preprocessing.resizer != "torch",
-            "Decode on the GPU: gpu_decode=true.": on_gpu
-            and not config.gpu_decode
-            and config.augment.crop == "resized",
+            "Decode on the GPU: gpu_decode=true.": on_gpu and not config.gpu_decode and config.augment.draws_box,
         }
     else:
         options = {

@@ -6,6 +6,9 @@ import pytest
 from longtail.data_prep.dataset.class_groups import class_groups
 from longtail.data_prep.dataset.manifest import Manifest, SplitRecord
 from longtail.trainer.config.recipe.resolve import load_recipe
+from longtail.trainer.model.files import read_metadata
+from tests import samples
+from tests.helpers import assert_same_weights, stopping_after
 
 
 def config_for(dataset, counts, recipe="ce", preset=None, side=500, run_dir=None):
@@ -64,3 +67,18 @@ def test_places_starts_from_imagenet_and_a_pretrained_recipe_keeps_its_own_rates
     config = config_for("places-lt", [500, 5])
     assert (config.preset, config.model, config.pretrained) == ("places-lt", "timm/resnet152.tv_in1k", True)
     assert config_for("places-lt", [500, 5], "finetune").optimizer == config_for(None, [500, 5], "finetune").optimizer
+
+
+def test_a_run_that_began_on_64_px_images_at_32_px_goes_on_so(cli, tmp_path, no_reports):
+    source = samples.class_folders(tmp_path / "source", size=lambda number: (64, 64))
+    cli("shard", source, "--out", tmp_path / "set", "--workers", 1)
+    words = ["train", "ce", "--data", tmp_path / "set", "model=wide8", "epochs=1", "batch_size=32", "--out"]
+    cli(*words, tmp_path / "stored", "--preset", "cifar")
+    with stopping_after(1):
+        cli(*words, tmp_path / "stopped", "--preset", "cifar")
+    assert not (tmp_path / "stopped" / "results.json").exists()
+    for run in ("stored", "stopped", "new"):
+        cli(*words, tmp_path / run)
+    sizes = [read_metadata(tmp_path / run).architecture.image_size for run in ("stored", "stopped", "new")]
+    assert sizes == [32, 32, 64]
+    assert_same_weights(tmp_path / "stored", tmp_path / "stopped")

@@ -60,6 +60,14 @@ def test_pixels_do_not_depend_on_slices_or_workers(request, data, size):
     assert torch.equal(torch.cat(quarters, dim=2), whole)
 
 
+def test_windows_of_the_image_size_hold_unchanged_pixels_from_every_place(tiny_set):
+    stored = torch.from_numpy(next(iter(ShardSet(tiny_set).split("train").all_pixels())).copy()).permute(2, 0, 1)
+    augment = Augment(crop="window", min_area=0.5625, mirror=False)
+    windows = loaded(tiny_set, steps_over([0] * 400), augment, size=12)[0]
+    possible = torch.stack([stored[:, top : top + 12, left : left + 12] for top in range(5) for left in range(5)])
+    assert torch.equal(windows.unique(dim=0), possible.unique(dim=0))
+
+
 def test_workers_never_write_over_a_batch_that_is_in_use(photo_set):
     steps = steps_over(*np.arange(60).reshape(30, 2))
     assert torch.equal(loaded(photo_set, steps, Augment(), workers=2), loaded(photo_set, steps, Augment()))

@@ -30,13 +30,22 @@ def drawn(pixels, box, size):
     return square
 
 
-@given(st.lists(SIDES, min_size=1, max_size=20), st.sampled_from(FITS), st.integers(0, 99))
-def test_a_box_shows_as_much_of_its_image_as_it_can(sizes, fit, seed):
-    boxes = random_boxes(*np.array(sizes, np.uint16).T, 0.08, np.random.default_rng(seed), fit)
+@given(st.lists(SIDES, min_size=1, max_size=20), st.sampled_from(FITS), st.integers(0, 99), st.booleans())
+def test_a_box_shows_as_much_of_its_image_as_it_can(sizes, fit, seed, is_window):
+    boxes = random_boxes(*np.array(sizes, np.uint16).T, 0.08, np.random.default_rng(seed), fit, is_window)
     for box, sides in zip(boxes.tolist(), sizes, strict=True):
         for source, target, length, side in zip(*regions(box, *sides, 32), box[2:], sides, strict=True):
             assert 0 < source.stop - source.start == (min(length, side) if fit == "pad" else length)
             assert 0 <= target.start < target.stop <= 32
+
+
+@given(st.lists(SIDES, min_size=1, max_size=20), st.floats(0.001, 1), st.integers(0, 99))
+def test_a_window_is_a_square_of_a_fixed_size_within_its_image(sizes, area, seed):
+    boxes = random_boxes(*np.array(sizes, np.uint16).T, area, np.random.default_rng(seed), is_window=True)
+    for (top, left, height, width), (rows, columns) in zip(boxes.tolist(), sizes, strict=True):
+        assert height == width == pytest.approx(max(1, area**0.5 * min(rows, columns)), abs=0.51)
+        assert 0 <= top <= rows - height
+        assert 0 <= left <= columns - width
 
 
 @pytest.mark.parametrize(("fit", "scale"), [("crop", 1), ("squash", 0.75)])

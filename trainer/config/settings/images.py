@@ -12,7 +12,7 @@ MAX_MAGNITUDE = 30
 class Augment(Strict):
     """The random changes to a training image, in the order in which they apply. See docs/images.md."""
 
-    crop: Literal["resized", "pad", "affine"] = "resized"
+    crop: Literal["resized", "window", "pad", "affine"] = "resized"
     min_area: Annotated[float, Field(gt=0, le=1)] = 0.08
     padding: NonNegativeInt = 4
     # The limits of `crop: affine`. Shift, shear and stretch are drawn between minus and plus their limit.
@@ -38,6 +38,11 @@ class Augment(Strict):
     greyscale: Proportion = 0.0  # the probability of converting an image to grey
     cutout: Proportion = 0.0  # the side of the blanked square, as a fraction of the image's side
     cutout_fill: Literal["grey", "black"] = "grey"
+
+    @property
+    def draws_box(self) -> bool:
+        """Whether the crop is a random box of the stored image. Other crops start from the evaluation view."""
+        return self.crop in ("resized", "window")
 
 
 class Preprocessing(Strict):
