@@ -155,7 +155,7 @@ def test_nothing_is_suggested_that_shard_would_refuse_as_a_test_leak(cli, photo_
     new = fill(tmp_path / "new", dict.fromkeys(COUNTS, 1), first=500, suffix="jpg", size=photo_size)
     for photo in photos:
         with Image.open(photo) as image:
-            image.crop((2, 2, image.width, image.height)).save(new / photo.parent.name / f"crop{photo.stem}.png")
+            image.crop((5, 5, image.width, image.height)).save(new / photo.parent.name / f"crop{photo.stem}.png")
     with pytest.raises(UserError, match="--tied-to-test"):
         shard(photo_set, new, out=tmp_path / "refused", workers=1)
     answer = cli("suggest", photo_run, new, "--count", 50, "--json")

@@ -176,7 +176,7 @@ def test_choices_follow_an_images_content_and_not_its_name(browser, run, tmp_pat
     browser.reload()
     chosen = {file: text for file, text in zip(browser.texts(".file"), verdicts(browser), strict=True) if "→" in text}
     assert chosen == {"renamed.png": "→ roses (new class)"}
-    assert browser.texts("#elsewhere:not([hidden]) b") == ["2"]
+    assert browser.texts("#elsewhere:not([hidden]) strong") == ["2"]
 
 
 def test_two_projects_keep_their_own_choices_on_the_same_photos(browser, run, tiny_set, tmp_path):
