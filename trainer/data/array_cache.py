@@ -43,7 +43,8 @@ class ArrayCache:
         ends = lengths.cumsum()
         self._offsets = np.empty(len(shapes), np.int64)
         self._offsets[order] = np.where(ends <= limit, ends - lengths, -1)
-        self.slots = int((ends <= limit).sum())
+        # Reading into one buffer is faster than allocating, since it stays in the processor's cache.
+        self._buffer = np.empty(lengths[ends <= limit].max(initial=0), np.uint8)
         self.path = _private_folder() / name
         self._descriptor = _open_shared(self.path)
         weakref.finalize(self, _close, self._descriptor, self.path, os.getpid())
@@ -59,12 +60,12 @@ class ArrayCache:
         return False
 
     def read(self, row: int) -> np.ndarray | None:
-        """Return the row's array, or None on a miss."""
+        """Return the row's array, or None on a miss. The next `read` overwrites the array."""
         shape = self._shapes[row].tolist()
-        header, array = bytearray(HEADER_BYTES), np.empty(shape, np.uint8)
+        header, array = bytearray(HEADER_BYTES), self._buffer[: math.prod(shape)].reshape(shape)
         with suppress(OSError):
             length = os.preadv(self._descriptor, [header, array.data], self._offsets[row])
-            if length == HEADER_BYTES + math.prod(shape) and header == self._checksum(row, array):
+            if length == HEADER_BYTES + array.size and header == self._checksum(row, array):
                 return array
         return None
 
