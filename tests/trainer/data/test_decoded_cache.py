@@ -1,4 +1,6 @@
 import gc
+import os
+import signal
 import subprocess
 import sys
 
@@ -14,7 +16,7 @@ from longtail.trainer.data import decoded_cache
 from longtail.trainer.data.array_cache import HEADER_BYTES, ArrayCache
 from longtail.trainer.data.decoded_cache import DecodedCache, cache_limit
 from longtail.trainer.data.loader import Loader
-from tests.helpers import ROOT
+from tests.helpers import ROOT, assert_same_weights, train
 from tests.trainer.data.test_loader import CPU, THREE_VIEWS, steps_over, viewed
 
 SIZE = 66  # too large for the images to stay resident
@@ -158,3 +160,27 @@ def test_it_leaves_half_of_the_disk_free_and_survives_a_full_one(photo_set):
     command = [*own_mounts, sys.executable, "-c", ON_A_SMALL_DISK, photo_set]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.processes
+def test_a_worker_killed_while_it_writes_changes_no_weight(photo_set, tmp_path, monkeypatch, no_reports, decodes):
+    settings, pwritev, parent = (f"image_size={SIZE}", "checkpoint_steps=1"), os.pwritev, os.getpid()
+    train("drs", photo_set, tmp_path / "plain", *settings)
+    plain_decodes, writes = len(decodes), []
+
+    def die_half_way(descriptor, buffers, offset):
+        writes.append(offset)
+        if len(writes) < 40:
+            return pwritev(descriptor, buffers, offset)
+        pwritev(descriptor, [buffers[0], bytes(buffers[1])[:100]], offset)
+        assert os.getpid() != parent
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwritev", die_half_way)
+        with pytest.raises(RuntimeError, match="DataLoader worker") as _keeps_the_file_open:
+            train("drs", photo_set, tmp_path / "cached", *settings, "decoded_cache_gb=1", "workers=1")
+    decodes.clear()
+    train("drs", photo_set, tmp_path / "cached", *settings, "decoded_cache_gb=1")
+    assert_same_weights(tmp_path / "plain", tmp_path / "cached")
+    assert len(decodes) < plain_decodes - 65
