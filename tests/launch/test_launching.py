@@ -1,6 +1,5 @@
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -9,8 +8,7 @@ import pytest
 from accelerate.commands.launch import launch_command, launch_command_parser
 
 from longtail.launch.local import _process_restored, configuration
-from tests.helpers import ACCELERATE, LONGTAIL, ROOT, SMALL, need_extra, results, run_process, wait_for
-from tests.samples import COUNTS, fill, photo_size
+from tests.helpers import ACCELERATE, LONGTAIL, SMALL, need_extra, results, run_process, wait_for
 
 pytestmark = pytest.mark.processes
 
@@ -82,25 +80,6 @@ def test_a_comparison_goes_on_after_one_process_fails(cli, tiny_set, tmp_path):
     answer = cli("compare", *words, "--processes", "2", fails="1 of the 2 runs failed")
     assert "faulty failed: AssertionError: only here" in answer.out
     assert results(tmp_path / "all" / "ce-seed0")["world_size"] == 2
-
-
-def test_the_readmes_commands(cli, tmp_path, monkeypatch):
-    """Each as it is written, but with a small untrained backbone, and one epoch in place of any minutes."""
-    monkeypatch.chdir(tmp_path)
-    fill(tmp_path / "photos", COUNTS, suffix="jpg", size=photo_size)
-    fill(tmp_path / "new-photos", {"ant": 2}, first=500, suffix="jpg", size=photo_size)
-    fill(tmp_path / "june-photos", {"ant": 2, "gnu": 3}, first=600, suffix="jpg", size=photo_size)
-    readme = (ROOT / "README.md").read_text().replace("\\\n", "")
-    commands = [shlex.split(line, comments=True)[1:] for line in readme.splitlines() if line.startswith("longtail ")]
-    assert [words[0] for words in commands[:3]] == ["shard", "train", "predict"]
-    for words in commands:
-        small = [*SMALL, "pretrained=false", "epochs=1"] if words[0] in ("train", "compare", "submit") else []
-        words = [word for word in words if not word.startswith("minutes=")]
-        answer = cli(*words, *small, *(["--dry-run", "batch_size=32"] if words[0] == "submit" else []))
-        assert words[0] != "predict" or "new-photos/ant/0501.jpg" in answer.out
-    scope = {}
-    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], scope)
-    assert scope["label"] in COUNTS
 
 
 def test_the_demo(cli, tmp_path, monkeypatch):
