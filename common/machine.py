@@ -27,11 +27,6 @@ def has_native_bf16() -> bool:
     return _has_any_flag("avx512_bf16", "amx_bf16")
 
 
-def has_vnni() -> bool:
-    """Whether it adds up products of bytes in 32 bits. Older x86 does so in 16, which can overflow."""
-    return _has_any_flag("avx512_vnni", "avx_vnni")
-
-
 def _has_any_flag(*flags: str) -> bool:
     return CPU_INFO.exists() and not set(flags).isdisjoint(CPU_INFO.read_text().split())
 

@@ -7,6 +7,7 @@ from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.checkpoint.manager import CheckpointManager
 from longtail.trainer.checkpoint.results_file import RESULTS, read_results
 from longtail.trainer.checkpoint.resume import BEFORE_REFIT, Phase, RunState, next_steps, read_state
+from longtail.trainer.checkpoint.run_dir import has_begun
 from longtail.trainer.checkpoint.stored_holdout import redrawn_with
 from longtail.trainer.config.recipe.checks import warnings
 from longtail.trainer.config.recipe.resolve import Recipe
@@ -27,6 +28,7 @@ from longtail.trainer.workflow.refit import refit
 from longtail.trainer.workflow.stage_runner import StageRunner
 from longtail.trainer.workflow.starting_model import correct_at_start
 from longtail.trainer.workflow.time_budget import fit_time_limit
+from longtail.trainer.workflow.trained_images import check_held_out_images
 from longtail.trainer.workflow.write_results import run_results, write_results
 
 
@@ -66,6 +68,10 @@ def run_recipe(
                 try:
                     session.data = RunData(split_for_run(session, choose_holdout), recipe.config, group, folder)
                     _describe_run(session.log, recipe, session.data, group)
+                    if not group.on_main(lambda: has_begun(folder)):
+                        session.on_main_until_stopped(
+                            lambda: check_held_out_images(recipe, session.data, session.log.say)
+                        )
                     _train_and_score(session, state, shared)
                 except Stopped:
                     session.log.say("Stopped. The same command continues the run.")
@@ -76,10 +82,11 @@ def run_recipe(
 def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | None) -> None:
     """Do the phases that the folder's `state` still lacks. A new run does all of them."""
     config, group, folder, data = session.config, session.group, session.folder, session.data
-    phases, last_stage = next_steps(state, config.refit), session.recipe.stages[-1]
+    recipe, evaluator, say = session.recipe, session.evaluator, session.log.say
+    phases, last_stage = next_steps(state, config.refit), recipe.stages[-1]
     will_train = Phase.TRAIN in phases or Phase.REFIT in phases
     if not will_train and Phase.SAVE_MODEL not in phases:
-        session.log.say("The results are incomplete, or for other images or groups, so the model is scored again.")
+        say("The results are incomplete, or for other images or groups, so the model is scored again.")
 
     # 1. Train the stages. Each continues from its latest checkpoint, and a finished one is only scored.
     runner = StageRunner(session, shared)
@@ -92,14 +99,14 @@ def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | N
     model_path = folder / (BEFORE_REFIT if config.refit and state.model != "first" else MODEL)
     if Phase.SAVE_MODEL in phases:
         network, predictions = runner.last_network(), runner.predictions.get(last_stage.name)
-        save_final_model(session, network, model_path)
+        save_final_model(recipe, data, evaluator, network, model_path, say)
     else:
         network, predictions = group.place(load_model(model_path)[0], config), None
 
     # 3. Score the model. The last stage's predictions serve only if no calibration or taxonomy changes them.
     calibration = group.on_main(lambda: read_metadata(model_path).val_fit)
     if calibration or config.taxonomy or not predictions:
-        predictions = runner.predict(last_stage, network, session.scored_split, calibration, session.recipe.taxonomy)
+        predictions = runner.predict(last_stage, network, session.scored_split, calibration, recipe.taxonomy)
 
     # 4. With `refit=true`, train again on train and val together. That model replaces the first.
     refit_summary = None
@@ -111,10 +118,10 @@ def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | N
         predictions = refitted or predictions
 
     # 5. Write the results. `results.json` is written last, and marks the run as finished.
-    at_start = correct_at_start(session, predictions.selection)
+    at_start = correct_at_start(recipe, data, evaluator, predictions.selection, say)
 
     def finish() -> None:
-        results = run_results(session, network, predictions, refit_summary, at_start, was_trained=will_train)
+        results = run_results(recipe, data, group, folder, network, predictions, refit_summary, at_start, will_train)
         write_results(folder, results, predictions, data.shard_set.split(session.scored_split))
         session.log.finished(results)
         session.checkpoints.remove_mid_stage_checkpoints()

@@ -55,7 +55,7 @@ def evaluate(
     """
     from longtail.data_prep.sources.catalog import ReadOptions
     from longtail.data_prep.storage.staging import DataSource
-    from longtail.trainer.inference.evaluate import Images, evaluate_run
+    from longtail.trainer.inference.evaluate import EvalData, evaluate_run
     from longtail.trainer.inference.onnx_network import is_onnx
     from longtail.trainer.model.files import model_file
     from longtail.trainer.model.user_backbone import allow_code
@@ -68,5 +68,4 @@ def evaluate(
     columns: dict[str, Any] = {"path_column": path_column, "label_column": label_column, "split_column": split_column}
     root_location = None if root is None else path_or_url(root, "--root")
     reading = ReadOptions(root=root_location, **columns, query=query, class_depth=class_depth, keep_case=True)
-    images = Images(source.location, reading, split, source.cache, source.cache_gb, skip_bad)
-    return evaluate_run(model, images, prior, taxonomy, confidence)
+    return evaluate_run(model, EvalData(source, reading, split, skip_bad), prior, taxonomy, confidence)

@@ -40,7 +40,7 @@ class Session:
         self.log = RunLog(folder, recipe.config, group.is_main)
         self.forecast = Forecast(recipe, self.log.say)
         batch_size = max(MIN_EVALUATION_BATCH, group.micro_batch(recipe.config))
-        self.evaluator = Evaluator(group, batch_size, self.stop_if_asked)
+        self.evaluator = Evaluator(group, batch_size, self.stop_if_asked, self.on_main_until_stopped)
 
     @property
     def networks(self) -> NetworkBuilder:

@@ -18,6 +18,7 @@ from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.engine.run_data import RunData
 from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.model.backbones import Backbone
+from longtail.trainer.model.class_mapping import current_class_names, map_outputs
 from longtail.trainer.model.files import StoredModel
 from longtail.trainer.model.heads import Classifier, CosineClassifier, Head, Linear, LinearClassifier
 from longtail.trainer.model.network import Architecture, Network
@@ -89,8 +90,13 @@ class NetworkBuilder:
         """Return the frozen network that `stage` distils from: another run's model or an earlier stage's end."""
         if (teacher := stage.teacher) is None:
             return None
-        stored = self.read_model(teacher) if isinstance(teacher, Path) else self.checkpoints.read_end(teacher.name)
-        return self.group.place(stored.network(), self.config).requires_grad_(False)
+        if isinstance(teacher, Path):
+            stored = self.read_model(teacher)
+            network, names = stored.network(), current_class_names(stored.metadata, self.data.shard_set.manifest)
+            map_outputs(network, stored.metadata, names, self.data.class_names)
+        else:
+            network = self.checkpoints.read_end(teacher.name).network()
+        return self.group.place(network, self.config).requires_grad_(False)
 
     def _seed(self, stage: Stage, purpose: Purpose) -> None:
         seed_torch(stage_generator(self.config.seed, stage, purpose), self.group.device)
@@ -107,7 +113,8 @@ class NetworkBuilder:
     def _load_starting_head(self, network: Network, source: Path) -> None:
         """Copy the head of the `start=` model. Classes that it lacks are initialised from their mean features."""
         stored, names, head = self.read_model(source), self.data.class_names, network.head
-        stored_classes = self.data.shard_set.manifest.current_names(stored.metadata.classes)
+        manifest = self.data.shard_set.manifest
+        stored_classes = manifest.current_names(stored.metadata.classes, stored.metadata.class_decisions)
         metadata = stored.metadata.model_copy(update={"classes": stored_classes})
         settings, weights = stored.trained_head()
         if metadata.output_classes == names and settings == network.architecture.head:

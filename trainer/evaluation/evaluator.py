@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -19,15 +20,29 @@ from longtail.trainer.model.network import Network, exact_float32
 
 
 class Evaluator:
-    def __init__(self, group: ProcessGroup, batch_size: int, may_stop: Callable[[], object] = lambda: None) -> None:
+    """Runs networks over splits on all ranks.
+
+    Args:
+        may_stop: Called on all ranks between batches. It raises if the run should stop.
+        on_main: Runs a function on the main rank and returns its result on all ranks. By default `group.on_main`.
+    """
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        batch_size: int,
+        may_stop: Callable[[], object] = lambda: None,
+        on_main: Callable[[Callable[[], Any]], Any] | None = None,
+    ) -> None:
         self.group, self.batch_size, self.may_stop = group, batch_size, may_stop
+        self.on_main = on_main or group.on_main
         self.features = FeatureCache(group, batch_size, may_stop)
         self._selections: dict[Hashable, Selection] = {}
 
     def selection(self, key: Hashable, select: Callable[[], Selection]) -> Selection:
-        """Made by the main process the first time that `key` is asked for, and known to all from then on."""
+        """Return the selection for `key`, which the main rank computes only once. Collective: call on all ranks."""
         if key not in self._selections:
-            self._selections[key] = self.group.on_main(select)
+            self._selections[key] = self.on_main(select)
         return self._selections[key]
 
     def predictions(

@@ -21,7 +21,7 @@ CACHE_VERSION = 1  # This is part of every cache key. Increase it when the centr
 CPU_BATCH_SIZE = 32
 
 
-class Images(NamedTuple):
+class PixelSource(NamedTuple):
     """The input of `extract`.
 
     Attributes:
@@ -35,7 +35,7 @@ class Images(NamedTuple):
     batch_size: int
 
 
-def extract(network: Network, images: Images, store: FeatureStore) -> Generator[tuple[np.ndarray, Tensor]]:
+def extract(network: Network, images: PixelSource, store: FeatureStore) -> Generator[tuple[np.ndarray, Tensor]]:
     """Yield positions in `images` and their features: first the cached ones, then the rest, which join the cache.
 
     Rounding depends on the size of a batch. Every batch is therefore padded to one size, so that an image's features do

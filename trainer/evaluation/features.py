@@ -9,7 +9,7 @@ from torch import Tensor
 from longtail.common.terminal import say
 from longtail.trainer.data.loader import Loader
 from longtail.trainer.distributed.group import ProcessGroup
-from longtail.trainer.evaluation.extractor import CPU_BATCH_SIZE, Images, cache_key, extract, is_cacheable
+from longtail.trainer.evaluation.extractor import CPU_BATCH_SIZE, PixelSource, cache_key, extract, is_cacheable
 from longtail.trainer.evaluation.feature_store import NO_CONTENT, FeatureStore
 from longtail.trainer.evaluation.feature_table import DiskRows, FeatureTable
 from longtail.trainer.evaluation.inference import local_batches
@@ -57,7 +57,7 @@ class FeatureCache:
         values = DiskRows(len(own), network.backbone.width, network.gain.dtype)
         with (
             FeatureStore(key if is_cacheable(network) else None) as store,
-            closing(extract(network.eval(), Images(contents[own], load, self.batch_size), store)) as batches,
+            closing(extract(network.eval(), PixelSource(contents[own], load, self.batch_size), store)) as batches,
         ):
             for positions, features in batches:
                 values[positions] = features.cpu()

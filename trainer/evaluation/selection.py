@@ -1,7 +1,7 @@
-"""Which images a score may cover: those of a class that the model knows, and that did not train it."""
+"""Choosing the images that a score may cover: those whose class the model knows, and that did not train it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,74 +10,168 @@ from torch import Tensor
 
 from longtail.common.files import digest
 from longtail.data_prep.dataset.manifest import Manifest
-from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, seen_among
+from longtail.data_prep.dataset.shard_set import ShardSet, Split
+from longtail.data_prep.images.identity import ImageKeys
+from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, seen_among, signature_of
 from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.data.generated import COMPLETE as GENERATION_COMPLETE
+from longtail.trainer.data.generated import GeneratedImages
 from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.model.files import Tensors, model_file, read_tensors, write_tensors
 
 SIGNATURES, CONTENTS, COMPLETE = "trained_images", "trained_images_contents", "trained_images_complete"
-RECORD = "trained_images_record"  # among a model's extras: the checksum in the name of the record's file
+HASHES = "trained_images_hashes"
+RECORD = "trained_images_record"  # This entry of a model's extras is the checksum that names the record's file.
 RECORD_FILES = "trained-images-*.safetensors"
+HASH_BYTES = 6  # With a million training images, about one new image in 70 million then matches by chance.
 UNKNOWN = -1
 
 
 @dataclass(frozen=True)
 class TrainedImages:
-    """The images that have shaped a network's weights. A run keeps this record, and an export has none."""
+    """The record of the images that trained a network, directly or through its teachers and its starting model.
 
-    signatures: np.ndarray  # images × 64 bytes
-    contents: np.ndarray  # the hash of each one's pixels, or 0 where it was not recorded
-    complete: bool = True  # false if a model without the record is among its ancestors or teachers
+    A run keeps the whole record in a file beside its model. Models and exports hold only `hashes`, because a signature
+    contains a thumbnail of its image.
+
+    Attributes:
+        signatures: The perceptual hashes, as images × 64 bytes. They recognise resized or recompressed copies.
+        contents: The pixel hash for each signature, or 0 where it was not recorded.
+        complete: Whether every training image has a signature here.
+        hashes: The shortened image ids and pixel hashes, sorted. They recognise the same file or the same pixels.
+    """
+
+    signatures: np.ndarray = field(default_factory=lambda: np.empty((0, SIGNATURE_BYTES), np.uint8))
+    contents: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    complete: bool = True
+    hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+
+    @classmethod
+    def of(cls, keys: ImageKeys) -> "TrainedImages":
+        return cls(keys.signatures, keys.contents, hashes=_distinct_hashes(keys.ids, keys.contents))
+
+    @classmethod
+    def of_rows(cls, split: Split, rows: np.ndarray) -> "TrainedImages":
+        return cls.of(ImageKeys(*(column[rows] for column in split.keys())))  # noqa: SIM118 (not a dictionary)
 
     @classmethod
     def of_model(cls, model: Path, extras: Tensors) -> "TrainedImages":
-        """From the record beside the model, or in it as it once was. Without either, no image is known."""
-        if RECORD in extras and (file := _record_file(model_file(model).resolve(), extras[RECORD])).exists():
+        """Read the record beside the model. Without that file, use what the model's own `extras` hold."""
+        model = model_file(model).resolve()
+        if RECORD in extras and (file := _record_file(model.parent, extras[RECORD])).exists():
             extras = read_tensors(file)[0]
-        signatures = extras[SIGNATURES].numpy() if SIGNATURES in extras else np.empty((0, SIGNATURE_BYTES), np.uint8)
-        contents = extras[CONTENTS].numpy() if CONTENTS in extras else np.zeros(len(signatures), np.int64)
-        return cls(signatures, contents.view(np.uint64), bool(extras.get(COMPLETE, False)))
+        record = cls._from_tensors(extras)
+        if record.complete and HASHES not in extras:  # Records without hashes also omit a student's unlabelled images.
+            return cls.union([record, *map(cls.of_generated, model.parent.glob("generated/*"))])
+        return record
 
-    def write_beside(self, model: Path) -> Tensors:
-        """Returns the extras by which that model finds it. The file is named by its content, so it fits no other."""
-        arrays = {SIGNATURES: self.signatures, CONTENTS: self.contents.view(np.int64), COMPLETE: [self.complete]}
-        tensors = {name: torch.as_tensor(values) for name, values in arrays.items()}
-        checksum = torch.tensor(list(bytes.fromhex(tensors_checksum(tensors))), dtype=torch.uint8)
-        write_tensors(_record_file(model, checksum), tensors, {})
-        return {RECORD: checksum}
+    @classmethod
+    def of_generated(cls, folder: Path) -> "TrainedImages":
+        """Return the images from outside the set that a stage has stored in `folder`, such as unlabelled ones."""
+        recorded = cls.union([cls._from_tensors(read_tensors(file)[0]) for file in folder.glob(RECORD_FILES)])
+        if not (folder / GENERATION_COMPLETE).exists():
+            return recorded
+        # A stage need not write a record. Images that it derived from the training images have a pixel hash of 0.
+        store = GeneratedImages(folder).store()
+        rows = np.flatnonzero(~np.isin(store.index["content"], np.append(recorded.contents, np.uint64(0))))
+        signatures = np.array([signature_of(store.pixels(row)) for row in rows], np.uint8).reshape(-1, SIGNATURE_BYTES)
+        return recorded | cls.of(ImageKeys(np.zeros(len(rows), np.uint64), store.index["content"][rows], signatures))
 
-    def __or__(self, other: "TrainedImages") -> "TrainedImages":
-        signatures, contents = (
-            np.vstack([self.signatures, other.signatures]),
-            np.hstack([self.contents, other.contents]),
-        )
+    @classmethod
+    def _from_tensors(cls, tensors: Tensors) -> "TrainedImages":
+        signatures = tensors[SIGNATURES].numpy() if SIGNATURES in tensors else cls().signatures
+        contents = tensors[CONTENTS].numpy() if CONTENTS in tensors else np.zeros(len(signatures), np.int64)
+        contents = contents.view(np.uint64)
+        if HASHES in tensors:
+            hashes = np.pad(tensors[HASHES].numpy(), [(0, 0), (0, 8 - HASH_BYTES)]).view("<u8")[:, 0]
+        else:
+            hashes = _distinct_hashes(contents)
+        return cls(signatures, contents, bool(tensors.get(COMPLETE, False)), hashes)
+
+    @classmethod
+    def union(cls, records: Sequence["TrainedImages"]) -> "TrainedImages":
+        records = [cls(), *records]
+        signatures = np.concatenate([record.signatures for record in records])
+        contents = np.concatenate([record.contents for record in records])
         both = np.hstack([signatures, contents[:, None].view(np.uint8)])
         distinct = np.unique(both.view(f"V{both.shape[1]}")[:, 0], return_index=True)[1]
-        return TrainedImages(signatures[distinct], contents[distinct], self.complete and other.complete)
+        hashes = np.unique(np.concatenate([record.hashes for record in records]))
+        return cls(signatures[distinct], contents[distinct], all(record.complete for record in records), hashes)
+
+    def __or__(self, other: "TrainedImages") -> "TrainedImages":
+        return self.union([self, other])
+
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.signatures) and not len(self.hashes)
+
+    def for_export(self) -> Tensors:
+        """Return the part of the record that a model's own file may hold. It shows nothing of any image."""
+        return {HASHES: torch.from_numpy(self.hashes.astype("<u8")[:, None].view(np.uint8)[:, :HASH_BYTES].copy())}
+
+    def write(self, folder: Path) -> Tensors:
+        """Write the record to a file that is named by its checksum. Return the extras for a model in that folder."""
+        arrays = {SIGNATURES: self.signatures, CONTENTS: self.contents.view(np.int64), COMPLETE: [self.complete]}
+        tensors = {name: torch.as_tensor(values) for name, values in arrays.items()} | self.for_export()
+        checksum = torch.tensor(list(bytes.fromhex(tensors_checksum(tensors))), dtype=torch.uint8)
+        write_tensors(_record_file(folder, checksum), tensors, {})
+        return {RECORD: checksum, HASHES: tensors[HASHES]}
+
+    def with_signatures_from(self, shard_set: ShardSet) -> "TrainedImages":
+        """Add the signatures of the set's images that match by hash, so that their copies are recognised too."""
+        if self.complete or not len(self.hashes):
+            return self
+        records = [self]
+        for split in map(shard_set.split, shard_set.manifest.splits):
+            if (is_same := self._has_hash(split.ids(), split.index["content"])).any():
+                records.append(self.of_rows(split, is_same))
+        return self.union(records)
 
     def among(self, shard_set: ShardSet, name: str) -> np.ndarray:
-        """A mask of the split's images that trained the network."""
-        if not len(self.signatures):
+        """Return a mask of the split's images that trained the network."""
+        if self.is_empty:
             return np.zeros(shard_set.manifest.splits[name].images, bool)
-        split = shard_set.split(name)
-        return seen_among(split.signatures(), self.signatures, split.index["content"], self.contents)
+        return self.contains(shard_set.split(name).keys())
+
+    def contains(self, keys: ImageKeys) -> np.ndarray:
+        """Return a mask of the images that are in this record, or are copies of one that is."""
+        is_copy = seen_among(keys.signatures, self.signatures, keys.contents, self.contents)
+        return is_copy | self._has_hash(keys.ids, keys.contents)
+
+    def _has_hash(self, ids: np.ndarray, contents: np.ndarray) -> np.ndarray:
+        return np.isin(_shortened(np.stack([ids, contents])), self.hashes).any(0)
 
 
-def _record_file(model: Path, checksum: Tensor) -> Path:
-    return model.with_name(RECORD_FILES.replace("*", checksum.numpy().tobytes().hex()))
+def _shortened(hashes: np.ndarray) -> np.ndarray:
+    return hashes & np.uint64((1 << 8 * HASH_BYTES) - 1)
+
+
+def _distinct_hashes(*columns: np.ndarray) -> np.ndarray:
+    hashes = np.unique(_shortened(np.concatenate(columns)))
+    return hashes[hashes != 0]
+
+
+def _record_file(folder: Path, checksum: Tensor) -> Path:
+    return folder / RECORD_FILES.replace("*", checksum.numpy().tobytes().hex())
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The images to score, and what became of the others."""
+    """The images to score, and the numbers of those that are left out.
+
+    Attributes:
+        rows: The images to score.
+        labels: Their labels, as the model's class ids.
+        fingerprint: The digest of the splits that `rows` refer to.
+        trained_on_kept: The number of training images that are scored because a published test split contains them.
+    """
 
     rows: np.ndarray
-    labels: np.ndarray  # of those rows, in the model's class ids
-    fingerprint: str = ""  # of the splits that the rows number
+    labels: np.ndarray
+    fingerprint: str = ""
     trained_on: int = 0
     unknown_class: int = 0
-    trained_on_kept: int = 0  # among a published set's own test images
+    trained_on_kept: int = 0
     knows_training_images: bool = True
 
     def summary(self) -> Settings:
@@ -93,11 +187,14 @@ class Selection:
 
 
 def select(shard_set: ShardSet, splits: Sequence[str], class_ids: np.ndarray, trained: TrainedImages) -> Selection:
-    """From `splits`, laid end to end. `class_ids` has the model's id, or UNKNOWN, for each of the set's classes."""
+    """Choose the images to score. The rows of `splits` are numbered consecutively.
+
+    `class_ids` gives the model's class id, or UNKNOWN, for each of the set's classes.
+    """
     labels = class_ids[np.concatenate([shard_set.split(name).labels for name in splits])]
     masks = [trained.among(shard_set, name) for name in splits]
     seen = np.concatenate(masks) & (labels != UNKNOWN)
-    # A published test split stays whole, to be comparable with the papers, unless it was itself trained on.
+    # A published test split is scored whole, so that results compare with papers, unless the model trained on it all.
     keeps_seen = len(splits) == 1 and _is_published(shard_set.manifest, splits[0]) and not masks[0].all()
     rows = np.flatnonzero((labels != UNKNOWN) & (keeps_seen | ~seen))
     return Selection(

@@ -16,13 +16,14 @@ from longtail.trainer.data.views import describe_preprocessing
 from longtail.trainer.evaluation.ood import Familiarity
 from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import Readout, answering
+from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.trainer.export.exported_model import NEVER, ExportedModel
-from longtail.trainer.export.int8_export import calibration_batches, write_int8
+from longtail.trainer.export.int8_export import calibration_sample, write_int8
 from longtail.trainer.export.onnx_file import onnx_model, write_onnx
 from longtail.trainer.inference.loading import open_model
 from longtail.trainer.inference.migrations import misses_noise, without_single_images
 from longtail.trainer.inference.onnx_network import scoring_entry
-from longtail.trainer.model.files import model_bytes
+from longtail.trainer.model.files import Tensors, model_bytes
 from longtail.trainer.model.network import Network
 from longtail.trainer.model.surgery import folded, with_linear_head
 
@@ -49,8 +50,10 @@ def export_run(
     metadata, network = answering(stored.metadata, taxonomy, confidence), stored.network()
     readout, familiarity = Readout(metadata, choose_prior(choice, metadata)), Familiarity.stored_in(stored.extras)
     familiarity = familiarity and without_single_images(familiarity, metadata.train_counts)
+    trained = TrainedImages.of_model(run, stored.extras)
     if file_format == "safetensors":
-        write_new(out, _safetensors(network, readout, familiarity))
+        extras = trained.for_export() | (familiarity.state_dict() if familiarity else {})
+        write_new(out, _safetensors(network, readout, extras))
     else:
         own = familiarity.in_bytes() if familiarity and file_format == "onnx" else familiarity
         module = ExportedModel(folded(network) or network, readout, own).eval().requires_grad_(False)
@@ -64,13 +67,19 @@ def export_run(
         if metadata.confidence:
             about |= {"confidence": metadata.confidence, "answers": [answer._asdict() for answer in readout.answers()]}
         example = torch.zeros(2, 3, size, size)
-        batches = calibration_batches(network, int8_data) if int8_data else []
+        sample = calibration_sample(network, int8_data, run, trained) if int8_data else None
         with warnings.catch_warnings(action="ignore"):
             if file_format == "pt2":
                 write_new(out, _pt2(module, example, about))
             else:
-                model = onnx_model(module, example, about | scoring_entry(readout.metadata))
-                write_int8(out, model, batches, run, int8_data) if int8_data else write_onnx(out, model)
+                # A model without a record stays without one, so that `eval` goes on refusing its training splits.
+                if sample and not trained.is_empty:
+                    trained |= sample.images
+                model = onnx_model(module, example, about | scoring_entry(readout.metadata, trained.for_export()))
+                if sample:
+                    write_int8(out, model, sample, run)
+                else:
+                    write_onnx(out, model)
         if familiarity is None:
             say("This model cannot tell which images are unfamiliar, so the file has no such output.")
         elif misses_noise(familiarity, network):
@@ -79,7 +88,7 @@ def export_run(
 
 
 @torch.no_grad()
-def _safetensors(trained: Network, readout: Readout, familiarity: Familiarity | None) -> bytes:
+def _safetensors(trained: Network, readout: Readout, extras: Tensors) -> bytes:
     """With a linear head that has the readout built in, and an output for every class id."""
     metadata, network = readout.metadata, folded(trained)
     if network is None:
@@ -90,7 +99,7 @@ def _safetensors(trained: Network, readout: Readout, familiarity: Familiarity | 
     weight[ids], bias[ids] = own_weight, own_bias
     network = with_linear_head(network, weight, bias)
     metadata = metadata.model_copy(update={"architecture": network.architecture, "trained_head": None})
-    return model_bytes(network, metadata, familiarity.state_dict() if familiarity else {})  # without the trained images
+    return model_bytes(network, metadata, extras)
 
 
 def _pt2(module: ExportedModel, example: Tensor, about: dict[str, Any]) -> bytes:

@@ -64,6 +64,9 @@ def quantised(model: onnx.ModelProto, batches: Batches, folder: Path) -> onnx.Mo
             nodes_to_quantize=[node.name for node in nodes],
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
             per_channel=True,
+            # Without VNNI, x86 adds two products of a uint8 activation and an int8 weight in 16 bits, with saturation.
+            # Weights within ±64 keep that sum within 2 × 255 × 64 = 32,640.
+            reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
             calibrate_method=method,
             extra_options=options | {"OpTypesToExcludeOutputQuantization": ["MatMul"]},

@@ -5,7 +5,7 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +14,12 @@ from longtail.common.errors import UserError, require_extra
 from longtail.common.files import write_new
 from longtail.common.terminal import say, show_table
 from longtail.data_prep.sources.catalog import ReadOptions
-from longtail.data_prep.storage.staging import open_set
+from longtail.data_prep.storage.staging import DataSource
+from longtail.trainer.checkpoint.stored_holdout import split_as_in
 from longtail.trainer.evaluation.ood import sampled_rows
+from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.trainer.export.onnx_file import fits_one_file
-from longtail.trainer.inference.evaluate import Images, evaluate_run
+from longtail.trainer.inference.evaluate import EvalData, evaluate_run
 from longtail.trainer.inference.loading import loader_for
 from longtail.trainer.inference.onnx_network import inference_session
 from longtail.trainer.model.network import Network
@@ -31,20 +33,30 @@ TIMED_SECONDS = 0.5
 HEADER = ("model", "MB", "ms an image", "top-1", "balanced", "95% interval")
 
 
-def calibration_batches(network: Network, data: str) -> list[np.ndarray]:
-    """Normalised training images, from all classes alike."""
-    shard_set = open_set(data, splits=())
+class CalibrationSample(NamedTuple):
+    """The images that set the int8 ranges. They shape the model, so no score may cover them."""
+
+    source: DataSource
+    batches: list[np.ndarray]
+    images: TrainedImages
+
+
+def calibration_sample(network: Network, data: str, run: Path, trained: TrainedImages) -> CalibrationSample:
+    """Draw normalised images evenly from all classes of the set's train split, as `run` divided the set."""
+    source = DataSource(data)
+    shard_set = source.open(splits=())
     if "train" not in shard_set:
         raise UserError(f"--int8 calibrates on a set's train split, and {data} has none.")
-    train = shard_set.split("train")
+    train = split_as_in(run, shard_set, trained).split("train")
     rows = sampled_rows(train.labels, train.index["content"], CALIBRATION_IMAGES)
     requests = np.split(rows, range(IMAGES_AT_A_TIME, len(rows), IMAGES_AT_A_TIME))
-    with closing(loader_for(network, train, torch.device("cpu")).centres(requests)) as batches:
-        return [network.normalised(pixels).contiguous().numpy() for pixels in batches]
+    with closing(loader_for(network, train, torch.device("cpu")).centres(requests)) as centres:
+        batches = [network.normalised(pixels).contiguous().numpy() for pixels in centres]
+    return CalibrationSample(source, batches, TrainedImages.of_rows(train, rows))
 
 
-def write_int8(out: Path, model: "ir.Model", batches: list[np.ndarray], run: Path, data: str) -> None:
-    """Write the quantised model, and print how it compares on the images that `eval` would score for `run`."""
+def write_int8(out: Path, model: "ir.Model", sample: CalibrationSample, run: Path) -> None:
+    """Write the quantised model, and print its size, speed and accuracy beside those of the float32 model."""
     require_extra("onnxruntime", "onnx")
     from onnxscript import ir
 
@@ -56,14 +68,16 @@ def write_int8(out: Path, model: "ir.Model", batches: list[np.ndarray], run: Pat
         files = {kind: Path(name) / f"{kind}.onnx" for kind in ("float32", "int8")}
         proto = ir.to_proto(model)
         files["float32"].write_bytes(proto.SerializeToString())
-        files["int8"].write_bytes(content := quantised(proto, batches, Path(name)).SerializeToString())
-        images = Images(data, ReadOptions(keep_case=True))
-        scores = {kind: evaluate_run(run, images, onnx_file=file) for kind, file in files.items()}
+        files["int8"].write_bytes(content := quantised(proto, sample.batches, Path(name)).SerializeToString())
+        data = EvalData(sample.source, ReadOptions(keep_case=True))
+        scores = {
+            kind: evaluate_run(run, data, onnx_file=file, also_trained=sample.images) for kind, file in files.items()
+        }
         rows = [
             (
                 kind,
                 f"{file.stat().st_size / 1e6:.1f}",
-                f"{1e3 * seconds_an_image(file, batches[0][:1]):.2f}",
+                f"{1e3 * seconds_an_image(file, sample.batches[0][:1]):.2f}",
                 percent(scores[kind]["top1"]),
                 percent(scores[kind]["balanced_top1"]),
                 interval_text(scores[kind]["intervals"].get("balanced_top1")),
@@ -73,6 +87,7 @@ def write_int8(out: Path, model: "ir.Model", batches: list[np.ndarray], run: Pat
     write_new(out, content)
     show_table(HEADER, rows)
     say(f"Scored on {scores['int8']['images']:,} {scores['int8']['split']} images. Timed one at a time, on one thread.")
+    say("The file is for ONNX Runtime on a CPU. For a GPU or TensorRT, export without --int8.")
 
 
 def seconds_an_image(file: Path, image: np.ndarray) -> float:

@@ -16,6 +16,7 @@ from longtail.trainer.export.exported_model import ExportedModel
 if TYPE_CHECKING:
     from onnxscript import ir
 
+OPSET, IR_VERSION = 18, 8  # The exporter's defaults are higher, and would shut out older runtimes.
 LARGEST_FILE = 2**31 - 2**24  # bytes that one protobuf message can hold, less some for the graph
 SMALLEST_OUTSIDE = 1024  # bytes; runtimes want small constants, such as shapes, within the graph
 ALIGNMENT = 1 << 16  # so that a runtime can map each tensor into memory
@@ -31,10 +32,12 @@ def onnx_model(module: ExportedModel, example: Tensor, about: dict[str, Any]) ->
         input_names=["images"],
         output_names=module.output_names,
         dynamic_shapes={"images": {0: "batch"}},
+        opset_version=OPSET,
         dynamo=True,
         verbose=False,
     )
     assert program is not None
+    program.model.ir_version = IR_VERSION
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
     program.model.metadata_props.update({key: json.dumps(value) for key, value in about.items()})

@@ -17,12 +17,14 @@ import torch
 from longtail.common.errors import UserError, suggest
 from longtail.common.files import AnyPath
 from longtail.common.terminal import say
+from longtail.common.text import some
 from longtail.common.urls import is_url
+from longtail.data_prep.dataset.manifest import Manifest
 from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.catalog import ReadOptions, split_name
 from longtail.data_prep.sources.reading import is_shard_set, read_sources
-from longtail.data_prep.storage.staging import open_set
+from longtail.data_prep.storage.staging import DataSource
 from longtail.trainer.checkpoint.results_file import results_if_whole
 from longtail.trainer.checkpoint.stored_holdout import redrawn_with, split_as_in
 from longtail.trainer.config.settings.base import Settings
@@ -30,12 +32,13 @@ from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.class_tables import matching_classes
 from longtail.trainer.evaluation.evaluator import Evaluator
-from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
+from longtail.trainer.evaluation.priors import ClassMix, PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import answering
 from longtail.trainer.evaluation.scores import evaluation
 from longtail.trainer.evaluation.selection import UNKNOWN, TrainedImages, select
 from longtail.trainer.inference.loading import BATCH_SIZE, loader_for, open_model, placed
 from longtail.trainer.inference.onnx_network import OnnxNetwork, is_onnx
+from longtail.trainer.model.class_mapping import current_class_names, merge_values, rename_classes
 from longtail.trainer.model.files import model_file
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.network import Network
@@ -44,44 +47,57 @@ ALL = "all"
 
 
 @dataclass(frozen=True)
-class Images:
-    """What to score, as `longtail.evaluate` describes it."""
+class EvalData:
+    """The images to score. `longtail.evaluate` describes the options."""
 
-    location: str
+    source: DataSource
     reading: ReadOptions
     split: str | None = None
-    cache: AnyPath | None = None
-    cache_gb: float | None = None
     skip_bad: bool = False
 
 
 def evaluate_run(
     run: Path,
-    images: Images,
+    data: EvalData,
     prior: PriorChoice = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
     onnx_file: Path | None = None,
+    also_trained: TrainedImages | None = None,
 ) -> Settings:
-    """With `onnx_file`, an export of `run`, that is scored on the images that `run` would be."""
-    group, groups = ProcessGroup(), _groups(run)
-    network, metadata, trained = _opened(run, onnx_file, group.device)
+    """Score a model, and return what `eval --json` prints.
+
+    Args:
+        onnx_file: An export of `run` to score in its place, on the images that `run` would be scored on.
+        also_trained: Further images to leave out, such as those that calibrated `onnx_file`.
+    """
+    group, groups = ProcessGroup(), _class_groups(run)
+    network, metadata, trained = _load(run, onnx_file, group.device)
     chosen_prior = choose_prior(prior, metadata)
     metadata = answering(metadata, taxonomy, confidence, needs_confidence=False)
 
-    is_stored = is_url(images.location) or is_shard_set(Path(images.location))
-    opened = _stored_set(run, images, trained) if is_stored else _temporary_set(images, metadata)
-    with opened as (shard_set, splits, about):
+    location = data.source.location
+    is_stored = is_url(location) or is_shard_set(Path(location))
+    with _stored_set(run, data, trained) if is_stored else _temporary_set(data, metadata) as (shard_set, splits, about):
         metadata.check_white_level(shard_set.manifest.white_level, run)
         if shard_set.manifest.decoding.colour_profiles != metadata.decoding.colour_profiles:
             say(
                 "Only one of this set and the model's own applied colour profiles. If these photos have any, "
                 "give eval the original files, which it reads as the model's were."
             )
-        if not len(trained.signatures):
-            _refuse_trained_splits(run, metadata, shard_set, splits)
+        names = current_class_names(metadata, shard_set.manifest)
+        _say_class_changes(metadata.classes, names)
+        metadata = rename_classes(network, metadata, names)
+        if isinstance(chosen_prior, ClassMix):
+            chosen_prior = replace(chosen_prior, shares=tuple(merge_values(chosen_prior.shares, names)))
         class_ids = _class_ids(shard_set.classes, metadata)
-        selection = select(shard_set, splits, class_ids, trained)
+        left_out = trained.with_signatures_from(shard_set)
+        selection = select(shard_set, splits, class_ids, left_out | also_trained if also_trained else left_out)
+        has_only_hashes = not len(trained.signatures)
+        if trained.is_empty or (has_only_hashes and not len(selection.rows)):
+            _refuse_trained_splits(run, metadata, shard_set.manifest, splits)
+        if trained.is_empty and "val" in splits:
+            _refuse_automatic_val(run, metadata, shard_set.manifest)
         stores: list[ImageStore] = [shard_set.split(name) for name in splits]
         loader = loader_for(network, reduce(ImageStore.joined, stores), group.device)
         predictions = Evaluator(group, BATCH_SIZE).predictions(network, metadata, loader, selection, prior=chosen_prior)
@@ -98,10 +114,10 @@ def evaluate_run(
     }
 
 
-def _opened(run: Path, onnx_file: Path | None, device: torch.device) -> tuple[Network, ModelMetadata, TrainedImages]:
+def _load(run: Path, onnx_file: Path | None, device: torch.device) -> tuple[Network, ModelMetadata, TrainedImages]:
     if is_onnx(model_file(run)):
         network = OnnxNetwork(run)
-        return network.to(device), network.metadata, TrainedImages.of_model(run, {})
+        return network.to(device), network.metadata, TrainedImages.of_model(run, network.extras)
     stored = open_model(run)
     trained = TrainedImages.of_model(run, stored.extras)
     if onnx_file:
@@ -110,14 +126,27 @@ def _opened(run: Path, onnx_file: Path | None, device: torch.device) -> tuple[Ne
     return placed(stored, device), stored.metadata, trained
 
 
-def _refuse_trained_splits(run: Path, metadata: ModelMetadata, shard_set: ShardSet, splits: list[str]) -> None:
-    """An export, or a model that was copied alone, knows which splits trained it, though not which images."""
+def _say_class_changes(old_names: list[str], new_names: list[str]) -> None:
+    if changes := [f"{old} is now {new}" for old, new in zip(old_names, new_names, strict=True) if old != new]:
+        say(f"The set's classes have changed since the model was trained: {some(changes)}.")
+
+
+def _refuse_trained_splits(run: Path, metadata: ModelMetadata, manifest: Manifest, splits: list[str]) -> None:
     for name in splits:
-        if shard_set.manifest.splits[name].fingerprint in metadata.trained_splits:
+        if manifest.splits[name].fingerprint in metadata.trained_splits:
             raise UserError(
-                f"Images of the '{name}' split trained {run}, and only a run's folder records which. "
+                f"Images of the '{name}' split trained {run}. "
                 "Score the run's folder, which leaves them out, or give another --split."
             )
+
+
+def _refuse_automatic_val(run: Path, metadata: ModelMetadata, manifest: Manifest) -> None:
+    """A run that redraws its holdout or refits also trains on val, whose fingerprint changes with any correction."""
+    if manifest.automatic_holdout and len(metadata.trained_splits) > 1:
+        raise UserError(
+            f"More than one split trained {run}, and it does not record its images, so they may be in this set's val. "
+            "Score the run's folder, export the run again, or give a test split."
+        )
 
 
 def _class_ids(names: list[str], metadata: ModelMetadata) -> np.ndarray:
@@ -125,21 +154,27 @@ def _class_ids(names: list[str], metadata: ModelMetadata) -> np.ndarray:
     return np.array([ids[found[0]] if len(found) == 1 else UNKNOWN for found in matches])
 
 
-def _groups(run: Path) -> ClassGroups:
+def _class_groups(run: Path) -> ClassGroups:
     results = results_if_whole(run)
     return ClassGroups(**results["groups"]) if results else ClassGroups()
 
 
 @contextmanager
-def _stored_set(run: Path, images: Images, trained: TrainedImages) -> Iterator[tuple[ShardSet, list[str], Settings]]:
-    if unused := images.reading.unused() + ["--skip-bad"] * images.skip_bad:
+def _stored_set(run: Path, data: EvalData, trained: TrainedImages) -> Iterator[tuple[ShardSet, list[str], Settings]]:
+    unused = data.reading.unused()
+    if data.skip_bad:
+        unused.append("--skip-bad")
+    if unused:
         raise UserError(f"{unused[0]} would have no effect on a shard set. Leave it out.")
-    shard_set = open_set(images.location, images.cache, splits=(), cache_gb=images.cache_gb)
-    manifest, wanted = shard_set.manifest, images.split
-    # If this set did not train the model, its automatic holdout is no better than the rest, so score all of it.
-    is_cut = wanted is None and manifest.automatic_holdout and manifest.splits.keys() == {"train", "val"}
-    if is_cut and trained.complete and trained.among(shard_set, "train").mean() < 0.5:
-        wanted = ALL
+    shard_set = data.source.open(splits=())
+    manifest, wanted = shard_set.manifest, data.split
+    if wanted is None and manifest.automatic_holdout and manifest.splits.keys() == {"train", "val"}:
+        # If this set did not train the model, its automatic holdout is no better than the rest of it.
+        is_new_set = trained.complete and trained.among(shard_set, "train").mean() < 0.5
+        # An export does not list the holdout that its run drew, but those are the images that did not train it.
+        has_other_holdout = not len(trained.signatures) and trained.among(shard_set, "val").any()
+        if is_new_set or has_other_holdout:
+            wanted = ALL
     splits, about = _choose({name: split.images for name, split in manifest.splits.items()}, wanted)
     if splits in (["train"], ["val"]):
         shard_set = split_as_in(run, shard_set, trained)
@@ -148,15 +183,16 @@ def _stored_set(run: Path, images: Images, trained: TrainedImages) -> Iterator[t
 
 
 @contextmanager
-def _temporary_set(images: Images, metadata: ModelMetadata) -> Iterator[tuple[ShardSet, list[str], Settings]]:
+def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[tuple[ShardSet, list[str], Settings]]:
     """Sharded as the model's training images were, so that it sees them as `predict` would."""
-    if images.cache:
-        raise UserError(f"--cache copies a shard set, and {images.location} is none. Leave it out.")
+    if data.source.cache:
+        raise UserError(f"--cache copies a shard set, and {data.source.location} is none. Leave it out.")
     with _temporary_folder() as temporary:
         out = temporary / "set"
-        catalog = read_sources([images.location], out, images.reading, say)
+        data.reading.known_classes.update(metadata.classes)
+        catalog = read_sources([data.source.location], out, data.reading, say)
         sizes = Counter(entry.split or ALL for entry in catalog.entries)
-        splits, about = _choose(dict(sizes) or {ALL: 0}, images.split)
+        splits, about = _choose(dict(sizes) or {ALL: 0}, data.split)
         # One split, named so that only a published set's own test images are scored whole.
         name = "test" if about["split"] in ("val", "test") else "scored"
         entries = [entry._replace(split=None, ids=()) for entry in catalog.entries if (entry.split or ALL) in splits]
@@ -165,7 +201,7 @@ def _temporary_set(images: Images, metadata: ModelMetadata) -> Iterator[tuple[Sh
             short_side=metadata.short_side,
             white_level=metadata.white_level,
             decoding=metadata.decoding,
-            skip_bad=images.skip_bad,
+            skip_bad=data.skip_bad,
             keep_case=True,
         )
         manifest = build_set(replace(catalog, entries=entries), out, options)

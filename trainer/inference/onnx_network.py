@@ -1,16 +1,19 @@
 """An exported ONNX file, run by ONNX Runtime in place of a network."""
 
+import base64
 import json
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError, require_extra
-from longtail.common.machine import has_vnni, usable_cores
+from longtail.common.machine import usable_cores
 from longtail.trainer.config.settings.base import Settings, validated
-from longtail.trainer.model.heads import Output
+from longtail.trainer.model.files import Tensors
+from longtail.trainer.model.heads import Classifier, Output
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.migrations import VERSION, migrated_description
 from longtail.trainer.model.network import Blend, Network
@@ -18,12 +21,16 @@ from longtail.trainer.model.network import Blend, Network
 SCORING = "longtail"  # the entry of the file's metadata that `eval` needs
 
 
-def scoring_entry(metadata: ModelMetadata) -> Settings:
-    """`metadata` has the readout built in. The architecture is left out, since it may name the user's files."""
+def scoring_entry(metadata: ModelMetadata, extras: Tensors) -> Settings:
+    """Return the ONNX metadata that `eval` needs. The graph must already apply `metadata`'s temperature and prior.
+
+    The architecture is replaced by a placeholder, because it may name the user's files.
+    """
     built_in = {"model": "onnx", "model_options": {}, "network": {"name": "plain"}, "head": {"name": "linear"}}
     description = metadata.model_copy(update={"trained_head": None}).model_dump(mode="json", exclude={"classes"})
     description["architecture"] |= built_in | {"outputs": len(metadata.classes)}
-    return {SCORING: {"version": VERSION, "description": description}}
+    encoded = base64.b64encode(safetensors.torch.save(extras)).decode()
+    return {SCORING: {"version": VERSION, "description": description, "extras": encoded}}
 
 
 def is_onnx(path: Path) -> bool:
@@ -38,11 +45,17 @@ def inference_session(model: Path, threads: int | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or usable_cores(), 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoding needs the cores in between
-    options.add_session_config_entry("session.x64quantprecision", "0" if has_vnni() else "1")
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors have no common base
         raise UserError(f"ONNX Runtime cannot open {model}: {str(error).partition(chr(10))[0][:300]}") from None
+
+
+class _Logits(Classifier):
+    """Passes on the logits that ONNX Runtime has computed. It is the head that a `MappedHead` wraps."""
+
+    def forward(self, features: Tensor, feature_map: Tensor) -> Output:
+        return Output(features, features[:, :0], features[None])
 
 
 class OnnxNetwork(Network):
@@ -56,12 +69,13 @@ class OnnxNetwork(Network):
         header = json.loads(entries[SCORING])
         header["description"]["classes"] = json.loads(entries["classes"])
         metadata = validated(ModelMetadata, migrated_description(header, file))
-        super().__init__(metadata.architecture, nn.Module(), nn.Module())  # type: ignore[arg-type]
+        super().__init__(metadata.architecture, nn.Module(), _Logits())  # type: ignore[arg-type]
         self.metadata, self._session = metadata, session
+        self.extras = safetensors.torch.load(base64.b64decode(header["extras"])) if "extras" in header else {}
 
     def forward(self, inputs: Tensor, blend: Blend | None = None) -> Output:
         if inputs.ndim == 5:
             return super().forward(inputs)
         (values,) = self._session.run(["logits"], {"images": self.normalised(inputs).contiguous().cpu().numpy()})
         logits = torch.from_numpy(values).to(inputs.device)
-        return Output(logits, logits[:, :0], logits[None])
+        return self.head(logits, logits)

@@ -19,7 +19,7 @@ from longtail.trainer.data.decoding import FIVE_CROPS
 from longtail.trainer.data.transfer import to_device
 from longtail.trainer.evaluation.extractor import (
     CPU_BATCH_SIZE,
-    Images,
+    PixelSource,
     cache_key,
     extract,
     is_cacheable,
@@ -145,7 +145,7 @@ def batch_outputs(
     with _inference_precision(network):
         if store:
             contents = np.array([image.content for image in images], np.uint64)
-            for positions, values in extract(network, Images(contents, load, size), store):
+            for positions, values in extract(network, PixelSource(contents, load, size), store):
                 features[to_device(positions, device)] = to_device(values, device)
             with exact_float32(network):
                 logits = network(features).logits

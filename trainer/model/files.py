@@ -138,6 +138,13 @@ def read_model(run: Path) -> StoredModel:
     return StoredModel(_metadata(description, run), tensors, extras)
 
 
+def read_extras(run: Path) -> Tensors:
+    """Read a model's extras without its weights, and therefore without verifying the file's checksum."""
+    with _opened(model_file(run)) as (file, _):
+        names = [name for name in file.keys() if name.startswith(EXTRAS_PREFIX)]  # noqa: SIM118 (not a dictionary)
+        return {name.removeprefix(EXTRAS_PREFIX): file.get_tensor(name).clone() for name in names}
+
+
 def read_metadata(run: Path) -> ModelMetadata:
     """From the header alone."""
     with _opened(file := model_file(run)) as (_, header):

@@ -61,6 +61,8 @@ class ModelMetadata(Strict):
     confidence: float | None = None  # the probability that an answer must reach; None answers with the likeliest class
     prior_is_checked: bool = True  # false if `prior` may be a guess, as it once was for methods without an exact one
     trained_splits: list[str] = []  # the fingerprints of the splits that trained it, in whole or in part
+    # These are the keys of the set's class decisions at training time, or None if they were not recorded.
+    class_decisions: list[str] | None = None
     short_side: int  # what the training images were shrunk to when sharded
     white_level: int | None = None  # the set's, for images of more than 8 bits
     decoding: Decoding = Decoding()  # the set's

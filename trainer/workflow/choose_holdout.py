@@ -46,7 +46,7 @@ def split_for_run(session: Session, choose: ChooseHoldout | None = None) -> Shar
     redrawn = RedrawnSet(shard_set, holdout)
     data = RunData(redrawn, session.config, group, folder)
     try:
-        check_recipe(session.config, session.recipe.stages, data.counts, data.class_names)
+        check_recipe(session.config, session.recipe.stages, data.counts, data.class_names, shard_set.manifest)
     except UserError as error:
         session.log.say(f"The set's own holdout is kept, since the recipe cannot run beside a redrawn one. {error}")
         return shard_set
@@ -62,7 +62,7 @@ def choose_holdout(session: Session, models: Sequence[Path]) -> Holdout | None:
 
     def from_models() -> tuple[Holdout | None, np.ndarray | None]:
         """Their holdout; and their images in this set, or None if they leave no room for a new draw."""
-        trained = learnt_from(session, models)
+        trained = learnt_from(models, shard_set)
         is_trained = among_pooled(shard_set, trained)
         has_room = trained.complete and is_trained.mean() < 0.5
         return carried_over(shard_set, holdouts_behind(models), trained), is_trained if has_room else None

@@ -30,7 +30,8 @@ def refit(session: Session, first_model: Path, should_train: bool) -> Prediction
         if should_train:
             session.log.say(f"Refitting on train and val, {len(second.data.train):,} images.")
             runner.run_all()
-            save_final_model(second, runner.last_network(), model, read_metadata(first_model).val_fit)
+            fit = read_metadata(first_model).val_fit
+            save_final_model(recipe, second.data, second.evaluator, runner.last_network(), model, second.log.say, fit)
             group.on_main(second.checkpoints.remove_mid_stage_checkpoints)
         if session.scored_split not in ("train", "val"):
             network, metadata = load_model(model)

@@ -80,9 +80,11 @@ class StageRunner:
         )
         return session.evaluator.predictions(
             network,
-            model_metadata(session, stage, network.architecture, fit).model_copy(update={"taxonomy": taxonomy}),
+            model_metadata(session.recipe, session.data, stage, network.architecture, fit).model_copy(
+                update={"taxonomy": taxonomy}
+            ),
             session.data.loader(split),
-            held_out(session, stage, split),
+            held_out(session.recipe, session.data, session.evaluator, stage, split),
             exact=split == session.scored_split and not only_initialises,
             frozen=stage.uses_cached_features,
         )

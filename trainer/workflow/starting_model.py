@@ -1,39 +1,42 @@
-"""Scoring the model that a run started from, to tell which classes got worse."""
+"""Scoring the model that a run started from, so that the report can list the classes that got worse."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from longtail.common.errors import UserError
+from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.data.loader import Loader
-from longtail.trainer.engine.session import Session
+from longtail.trainer.engine.run_data import RunData, scored_split
+from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.evaluation.selection import UNKNOWN, Selection
+from longtail.trainer.model.class_mapping import current_class_names, rename_classes
+from longtail.trainer.model.files import load_model
 
 
-def correct_at_start(session: Session, scored: Selection) -> list[int | None] | None:
-    """For each class, how many of the `scored` images that model gets right, or None if it lacks the class.
+def correct_at_start(
+    recipe: Recipe, data: RunData, evaluator: Evaluator, scored: Selection, say: Callable[[str], None]
+) -> list[int | None] | None:
+    """Count, for each class, the `scored` images that the `start=` model gets right. Collective: call on all ranks.
 
-    Every process calls this.
+    A class that the model lacks gets None. The whole result is None if there is no such model to score.
     """
-    config, group, shard_set = session.config, session.group, session.data.shard_set
+    config, group, shard_set = recipe.config, evaluator.group, data.shard_set
     if not config.start or not len(scored.rows):
         return None
-    stored = session.stored_model(Path(config.start))
     try:
-        network = group.place(stored.network(), config)
-    except UserError as error:  # a head of the user's own, which this run did not need
-        session.log.say(f"The starting model cannot be scored beside this one. {error}")
+        network, metadata = load_model(Path(config.start))
+    except UserError as error:  # The model may have a head that the user wrote, whose code this run did not load.
+        say(f"The starting model cannot be scored beside this one. {error}")
         return None
-    metadata, architecture = stored.metadata, stored.metadata.architecture
-    names = shard_set.manifest.current_names(metadata.classes)
-    old_ids = {names[label]: label for label in np.flatnonzero(metadata.train_counts).tolist()}
+    metadata = rename_classes(network, metadata, current_class_names(metadata, shard_set.manifest))
+    old_ids = {metadata.classes[label]: label for label in np.flatnonzero(metadata.train_counts).tolist()}
     old_labels = np.array([old_ids.get(name, UNKNOWN) for name in shard_set.classes])
-    split = shard_set.split(session.scored_split)
+
+    split, architecture = shard_set.split(scored_split(config, shard_set)), metadata.architecture
     loader = Loader(split, architecture.image_size, architecture.preprocessing, group.device, group.workers(config))
-    selection, frozen = (
-        Selection(scored.rows, old_labels[scored.labels]),
-        session.recipe.stages[-1].uses_cached_features,
-    )
-    is_right = session.evaluator.predictions(network, metadata, loader, selection, frozen=frozen).is_right
+    selection, frozen = Selection(scored.rows, old_labels[scored.labels]), recipe.stages[-1].uses_cached_features
+    is_right = evaluator.predictions(group.place(network, config), metadata, loader, selection, frozen=frozen).is_right
     correct = np.bincount(scored.labels[is_right], minlength=len(old_labels)).tolist()
     return [None if old == UNKNOWN else right for old, right in zip(old_labels, correct, strict=True)]

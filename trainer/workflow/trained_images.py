@@ -1,56 +1,95 @@
-"""The images that a stage's network has trained on, itself or through other models, and those that may score it."""
+"""Which images have trained a stage's network, and which images may therefore score it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from longtail.data_prep.dataset.shard_set import Split
-from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES
+from longtail.common.errors import UserError
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.splits.resplit import PooledSplit, ResplitSet
-from longtail.trainer.config.recipe.stages import Stage
-from longtail.trainer.engine.session import Session
+from longtail.trainer.checkpoint.resume import BEFORE_REFIT
+from longtail.trainer.config.recipe.resolve import Recipe
+from longtail.trainer.config.recipe.stages import ActionStage, Stage
+from longtail.trainer.engine.run_data import RunData, scored_split
+from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.evaluation.selection import UNKNOWN, Selection, TrainedImages, select
+from longtail.trainer.model.files import model_file, read_extras, read_metadata
+from longtail.trainer.posthoc.unlabelled import Unlabelled
 
 
-def trained_images(session: Session, stage: Stage) -> TrainedImages:
-    """Its own split's, and those of the models behind its teachers, `start` and `pretrained`."""
-    return _images_of(session.data.train) | learnt_from(session, session.recipe.stored_models(stage))
+def trained_images(recipe: Recipe, data: RunData, stage: Stage) -> TrainedImages:
+    """Return the train split, any unlabelled images, and the images behind the teachers, `start` and `pretrained`."""
+    models, records = list(recipe.stored_models(stage)), [TrainedImages.of(data.train.keys())]
+    for source in _image_sources(stage):
+        folder = data.generated(source).folder
+        records.append(TrainedImages.of_generated(folder))
+        if isinstance(source.action, Unlabelled):
+            models.append(Path(source.action.teacher))
+            records.append(TrainedImages(complete=folder.exists()))  # The user may have deleted the folder.
+    return TrainedImages.union([*records, learnt_from(list(dict.fromkeys(models)), data.shard_set)])
 
 
-def learnt_from(session: Session, models: Sequence[Path]) -> TrainedImages:
-    """The images that trained these stored models. An export knows only which splits did, so those count whole."""
-    images = TrainedImages(np.empty((0, SIGNATURE_BYTES), np.uint8), np.empty(0, np.uint64))
-    shard_set = session.data.shard_set
+def _image_sources(stage: Stage) -> list[ActionStage]:
+    """Return the earlier stages that generated images for this stage, or for a stage that it depends on."""
+    found = {}
+    for earlier in stage.needs:
+        found |= {source.name: source for source in _image_sources(earlier)}
+        if isinstance(earlier, ActionStage) and earlier.action.makes_images:
+            found[earlier.name] = earlier
+    return list(found.values())
+
+
+def learnt_from(models: Sequence[Path], shard_set: ShardSet) -> TrainedImages:
+    """Return the images that trained these stored models.
+
+    A model without any record of its images still names the splits that trained it, and those count in full.
+    """
     stored_set = shard_set.stored if isinstance(shard_set, ResplitSet) else shard_set
+    records = []
     for model in models:
-        stored = session.stored_model(model)
-        images |= (theirs := TrainedImages.of_model(model, stored.extras))
-        for name, record in stored_set.manifest.splits.items():
-            if not len(theirs.signatures) and record.fingerprint in stored.metadata.trained_splits:
-                images |= _images_of(stored_set.split(name))
-    return images
+        records.append(record := TrainedImages.of_model(model, read_extras(model)).with_signatures_from(stored_set))
+        fingerprints = read_metadata(model).trained_splits if record.is_empty else []
+        for name, split in stored_set.manifest.splits.items():
+            if split.fingerprint in fingerprints:
+                records.append(TrainedImages.of(stored_set.split(name).keys()))
+    return TrainedImages.union(records)
 
 
-def _images_of(split: Split) -> TrainedImages:
-    return TrainedImages(split.signatures(), split.index["content"])
+def trained_splits(recipe: Recipe, data: RunData, stage: Stage) -> list[str]:
+    """Return the fingerprints of the stored splits that contain any image that trained the stage's network."""
+    parts = data.train.parts if isinstance(data.train, PooledSplit) else [data.train]
+    inherited = (read_metadata(model).trained_splits for model in recipe.stored_models(stage))
+    return sorted({part.record.fingerprint for part in parts}.union(*inherited))
 
 
-def trained_splits(session: Session, stage: Stage) -> list[str]:
-    """The fingerprints of the stored splits of which any image is among them."""
-    train = session.data.train
-    own = [part.record.fingerprint for part in (train.parts if isinstance(train, PooledSplit) else [train])]
-    others = (session.stored_model(model).metadata.trained_splits for model in session.recipe.stored_models(stage))
-    return sorted(set(own).union(*others))
+def held_out(recipe: Recipe, data: RunData, evaluator: Evaluator, stage: Stage, split: str) -> Selection:
+    """Return the split's images that did not train the stage's network. Collective: call on all ranks."""
+
+    def choose() -> Selection:
+        class_ids = np.full(len(data.shard_set.classes), UNKNOWN)
+        class_ids[data.class_ids] = data.class_ids
+        return select(data.shard_set, [split], class_ids, trained_images(recipe, data, stage))
+
+    sources = tuple(source.name for source in _image_sources(stage))
+    return evaluator.selection((split, recipe.stored_models(stage), sources), choose)
 
 
-def held_out(session: Session, stage: Stage, split: str) -> Selection:
-    """The split's images that did not train the stage's network. Every process calls this."""
+def check_held_out_images(recipe: Recipe, data: RunData, say: Callable[[str], None]) -> None:
+    """Refuse a run whose scored split has all trained its teacher or its starting model.
 
-    def selected() -> Selection:
-        class_ids = np.full(len(session.data.shard_set.classes), UNKNOWN)
-        class_ids[session.data.class_ids] = session.data.class_ids
-        return select(session.data.shard_set, [split], class_ids, trained_images(session, stage))
-
-    key = split, session.recipe.stored_models(stage)
-    return session.evaluator.selection(key, lambda: session.stop.interruptible(selected))
+    If that is true only of `val`, the run can be scored but not calibrated, and a warning says so.
+    """
+    shard_set, scored = data.shard_set, scored_split(recipe.config, data.shard_set)
+    for model in recipe.stored_models(recipe.stages[-1]):
+        trained = learnt_from([model], shard_set)
+        first_model = model_file(model).with_name(BEFORE_REFIT)
+        has_first = first_model.exists() and first_model != model
+        remedy = f"Give {first_model} in its place" if has_first else "Add new images to that split"
+        if scored != "train" and trained.among(shard_set, scored).all():
+            raise UserError(
+                f"Every image of the '{scored}' split trained {model}, so this run could not be scored. {remedy}, "
+                "or set scored_split=train to train without a score."
+            )
+        if scored != "val" and "val" in shard_set and trained.among(shard_set, "val").all():
+            say(f"warning: Every val image trained {model}, so this run cannot be calibrated. {remedy}.")

@@ -12,9 +12,11 @@ from longtail.trainer.checkpoint.migrations import VERSION
 from longtail.trainer.checkpoint.results_file import RESULTS, results_if_whole
 from longtail.trainer.checkpoint.resume import taxonomy_checksum
 from longtail.trainer.checkpoint.stored_holdout import RedrawnSet, redrawn_with
+from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.config.recipe.stages import Stage
 from longtail.trainer.config.settings.base import Settings
-from longtail.trainer.engine.session import RunData, Session
+from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.engine.run_data import RunData, scored_split
 from longtail.trainer.evaluation.predictions import Predictions
 from longtail.trainer.evaluation.results import Evaluation, Hardware, History, Refit, Results, StageSummary, ValScore
 from longtail.trainer.evaluation.scores import accuracies, evaluation
@@ -26,7 +28,10 @@ from longtail.trainer.report.predictions_file import write_predictions
 
 
 def run_results(
-    session: Session,
+    recipe: Recipe,
+    data: RunData,
+    group: ProcessGroup,
+    folder: Path,
     network: Network,
     predictions: Predictions,
     refit: Refit | None,
@@ -34,8 +39,9 @@ def run_results(
     was_trained: bool,
 ) -> Results:
     """Unless it `was_trained` just now, the hardware stays that of the earlier results."""
-    config, group, data, stages = session.config, session.group, session.data, session.recipe.stages
-    manifest, earlier = data.shard_set.manifest, results_if_whole(session.folder)
+    config, stages = recipe.config, recipe.stages
+    checkpoints = CheckpointManager(folder, [stage.name for stage in stages])
+    manifest, earlier = data.shard_set.manifest, results_if_whole(folder)
     batch_norm_batch = group.micro_batch(config) * (group.size if group.syncs_bn(config) else 1)
     hardware = Hardware(
         world_size=group.size,
@@ -46,8 +52,8 @@ def run_results(
     )
     if earlier and not was_trained:
         hardware.update({key: value for key, value in earlier.items() if key in hardware})  # type: ignore[typeddict-item]
-    if all(map(Path.exists, session.checkpoints.ends())):
-        history = _history(stages, session.checkpoints, data, config.model)
+    if all(map(Path.exists, checkpoints.ends())):
+        history = _history(stages, checkpoints, data, config.model)
     else:
         history = _earlier_history(earlier, data, accuracies(predictions, config.groups))
     return Results(
@@ -57,7 +63,7 @@ def run_results(
         seed=config.seed,
         model=config.model,
         batch_size=config.batch_size,
-        split=session.scored_split,
+        split=scored_split(config, data.shard_set),
         **hardware,
         fingerprint=manifest.fingerprint,
         dataset=manifest.dataset,

@@ -6,13 +6,17 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from longtail.data_prep.dataset.manifest import MANIFEST
+from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.scores import evaluate
 from longtail.sets import shard
-from tests.helpers import ROOT, SMALL, metrics, results, train
-from tests.samples import fill, picture
+from longtail.trainer.evaluation.selection import COMPLETE, RECORD_FILES, SIGNATURES
+from longtail.trainer.model.files import read_model, save_model
+from tests.helpers import ROOT, SMALL, metrics, need_extra, results, train
+from tests.samples import fill, picture, write_csv
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 COUNTS = {"a": 6, "b": 3, "c": 2}
@@ -55,12 +59,72 @@ def test_a_set_without_val_or_test_gives_a_model_and_no_score(cli, top):
     assert "no score" in cli("report", top / "first", top / "first").out
 
 
-def test_an_export_cannot_tell_and_refuses_the_split_that_trained_it(cli, top, tmp_path):
+def test_an_export_cannot_tell_resized_copies_and_refuses_the_split_that_trained_it(cli, top, tmp_path):
     cli("export", top / "first", "--format", "safetensors", "--out", model := tmp_path / "model.safetensors")
     found = evaluate(model, top / "later")
     assert (found["images"], found["knows_training_images"], found["left_out"]["trained_on"]) == (19, False, None)
     assert "Cannot tell" in cli("eval", model, "--data", top / "later").out
     cli("eval", model, "--data", top / "only-train", fails="Images of the 'train' split trained")
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "onnx"])
+def test_an_export_leaves_out_its_training_images_wherever_they_are(cli, top, tmp_path, kind):
+    if kind == "onnx":
+        need_extra("onnxscript")
+    cli("export", top / "first", "--format", kind, "--out", model := tmp_path / f"model.{kind}")
+    mixed = shutil.copytree(top / "early", tmp_path / "mixed" / "test")
+    photos(mixed, {"a": 2, "b": 1}, first=700)
+    shard(mixed.parent, out=tmp_path / "shrunk", short_side=40, workers=1)
+    for data in (mixed, tmp_path / "shrunk"):
+        found = evaluate(model, data)
+        assert (found["images"], found["left_out"]["trained_on"]) == (3, 11)
+    # The originals are in this set's train, so their resized copies in its test are recognised too.
+    shutil.copytree(top / "early", tmp_path / "both" / "train")
+    smaller_copies(top / "early", photos(tmp_path / "both" / "test", {"a": 2}, first=800))
+    shard(tmp_path / "both", out=tmp_path / "both-set", holdout=0, workers=1)
+    assert evaluate(model, tmp_path / "both-set")["left_out"]["trained_on"] == 11
+
+
+def test_an_export_of_a_refitted_run_is_never_scored_on_a_corrected_val(cli, tmp_path):
+    shard(photos(tmp_path / "source", {"a": 10, "b": 10}), out=tmp_path / "set", holdout=0.3, workers=1)
+    run = train("ce", tmp_path / "set", tmp_path / "run", "epochs=1", "refit=true")
+    corrections = write_csv(tmp_path / "c.csv", [("source", "label"), ("a", "c")])
+    shard(tmp_path / "set", corrections=corrections, out=tmp_path / "next", workers=1)
+    photos(tmp_path / "source", {"b": 10}, first=50)
+    shard(tmp_path / "next", tmp_path / "source", out=tmp_path / "grown", workers=1)
+    cli("export", run, "--format", "safetensors", "--out", model := tmp_path / "model.safetensors")
+    found = evaluate(model, tmp_path / "grown")
+    assert (found["images"], found["left_out"]["trained_on"]) == (10, 20)
+    stored = read_model(model)
+    save_model(without_hashes := tmp_path / "older.safetensors", stored.network(), stored.metadata)
+    cli("eval", without_hashes, "--data", tmp_path / "grown", fails="may be in this set's val")
+
+    where = ("--data", tmp_path / "set", "--out", tmp_path / "second", *SMALL, "epochs=1")
+    cli("train", "ce", *where, f"start={run}", fails=f"Give {run / 'before-refit.safetensors'} in its place")
+    cli("train", "kd", *where, f"teacher={run}", fails="could not be scored")
+    cli("train", "kd", *where, f"teacher={run / 'before-refit.safetensors'}")
+    assert results(tmp_path / "second")["images"] == 6
+    assert (
+        results(train("ce", tmp_path / "set", tmp_path / "third", f"start={run}", "scored_split=train"))["top1"] is None
+    )
+
+
+def test_a_students_unlabelled_images_count_as_trained_on(cli, top, tmp_path):
+    pool = photos(tmp_path / "pool", {"a": 3, "b": 2}, first=900)
+    settings = f"teacher={top / 'first'}", f"unlabelled={pool}", "epochs=1", "stages.student.sampler=class-balanced"
+    run = train("kd", top / "later", tmp_path / "run", *settings)
+    cli("export", run, "--format", "safetensors", "--out", export := tmp_path / "model.safetensors")
+    copies = smaller_copies(pool, photos(tmp_path / "copies", {"a": 1}, first=950))
+    assert evaluate(run, copies)["left_out"]["trained_on"] == 5
+    assert evaluate(export, pool)["left_out"]["trained_on"] == 5
+
+    # A student of format 3 recorded neither hashes nor these images, but they are still in its folder.
+    stored, own = read_model(run), ShardSet(top / "later").split("train")
+    record = {SIGNATURES: torch.from_numpy(own.signatures()), COMPLETE: torch.tensor([True])}
+    save_model(run / "model.safetensors", stored.network(), stored.metadata, record)
+    for file in run.rglob(RECORD_FILES):
+        file.unlink()
+    assert evaluate(run, copies)["left_out"]["trained_on"] == 5
 
 
 def test_a_model_finds_its_record_only_beside_itself_and_a_damaged_one_is_refused(cli, top, tmp_path):

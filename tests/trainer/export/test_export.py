@@ -132,7 +132,7 @@ def test_an_export_with_some_classes_ruled_out_can_be_shifted_back(photo_run, ph
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "pt2"])
-def test_an_export_holds_no_record_of_single_images(photo_run, photo_set, tmp_path, kind):
+def test_an_export_holds_no_thumbnail_or_full_hash_of_an_image(photo_run, photo_set, tmp_path, kind):
     models.export(photo_run, format=kind, out=tmp_path / "model")
     train_split = ShardSet(photo_set).split("train")
     records = [record.tobytes() for record in (*train_split.signatures(), *train_split.index["content"])]

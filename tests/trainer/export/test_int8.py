@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import need_extra, results, train
+from tests.samples import fill
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_reports")]
 RUNS = {
@@ -39,12 +40,32 @@ def test_an_int8_file_is_quantised_and_scores_as_export_says(cli, tiny_set, tmp_
 
     sizes = [(weight.data_type, np.prod(weight.dims)) for weight in onnx.load(file).graph.initializer]
     assert sum(size for kind, size in sizes if kind == onnx.TensorProto.INT8) > 0.7 * sum(size for _, size in sizes)
+    assert_sums_cannot_overflow(onnx.load(file))
     ours, theirs = (json.loads(cli("eval", model, "--data", tiny_set, "--json").out) for model in (file, run))
     assert ours["top1"] == pytest.approx(float(rows["int8"][3]), abs=0.05)
     assert ours["top1"] == theirs["top1"]
     assert confidence(ours) == pytest.approx(confidence(theirs), abs=3)
     assert confidence(ours) != confidence(theirs)
     cli("eval", file, "--data", tiny_set, "--split", "train", fails="trained")
+
+
+def assert_sums_cannot_overflow(model):
+    """Without VNNI, x86 adds two products of a uint8 activation and an int8 weight in a saturating int16."""
+    from onnx import numpy_helper
+
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    inputs = [node.input[0] for node in model.graph.node if node.op_type == "DequantizeLinear"]
+    weights = [stored[name].astype(int) for name in inputs if name in stored and stored[name].dtype == np.int8]
+    assert 2 * 255 * max(np.abs(values).max() for values in weights) <= np.iinfo(np.int16).max
+
+
+def test_no_score_covers_the_images_that_calibrated_an_int8_file(cli, tiny_set, tmp_path, monkeypatch):
+    monkeypatch.setattr("longtail.trainer.export.int8_export.CALIBRATION_IMAGES", 8)
+    run, file = train("ce", tiny_set, tmp_path / "run", "epochs=1"), tmp_path / "small.onnx"
+    cli("shard", fill(tmp_path / "field", {"ant": 10, "bee": 10}, first=700), "--out", tmp_path / "set")
+    said = cli("export", run, "--format", "onnx", "--int8", "--data", tmp_path / "set", "--out", file).err
+    assert "Scored on 12 " in said
+    assert json.loads(cli("eval", file, "--data", tmp_path / "field", "--json").out)["left_out"]["trained_on"] == 8
 
 
 def confidence(scores):
@@ -105,6 +126,7 @@ def test_what_int8_would_ruin_stays_in_float(tmp_path, fault):
     network, images = mobile_like(**fault).eval(), torch.randn(24, 3, 8, 8)
     model = torch.onnx.export(network, (images[:8],), input_names=["images"], verbose=False).model_proto
     small = quantised(model, [images[:8].numpy(), images[8:16].numpy()], tmp_path)
+    assert_sums_cannot_overflow(small)
     (ours,) = onnxruntime.InferenceSession(small.SerializeToString()).run(None, {"images": images[16:].numpy()})
     exact = network(images[16:]).detach().numpy()
     assert (ours - exact).std((0, 2, 3)).mean() < 0.2 * exact.std((0, 2, 3)).mean()

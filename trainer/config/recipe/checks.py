@@ -5,11 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from longtail.common.errors import UserError
+from longtail.data_prep.dataset.manifest import Manifest
 from longtail.trainer.config.recipe.stages import ActionStage, Stage, TrainingStage
 from longtail.trainer.config.settings.components import build_component
 from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.config.settings.user_code import is_user_code, short_name
 from longtail.trainer.model.backbones import check_backbone, inspect_backbone
+from longtail.trainer.model.class_mapping import check_teacher_classes, current_class_names
 from longtail.trainer.model.files import read_metadata
 from longtail.trainer.model.heads import Cosine, Head, Linear
 from longtail.trainer.model.network import BRANCHES
@@ -18,7 +20,9 @@ from longtail.trainer.model.weights import PLAIN, check_weights, head_misfit, so
 from longtail.trainer.optim.optimizers import optimizer_part
 
 
-def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classes: list[str]) -> None:
+def check_recipe(
+    config: Config, stages: list[Stage], counts: np.ndarray, classes: list[str], manifest: Manifest
+) -> None:
     if len(counts) < 2:
         raise UserError(f"Only the class '{classes[0]}' has training images. Training needs two classes or more.")
     if config.groups.tail_up_to >= config.groups.head_from:
@@ -42,11 +46,11 @@ def check_recipe(config: Config, stages: list[Stage], counts: np.ndarray, classe
                 stage.action.check(config, stage.head, stage.new_head)
             elif isinstance(stage, TrainingStage):
                 _check_training(config, stage, counts)
-                _check_teacher(stage, classes)
+                _check_teacher(stage, classes, manifest)
         except UserError as error:
             raise UserError(f"Stage '{stage.name}': {error}") from None
         if config.start and stage.takes_starting_head:
-            _check_starting_head(Path(config.start), stage.head, classes)
+            _check_starting_head(Path(config.start), stage.head, classes, manifest)
 
 
 def images_kept_together(stages: list[Stage]) -> int:
@@ -124,9 +128,10 @@ def _check_network(config: Config) -> None:
         structure.check_pretrained(config)
 
 
-def _check_starting_head(source: Path, head: Head, classes: list[str]) -> None:
+def _check_starting_head(source: Path, head: Head, classes: list[str], manifest: Manifest) -> None:
     metadata = read_metadata(source)
-    theirs = metadata.output_classes, metadata.trained_head or metadata.architecture.head
+    names = manifest.current_names(metadata.classes, metadata.class_decisions)
+    theirs = [names[label] for label in metadata.output_ids], metadata.trained_head or metadata.architecture.head
     if not isinstance(head, Linear | Cosine) and theirs != (classes, head.model_dump(mode="json")):
         raise head_misfit(source, head.name)
 
@@ -195,13 +200,12 @@ def _check_training(config: Config, stage: TrainingStage, counts: np.ndarray) ->
         )
 
 
-def _check_teacher(stage: TrainingStage, classes: list[str]) -> None:
+def _check_teacher(stage: TrainingStage, classes: list[str], manifest: Manifest) -> None:
     if stage.distill is None or stage.teacher is None:
         return
     if isinstance(stage.teacher, Path):
         metadata = read_metadata(stage.teacher)
-        if metadata.output_classes != classes:
-            raise UserError(f"the teacher {stage.teacher} was trained on other classes than this set's.")
+        check_teacher_classes(stage.teacher, metadata, current_class_names(metadata, manifest), classes)
         head = metadata.architecture.head["name"]
     elif not stage.teacher.task.predicts_classes:
         raise UserError(f"the teacher '{stage.teacher.name}' does not learn the classes.")

@@ -221,7 +221,8 @@ def _check_against_set(recipe: Recipe, manifest: Manifest) -> None:
     counts = np.zeros(len(manifest.classes), np.int64)
     for split in ("train", "val") if config.refit else ("train",):
         counts += manifest.splits[split].counts
-        check_recipe(config, recipe.stages, counts[counts > 0], [manifest.classes[at] for at in np.flatnonzero(counts)])
+        classes = [manifest.classes[at] for at in np.flatnonzero(counts)]
+        check_recipe(config, recipe.stages, counts[counts > 0], classes, manifest)
     for model in recipe.stored_models():
         read_metadata(model).check_white_level(manifest.white_level, model)
 

@@ -1,0 +1,104 @@
+"""Using an older model with a set whose classes have since been renamed, merged or removed."""
+
+from collections.abc import Sequence
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.common.errors import UserError
+from longtail.common.text import some
+from longtail.data_prep.dataset.manifest import Manifest
+from longtail.trainer.model.heads import Classifier, Output
+from longtail.trainer.model.metadata import ModelMetadata
+from longtail.trainer.model.network import Network
+
+DROPPED = -1
+
+
+class MappedHead(Classifier):
+    """Wraps a head, and gives each new class the summed probability of the old outputs that map to it.
+
+    Args:
+        targets: The new class of each old output, or DROPPED. Every new class needs at least one output.
+        temperature: The temperature at which the probabilities are summed.
+    """
+
+    sources: Tensor
+    targets: Tensor
+
+    def __init__(self, head: Classifier, targets: np.ndarray, temperature: float) -> None:
+        super().__init__()
+        self.head, self.reads_map, self.temperature = head, head.reads_map, temperature
+        self.classes = int(targets.max()) + 1
+        self.register_buffer("sources", torch.from_numpy(np.flatnonzero(targets != DROPPED)), persistent=False)
+        self.register_buffer("targets", torch.from_numpy(targets[targets != DROPPED]), persistent=False)
+
+    def forward(self, features: Tensor, feature_map: Tensor) -> Output:
+        output: Output = self.head(features, feature_map)
+        return output._replace(logits=self._merge(output.logits), heads=self._merge(output.heads))
+
+    def _merge(self, logits: Tensor) -> Tensor:
+        """Compute log-sum-exp within each new class. Subtracting the class's largest logit prevents overflow."""
+        logits = logits[..., self.sources]
+        index, zeros = self.targets.expand_as(logits), logits.new_zeros(*logits.shape[:-1], self.classes)
+        largest = zeros.scatter_reduce(-1, index, logits, "amax", include_self=False)
+        sums = zeros.scatter_add(-1, index, ((logits - largest.gather(-1, index)) / self.temperature).exp())
+        return largest + self.temperature * sums.log()
+
+
+def current_class_names(metadata: ModelMetadata, manifest: Manifest) -> list[str]:
+    """Return the set's present name for each of the model's classes. Merged classes get the same name."""
+    names, in_use = manifest.class_map(metadata.classes, metadata.class_decisions), set(manifest.classes)
+    # A removed class keeps its name, unless the set has given that name to another class since.
+    if_removed = [f"{name} (removed)" if name in in_use else name for name in metadata.classes]
+    return [old if new is None else new for new, old in zip(names, if_removed, strict=True)]
+
+
+def check_teacher_classes(teacher: Path, metadata: ModelMetadata, names: Sequence[str], classes: Sequence[str]) -> None:
+    """Raise a UserError unless the teacher, whose classes are now called `names`, knows all of `classes`."""
+    known = set(compress(names, metadata.train_counts))
+    if lacking := [f"'{name}'" for name in classes if name not in known]:
+        raise UserError(
+            f"the teacher {teacher} was trained on other classes than this set's. It lacks {some(lacking)}."
+        )
+
+
+def map_outputs(network: Network, metadata: ModelMetadata, names: Sequence[str], classes: Sequence[str]) -> None:
+    """Change the network in place so that it has one output for each of `classes`, all of which it must know.
+
+    `names` are the model's `current_class_names`.
+    """
+    positions, counts = {name: at for at, name in enumerate(classes)}, metadata.train_counts
+    targets = np.array([positions.get(names[at], DROPPED) if counts[at] else DROPPED for at in metadata.output_ids])
+    if not np.array_equal(targets, np.arange(len(targets))):
+        network.head = MappedHead(network.head, targets, metadata.temperature).to(network.gain.device)
+        network.architecture = network.architecture.model_copy(update={"outputs": len(classes)})
+
+
+def merge_values(values: Sequence[float], names: Sequence[str]) -> list:
+    """Add up the values of the classes that share a name. The sums are in the order of the names' first use."""
+    sums: dict[str, float] = {}
+    for name, value in zip(names, values, strict=True):
+        sums[name] = sums.get(name, 0) + value
+    return list(sums.values())
+
+
+def rename_classes(network: Network, metadata: ModelMetadata, names: Sequence[str]) -> ModelMetadata:
+    """Give the model's classes these `names`, and return its new metadata. Merged classes change `network` in place."""
+    classes = list(dict.fromkeys(names))
+    if len(classes) == len(names):
+        return metadata.model_copy(update={"classes": classes})
+    counts = merge_values(metadata.train_counts, names)
+    map_outputs(network, metadata, names, [name for name, count in zip(classes, counts, strict=True) if count])
+    taxonomy = metadata.taxonomy
+    if taxonomy:  # A merged class takes the ancestors of its largest member.
+        largest = {names[at]: at for at in np.argsort(metadata.train_counts, kind="stable")}
+        parents = ([rank.parents[largest[name]] for name in classes] for rank in taxonomy.ranks)
+        ranks = [rank.model_copy(update={"parents": own}) for rank, own in zip(taxonomy.ranks, parents, strict=True)]
+        taxonomy = taxonomy.model_copy(update={"ranks": ranks})
+    prior = metadata.prior and merge_values(metadata.prior, names)
+    changes = {"classes": classes, "train_counts": counts, "prior": prior, "taxonomy": taxonomy}
+    return metadata.model_copy(update=changes | {"architecture": network.architecture})
