@@ -1,4 +1,4 @@
-"""Users' names: how two are compared, and how they stand in a message however long or many they are."""
+"""Compares the names that users give, and formats them for messages."""
 
 import re
 import unicodedata
@@ -11,28 +11,30 @@ _INVISIBLE = re.compile("[\0\u200b\u2060\ufeff]")
 
 
 def clean_name(written: str) -> str:
-    """One spelling for accents and spaces, which macOS and spreadsheets write in ways that only look the same."""
+    """Normalise accents and spaces, which macOS and spreadsheets write in ways that look the same but differ."""
     readable = _INVISIBLE.sub("", written.encode(errors="backslashreplace").decode())
     return " ".join(unicodedata.normalize("NFC", readable).split())
 
 
 def fold_name(name: str) -> str:
-    """A key that is the same for one name in any letter case and any Unicode form."""
+    """Return a key for comparing names that ignores letter case and Unicode form."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFKC", name).casefold()
 
 
 def is_formula(cell: str) -> bool:
-    """Whether a spreadsheet would run it."""
+    """Whether a spreadsheet would evaluate the cell as a formula."""
     return cell.startswith(tuple("=+-@\t\r"))
 
 
 def without_apostrophe(cell: str) -> str:
-    """A cell without the apostrophe that keeps a spreadsheet from running it as a formula."""
+    """Remove the leading apostrophe that stops a spreadsheet from evaluating a cell as a formula."""
     return cell[1:] if cell.startswith("'") and is_formula(cell[1:]) else cell
 
 
 def clipped(text: str, length: int = LONGEST_NAME) -> str:
-    text = without_secrets(text).replace("\n", " ")  # first, since a URL that is cut is no longer recognised
+    """Shorten text to one line of about `length` characters, with any password in a URL removed."""
+    # Secrets are removed first, because a shortened URL is no longer recognised.
+    text = without_secrets(text).replace("\n", " ")
     return text if len(text) <= length else f"{text[: length // 2]}...{text[-length // 2 :]}"
 
 
@@ -41,7 +43,7 @@ def quoted(text: object) -> str:
 
 
 def some(names: Iterable[str], most: int = 6) -> str:
-    """`a, b and c`, or the first few and a count of the rest."""
+    """Join names as `a, b and c`. If there are more than `most`, the rest are only counted."""
     every = list(names)
     shown = [clipped(name) for name in every[:most]]
     if len(every) > most:
@@ -50,4 +52,7 @@ def some(names: Iterable[str], most: int = 6) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+    """Return `1 image`, `2 images` or `3 classes`."""
+    if count != 1:
+        noun += "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}"

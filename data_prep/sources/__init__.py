@@ -1,1 +1,1 @@
-"""Readers of the places images and labels come from. Each gives a `Catalog`."""
+"""Readers for the sources of images and labels. Each reader returns a `Catalog`."""

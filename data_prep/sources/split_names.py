@@ -1,4 +1,4 @@
-"""The words in the names of files, folders and columns, and the splits that they name."""
+"""Recognises the splits that the names of files, folders and columns mention."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -11,7 +11,7 @@ def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Words that say nothing of a class: `Training Data` is as plain a split as `train`.
+# These words never name a class, so `Training Data` names a split as clearly as `train` does.
 FILLERS = word_set(
     "image images img imgs jpg jpeg jpegs png photo photos pics pictures files data dataset set split input all"
 )
@@ -20,39 +20,47 @@ _JOINED = re.compile(r"\b(train|val|test)(set|data|list|images|val)\b")
 
 
 def words_of(name: str) -> list[str]:
-    """`seg_train2017`, `SegTrain` and `seg trainset` each begin with `seg` and `train`."""
+    """Split a name into lower-case words. `seg_train2017` and `SegTrain` both give `seg` and `train`."""
     return _JOINED.sub(r"\1 \2", " ".join(_WORD.findall(name)).lower()).split()
 
 
 def splits_in(name: str) -> set[str]:
-    """The splits that a name mentions. `train_val` is one pool of images, which a further word may divide."""
+    """Return the splits that a name mentions.
+
+    `train_val` counts as train, unless the name mentions another split too, as in `train_val_test`.
+    """
     splits = " ".join(SPLIT_NAMES.get(word, "-") for word in words_of(name))
     return set(splits.replace("train val", "-").split()) - {"-"} or ({"train"} if "train val" in splits else set())
 
 
 def split_in(name: str) -> str | None:
+    """Return the split that a name mentions, or None if it mentions none or several."""
     splits = splits_in(name)
     return splits.pop() if len(splits) == 1 else None
 
 
 def other_words(name: str) -> tuple[str, ...]:
+    """Return the words of a name that are neither splits nor fillers."""
     return tuple(word for word in words_of(name) if word not in SPLIT_NAMES and word not in FILLERS)
 
 
 def ends_in_split(name: str) -> bool:
-    """`lab_train` and `Field Test Set` may be splits. `test tube` is more likely a class."""
+    """Whether the name ends in a split, as `lab_train` and `Field Test Set` do, but `test tube` does not."""
     words = [word for word in words_of(name) if word not in FILLERS]
     return bool(words) and words[-1] in SPLIT_NAMES
 
 
 def is_filler(name: str) -> bool:
-    """Whether a folder of this name holds images without naming their class."""
+    """Whether the name is only a generic word for a folder of images, such as `images` or `data`."""
     words = words_of(name)
     return any(word in FILLERS for word in words) and not other_words(name)
 
 
 def split_names_among(names: Collection[str]) -> dict[str, str]:
-    """The split of each name that is one: `train_images`, or `seg_train` beside `seg_test`, but not `bullet_train`."""
+    """Map the names that stand for splits to those splits.
+
+    `train_images` is a split, and so is `seg_train` beside `seg_test`. `bullet_train` by itself is not.
+    """
     mentions = {name: (split, other_words(name)) for name in names if (split := split_in(name))}
     splits_with: dict[tuple[str, ...], set[str]] = {}
     for split, rest in mentions.values():
@@ -61,7 +69,10 @@ def split_names_among(names: Collection[str]) -> dict[str, str]:
 
 
 def notes_on_merging(splits: Mapping[str, str | None]) -> list[str]:
-    """Says so where files that are more than numbered parts, such as `test` and `test_hard`, give one scored split."""
+    """Return a note if different files, such as `test` and `test_hard`, merge into one scored split.
+
+    Numbered parts of one file get no note.
+    """
     files = {split: [name for name in splits if splits[name] == split] for split in ("val", "test")}
     return [
         f"{some(names, 3)} are merged into one split, {split}. To score one apart, add it by itself with --split NAME."

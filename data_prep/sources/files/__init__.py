@@ -1,1 +1,1 @@
-"""Where images lie: folders, archives, and the files that a table names."""
+"""Access to image files: listing folders and archives, and finding the files that a table names."""

@@ -1,4 +1,4 @@
-"""Images read from tar and zip archives. Nothing is ever unpacked, so a member's name is only a name."""
+"""Reads images from tar and zip archives. Nothing is extracted, so a member's name is never used as a path on disk."""
 
 import errno
 import lzma
@@ -22,7 +22,7 @@ from longtail.data_prep.storage.buckets import open_for_jumps
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
 MAX_MEMBERS = 20_000_000
-MAX_RATIO = 100  # images hardly compress, and label files 5 to 30 times
+MAX_RATIO = 100  # Images hardly compress, and label files compress 5 to 30 times.
 SMALL_ARCHIVE_BYTES = 32 << 20
 MAX_HEADER_BYTES = 1 << 20
 TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB"
@@ -31,7 +31,10 @@ Member = tuple[tarfile.TarInfo, Callable[[], bytes]]
 
 
 class Archive(Origin):
-    """A tar, read in one pass. `key` gives the part that a listed path and the tar's own name for it have in common."""
+    """A tar archive, which is read in one pass.
+
+    `key` reduces both a listed path and a member's name to the part that they have in common.
+    """
 
     def __init__(self, path: Path, key: Callable[[str], str], nested: bool = False) -> None:
         self.path, self.key, self.nested, self.version = path, key, nested, file_stamp(path)
@@ -55,7 +58,7 @@ class Archive(Origin):
 class Zip(Origin):
     def __init__(self, path: Path) -> None:
         self.path, self.version = path, file_stamp(path)
-        with _naming(path):
+        with _reporting_damage(path):
             try:
                 self._zip = zipfile.ZipFile(
                     open_for_jumps(path) if is_remote(path) else path, metadata_encoding="utf-8"
@@ -70,7 +73,7 @@ class Zip(Origin):
         self.names, self.files = [file.filename for file in files], {clean_path(file.filename): file for file in files}
 
     def read(self, name: str) -> bytes:
-        with _naming(self.path), self._zip.open(self.files[name]) as file:
+        with _reporting_damage(self.path), self._zip.open(self.files[name]) as file:
             return file.read(self.files[name].file_size + 1)
 
     def items(self, sources: dict[int, str]) -> Iterator[Item]:
@@ -91,9 +94,16 @@ def is_archive(path: Path) -> bool:
 
 
 def members(path: Path, nested: bool = False) -> Iterator[Member]:
-    """Each file or link in a tar and a function that reads it. With `nested`, those of the tars in it instead."""
+    """Yield each file or link in a tar, with a function that reads it.
+
+    With `nested`, a tar inside the tar is replaced by its own files.
+    """
     packed_size = path.stat().st_size
-    with _naming(path), path.open("rb") as packed, tarfile.open(fileobj=packed, tarinfo=_BoundedHeader) as archive:
+    with (
+        _reporting_damage(path),
+        path.open("rb") as packed,
+        tarfile.open(fileobj=packed, tarinfo=_BoundedHeader) as archive,
+    ):
         for count, member in enumerate(_headers(archive), start=1):
             _check_limits(path, packed_size, count, member.offset_data + member.size)
             _check_limits(path, packed.tell(), count, member.offset)
@@ -109,11 +119,12 @@ def clean_path(written: str) -> str:
 
 
 def refused_item(position: int, reason: str) -> Item:
+    """Return an item that fails to load with `reason`, so that sharding rejects it as a bad image."""
     return Item(position, partial(_refuse, reason))
 
 
 class _BoundedHeader(tarfile.TarInfo):
-    """tarfile reads a long name or an extended header whole, whatever size it claims."""
+    """Limits the size of long names and extended headers, which tarfile would read whole however large they are."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         extended = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE, b"X")
@@ -132,22 +143,23 @@ def _check_limits(path: Path, packed_size: int, files: int, unpacked_size: int) 
 
 def _headers(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     while member := archive.next():
-        vars(archive)["members"].clear()  # or tarfile keeps every header of a 120 GB archive
+        vars(archive)["members"].clear()  # Otherwise tarfile keeps every header of a 120 GB archive in memory.
         yield member
 
 
 def _read(path: Path, archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    with _naming(path):
+    with _reporting_damage(path):
         return cast(IO[bytes], archive.extractfile(member)).read()
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     damage = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError)
     try:
         yield
     except (*damage, NotImplementedError, RecursionError, UnicodeDecodeError, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # of the disk, not the archive
+        # The disk failed, and the archive may be sound.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         raise UserError(f"{path} is cut short, damaged or not an archive. Download or copy it again.") from None
 

@@ -1,4 +1,4 @@
-"""From a path or id as a label file writes it to the image that is meant."""
+"""Finds the image file that a path, file name, id or URL in a label file refers to."""
 
 import posixpath
 from collections.abc import Collection, Iterable
@@ -14,15 +14,15 @@ from longtail.data_prep.sources.files.archives import clean_path
 from longtail.data_prep.sources.files.places import Place, is_image_name
 from longtail.data_prep.sources.split_names import split_in, split_names_among
 
-# Beside one of these there is often a JPEG of the same name, which is the one to read.
+# These formats are not decoded. A JPEG with the same name often lies beside them, and is preferred.
 _UNDECODED = (".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2")
-_MANY_NAMESAKES = 20
+_MANY_WITH_ONE_NAME = 20
 
 
 class Locator:
-    """Finds images in `place` for a label file that lies in its folder `base`.
+    """Finds images in `place` for a label file that lies in its subfolder `base`.
 
-    `scope` limits them to some of its images. `split` is the one that the file's name mentions.
+    If `scope` is given, only those images are considered. `split` is the split in the label file's name, if any.
     """
 
     def __init__(
@@ -31,6 +31,7 @@ class Locator:
         self.place, self.base, self.scope, self.split = place, base, scope, split
 
     def as_written(self, cell: str) -> str | None:
+        """Return the image if the cell is its exact path, from the label file's folder or from the top of the place."""
         path = clean_path(cell)
         for name in dict.fromkeys((self.default(cell), path, self.default(path.lstrip("/")), path.lstrip("/"))):
             if self.place.has(name) if self.scope is None else name in self.scope:
@@ -38,20 +39,21 @@ class Locator:
         return None
 
     def default(self, cell: str) -> str:
-        """The name to report for an image that is not found."""
+        """Return the path that the cell stands for, without checking that it exists."""
         return clean_path(posixpath.join(self.base, clean_path(cell))) if self.base else clean_path(cell)
 
     def candidates(self, cell: str, hints: Iterable[str] = ()) -> list[str]:
-        """The images whose path ends as the cell does, or the reverse, in any letter case and with any extension added.
+        """Return the images whose path ends with the cell, or that the cell ends with, ignoring case and a missing
+        extension.
 
-        That covers an id, a bare file name, a URL, and a path from another machine. Of very many namesakes, only
-        those in a folder that `hints` name are tried.
+        This finds an id, a bare file name, a URL, or a path from another machine. If very many images have the name,
+        only those in a folder named in `hints` are considered.
         """
         path = fold_name(clean_path(unquote(cell.partition("?")[0]) if "://" in cell else cell)).lstrip("/")
         folder, _, name = path.rpartition("/")
         stem, suffix = posixpath.splitext(name) if is_image_name(name) else (name, "")
         alike = self._named(name_key(stem))
-        hints = sorted({fold_name(clean_path(hint)) for hint in hints}) if len(alike) > _MANY_NAMESAKES else ()
+        hints = sorted({fold_name(clean_path(hint)) for hint in hints}) if len(alike) > _MANY_WITH_ONE_NAME else ()
         folders = dict.fromkeys(own.rpartition("/")[2] for own in ((folder, "") if folder else hints))
         in_folders = [at for name in folders for at in self._named((name_key(stem), name))]
         found = []
@@ -67,14 +69,16 @@ class Locator:
         return [name] if (name := self.as_written(cell)) else self.candidates(cell)
 
     def search(self, cell: str, split: str | None, row: Collection[str]) -> str | None:
-        """The one image that a cell means. Its split, or a folder that its `row` names, settles a choice."""
+        """Return the one image that a cell means. If several match, the split or a folder named in `row` decides."""
         if name := self.as_written(cell):
             return name
         found = self.candidates(cell, row)
         if split := split or self.split:
             own = [image for image in found if _split_of(posixpath.dirname(image)) == split]
-            # Val images often lie among the training images, but a test folder shares no image with those.
-            barred = "test" if split != "test" else "train" if self._has_test_folder else ""
+            # Val images often lie in the train folder, but test images never do if there is a test folder.
+            barred = "test"
+            if split == "test":
+                barred = "train" if self._has_test_folder else ""
             found = own or [image for image in found if _split_of(posixpath.dirname(image)) != barred]
         found = [image for image in found if not image.lower().endswith(_UNDECODED)] or found
         if len(found) > 1 and self.base:
@@ -84,7 +88,7 @@ class Locator:
             cells = {fold_name(clean_path(other)) for other in row} | set(fold_name(clean_path(cell)).split("/"))
             shared = {image: len(cells & _folder_names(fold_name(image))) for image in found}
             most = max(shared.values())
-            # Some downloads hold one folder twice, in two letter cases.
+            # Some downloads hold the same folder twice, in different letter case.
             found = list({fold_name(image): image for image in reversed(found) if shared[image] == most}.values())
         if len(found) > 1:
             raise UserError(
@@ -99,7 +103,7 @@ class Locator:
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        """Sorted hashes of each image's stem, alone and with its folder's name, and their images' positions."""
+        """A compact index: sorted hashes of each image's stem and of its (stem, folder), and the image of each hash."""
         stems = (name_key(stem_of(image)) for image in self._images)
         folders = (fold_name(image.rpartition("/")[0].rpartition("/")[2]) for image in self._images)
         hashes = np.fromiter((hash(key) for pair in zip(stems, folders, strict=True) for key in (pair[0], pair)), int)
@@ -121,7 +125,7 @@ def _split_of(folder: str) -> str | None:
 
 
 def _folder_names(image: str) -> set[str]:
-    """What a cell may call a folder above `a/b/1.jpg`: `a`, `b` or `a/b`."""
+    """Return the names by which a cell may refer to an image's folders. For `a/b/1.jpg` they are `a`, `b` and `a/b`."""
     parts = image.split("/")[:-1]
     return {*parts, *("/".join(parts[at:]) for at in range(len(parts)))}
 
@@ -132,6 +136,6 @@ def stem_of(image: str) -> str:
 
 
 def name_key(stem: str) -> str:
-    """A spreadsheet turns the id `007` into 7, and pandas into 7.0."""
+    """Return a key for matching an id with a file name. A spreadsheet turns `007` into 7, and pandas into 7.0."""
     number = as_integer(stem)
     return fold_name(stem) if number is None else str(number)

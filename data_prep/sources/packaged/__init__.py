@@ -1,1 +1,1 @@
-"""Sets that come packed: WebDataset, Parquet, published sets and shard sets."""
+"""Readers for packaged datasets: WebDataset, Parquet, published datasets and shard sets."""

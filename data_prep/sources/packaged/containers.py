@@ -1,4 +1,4 @@
-"""Sets that come as many files with the images inside: WebDataset tars and Parquet."""
+"""Reads datasets whose files contain the images: WebDataset tars and Parquet files."""
 
 import json
 import os
@@ -23,7 +23,8 @@ from longtail.data_prep.sources.tables.parquet import embedded_table
 from longtail.data_prep.sources.tables.table import NoLabels, Table, UnclearLabels, stacked
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, leave_out_unlabelled_test
 
-Locations = dict[str, tuple[Origin, str | None]]  # for each image, its file and the split that the file names
+# This maps each image to its file, and to the split in that file's name.
+Locations = dict[str, tuple[Origin, str | None]]
 LABEL_MEMBERS = ("cls", "cls2", "json")
 MAX_LABEL_BYTES = 4096
 _FIRST_DOT, _LAST_DOT = re.compile(r"\.[^/]*$"), re.compile(r"\.[^/.]*$")
@@ -136,7 +137,7 @@ def read_parquet(paths: Sequence[Path], column: str, options: ReadOptions) -> Ca
 
 def _catalog(table: Table, locations: Locations, options: ReadOptions) -> Catalog:
     catalog = catalog_of(table, LocalFiles(Path), options)
-    if catalog.labels_from == "folders":  # of the tars or of the members, which need not be classes
+    if catalog.labels_from == "folders":  # Folders inside a tar need not be classes.
         raise NoLabels(f"{table.name} has no field of labels:{table.listed()}Name one with --label-column.")
     own = ((entry, *locations[entry.source]) for entry in catalog.entries)
     catalog.entries = [entry._replace(origin=origin, split=split or entry.split) for entry, origin, split in own]
@@ -147,7 +148,7 @@ def _catalog(table: Table, locations: Locations, options: ReadOptions) -> Catalo
 
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
-    """The files' names, with as many of their folders as tell them apart."""
+    """Return the files' names, with as much of their paths as is needed to tell them apart."""
     if len({path.name for path in paths}) == len(paths):
         return [path.name for path in paths]
     absolute = [os.path.abspath(str(path)) for path in paths]  # noqa: PTH100 (links keep their own names)
@@ -158,7 +159,8 @@ def _splits_by_name(paths: Sequence[Path], options: ReadOptions) -> list[str | N
     if options.split_column == NONE:
         return [None] * len(paths)
     mentions = [splits_in(path.name) for path in paths]
-    if len(set(map(frozenset, mentions))) > 1:  # a word in every name is the data set's, as in `test_kits-train`
+    # A word in every name belongs to the dataset's name, as in `test_kits-train`.
+    if len(set(map(frozenset, mentions))) > 1:
         in_every_name = set.intersection(*mentions)
         mentions = [own - in_every_name or own for own in mentions]
     splits: list[str | None] = []
@@ -176,7 +178,10 @@ def _splits_by_name(paths: Sequence[Path], options: ReadOptions) -> list[str | N
 
 
 def _samples(tar: Packed, names: list[str], label_member: str) -> dict[str, dict[str, str]]:
-    """Each sample's members by suffix. Its key ends at a name's first dot or, as in `2024.05.01.jpg`, at its last."""
+    """Group a tar's members into samples, and key each sample's members by suffix.
+
+    The suffix begins at the first dot, or at the last if that gives more complete samples, as for `2024.05.01.jpg`.
+    """
 
     def grouped(dot: re.Pattern[str]) -> dict[str, dict[str, str]]:
         samples: dict[str, dict[str, str]] = defaultdict(dict)
@@ -212,7 +217,9 @@ def _member_texts(tar: Packed, suffix: str) -> dict[str, str]:
 
 
 def _fields(tar: Packed, sample: dict[str, str], name: str) -> dict[str, Any]:
-    """What a sample's `.json` says, and its class id as `cls`. No other member is decoded: it might be a pickle."""
+    """Return the fields of a sample's `.json`, and its class id as `cls`. Other members may be pickles, and are
+    skipped.
+    """
     fields: dict[str, Any] = {}
     for suffix, member in sample.items():
         kind = suffix.rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""iNaturalist 2018, ImageNet-LT, Places-LT and CIFAR, as their makers publish them."""
+"""Reads iNaturalist 2018, ImageNet-LT, Places-LT and CIFAR in the form in which they are published."""
 
 import contextlib
 import posixpath
@@ -69,7 +69,7 @@ def _ilsvrc_origin(root: Path, part: str, wnids: dict[str, str]) -> Origin:
 
 
 def read_places_lt(root: Path) -> Catalog:
-    """The lists name the images as Places365's "easy" layout does. Its other layouts are read too."""
+    """Read Places-LT. Its lists use the paths of Places365's "easy" layout, but the other layouts are read too."""
     catalog = _from_lists("places-lt", root, "Places", lambda source: _places_key(source).partition("/")[0])
     # The val list is drawn from Places365's training images, and the test list is Places365's val.
     origins = {is_val: _places_origin(root, is_val) for is_val in (False, True)}
@@ -97,7 +97,7 @@ def _places_origin(root: Path, is_val: bool) -> Origin:
 
 
 def _places_key(path: str) -> str:
-    """`scene/file` in every layout: `train/bakery-shop/1.jpg` is `data_256/b/bakery/shop/1.jpg`."""
+    """Reduce a path to `scene/file`, so that `train/bakery-shop/1.jpg` matches `data_256/b/bakery/shop/1.jpg`."""
     *folders, name = path.split("/")
     if name.startswith("Places365_val") or not folders:
         return name
@@ -142,7 +142,7 @@ def _official(name: str, root: Path) -> Catalog:
 
 
 def _from_lists(name: str, root: Path, prefix: str, class_of: Callable[[str], str]) -> Catalog:
-    """The three lists of Liu et al. (2019). `class_of` gives a class's name from the path of a training image."""
+    """Read the three lists of Liu et al. (2019). `class_of` gives a class's name from the path of a training image."""
     catalog = _official(name, root)
     for split in ("train", "val", "test"):
         if (file := _find(root, f"{prefix}_LT_{split}.txt", f"{prefix}_LT_{split}_flat.txt")) is None:

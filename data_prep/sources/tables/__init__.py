@@ -1,1 +1,1 @@
-"""Label tables: reading their cells, and telling what each column holds."""
+"""Readers for label tables. They parse the cells and work out what each column holds."""

@@ -1,4 +1,4 @@
-"""Which columns tie rows into groups."""
+"""Finds the columns that put rows into groups, such as patients, whose images must stay in one split."""
 
 import re
 from collections import Counter
@@ -36,6 +36,7 @@ def is_place_title(title: str) -> bool:
 
 
 def find_groups(table: Table, free: list[int], labels: Sequence[str], options: ReadOptions) -> Found:
+    """Read the groups from the column that the user named, or else from the `free` columns with a group's title."""
     options.used.add("group_column")
     if options.group_column == NONE:
         return table.nothing()
@@ -45,7 +46,7 @@ def find_groups(table: Table, free: list[int], labels: Sequence[str], options: R
         candidates = [at for at in free if is_group_title(table.titles[at])]
         linking = table.titled("group", "groupid", among=free)
     values = {at: _group_values(table.columns[at]) for at in candidates}
-    # A column in which nothing repeats ties no rows of this table, but may tie them to those of another.
+    # A column in which nothing repeats groups no rows of this table, but its ids may recur in another table.
     unique = [at for at in candidates if max(Counter(filter(None, values[at])).values(), default=0) == 1]
     linking = linking or [
         at for at in candidates if at not in unique and _is_usable_group(table.titles[at], values[at], labels)
@@ -53,25 +54,25 @@ def find_groups(table: Table, free: list[int], labels: Sequence[str], options: R
     columns = sorted({*linking, *unique})
     kinds = [(re.sub("^id(?=.)|(?<=.)id$", "", title_key(table.titles[at])) or "group", at in columns) for at in values]
 
-    @cache  # the rows of one group share a tuple
+    @cache  # The cache lets all the rows of a group share one tuple.
     def ids_of(*cells: str | None) -> tuple[GroupId, ...]:
         return tuple(GroupId(kind, cell, sure) for (kind, sure), cell in zip(kinds, cells, strict=True) if cell)
 
     ids = list(map(ids_of, *values.values())) if values else []
     if not columns:
         return table.nothing()._replace(ids=ids)
-    names = _joined([values[at] for at in linking or unique])
+    names = _merge_groups([values[at] for at in linking or unique])
     described = f"{some(map(table.described, columns))} ({len(set(names) - {None}):,} groups)"
     return Found(names if linking else table.nothing().values, columns, described, ids)
 
 
 def family_of(kind: str) -> str | None:
-    """What a kind of group is a group of, if its name tells: `subjectno` and `patient` are both of patients."""
+    """Return the general kind of a group, if its name shows it. Both `subjectno` and `patient` give `patient`."""
     return next((family for word, family in _FAMILIES.items() if kind.startswith(word)), None)
 
 
 def possible_groups(table: Table, unused: Sequence[int]) -> list[int]:
-    """Columns that may tie images together, such as a camera's site, but whose title leaves it open."""
+    """Return the `unused` columns that may be groups, such as a camera's site, though their titles do not say so."""
 
     def may_be(column: int) -> bool:
         words = words_of(table.titles[column])
@@ -82,7 +83,10 @@ def possible_groups(table: Table, unused: Sequence[int]) -> list[int]:
 
 
 def _is_usable_group(title: str, values: Sequence[str | None], labels: Sequence[str]) -> bool:
-    """Not if each class is one group, or if a bare title such as `study` has but a few values."""
+    """Whether a column with a group's title really is a group.
+
+    It is not if it merely repeats the labels, or if its title is a bare word such as `study` and it has few values.
+    """
     sizes = Counter(filter(None, values))
     is_label = len(sizes) == len(set(labels)) == len(set(zip(values, labels, strict=True)))
     is_bare = title_key(title) in _GROUP_WORDS
@@ -100,15 +104,18 @@ def _group_values(cells: Sequence[str]) -> list[str | None]:
     return [groups[cell] for cell in cells]
 
 
-def _joined(columns: list[list[str | None]]) -> Sequence[str | None]:
-    """One name for all the rows that any of the columns tie together: the least of their values."""
+def _merge_groups(columns: list[list[str | None]]) -> Sequence[str | None]:
+    """Merge the groups of several columns: rows that share a value in any column end up in one group.
+
+    Each merged group is named after its smallest value.
+    """
     if len(columns) == 1:
         return columns[0]
-    ties = (equal_pairs(np.fromiter((hash(value or "") for value in column), np.int64)) for column in columns)
-    units = components(len(columns[0]), *ties).tolist()
+    edges = (equal_pairs(np.fromiter((hash(value or "") for value in column), np.int64)) for column in columns)
+    component_of_row = components(len(columns[0]), *edges).tolist()
     names: dict[int, str] = {}
     for at, column in enumerate(columns):
-        for unit, value in zip(units, column, strict=True):
+        for component, value in zip(component_of_row, column, strict=True):
             if value:
-                names[unit] = min(name := f"{at}:{value}", names.get(unit, name))
-    return [names.get(unit) for unit in units]
+                names[component] = min(name := f"{at}:{value}", names.get(component, name))
+    return [names.get(component) for component in component_of_row]

@@ -36,7 +36,10 @@ IsKey = Callable[[str], object]
 
 
 class ClassNames(NamedTuple):
-    """Stands in for a `Locator` when a table has a row for each class. Most rows may be of other classes."""
+    """Recognises the data rows of a table that has a row for each class, as a `Locator` does for images.
+
+    Most rows may be of classes that `is_class` does not know.
+    """
 
     is_class: IsKey
 
@@ -126,7 +129,7 @@ def _parse_with_most_classes(readings: list[Rows], is_class: IsKey) -> _Parse:
 
 
 def _sample(rows: Iterable[SheetRow]) -> list[SheetRow]:
-    """Rows at even steps through the file."""
+    """Return a few hundred rows, evenly spaced through a file whose length is not known in advance."""
     kept, step = [], 1
     for at, row in enumerate(rows):
         if at % step == 0:
@@ -137,7 +140,10 @@ def _sample(rows: Iterable[SheetRow]) -> list[SheetRow]:
 
 
 def _image_column(sample: list[SheetRow], names_image: IsKey) -> int | None:
-    """The column that names most images. Most of a list may be missing, but one stray cell proves nothing."""
+    """Return the column that names the most images, or None if it names fewer than about a tenth of the rows.
+
+    The threshold is low because most of a list's images may be missing, while a single match may be chance.
+    """
     found = {(at, cell) for row in sample for at, cell in enumerate(row.cells[:1000]) if cell and names_image(cell)}
     if not found:
         return None
@@ -150,7 +156,7 @@ def _table(name: str, parse: _Parse, named: Collection[str], unit: str) -> Table
     if not (head := list(islice(rows, MAX_TITLE_ROWS + ROWS_COMPARED))):
         raise NoLabels(f"{name} is empty.")
     table = Table(name, [], [], numbers := array("L"), unit)
-    # Lines such as `test,a.jpg,oak` may leave their split out, as in `b.jpg,elm`.
+    # A file may mix lines that begin with a split, such as `test,a.jpg,oak`, with lines such as `b.jpg,elm`.
     has_splits = any(row.cells[0].lower() in SPLIT_NAMES and is_image_name(_cell(row, 1)) for row in head)
     if has_splits and any(is_image_name(row.cells[0]) for row in head):
         rows = (_shifted(row) if is_image_name(row.cells[0]) else row for row in chain(head, rows))
@@ -191,9 +197,10 @@ def _table(name: str, parse: _Parse, named: Collection[str], unit: str) -> Table
 def _header(
     above: list[SheetRow], data: list[SheetRow], parse: _Parse, named: Collection[str]
 ) -> tuple[SheetRow | None, int]:
-    """The header among the rows `above` the first image that was found, and the position of the first row of data.
+    """Return the header, if there is one, and the position of the first data row.
 
-    A row with titles that the user has `named` is the header, whatever the others look like.
+    `above` are the rows before the first one whose key was recognised. A row that has titles from `named` is the
+    header, whatever the other rows look like.
     """
     column = parse.column
     hits = [(len(set(map(title_key, row.cells)).intersection(named)), len(row.cells)) for row in above]
@@ -203,7 +210,8 @@ def _header(
         best, start = (_header_above_classes if parse.has_classes else _likeliest_header)(above, data, column)
         if best < 0:
             return None, start
-    elif any(re.fullmatch("column[0-9]+", title) for title in named):  # as a query calls columns without titles
+    # A query uses such names for columns without titles.
+    elif any(re.fullmatch("column[0-9]+", title) for title in named):
         return None, 0
     else:
         best = max(range(len(above)), key=lambda at: len(above[at].cells))
@@ -233,7 +241,7 @@ def _header_above_classes(above: list[SheetRow], data: list[SheetRow], column: i
 
 
 def _likeliest_header(above: list[SheetRow], data: list[SheetRow], column: int) -> tuple[int, int]:
-    """Its position, or -1, and that of the first row that looks like data."""
+    """Return the header's position in `above`, or -1 if there is none, and the position of the first data row."""
     values = {(at, cell) for row in data for at, cell in enumerate(row.cells)}
     width = Counter(len(row.cells) for row in data).most_common(1)[0][0]
 
@@ -243,7 +251,7 @@ def _likeliest_header(above: list[SheetRow], data: list[SheetRow], column: int) 
         return [has_path, has_label].count(True)
 
     def is_like_data(row: SheetRow) -> bool:
-        """Its image is missing, but it shares a value with the data, or has an id of the same form."""
+        """Whether the row is data whose image is missing: it shares a value with the data, or has a similar id."""
         shares_value = any((at, cell) in values for at, cell in enumerate(row.cells) if cell and at != column)
         forms = {re.sub("[0-9a-f]+", "0", _cell(own, column)) for own in (row, data[0])}
         is_id = _has_digit(_cell(row, column)) and len(forms) == 1
@@ -258,7 +266,7 @@ def _likeliest_header(above: list[SheetRow], data: list[SheetRow], column: int) 
 
 
 def _gives_units(row: SheetRow, column: int | None = None) -> bool:
-    """Whether it is a row of units or types, such as `[t] [f]`, that stands below a header."""
+    """Whether the row gives units or types, such as `[t] [f]`, as some exports do below the header."""
     return all(map(_BRACKETED.fullmatch, row.cells if column is None else [_cell(row, column)]))
 
 
@@ -273,7 +281,10 @@ def _is_comment(row: SheetRow) -> bool:
 def _without_footer(
     rows: Iterable[SheetRow], column: int, is_data: Callable[[SheetRow], bool], table: Table
 ) -> Iterator[SheetRow]:
-    """Drops last rows such as `Total, 120`, if they look like no image's name and share no value with the data."""
+    """Yield the rows without a footer such as `Total, 120`.
+
+    The last few rows are a footer if they name nothing like an image and share no value with the data.
+    """
     held: deque[SheetRow] = deque()
     for row in rows:
         held.append(row)

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines as a table: COCO style, BagofTricks-LT's, or plain records."""
+"""Reads JSON and JSON Lines as a table. The file may be COCO-style, in BagofTricks-LT's format, or plain records."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from longtail.data_prep.sources.tables.sheets import cell_text
 from longtail.data_prep.sources.tables.table import SEVERAL, NoLabels, Table, check_cells, columns_of, title_key
 
 MAX_FIELD_DEPTH = 4
-_GEOMETRY = ("segmentation", "bbox", "keypoints")  # most of a COCO file, and of no use here
+_GEOMETRY = ("segmentation", "bbox", "keypoints")  # These fields make up most of a COCO file, and are not needed.
 _OPENING = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[{\["])')
 _TWO_RECORDS = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[][^\r\n]*+(?<=[}\]])\s+[{\[]")
 
@@ -63,7 +63,10 @@ def json_table(name: str, data: bytes, flatten: bool, of_classes: bool = False) 
 
 
 def records_table(name: str, records: Iterable[Any], numbers: Sequence[Any], unit: str, flatten: bool = True) -> Table:
-    """A column for each field. A nested one is titled `outer.inner`, or without `flatten` stays JSON text."""
+    """Make a table with a column for each field of the records.
+
+    With `flatten`, a nested field becomes the column `outer.inner`. Otherwise it stays JSON text.
+    """
     if not numbers:
         raise NoLabels(f"{name} lists no images.")
     keys: dict[str | int, None] = {}
@@ -82,10 +85,10 @@ def records_table(name: str, records: Iterable[Any], numbers: Sequence[Any], uni
 
 
 def add_fields_of_json_cells(table: Table) -> None:
-    """A column `outer.inner` for each field of the cells that hold a JSON object."""
+    """For each column of JSON objects, add a column `outer.inner` for each of their fields."""
     for at, title in enumerate(list(table.titles)):
         if table.example(at).startswith("{"):
-            with suppress(UserError):  # text that only begins as JSON does
+            with suppress(UserError):  # The text may only begin like JSON.
                 records = ({title: parse_json("", cell or "{}")} for cell in table.columns[at])
                 fields = records_table(table.name, records, table.numbers, table.unit)
                 table.columns += [fields.columns[at] for at, own in enumerate(fields.titles) if own != title]
@@ -111,7 +114,10 @@ def _flattened(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, A
 
 
 def _records_in(name: str, document: Any, may_be_split: bool = True) -> Iterator[Any]:
-    """The records of a list, of a list in an object, or of an object keyed by split, column, class or image."""
+    """Yield the records of a JSON document.
+
+    It may be a list, an object that holds a list, or an object keyed by split, column, class or image.
+    """
     if isinstance(document, list):
         yield from document
         return
@@ -122,7 +128,7 @@ def _records_in(name: str, document: Any, may_be_split: bool = True) -> Iterator
     parts: Record = lists or objects
     splits = split_names_among(parts) if may_be_split else {}
     if not lists and (len(splits) > len(set(splits.values())) or any(map(is_image_name, splits))):
-        splits = {}  # they are images, such as `train_1`, `train_2` and `test_1`
+        splits = {}  # The keys are images, such as `train_1`, `train_2` and `test_1`.
     if columns := _columns_in(parts):
         yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     elif len(splits) > 1 and 2 * len(splits) >= len(parts):
@@ -140,7 +146,10 @@ def _records_in(name: str, document: Any, may_be_split: bool = True) -> Iterator
 
 
 def _columns_in(parts: Record) -> dict[str, list[Any]]:
-    """The columns of `{"file": [...], "label": [...]}`, or of pandas's `{"file": {"0": ...}, "label": {"0": ...}}`."""
+    """Return the columns of a column-oriented document, or an empty dict for any other.
+
+    That is `{"file": [...], "label": [...]}`, or `{"file": {"0": ...}, "label": {"0": ...}}` as pandas writes it.
+    """
     firsts = {key: next(iter(part.values() if isinstance(part, dict) else part)) for key, part in parts.items()}
     plain = [key for key, first in firsts.items() if not isinstance(first, dict | list)]
     paths = [key for key in plain if is_image_name(str(firsts[key])) or title_key(key) in PATH_TITLES]
@@ -160,7 +169,7 @@ def _as_record(value: Any, key: str) -> Record:
 
 
 def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
-    """A row for each annotation, with the fields of its image, and one for each image that has none."""
+    """Read a COCO-style file. Each annotation is a row with its image's fields, and so is each image without one."""
     images: dict[str, Record] = {}
     for at, key, image in _keyed(name, document.get("images", []), "images", "id", "image_id"):
         if images.setdefault(key, image).get("file_name") != image.get("file_name"):
@@ -173,7 +182,7 @@ def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
             raise UserError(f"{name}: annotations[{at}] has no 'category_id'.")
         annotated.add(key)
         annotation.pop("id", None)
-        annotation.pop("file_name", None)  # of its mask
+        annotation.pop("file_name", None)  # In an annotation, this names the mask and not the image.
         records[f"annotations[{at}]"] = images.get(key, {}), annotation
     unlabelled = ((at, image) for at, (key, image) in enumerate(images.items()) if key not in annotated)
     records |= {f"images[{at}]": (image, {"category_id": None}) for at, image in unlabelled}
@@ -186,7 +195,7 @@ def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
     if len(numbers) == len(categories):
         count = class_id(document.get("num_classes", 0), f"{name}, num_classes")
         table.class_names[label] = {i: str(i) for i in range(count)} | {int(k): v for k, v in categories.items()}
-    else:  # ids such as `n01440764` cannot be the set's own
+    else:  # Ids such as `n01440764` cannot be class ids, so their names are used.
         table.columns[label] = [categories.get(_id(cell), cell) for cell in table.columns[label]]
     return table
 
@@ -199,13 +208,13 @@ def category_names(name: str, categories: object) -> dict[str, str]:
 
 
 def _id(value: Any) -> str:
-    """7, 7.0 and "7" are one id."""
+    """Normalise an id, so that 7, 7.0 and "7" are equal."""
     text = cell_text(value)
     return text if text.startswith("0") or (number := as_integer(text)) is None else str(number)
 
 
 def _keyed(name: str, records: object, title: str, *fields: str) -> Iterator[tuple[int, str, Record]]:
-    """Each record with its position and its id, which is the first of `fields` that it has."""
+    """Yield each record's position, its id and the record. The id is the first of `fields` that the record has."""
     if not isinstance(records, list):
         raise UserError(f"{name}: '{title}' must be a list.")
     for at, record in enumerate(records):

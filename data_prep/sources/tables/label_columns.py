@@ -1,4 +1,4 @@
-"""Which column holds the labels, and what each cell says: one class, none, or several."""
+"""Finds the column of labels, and parses each of its cells into no class, one class or several."""
 
 import posixpath
 import re
@@ -24,7 +24,7 @@ _RANK_TITLES = ("kingdom", "phylum", "order", "family", "genus")
 _LABEL_WORDS = word_set(
     "label labels class classes category categories species target targets taxon breed diagnosis dx cls"
 )
-# A title with one of these words tells of the image or of the labelling, and is not the label.
+# A column with one of these words in its title is metadata about the image or the labelling, and not the label.
 _OTHER_WORDS = word_set(
     "width height size x xmin xmax ymin ymax bbox box roi area date time timestamp datetime year month created updated "
     "latitude longitude lat lon url license licence author photographer annotator annotation by user rights note notes "
@@ -42,7 +42,7 @@ _LIST = re.compile(r"\[\s*(['\"0-9].*)?\]")
 
 class Labels(NamedTuple):
     cells: Sequence[str]
-    columns: list[int]  # none, if the labels are the images' folders
+    columns: list[int]  # This is empty if the labels are the names of the images' folders.
     described: str
     is_titled: bool = True
 
@@ -53,7 +53,11 @@ def mentions_label(title: str) -> bool:
 
 
 def find_labels(table: Table, free: list[int], images: Sequence[str | None], options: ReadOptions) -> Labels:
-    """The column that is named, has a label's title, or is the only one of `free`, those with no other role."""
+    """Find the labels among the `free` columns, which are those that have no other role.
+
+    In order of preference, they are in the column that the user named, a column with a label's title, one-hot columns,
+    the only column left, or the names of the images' folders.
+    """
     options.used.add("label_column")
     chosen = table.named_by("label", options.label_column) if options.label_column else table.roles.get("label")
     if chosen is not None:
@@ -71,7 +75,8 @@ def find_labels(table: Table, free: list[int], images: Sequence[str | None], opt
     by_folder = folder_labels(images)
     names = set(by_folder.cells) - {"."}
     are_classes = len(names) > 1 and not any(map(is_filler, names)) and not all(map(split_in, names))
-    free = [at for at in free if not table.example(at).startswith("{")]  # their fields are columns too
+    # A JSON cell's fields are columns of their own.
+    free = [at for at in free if not table.example(at).startswith("{")]
     possible = [at for at in free if _may_be_label(table, at)]
     only = possible if len(free) == 1 else []
     if not any(table.titles):
@@ -80,7 +85,8 @@ def find_labels(table: Table, free: list[int], images: Sequence[str | None], opt
             raise table.ambiguity("label", rivals)
     if len(only) == 1 and not (are_classes and is_place_title(table.titles[only[0]])):
         return _single_column(table, only)._replace(is_titled=False)
-    # Ids, and the numbers of a list such as boxes, are no rivals to class folders.
+    # Class folders give the labels unless another column could. Unique ids and untitled numbers, such as boxes, could
+    # not.
     rivals = [at for at in possible if (table.titles[at] or _is_text(table, at)) and _repeats(table, at)]
     if len(free) > 1 and rivals:
         likely = {at: (not _LABEL_WORDS.isdisjoint(table.words(at)), at in rivals, _is_text(table, at)) for at in free}
@@ -97,7 +103,7 @@ def folder_labels(images: Sequence[str | None]) -> Labels:
 
 
 def _is_label_title(title: str, is_nested: bool) -> bool:
-    """`dx` and `class_name`, but not `dx_type` or `Finding Labels`."""
+    """Whether the whole title means a label, as `dx` and `class_name` do, but `dx_type` and `Finding Labels` do not."""
     own = title.rpartition(".")[2] if is_nested else title
     is_whole = set(words_of(own)) <= _LABEL_WORDS | {"id", "name"} or title_key(own) in _SPECIES_TITLES
     is_joined = title_key(own) in ("classid", "categoryid", "labelid", *_PLAIN_TITLES)
@@ -105,7 +111,7 @@ def _is_label_title(title: str, is_nested: bool) -> bool:
 
 
 def _single_column(table: Table, columns: list[int]) -> Labels:
-    """The one column among several that say the same: names rather than their ids."""
+    """Choose among columns that give the same classes, preferring names to ids. Refuse columns that disagree."""
     if not (filled := [at for at in columns if table.example(at)]):
         raise UnclearLabels(
             f"{table.name}: {table.described(columns[0])} is empty, so no image has a label. The columns are:"
@@ -118,7 +124,7 @@ def _single_column(table: Table, columns: list[int]) -> Labels:
 
 
 def _usual_label_columns(table: Table, free: list[int]) -> list[int]:
-    """The columns with a label's usual title. In a taxonomy, `class` is only a rank above the species."""
+    """Return the columns with a label's usual title. In a taxonomy, `class` is a rank and the species is the label."""
     titled = table.titled(*_PLAIN_TITLES, among=free)
     for column in table.titled("class", among=titled):
         species = table.titled(*_SPECIES_TITLES, among=free)
@@ -134,7 +140,7 @@ def _usual_label_columns(table: Table, free: list[int]) -> list[int]:
 
 
 def _check_epithets(table: Table, labels: Labels) -> Labels:
-    """`americana` is both a marten and a coot, so a `species` of epithets alone may merge classes."""
+    """Refuse a `species` column of epithets that would merge classes: `americana` is both a marten and a coot."""
     for genus, species in zip(table.titled("genus"), table.titled("species", among=labels.columns), strict=False):
         if " " not in table.example(species) and table.example(genus) and not table.divides(species, genus):
             raise UnclearLabels(
@@ -147,7 +153,7 @@ def _check_epithets(table: Table, labels: Labels) -> Labels:
 
 
 def _one_hot(table: Table, free: list[int]) -> Labels | None:
-    """A column for each class, of which most rows mark exactly one."""
+    """Read one-hot labels: a column for each class, where most rows mark exactly one. Return None for other tables."""
     marks = BOOLEANS | {"": False, "x": True}
     values = {at: {cell.lower() for cell in table.few_values(at, len(marks))} for at in free if table.titles[at]}
     columns = [at for at, own in values.items() if own and own <= marks.keys()]
@@ -172,7 +178,11 @@ def _may_be_label(table: Table, column: int) -> bool:
 
 
 def _untitled_candidates(table: Table, possible: list[int], free: list[int]) -> list[int]:
-    """A name that only numbers follow, such as a box, or else the names and the class ids, which leave few gaps."""
+    """Return the columns that may be the label in a table without a header.
+
+    If a column of names is followed only by numbers, such as a box, it is the label. Otherwise the candidates are the
+    columns of names, and the columns of whole numbers that leave few gaps, as class ids do.
+    """
     names = [at for at in possible if _is_text(table, at)]
     if names == free[:1]:
         return names
@@ -181,10 +191,11 @@ def _untitled_candidates(table: Table, possible: list[int], free: list[int]) -> 
 
 
 def _rival_id_columns(table: Table, dense: list[int], possible: list[int], by_folder: Labels | None) -> list[int]:
-    """The untitled columns of whole numbers that could each be the class id, if there are several.
+    """Return the untitled columns of whole numbers that could each be the class id, if there are several.
 
-    `dense` are the columns whose ids leave few gaps. Ids with many gaps count only in a table with two columns of
-    numbers, because sizes and boxes come as further pairs.
+    `dense` are the columns whose numbers leave few gaps. A column with many gaps counts only if there are just two
+    columns of numbers, since with more it is probably a size or part of a box. `by_folder` are the labels that class
+    folders would give.
     """
     if any(_is_text(table, at) for at in possible):
         return []
@@ -246,7 +257,10 @@ def classes_in(cells: Collection[str], known: Collection[str] = ()) -> dict[str,
 
 
 def notes_on_doubtful_classes(classes: Collection[str]) -> list[str]:
-    """Names that may not be classes. They are kept, since `tiger shark` may well stand beside `tiger` and `shark`."""
+    """Return notes on names that may not be classes.
+
+    They are kept as classes, since a set may really have `tiger shark` as well as `tiger` and `shark`.
+    """
     notes = []
     compounds = sorted(name for name in classes if " " in name and all(word in classes for word in name.split()))
     if compounds:
@@ -258,9 +272,12 @@ def notes_on_doubtful_classes(classes: Collection[str]) -> list[str]:
 
 
 def _plain_numbers(cells: Collection[str]) -> dict[str, str]:
-    """Whole numbers that a spreadsheet wrote as `1 001`, `1,001` or `1.001E+03`, if every label is a number."""
+    """Undo a spreadsheet's formatting of whole numbers, such as `1 001`, `1,001` or `1.001E+03`.
+
+    Returns the plain spelling of each cell, or an empty dict if some label is not a number.
+    """
     numbers = [unicodedata.normalize("NFKC", cell) for cell in cells]
-    # `1.000` is a thousand only beside numbers in the hundreds or more that are written without a point.
+    # `1.000` is read as a thousand only if another label has three or more digits and no point.
     has_bare = any(number.isdecimal() and len(number) > 2 for number in numbers)
     plain = {}
     for cell, number in zip(cells, numbers, strict=True):
@@ -276,6 +293,6 @@ def _plain_numbers(cells: Collection[str]) -> dict[str, str]:
 
 
 def _names(cell: str) -> list[str]:
-    if _LIST.fullmatch(cell):  # as pandas writes a list
+    if _LIST.fullmatch(cell):  # This is how pandas writes a list.
         return [name for part in cell[1:-1].split(",") if (name := clean_name(part.strip(" '\"")))]
     return [name for part in cell.split(SEVERAL) if (name := clean_name(part))]

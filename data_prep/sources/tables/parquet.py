@@ -1,4 +1,4 @@
-"""Parquet files: a table of paths, or Hugging Face's layout with the images inside."""
+"""Reads Parquet files: either a table of paths, or Hugging Face's layout, in which a column holds the images."""
 
 import json
 from collections import defaultdict
@@ -18,7 +18,7 @@ from longtail.data_prep.storage.buckets import open_for_jumps
 
 IMAGES_PER_BATCH = 32
 MAX_GROUP_BYTES = 4 << 30
-MAX_EXPANSION = 1000  # cells for each byte of a file: real tables have less than one
+MAX_EXPANSION = 1000  # This limits the cells for each byte of a file. Real tables have less than one.
 
 
 class Embedded(Origin):
@@ -45,7 +45,7 @@ def parquet_table(name: str, data: bytes) -> Table:
 
 
 def image_column(path: Path, options: ReadOptions) -> str | None:
-    """The column that holds the images themselves, if there is one."""
+    """Return the column that holds the images' bytes, or None if there is no such column."""
     with _opened(str(path), path) as file:
         leaves = [leaf.path.split(".") for leaf in file.schema if _is_bytes(leaf)]
         columns = list(dict.fromkeys(parts[0] for parts in leaves if len(parts) < 3))
@@ -63,10 +63,10 @@ def image_column(path: Path, options: ReadOptions) -> str | None:
 
 
 def embedded_table(path: Path, column: str, prefix: str) -> tuple[Table, Embedded]:
-    """The file's other columns, and one that names each row's image."""
+    """Return a table in which a name for each image replaces `column`, and the origin that reads those images."""
     with _opened(str(path), path, for_text=True) as file:
         table = _table(str(path), file, path.stat().st_size)
-    if f"{column}.path" not in table.titles:  # otherwise the images' former names, which the sources take over
+    if f"{column}.path" not in table.titles:  # If present, it holds the original file names.
         table.titles, table.columns = [*table.titles, f"{column}.path"], [*table.columns, [""] * len(table)]
     at = table.roles["path"] = table.titles.index(f"{column}.path")
     sources = [f"{prefix}:{row:06d} {name.rpartition('/')[2]}".strip() for row, name in enumerate(table.columns[at])]
@@ -75,7 +75,7 @@ def embedded_table(path: Path, column: str, prefix: str) -> tuple[Table, Embedde
 
 
 def _table(name: str, file: Any, size: int) -> Table:
-    """Every column but those of bytes, as text."""
+    """Read every column as text, except the columns of bytes."""
     leaves = {at: leaf.path for at, leaf in enumerate(file.schema) if not _is_bytes(leaf)}
     chunks = [file.metadata.row_group(group).column(at) for group in range(file.num_row_groups) for at in leaves]
     cells = max(sum(chunk.num_values for chunk in chunks), file.metadata.num_rows)
@@ -102,7 +102,7 @@ def _table(name: str, file: Any, size: int) -> Table:
 
 
 def _cells(chunk: Any) -> list[str]:
-    """Text that the file stores once for many rows is also held once."""
+    """Convert an Arrow array to text. Equal cells of a dictionary-encoded array share one string, to save memory."""
     if not hasattr(chunk, "dictionary"):
         return [field_text(value) for value in chunk.to_pylist()]
     texts = _cells(chunk.dictionary)

@@ -1,4 +1,4 @@
-"""Which column names the images, and the image of each row."""
+"""Finds the column that names the images, and the image file of each row."""
 
 import posixpath
 import sys
@@ -12,7 +12,7 @@ from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import is_image_name
 from longtail.data_prep.sources.tables.table import BY_QUERY, NoLabels, Table, title_key
 
-# Titles only settle a tie between columns that name files equally well. The earlier tuple wins.
+# Titles matter only if several columns name files equally well. A title in an earlier tuple is preferred.
 _TITLES_BY_RANK = (
     ("path",),
     ("file", "filename", "filepath", "fpath", "image", "imagepath", "imagefile", "photo", "filepaths", "filenames"),
@@ -23,6 +23,7 @@ PATH_TITLES = frozenset(title for titles in _TITLES_BY_RANK for title in titles)
 
 
 def path_column(table: Table, locator: Locator, options: ReadOptions) -> int:
+    """Return the column whose cells name the most image files that exist."""
     options.used.add("path_column")
     chosen = table.named_by("path", options.path_column) if options.path_column else table.roles.get("path")
     samples = {at: table.sample(at) for at in (range(len(table.columns)) if chosen is None else [chosen])}
@@ -39,9 +40,10 @@ def path_column(table: Table, locator: Locator, options: ReadOptions) -> int:
         likely = dict.fromkeys(names + table.titled(*PATH_TITLES, among=tried))
         images, has_urls = locator.place.listing.images, any("://" in "".join(cells) for cells in samples.values())
         holds = f"holds other images, such as {clipped(images[0])}" if images else "holds no images"
+        about_urls = "Image URLs are not fetched: download the images first. " if has_urls else ""
         raise NoLabels(
             f"{table.name}: no column names images in {locator.place.path.absolute()}, which {holds}. Tried:"
-            f"{table.listed(likely or tried)}{'Image URLs are not fetched: download the images first. ' * has_urls}"
+            f"{table.listed(likely or tried)}{about_urls}"
             f"Say where the images lie with --root, or which column names them with --path-column. {BY_QUERY}"
         )
 
@@ -58,19 +60,20 @@ def path_column(table: Table, locator: Locator, options: ReadOptions) -> int:
 def images_of(
     table: Table, column: int, locator: Locator, splits: Sequence[str | None]
 ) -> tuple[list[str | None], str]:
-    """Each row's image, or None if its cell is empty, and a few words on where they were found."""
+    """Return each row's image, or None where the cell is empty, and a phrase that says where the images were found."""
     cells = table.columns[column]
     sample = list(filter(None, table.sample(column)))
     found = [(cell, name) for cell in sample if (name := locator.as_written(cell))]
     where = f"starting from {locator.place.path / locator.base}/"
     if 2 * len(found) > len(sample):
         is_plain = all(name == locator.default(cell) for cell, name in found)
-        if is_plain and not any(cell.startswith(("/", "\\")) for cell in cells):  # spares a look at every file
+        # This avoids a look-up for every file.
+        if is_plain and not any(cell.startswith(("/", "\\")) for cell in cells):
             return [locator.default(cell) if cell else None for cell in cells], where
         return [(locator.as_written(cell) or locator.default(cell)) if cell else None for cell in cells], where
 
     images: list[str | None] = []
-    written_in: dict[str, str] = {}  # for each image, the folder of the first cell that meant it
+    written_in: dict[str, str] = {}  # For each image, this is the folder in the first cell that named it.
     example = ""
     for row, (split, own) in enumerate(zip(splits, zip(*table.columns, strict=True), strict=True)):
         cell, folder = own[column], sys.intern(posixpath.dirname(own[column]))
@@ -80,10 +83,11 @@ def images_of(
             raise UserError(f"{table.name}, {table.place(row)}, {table.described(column)}: {error}") from None
         if image and (other := written_in.setdefault(image, folder)) != folder:
             raise UserError(
-                f"{table.name}: {quoted(cell)} and its namesake in {quoted(other)} would both be "
+                f"{table.name}: {quoted(cell)} and the file of that name in {quoted(other)} would both be "
                 f"{locator.place.path / image}. Give the folder that the paths start from as --root."
             )
-        example = example or (f"{quoted(cell)} is {clipped(posixpath.basename(image))}" if image else "")
+        if image and not example:
+            example = f"{quoted(cell)} is {clipped(posixpath.basename(image))}"
         images.append(image or (locator.default(without_secrets(cell)) if cell else None))
     folders = sorted(str(locator.place.path / name) for name in set(map(posixpath.dirname, written_in)))
     return images, f"found by name in {some(folders, 3)} ({example})"

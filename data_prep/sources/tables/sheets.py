@@ -1,4 +1,4 @@
-"""A text table, a list such as `path label`, or an Excel workbook, as rows of cells."""
+"""Splits a text table, a list such as `path label`, or an Excel workbook into rows of cells."""
 
 import csv
 import io
@@ -17,12 +17,12 @@ from longtail.data_prep.images.decode import SUFFIXES
 from longtail.data_prep.sources.catalog import SPLIT_NAMES
 from longtail.data_prep.sources.files.places import text_lines
 
-SEPARATORS = "\t;|,"  # on a tie the first wins: a comma is the likeliest to stand inside a cell
+SEPARATORS = "\t;|,"  # On a tie the first wins. The comma is last because it often occurs inside cells.
 ROWS_SAMPLED = 200
 MAX_WORKBOOK_CELLS = 30_000_000
-MAX_SHEET_ROWS = 1 << 20  # Excel's own
+MAX_SHEET_ROWS = 1 << 20  # This is Excel's own limit.
 MAX_WORKBOOK_BYTES = 1 << 30
-MAX_WORKBOOK_RATIO = 100  # real workbooks unpack to 5 to 30 times their size
+MAX_WORKBOOK_RATIO = 100  # Real workbooks unpack to 5 to 30 times their size.
 SMALL_WORKBOOK_BYTES = 4 << 20
 _SUFFIX = "|".join(re.escape(suffix) for suffix in sorted(SUFFIXES))
 _PATH_END = re.compile(rf"(?:{_SUFFIX})\"?(?=\s|$)", re.IGNORECASE)
@@ -32,15 +32,16 @@ _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 
 class SheetRow(NamedTuple):
     number: int
-    cells: list[str]  # stripped, and without the empty ones at the end
-    width: int = 0  # with them, in a text table
+    cells: list[str]  # The cells are stripped, and trailing empty ones are dropped.
+    width: int = 0  # In a text table, this counts the trailing empty cells too.
 
 
-Rows = Callable[[], Iterator[SheetRow]]  # parses its file again at each call, so that no large file is held as rows
+# Each call parses the file again, so that the rows of a large file are never all in memory.
+Rows = Callable[[], Iterator[SheetRow]]
 
 
 def likely_separators(data: bytes) -> list[str]:
-    """The separators that part the first rows into columns, the most regular first."""
+    """Return the separators that split the first rows into columns, ordered by how regular those columns are."""
     text = data[: csv.field_size_limit()].decode("utf-8-sig", errors="replace")
 
     def regularity(separator: str) -> int:
@@ -53,7 +54,8 @@ def likely_separators(data: bytes) -> list[str]:
 
 def text_rows(name: str, data: bytes, separator: str) -> Iterator[SheetRow]:
     lines = text_lines(name, data)
-    # With as many tabs in every line, no cell spans a tab or a line. Such files, GBIF's for one, leave quotes open.
+    # If every line has the same number of tabs, no cell spans a tab or a line, and a quotation mark that is never
+    # closed is plain text. GBIF's exports are like this.
     if separator == "\t" and len({line.count("\t") for line in text_lines(name, data) if line.strip()}) == 1:
         lines = (_OPEN_QUOTE.sub("", line) if '"' in line else line for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -68,17 +70,18 @@ def text_rows(name: str, data: bytes, separator: str) -> Iterator[SheetRow]:
 
 
 def workbook_sheets(name: str, data: bytes) -> dict[str, list[SheetRow]]:
-    """The rows of each visible sheet, by its title. A formula gives its last computed value."""
+    """Return the rows of each visible sheet, keyed by its title. A formula gives its last computed value."""
     import openpyxl
 
     sheets: dict[str, list[SheetRow]] = {}
     cells_read = 0
     try:
         _check_unpacked_size(name, data)
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not used
+        # openpyxl warns about styles and extensions, which are not used.
+        with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
             for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-                sheet.reset_dimensions()  # some programs state a wrong size
+                sheet.reset_dimensions()  # Some programs store a wrong size for the sheet.
                 sheets[sheet.title] = rows = []
                 for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
                     cells_read += len(values)
@@ -91,7 +94,7 @@ def workbook_sheets(name: str, data: bytes) -> dict[str, list[SheetRow]]:
                         rows.append(SheetRow(number, cells))
     except (UserError, MemoryError):
         raise
-    except Exception:  # openpyxl, the XML parser and zipfile each fail in several ways
+    except Exception:  # openpyxl, the XML parser and zipfile raise many different exceptions.
         raise UserError(f"{name} is damaged, has a password or is not an .xlsx workbook. Save it again.") from None
     return sheets
 
@@ -116,7 +119,7 @@ def _check_unpacked_size(name: str, data: bytes) -> None:
                 f"{name} unpacks to {size >> 20:,} MiB, over the limit for a workbook of "
                 f"{MAX_WORKBOOK_BYTES >> 30} GiB or {MAX_WORKBOOK_RATIO} times its size. Save its labels as CSV."
             )
-        for part in book.infolist():  # openpyxl reads some parts at once, so none may be longer than it declares
+        for part in book.infolist():  # openpyxl reads some parts whole, so check that none is longer than it declares.
             declared, part.file_size = part.file_size, part.file_size + 1
             if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise zipfile.BadZipFile
@@ -133,7 +136,10 @@ def list_rows(name: str, data: bytes, split: Callable[[str], list[str]]) -> Iter
 
 
 def list_readings(name: str, data: bytes) -> Iterator[Rows]:
-    """The ways to part a list, the likeliest first. Spaces part its columns, but paths and names may hold them too."""
+    """Yield the possible ways to split a list into columns, the likeliest first.
+
+    Spaces separate the columns, but paths and class names may contain spaces too.
+    """
     split_rows = partial(list_rows, name, data)
     has_header = [any(map(_PATH_END.search, row.cells)) for row in islice(split_rows(str.split), 2)] == [False, True]
     if has_header and len({len(row.cells) for row in split_rows(str.split)}) == 1:
@@ -150,15 +156,18 @@ def _path_and_rest(line: str) -> list[str]:
 
 
 def _with_columns(name: str, rows: Rows) -> Rows:
-    """Part the text after the path, if every line ends in numbers or a split. `Boeing 737` stays one name."""
+    """Split the text after the path into further columns, if every line ends in numbers or a split.
+
+    A name that ends in one number, such as `Boeing 737`, stays whole.
+    """
     uses = Counter(row.cells[1] for row in rows() if row.cells[1:])
     rests = {rest: rest.split() for rest in uses}
-    # If every line ends in the same split's word after a name, that is part of the name, as in `bullet train`.
+    # If every line has a name followed by the same split word, that word belongs to the name: `bullet train`.
     endings = {word.lower() for words in rests.values() for word in words[-1:]}
     ends_names = len(endings) == 1 and not all(_NUMBER.fullmatch(words[0]) for words in rests.values())
     splits = () if ends_names else SPLIT_NAMES
     is_column = [[bool(_NUMBER.fullmatch(w)) or w.lower() in splits for w in words[::-1]] for words in rests.values()]
-    extra = min(([*flags, False].index(False) for flags in is_column), default=0)
+    extra = min((len(list(takewhile(bool, flags))) for flags in is_column), default=0)
     is_name = [len(words) > 1 and words[-1].isdecimal() and not _NUMBER.fullmatch(words[0]) for words in rests.values()]
     if extra == 0 or (extra == 1 and any(is_name)):
         return rows
@@ -168,9 +177,9 @@ def _with_columns(name: str, rows: Rows) -> Rows:
 
 
 def _refuse_merged_classes(name: str, rests: list[list[str]], extra: int) -> None:
-    """`Boeing 737 800` and `Boeing 747 400` must not both become `Boeing`.
+    """Refuse a list in which splitting off the numbers may merge classes, as in `Boeing 737 800` and `Boeing 747 400`.
 
-    Numbers are plainly columns if they seldom repeat, as boxes do, or if classes share them, as they do image sizes.
+    The numbers are surely columns if they seldom repeat (boxes), or if several classes share them (image sizes).
     """
     named = [words for words in rests if len(words) > extra and not _NUMBER.fullmatch(words[0])]
     wholes = [(" ".join(words[:-extra]), " ".join(takewhile(str.isdecimal, words[-extra:]))) for words in named]

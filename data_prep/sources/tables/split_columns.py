@@ -1,4 +1,4 @@
-"""Which columns give the splits."""
+"""Finds the columns that give each row's split."""
 
 from collections.abc import Sequence
 from operator import indexOf
@@ -22,6 +22,7 @@ _MOST_SPLITS = 20
 
 
 def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
+    """Read the splits from the column that the user named, or else from the `free` columns that look like splits."""
     options.used.add("split_column")
     if options.split_column == NONE:
         return table.nothing()
@@ -32,7 +33,8 @@ def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
         columns = table.titled("split", among=free) or table.titled("subset", among=free)
         columns = columns or [at for at in free if _holds_split_words(table, at)]
         if not columns:
-            # `is_valid` marks val if it is true of few rows, and rows that passed a check if it is true of most.
+            # If `is_valid` is true for few rows, it marks val. If it is true for most, it marks rows that passed a
+            # check.
             flags = [at for at in free if _is_flag(table, at)]
             marked = {at: sum(BOOLEANS.get(cell.lower(), 0) for cell in table.columns[at]) for at in flags}
             flags = [at for at in marked if "valid" not in table.words(at) or 2 * marked[at] <= len(table)]
@@ -56,20 +58,20 @@ def may_hold_splits(table: Table, column: int) -> bool:
 
 
 def check_no_split_is_missed(table: Table, unused: Sequence[int]) -> None:
-    """Refuse a column that may keep some images out of training, but does not say which."""
+    """Refuse an `unused` column that seems to give splits, since ignoring it could put test images in train."""
     for column in unused:
         values = sorted(table.few_values(column, 4))
         if len(values) > 1 and _may_give_splits(table, column, values):
-            raise _unclear(table, column, values, "and may give the splits")
+            raise _unclear_splits_error(table, column, values, "and may give the splits")
 
 
-def _unclear(table: Table, column: int, values: list[str], problem: str) -> UserError:
+def _unclear_splits_error(table: Table, column: int, values: list[str], problem: str) -> UserError:
     remedy = f"Turn them into train, val and test with --query, or pass --split-column {NONE}."
     return UserError(f"{table.name}: {table.shown(column)} holds {some(map(quoted, values))}, {problem}. {remedy}")
 
 
 def _may_give_splits(table: Table, column: int, values: list[str]) -> bool:
-    # `cv_split` with 0 and 1 may give the splits, but not `three_partition_label` or `soil_partition`.
+    # A `cv_split` of 0 and 1 may give the splits, but `three_partition_label` and `soil_partition` do not.
     title = set(other_words(table.titles[column]))
     mentioned = _SPLIT_TITLE_WORDS.intersection(table.words(column))
     if mentioned and (title <= mentioned or (_are_codes(values) and "partition" not in title)):
@@ -79,7 +81,7 @@ def _may_give_splits(table: Table, column: int, values: list[str]) -> bool:
     words = [value for value in values if _is_split_word(value)]
     if {"train", "test"} <= set(map(split_in, values)) or any(split_in(word) != "train" for word in words):
         return True
-    # In a minority of the rows, `train` is the vehicle.
+    # If only a minority of the rows say `train`, it probably means the vehicle.
     return 2 * sum(map(table.columns[column].count, words)) >= len(table)
 
 
@@ -88,7 +90,7 @@ def _holds_split_words(table: Table, column: int) -> bool:
     if not values or title_key(table.titles[column]) in ("label", "labels", "class", "category"):
         return False
     mentions = {value: split for value in values if "/" not in value and (split := split_in(value))}
-    are_codes = len(mentions) == len(values) and not any(" " in value for value in values)  # such as `train_lab`
+    are_codes = len(mentions) == len(values) and not any(" " in value for value in values)  # An example is `train_lab`.
     if not (are_codes or split_names_among(mentions) or all(map(ends_in_split, mentions))):
         return False
     splits = [*mentions.values()]
@@ -104,7 +106,7 @@ def _are_codes(values: Sequence[str]) -> bool:
 
 
 def _is_split_word(value: str) -> bool:
-    """Without `train` beside it, `valid` more likely says that a row is sound."""
+    """Whether the value names a split by itself. `valid` does not, since it may mean that a row passed a check."""
     return value.lower() in SPLIT_NAMES and value.lower() != "valid"
 
 
@@ -112,8 +114,9 @@ def _from_words(table: Table, column: int) -> Found:
     cells = table.columns[column]
     values = list(dict.fromkeys(cells))
     if _are_codes(values):
-        raise _unclear(table, column, values, "which do not say which images are for training")
-    # `seg_test` means test. But `test_hard` is a split of its own beside `test`, or where splits have plain names.
+        raise _unclear_splits_error(table, column, values, "which do not say which images are for training")
+    # `seg_test` means test. But `test_hard` is a separate split if the column also has `test`, or is titled `split` and
+    # has a plain `train`.
     plain = {SPLIT_NAMES.get(value.lower()) for value in values}
     are_names = "train" in plain and column in table.titled("split", "subset")
     marks_only_scored = "train" not in plain and all(map(_is_split_word, filter(None, values)))
@@ -135,7 +138,7 @@ def _from_words(table: Table, column: int) -> Found:
 
 
 def _is_flag(table: Table, column: int) -> bool:
-    """A column of booleans with a title such as `is_valid`."""
+    """Whether the column holds booleans and has a title such as `is_valid`."""
     title = table.titles[column]
     if not split_in(title) or set(other_words(title)) - {"is", "in", "for", "use", "used", "as", "flag", "sample"}:
         return False

@@ -1,4 +1,4 @@
-"""Any label file as one table of text."""
+"""The table of text that every format of label file is parsed into."""
 
 import marshal
 import zlib
@@ -21,19 +21,19 @@ MAX_CELLS = 100_000_000
 ROWS_PER_CHUNK = 1024
 COLUMNS_LISTED = 8
 BY_QUERY = "--query can join tables, combine cells or take part of one: see docs/label-files.md."
-SEVERAL = "\x1f"  # parts the values of a cell that held a list
+SEVERAL = "\x1f"  # This separates the values of a cell that held a list.
 
 
 class NoLabels(UserError):
-    """A file that names no images, or gives them no labels. Inside a folder, such a file is passed over."""
+    """The file names no images, or gives them no labels. Such a file is ignored if it lies inside a source folder."""
 
 
 class UnclearLabels(UserError):
-    """A table that names images, and has columns that may be their labels."""
+    """The table names images, but it is unclear which of its columns holds the labels."""
 
 
 def read_rows(file: Path) -> list[list[str]]:
-    """The stripped cells of a CSV, a TSV or a workbook's first sheet, without empty rows or empty cells at the end."""
+    """Read the rows of a CSV, a TSV or a workbook's first sheet. Empty rows and trailing empty cells are dropped."""
     if file.suffix.lower() in WORKBOOK_SUFFIXES:
         rows = next(filter(None, workbook_sheets(str(file), read_bytes(file)).values()), [])
     else:
@@ -43,16 +43,19 @@ def read_rows(file: Path) -> list[list[str]]:
 
 
 class Found(NamedTuple):
-    """Each row's split or group, and the columns that gave them."""
+    """The split or group of each row, and the columns that they were read from."""
 
     values: Sequence[str | None]
     columns: list[int]
     described: str
-    ids: Sequence[tuple[GroupId, ...]] = ()  # of each row's groups
+    ids: Sequence[tuple[GroupId, ...]] = ()  # These identify each row's groups across tables.
 
 
 class Column(Sequence[str]):
-    """Cells in compressed chunks, since a string for each costs ten times as much. Quick to iterate, slow to index."""
+    """A column stored in compressed chunks, which takes a tenth of the memory of a list of strings.
+
+    Iterating over it is fast, but indexing is slow.
+    """
 
     def __init__(self, empty_chunks: int) -> None:
         self.chunks, self.size = [zlib.compress(marshal.dumps([""] * ROWS_PER_CHUNK))] * empty_chunks, 0
@@ -69,25 +72,31 @@ class Column(Sequence[str]):
 
 @dataclass
 class Table:
+    """A label file's cells as text, stored by column. A column is referred to by its position."""
+
     name: str
-    titles: list[str]  # empty where a column has none
+    titles: list[str]  # A column without a title has "".
     columns: list[Sequence[str]]
-    numbers: Sequence[object]  # of each row in its file
+    numbers: Sequence[object]  # Each row's line or record number in the file, for messages.
     unit: str = "line {}"
-    roles: dict[str, int] = field(default_factory=dict)  # the columns that the format itself gives a meaning
-    class_names: dict[int, dict[int, str]] = field(default_factory=dict)  # for each column of ids
+    # These are columns that the format defines, such as COCO's label.
+    roles: dict[str, int] = field(default_factory=dict)
+    # For each column of class ids, the name of each id.
+    class_names: dict[int, dict[int, str]] = field(default_factory=dict)
     integers_are_ids: bool = False
-    is_nested: bool = False  # a dot in a title parts an outer field from an inner one
-    splits_optional: bool = False  # an empty cell leaves the row's split to the holdout
+    is_nested: bool = False  # If true, a title such as `outer.inner` names a nested field.
+    splits_optional: bool = False  # If true, the holdout decides the split of a row whose split cell is empty.
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def nothing(self) -> Found:
+        """The result for a table that has no split column, or no group column."""
         return Found([None] * len(self), [], "")
 
     def place(self, row: int) -> str:
+        """Say where a row is in the file, such as `line 17`."""
         return self.unit.format(self.numbers[row])
 
     def shown(self, column: int) -> str:
@@ -103,11 +112,12 @@ class Table:
         return words_of(self.titles[column])
 
     def titled(self, *keys: str, among: Iterable[int] | None = None) -> list[int]:
+        """Return the columns whose `title_key` is one of `keys`."""
         columns = range(len(self.titles)) if among is None else among
         return [column for column in columns if title_key(self.titles[column]) in keys]
 
     def named_by(self, role: str, name: str) -> int:
-        """The column that an option names, by its title or its number."""
+        """Return the column that an option such as --label-column names, by its title or its number."""
         found = [at for at, title in enumerate(self.titles) if title == name]
         found = found or (self.titled(title_key(name)) if title_key(name) else [])
         if not found and name.isdecimal() and 0 < int(name) <= len(self.titles):
@@ -118,13 +128,14 @@ class Table:
         return found[0]
 
     def listed(self, columns: Iterable[int] | None = None) -> str:
-        """A line for each column, with the number of its values and examples."""
+        """Describe columns for a message: a line for each, with its number of distinct values and two examples."""
         columns = list(range(len(self.titles)) if columns is None else columns)
         lines = []
         for at in columns[:COLUMNS_LISTED]:
             values = dict.fromkeys(filter(None, self.columns[at]))
             examples = some(quoted(clipped(value, 40)) for value in islice(values, 2))
-            lines.append(f"{self.shown(at)}: {counted(len(values), 'value')}" + (examples and f", such as {examples}"))
+            line = f"{self.shown(at)}: {counted(len(values), 'value')}"
+            lines.append(f"{line}, such as {examples}" if examples else line)
         if others := columns[COLUMNS_LISTED:]:
             lines.append(f"also {some(map(self.shown, others))}")
         return "".join(f"\n  {line}" for line in lines) + "\n"
@@ -136,11 +147,11 @@ class Table:
         )
 
     def sample(self, column: int) -> list[str]:
-        """Cells to judge a column by, from all over the file."""
+        """Return a few hundred of the column's cells, evenly spaced through the file."""
         return list(islice(self.columns[column], 0, None, max(1, len(self) // ROWS_SAMPLED)))
 
     def few_values(self, column: int, most: int) -> set[str]:
-        """The column's values, or none if they are more than `most`."""
+        """Return the column's distinct values, or an empty set if there are more than `most`."""
         values = set(self.columns[column]) if len(set(self.sample(column))) <= most else set()
         return values if len(values) <= most else set()
 
@@ -148,13 +159,13 @@ class Table:
         return next(filter(None, self.columns[column]), "")
 
     def divides(self, finer: int, coarser: int) -> bool:
-        """Whether each value of one column goes with a single value of the other."""
+        """Whether each value of the `finer` column appears with only one value of the `coarser` column."""
         pairs = {pair for pair in zip(self.columns[finer], self.columns[coarser], strict=True) if all(pair)}
         return max(Counter(value for value, _ in pairs).values(), default=0) == 1
 
 
 def title_key(title: str) -> str:
-    """`File Name`, `file_name` and `filename` are one title."""
+    """Return a key for comparing titles, under which `File Name`, `file_name` and `filename` are equal."""
     return "".join(character for character in title.casefold() if character.isalnum())
 
 
@@ -164,7 +175,7 @@ def check_cells(name: str, cells: int) -> None:
 
 
 def columns_of(name: str, rows: Iterable[Sequence[str]], width: int = 0) -> list[Sequence[str]]:
-    """At least `width` columns. Short rows are filled with empty cells."""
+    """Transpose rows into at least `width` columns. Short rows are padded with empty cells."""
     columns: list[Column] = []
     size = 0
     for batch in batched(rows, ROWS_PER_CHUNK):
@@ -178,7 +189,10 @@ def columns_of(name: str, rows: Iterable[Sequence[str]], width: int = 0) -> list
 
 
 def stacked(name: str, tables: Sequence[Table], **constants: Sequence[str]) -> Table:
-    """All the rows, with columns matched by title. Each of `constants` is a new column with a value for each table."""
+    """Concatenate the rows of several tables, matching their columns by title.
+
+    Each keyword in `constants` adds a column, and gives that column's value for each table.
+    """
     keys = [[(title, table.titles[:at].count(title)) for at, title in enumerate(table.titles)] for table in tables]
     every = list(dict.fromkeys(chain(*keys)))
 

@@ -1,4 +1,4 @@
-"""From a label file to a catalog."""
+"""Parses a label file into a table, and turns that table into a catalog."""
 
 import posixpath
 from collections.abc import Collection, Iterator, Sequence
@@ -33,7 +33,11 @@ _SEVERAL_LABELS = "has several labels"
 
 
 def table_of(name: str, data: bytes, keys: Locator | ClassNames | None, named: Collection[str] = ()) -> Table:
-    """`named` are the titles that the user has given. Without a `locator`, cells stay as they are, as a query wants."""
+    """Parse a label file of any format.
+
+    `keys` recognises the data rows, by the images or classes that they name. If it is None, as for a query, nested JSON
+    is left as text. `named` are column titles that the user gave, which identify the header.
+    """
     if name.lower().endswith(".parquet"):
         table = parquet_table(name, data)
     elif name.lower().endswith(WORKBOOK_SUFFIXES):
@@ -48,9 +52,11 @@ def table_of(name: str, data: bytes, keys: Locator | ClassNames | None, named: C
 
 
 def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, needs_labels: bool = True) -> Catalog:
-    """`source` finds the images, or is the origin of images whose names are known to be right.
+    """Find the path, label, split and group columns of a table, and list its images.
 
-    Unless it `needs_labels`, a table without any is read for its splits and groups, and the catalog says why.
+    `source` is a locator that searches for the images, or their origin if the paths are known to be exact. If
+    `needs_labels` is false, a table without labels is still read for its splits and groups, and the catalog's
+    `label_fault` says why it had none.
     """
     paths = path_column(table, source, options) if isinstance(source, Locator) else table.roles.get("path", 0)
     free = [at for at in range(len(table.columns)) if at != paths]
@@ -118,7 +124,10 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
 
 
 def _rows_by_image(images: Sequence[str | None], columns: Sequence[Any]) -> Iterator[tuple[str | None, list[Any]]]:
-    """Each image with the number and the cells of each of its rows. Only images that repeat are held in a dict."""
+    """Yield each image with its rows, where a row is its position followed by its cells in `columns`.
+
+    To save memory, only the images that have several rows are collected in a dict.
+    """
     repeated: dict[str | None, list[Any]] = {a: [] for a, b in pairwise(sorted(filter(None, images))) if a == b}
     if repeated:
         for image, row in zip(images, zip(count(), *columns), strict=True):
@@ -130,7 +139,7 @@ def _rows_by_image(images: Sequence[str | None], columns: Sequence[Any]) -> Iter
 
 
 def leave_out_unlabelled_test(catalog: Catalog, test_images: Collection[str]) -> None:
-    """A competition withholds its test labels. If only train remains, it gets a holdout."""
+    """Drop a test split that has no labels at all, as in a competition. If only train remains, it gets a holdout."""
     rejected = [reject for reject in catalog.rejected if reject.source in test_images]
     if not rejected or len(rejected) < len(test_images) or any(r.reason.startswith(_SEVERAL_LABELS) for r in rejected):
         return
@@ -141,13 +150,13 @@ def leave_out_unlabelled_test(catalog: Catalog, test_images: Collection[str]) ->
 
 
 def _is_class_flag(table: Table, column: int) -> bool:
-    """Whether a column titled `train` is the vehicle, in a table with a column for each class."""
+    """Whether a column titled `train` is a class (the vehicle) in a table of one-hot labels."""
     flags = [cells for cells in table.columns if table.titles[column].lower() == "train" and set(cells) <= {"0", "1"}]
     return len(flags) > 3 and all(row.count("1") <= 1 for row in zip(*flags, strict=True))
 
 
 def _named_like_their_folder(cells: Sequence[str], images: Sequence[str | None]) -> set[str]:
-    """Labels such as `NA` that are plainly classes, because every image that has one lies in a folder of that name."""
+    """Return the labels such as `NA` that are classes, because all their images lie in a folder of that name."""
     names = set(filter(means_no_label, set(cells) - {"", "."}))
     if not names:
         return names
@@ -158,7 +167,7 @@ def _named_like_their_folder(cells: Sequence[str], images: Sequence[str | None])
 
 
 def _classes(table: Table, labels: Labels, catalog: Catalog, known_classes: set[str]) -> dict[str, Sequence[int | str]]:
-    """The classes of each distinct cell, as ids if the file has ids. Gives the catalog their names."""
+    """Return the classes of each distinct cell. If the file has class ids, return those and name them in `catalog`."""
     classes = classes_in(dict.fromkeys(labels.cells), known_classes)
     names = {name for own in classes.values() for name in own}
     known = table.class_names.get(labels.columns[0]) if len(labels.columns) == 1 else None
@@ -170,7 +179,8 @@ def _classes(table: Table, labels: Labels, catalog: Catalog, known_classes: set[
     ids: dict[str, Sequence[int | str]] = {}
     for cell, own in classes.items():
         try:
-            ids[cell] = [class_id(name, "") for name in own if name != "-1"]  # -1 marks an image without a label
+            # The id -1 marks an image without a label.
+            ids[cell] = [class_id(name, "") for name in own if name != "-1"]
             if known and not all(number in known for number in ids[cell]):
                 raise UserError(f": the id {quoted(cell)} is not among the file's classes.")
         except UserError as error:

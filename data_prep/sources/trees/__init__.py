@@ -1,1 +1,1 @@
-"""Folders and archives of images."""
+"""Readers for a folder or an archive of images."""

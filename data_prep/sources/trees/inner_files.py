@@ -1,4 +1,4 @@
-"""The label files inside a folder or an archive of images, and the labels, splits and groups that they give."""
+"""Reads labels, splits and groups from the label files that lie inside a folder or an archive of images."""
 
 import posixpath
 import re
@@ -18,39 +18,45 @@ from longtail.data_prep.sources.tables.table import NoLabels, UnclearLabels
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, table_of
 from longtail.data_prep.sources.trees.layout import Layout
 
-MOST_FILES_IN_A_FOLDER = 40  # more than this are notes on single images
-BY_NAME = "its name"  # the reading of a file's splits, if it has no column for them
-_MAY_NAME_IMAGES = re.compile(rb"\.(jpe?g|png|tiff?|webp|bmp|heic)\b|^PK", re.IGNORECASE)  # or is a workbook
+MOST_FILES_IN_A_FOLDER = 40  # If a folder has more, they are taken to describe single images.
+BY_NAME = "its name"  # This is the reading for a file whose split comes from its name and not from a column.
+_MAY_NAME_IMAGES = re.compile(rb"\.(jpe?g|png|tiff?|webp|bmp|heic)\b|^PK", re.IGNORECASE)  # A workbook begins with PK.
 _NOT_LABELS = word_set("submission submissions readme license licence prediction predictions requirements")
-Splits = dict[str, tuple[str, str]]  # for each image, the file that gives its split, and the split
+Splits = dict[str, tuple[str, str]]  # This maps each image to the file that gives its split, and to that split.
 _LIST_WORDS = word_set("list label labels id ids names filenames paths annotations")
 
 
 class InnerFiles:
+    """The label files inside a source. It records which were used, and why others could not be."""
+
     def __init__(self, place: Place, layout: Layout, options: ReadOptions) -> None:
         self.place, self.layout, self.options = place, layout, options
         self.names = _candidates(place)
         self.used: list[str] = []
         self.faults: dict[str, UserError] = {}
-        self.unread: list[UserError] = []  # of the files that mention images and could not be read at all
+        self.unread: list[UserError] = []  # These are the errors of files that mention images but could not be parsed.
 
     def unused(self) -> list[str]:
         return sorted(set(self.names).difference(self.used))
 
     def problems(self, of_any_file: bool = False) -> list[str]:
-        """Why files were not used: those that do name images come first, or alone."""
+        """Say why files were not used. Files without labels are included only with `of_any_file`, and come last."""
         faults = sorted(filter(None, map(self.faults.get, self.unused())), key=lambda e: isinstance(e, NoLabels))
         return [str(fault) for fault in faults if of_any_file or not isinstance(fault, NoLabels)]
 
     def label(self, images: Collection[str], classes: Collection[str] = ()) -> list[Catalog]:
-        """What the files say of `images`, each image from one file. `classes` are those that folders have given."""
+        """Label `images` from the files, and return a catalog for each file used. An image is taken from one file only.
+
+        `classes` are the classes that class folders have already given.
+        """
         catalogs = []
         known = set(map(name_key, classes))
         first: dict[str, tuple[str, str, str | None]] = {}
-        # A column titled as the label is trusted before one that is only alone in its table, such as a patient's side.
+        # A column with a label's title is tried before one that is merely the table's only other column, since that may
+        # hold something else, such as left or right.
         for evidence in ("title", "column"):
             found = self.about({image for image in images if image not in first})
-            # Lists of one split come first: `all.csv` adds nothing to `train.csv` and `test.csv`.
+            # Files of a single split come first, so that `all.csv` is not used if `train.csv` and `test.csv` suffice.
             for name in sorted(found, key=lambda name: {"train": 0, None: 2}.get(found[name].entries[0].split, 1)):
                 catalog = found[name]
                 if catalog.labels_from != evidence or (
@@ -73,7 +79,9 @@ class InnerFiles:
         return catalogs
 
     def about(self, images: set[str]) -> dict[str, Catalog]:
-        """What each unused file says of `images`. An image that is listed and missing stays in, to be reported."""
+        """Return each unused file's catalog, limited to `images`. Listed images that are missing stay, to be
+        reported.
+        """
         if not images or not self.names:
             return {}
         others, used = set(self.place.listing.images) - images, set(self.used)
@@ -89,7 +97,7 @@ class InnerFiles:
         in_part = defaultdict(set)
         for image in self.place.listing.images:
             in_part[self.layout.parts[posixpath.dirname(image)]].add(image)
-        # One locator for all the files of a split's folder, since each builds an index of its images.
+        # The files in a split's folder share one locator, because each locator builds an index of its images.
         scopes = in_part | {"": set(self.place.listing.images)}
         locators = {part: Locator(self.place, scope=scope) for part, scope in scopes.items()}
         catalogs = {}
@@ -116,7 +124,7 @@ class InnerFiles:
         return split_in(posixpath.basename(name)) if self.options.split_column != NONE else None
 
     def _with_split(self, entry: CatalogEntry, of_file: str | None) -> CatalogEntry:
-        """A list may draw val from the training folder, but the images of a test folder stay there."""
+        """Choose the entry's split. A file may move an image out of the train folder, but not out of val or test."""
         of_folder = self.layout.splits.get(posixpath.dirname(entry.source))
         if of_folder in (None, "train"):
             return entry._replace(split=entry.split or of_file or of_folder)
@@ -124,7 +132,7 @@ class InnerFiles:
 
 
 def _candidates(place: Place) -> list[str]:
-    """The files that may speak of many images. One that is named after an image does not."""
+    """Return the files that may be label files. Files named after single images, such as captions, are left out."""
     names = [name for name in place.listing.others if name.lower().endswith(LABEL_SUFFIXES)]
     stems = {stem_of(image) for image in place.listing.images} if names else set()
     paired = Counter(posixpath.dirname(name) for name in names if stem_of(name) in stems)
@@ -147,13 +155,14 @@ def _disagreement(place: Place, one: str, other: str, entry: CatalogEntry) -> Us
 
 
 def _matches_known_classes(catalog: Catalog, known: set[str]) -> bool:
-    """Whether labels that were only inferred go with the classes that are known, by name or as their ids."""
+    """Whether the labels of an untitled column match the `known` classes, by name or as their ids."""
     labels = {entry.label for entry in catalog.entries}
     are_ids = all(isinstance(label, int) for label in labels) and len(labels) <= len(known)
     return are_ids or any(name_key(catalog.name_of(label)) in known for label in labels)
 
 
 def add_splits_and_groups(catalog: Catalog, files: InnerFiles) -> None:
+    """Add to `catalog` the groups that the files give, and also their splits if the catalog has none."""
     sources = {entry.source for entry in catalog.entries}
     needs_splits = files.options.split_column != NONE and not any(entry.split for entry in catalog.entries)
     splits: Splits = {}
@@ -161,14 +170,16 @@ def add_splits_and_groups(catalog: Catalog, files: InnerFiles) -> None:
     lists = _split_lists(found)
     catalog.notes += _compare_with_folders(found, files)
     grouped: dict[str, CatalogEntry] = {}
-    # `trainval.txt` repeats `train.txt` and `val.txt`, so it comes last and contradicts neither.
-    pools = {name for name in found if {"train", "val"} <= set(words_of(stem_of(name))) and "test" not in stem_of(name)}
-    for name, own in sorted(found.items(), key=lambda item: item[0] in pools):
+    # `trainval.txt` repeats `train.txt` and `val.txt`, so it is read last and never counts as a contradiction.
+    trainval_files = {
+        name for name in found if {"train", "val"} <= set(words_of(stem_of(name))) and "test" not in stem_of(name)
+    }
+    for name, own in sorted(found.items(), key=lambda item: item[0] in trainval_files):
         own.entries = [entry for entry in own.entries if entry.source in sources]
         if needs_splits and (name in lists or own.reading["splits"] not in ("", BY_NAME)):
             for entry in (entry for entry in own.entries if entry.split):
                 other, split = splits.setdefault(entry.source, (name, str(entry.split)))
-                if split != entry.split and name not in pools:
+                if split != entry.split and name not in trainval_files:
                     raise _disagreement(files.place, other, name, entry)
         for entry in (entry for entry in own.entries if entry.group or entry.ids):
             grouped[entry.source] = _with_groups(entry, grouped.get(entry.source))
@@ -185,16 +196,19 @@ def _with_groups(entry: CatalogEntry, other: CatalogEntry | None) -> CatalogEntr
 
 
 def _split_lists(names: Collection[str]) -> set[str]:
-    """The files whose names give their images' split. Without a file for another split, `test_results` gives none."""
+    """Return the files whose names give their images' split, such as `test.txt`.
+
+    A name with other words, such as `test_results`, counts only if there is a file for another split too.
+    """
     stems = {name: stem for name in names if split_in(stem := stem_of(name))}
     are_several = len(set(map(split_in, stems.values()))) > 1
     return {name for name, stem in stems.items() if are_several or _LIST_WORDS.issuperset(other_words(stem))}
 
 
 def _apply_splits(catalog: Catalog, splits: Splits, files: InnerFiles) -> None:
-    """If only val or test are listed, the other images are for training. If train is too, they are rejects."""
+    """Apply the listed splits. An unlisted image trains, unless train is listed too, in which case it is rejected."""
     named = {split for _, split in splits.values()}
-    # A `valid.txt` that lists most of the images says which are sound.
+    # A `valid.txt` that lists most of the images names the usable ones, and is not a split.
     if named <= {"train"} or (named == {"val"} and 2 * len(splits) > len(catalog.entries)):
         return
     lists = sorted({name for name, _ in splits.values()})
@@ -210,7 +224,10 @@ def _apply_splits(catalog: Catalog, splits: Splits, files: InnerFiles) -> None:
 
 
 def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[str]:
-    """Refuse files whose labels may be a second reading of the class folders. Returns notes on lesser differences."""
+    """Refuse a label file that contradicts the class folders, since it may hold the true labels.
+
+    Returns notes on differences that are too small to refuse.
+    """
     classes, notes = files.layout.classes, []
     if files.options.class_depth is not None or not classes:
         return []
@@ -220,7 +237,8 @@ def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[
         pairs = [(classes[folder], e.label) for e in own.entries if (folder := posixpath.dirname(e.source)) in classes]
         if pairs and isinstance(own.label_fault, UnclearLabels):
             raise UserError(f"{own.label_fault} {by_folders}")
-        # Tables of one kind, each in a folder of its own, are judged together. Mere numbers there are boxes.
+        # Tables inside class folders are judged together if they have the same label column. Untitled numbers in such a
+        # table are boxes, and not labels.
         is_in_class = not files.layout.class_folders.isdisjoint(folders_above(name))
         if own.label_option and not (is_in_class and own.published_ids and own.labels_from == "column"):
             readings.setdefault(own.label_option if is_in_class else name, (name, own, Counter()))[2].update(pairs)
@@ -232,7 +250,7 @@ def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[
             finding = f"gives {counted(labels, 'label')} to {counted(len(agreeing), 'class folder')}"
             # Folders that differ only in a number may be patients, sites or days.
             contradicts_folders = len({re.sub("[0-9]+", "0", folder) for folder in agreeing}) == 1
-        elif differing and labels < listed:  # a table of class names matches numbered images by chance
+        elif differing and labels < listed:  # A table of class names may match numbered images by chance.
             finding = f"labels {counted(differing, 'image')} unlike the others in their class folder"
             contradicts_folders = 10 * differing > listed
         else:
@@ -245,7 +263,7 @@ def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[
 
 
 def _numbered_splits(files: InnerFiles, images: set[str]) -> Splits:
-    """CUB's and NABirds' layout: `images.txt` numbers the images, and `train_test_split.txt` marks train with 1."""
+    """Read CUB's and NABirds' splits: `images.txt` numbers the images, and `train_test_split.txt` has 1 for train."""
     for name in (name for name in files.names if posixpath.basename(name) == "train_test_split.txt"):
         if (index := name.replace("train_test_split.txt", "images.txt")) in files.names:
             lines = (decode(file, files.place.read(file)).splitlines() for file in (index, name))

@@ -1,4 +1,4 @@
-"""Which folders of a tree are splits, which are classes, and which only wrap the rest."""
+"""Works out which folders of a source are splits, which are classes, and which only enclose the others."""
 
 import re
 from collections import Counter, defaultdict
@@ -21,21 +21,23 @@ from longtail.data_prep.sources.split_names import (
 _NO_CLASS = ("unknown", "unlabeled", "unlabelled")
 _BATCH_WORDS = {"part", "batch", "chunk", "shard", "fold", "folder", "vol", "volume"}
 _CONTAINERS = {"images", "imgs", "img", "jpegimages"}
-_ALSO_CLASSES = {"all", "data", "image", "photo"}  # as in `ALL` and `AML`, or `photo` and `sketch`
+# These generic words may also be classes: `ALL` beside `AML`, or `photo` beside `sketch`.
+_ALSO_CLASSES = {"all", "data", "image", "photo"}
 Parts = tuple[str, ...]
 
 
 @dataclass
 class Layout:
-    """What each folder that holds images stands for. One that is not in `classes` gives no label."""
+    """The split and the class of each folder that holds images. A folder that is not in `classes` gives no label."""
 
     splits: dict[str, str | None] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
-    parts: dict[str, str] = field(default_factory=dict)  # the split's folder, or "" if there is none
+    # This is the path of each folder's split folder, or "" if it has none.
+    parts: dict[str, str] = field(default_factory=dict)
     class_folders: set[str] = field(default_factory=set)
-    strays: set[str] = field(default_factory=set)  # folders beside the splits that are none
-    is_doubtful: bool = False  # a label file, if there is one, knows better than the class folders
-    refusal: str = ""  # what to say if there is none
+    strays: set[str] = field(default_factory=set)  # These folders lie beside the splits but are not splits.
+    is_doubtful: bool = False  # If true, a label file takes precedence over the class folders.
+    refusal: str = ""  # This is the error to raise if the layout is doubtful and there is no label file.
     notes: list[str] = field(default_factory=list)
 
 
@@ -43,7 +45,8 @@ def find_layout(place: Place, folders: Collection[str], options: ReadOptions) ->
     paths = {folder: tuple(part for part in folder.split("/") if part not in ("", "..")) for folder in sorted(folders)}
     depth, splits = split_level(place, list(paths.values()), options)
     layout = Layout()
-    above = {parts[:depth] for parts in paths.values() if len(parts) > depth}  # several, if the classes lie above
+    # It has several entries if the classes lie above the splits.
+    above = {parts[:depth] for parts in paths.values() if len(parts) > depth}
     by_part: dict[str | None, dict[str, Parts]] = defaultdict(dict)
     for folder, parts in paths.items():
         name = parts[depth] if splits and len(parts) > depth else None
@@ -53,8 +56,8 @@ def find_layout(place: Place, folders: Collection[str], options: ReadOptions) ->
 
     deeper: dict[Parts, str] = {}
     for name in sorted(by_part, key=lambda name: (splits.get(name or "") != "train", name is None)):
-        own = _unwrapped(by_part[name], set(layout.classes.values()))
-        labelled = _labelled(own, is_alone=len(by_part) == 1, known=set(layout.classes.values()))
+        own = _strip_common_folders(by_part[name], set(layout.classes.values()))
+        labelled = _folders_with_a_class(own, is_alone=len(by_part) == 1, known=set(layout.classes.values()))
         if name is not None and name not in splits:
             layout.strays |= {layout.parts[folder] for folder in own}
             if labelled:
@@ -69,7 +72,9 @@ def find_layout(place: Place, folders: Collection[str], options: ReadOptions) ->
         layout.splits = dict.fromkeys(layout.splits)
     if options.class_depth is None:
         are_batches = bool(layout.classes) and all(map(_is_batch, layout.classes.values()))
-        layout.refusal = _doubt(place, layout, deeper, are_batches or (bool(splits) and len(above) > 1), are_batches)
+        layout.refusal = _reason_to_doubt(
+            place, layout, deeper, are_batches or (bool(splits) and len(above) > 1), are_batches
+        )
         layout.is_doubtful = are_batches or bool(layout.refusal) or len(set(layout.classes.values())) == 1
         if len(deeper) > (classes := len(set(deeper.values()))) and not all(is_filler(parts[-1]) for parts in deeper):
             layout.notes.append(
@@ -79,8 +84,8 @@ def find_layout(place: Place, folders: Collection[str], options: ReadOptions) ->
     return layout
 
 
-def _unwrapped(paths: dict[str, Parts], known: Collection[str]) -> dict[str, Parts]:
-    """Without the folders that all the classes lie in, such as a data set's own."""
+def _strip_common_folders(paths: dict[str, Parts], known: Collection[str]) -> dict[str, Parts]:
+    """Strip the leading folders that all the classes share, such as the dataset's own folder."""
     while True:
         firsts = {parts[0] for parts in paths.values() if parts}
         if len(firsts) != 1 or firsts <= set(known) or all(len(parts) < 2 for parts in paths.values()):
@@ -92,8 +97,8 @@ def _unwrapped(paths: dict[str, Parts], known: Collection[str]) -> dict[str, Par
         paths = {folder: parts[1:] for folder, parts in paths.items()}
 
 
-def _labelled(paths: dict[str, Parts], is_alone: bool, known: Collection[str]) -> list[str]:
-    """The folders whose images have a class. `test/images/` names none."""
+def _folders_with_a_class(paths: dict[str, Parts], is_alone: bool, known: Collection[str]) -> list[str]:
+    """Return the folders whose images have a class. A path such as `test/images/` gives no class."""
     names = {parts[0] for parts in paths.values() if parts}
     if len(names) == 1 and (name := min(names)) not in known:
         repeats_part = any(folder.split("/").count(name) > 1 for folder in paths)
@@ -117,8 +122,13 @@ def _is_batch(name: str) -> bool:
     return any(map(str.isdigit, name)) and (bool(_BATCH_WORDS.intersection(words_of(name))) or is_filler(name))
 
 
-def _doubt(place: Place, layout: Layout, deeper: dict[Parts, str], may_be_wrappers: bool, are_batches: bool) -> str:
-    """Why the class folders may be none: they hold folders of the same names, or one is called `images`."""
+def _reason_to_doubt(
+    place: Place, layout: Layout, deeper: dict[Parts, str], may_be_wrappers: bool, are_batches: bool
+) -> str:
+    """Say why the supposed class folders may not be classes, or return "".
+
+    Either they hold subfolders with the same names, as batches do, or one of them has a name such as `images`.
+    """
     names, pairs = set(layout.classes.values()), {parts[:2] for parts in deeper}
     recurring = [name for name, count in Counter(inner for _, inner in pairs).items() if count > 1]
     if may_be_wrappers and len(recurring) > 1 and not all(map(is_filler, recurring)):
@@ -127,7 +137,9 @@ def _doubt(place: Place, layout: Layout, deeper: dict[Parts, str], may_be_wrappe
             f"{quoted(min(recurring))} (--class-depth 2). Say which."
         )
     subfolders = Counter(name for name, _ in pairs)
-    for folder in () if are_batches else sorted(layout.class_folders):
+    if are_batches:
+        return ""
+    for folder in sorted(layout.class_folders):
         if (name := folder.rpartition("/")[2]).lower() in _ALSO_CLASSES and len(subfolders) == len(names):
             continue
         if "".join(words_of(name)) in _CONTAINERS or (is_filler(name) and subfolders[name] > 1):
@@ -139,7 +151,10 @@ def _doubt(place: Place, layout: Layout, deeper: dict[Parts, str], may_be_wrappe
 
 
 def check_no_classes_merge(place: Place, layout: Layout) -> None:
-    """`Martes/americana` is not `Fulica/americana`. But sites or batches, which all share classes, are merged."""
+    """Refuse class folders that have one name but different parents, such as `Martes/americana` and `Fulica/americana`.
+
+    They may merge if the parents look like sites or batches, which are numbered or all share classes.
+    """
     parents = defaultdict(set)
     for *above, name in (folder.split("/") for folder in layout.class_folders):
         parents[name].add("/".join(part for part in above if not (split_in(part) or is_filler(part))))
@@ -155,7 +170,7 @@ def check_no_classes_merge(place: Place, layout: Layout) -> None:
 
 
 def split_level(place: Place, paths: list[Parts], options: ReadOptions) -> tuple[int, dict[str, str]]:
-    """The first level whose folders are splits, and the split of each. A class may be called `train`."""
+    """Return the depth of the first level whose folders are splits, and each folder's split. A class may be `train`."""
     for depth in range(max(map(len, paths), default=0)):
         names = {parts[depth] for parts in paths if len(parts) > depth}
         nested = {parts[depth] for parts in paths if len(parts) > depth + 1}
@@ -166,7 +181,7 @@ def split_level(place: Place, paths: list[Parts], options: ReadOptions) -> tuple
             continue
         parents = {parts[:depth] for parts in paths if len(parts) > depth}
         is_only_valid = {name.lower() for name in splits} == {"valid"} and not has_classes_below
-        if is_only_valid and (others or len(parents) > 1):  # the opposite of `invalid`
+        if is_only_valid and (others or len(parents) > 1):  # Here it is a class, the opposite of `invalid`.
             continue
         is_unclear = not split_names_among(splits) and not all(map(ends_in_split, splits))
         if is_unclear and options.class_depth is None:
@@ -198,7 +213,9 @@ def _beside_split(place: Place, folder: str, split: str) -> str:
 
 
 def _splits_among(names: set[str], nested: set[str]) -> dict[str, str]:
-    """The split of each folder that is one. Beside `train`, `train_masks` is none, but `public_test` is."""
+    """Map the folders that are splits to their splits. Beside `train`, `public_test` is one but `train_masks` is
+    not.
+    """
     splits = split_names_among(names)
     plain = {name: split for name, split in splits.items() if not other_words(name)}
     splits = {name: split for name, split in splits.items() if name in plain or split not in plain.values()}

@@ -1,4 +1,4 @@
-"""A folder or an archive as a source: class folders, label files that lie among the images, or both."""
+"""Reads a folder or an archive whose labels come from class folders, from label files inside it, or from both."""
 
 import posixpath
 from collections import Counter, defaultdict
@@ -19,6 +19,10 @@ from longtail.data_prep.sources.trees.layout import Layout, check_no_classes_mer
 
 
 def read_tree(place: Place, options: ReadOptions) -> Catalog:
+    """Read the images of `place`. Class folders give the labels, and label files cover the images outside them.
+
+    Label files come first instead if the user named a label column, or if the folders may not be classes.
+    """
     listing = place.listing
     images_in = defaultdict(list)
     for image in listing.images:
@@ -74,7 +78,7 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
     if len(set(layout.classes.values())) == 1 and (advice := sidecar_advice(place)):
         catalog.notes.append(advice)
     _describe(catalog, files)
-    # A lone `train_images/`, or `train/` beside a test without labels, gets a holdout. A lone `train/` stays whole.
+    # If train is the only split, it gets a holdout, unless the source is simply a folder `train/` of class folders.
     splits = {entry.split for entry in catalog.entries}
     is_lone_split = all(part.lower() in SPLIT_NAMES for part in class_parts) and not files.used and not left_out
     if (splits == {"train"} and not is_lone_split) or (len(splits) == 1 and options.split and not has_splits):
@@ -109,7 +113,10 @@ def _class_folders(place: Place, layout: Layout, images_in: dict[str, list[str]]
 
 
 def _handle_unlabelled(part_of: dict[str, str], named: set[str], catalog: Catalog, files: InnerFiles) -> list[str]:
-    """Leave out a split that has no labels at all, and reject the odd image without one. Returns those splits."""
+    """Leave out each split that has no labels at all, and return their folders. Reject other unlabelled images.
+
+    `part_of` maps each image without a class folder to its split's folder. `named` are the images that got a label.
+    """
     layout, sizes = files.layout, Counter(part_of.values())
     left_out = sorted(sizes.keys() - {part for image, part in part_of.items() if image in named})
     split_of = {part: layout.splits[folder] for folder, part in layout.parts.items()}
@@ -122,7 +129,7 @@ def _handle_unlabelled(part_of: dict[str, str], named: set[str], catalog: Catalo
         catalog.notes.append(" ".join([note, *_table_advice(images, files)]))
 
     catalog.rejected = [reject for reject in catalog.rejected if part_of.get(reject.source) not in left_out]
-    # In any letter case, since some downloads hold one folder twice.
+    # Letter case is ignored, because some downloads hold the same folder twice in different case.
     known = {image.lower() for image in (*named, *(reject.source for reject in catalog.rejected)) if part_of}
     reason = f"is not in {some(dict.fromkeys(files.used), 2)}"
     unlisted = [image for image, part in part_of.items() if image.lower() not in known and part not in left_out]
