@@ -1,10 +1,8 @@
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 
 import pytest
 
@@ -13,7 +11,6 @@ from longtail.launch.slurm import arrays, script
 from longtail.launch.slurm.resources import Resources
 from tests.group import finish
 from tests.helpers import LONGTAIL, SMALL, assert_same_weights, contents, job, results, wait_for
-from tests.launch.slurm_cluster import slurm_cluster
 
 pytestmark = pytest.mark.processes
 
@@ -33,31 +30,8 @@ with as_member() as stop:
 """
 
 
-@pytest.fixture(scope="module")
-def slurm():
-    with slurm_cluster() as cluster:
-        yield cluster
-
-
 def submit_words(data, out, nodes, *words):
     return ["submit", *words, "--data", data, "--out", out, "--nodes", nodes, "--gpus-per-node", "0", *SMALL]
-
-
-@pytest.fixture
-def login_node(slurm, tmp_path, monkeypatch):
-    """Lets this process, which has torch already, submit. Only sbatch enters the cluster's network."""
-    (tmp_path / "sbatch").write_text(f'#!/bin/sh\nexec {" ".join(slurm.enter)} {shutil.which("sbatch")} "$@"\n')
-    (tmp_path / "sbatch").chmod(0o755)
-
-    @contextmanager
-    def logged_in():
-        with monkeypatch.context() as patch:
-            patch.chdir(tmp_path)
-            for name, value in (slurm.environment | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}).items():
-                patch.setenv(name, value)
-            yield
-
-    return logged_in
 
 
 @pytest.fixture

@@ -193,3 +193,11 @@ def test_a_command_in_parts_is_checked_and_keeps_its_urls_secret_out_of_the_scri
     assert all(command in text and "--mem=9G" in text and "hush" not in text for text in scripts.values())
     assert ["--array=0-2" in scripts[name] for name in ("parts.sbatch", "job.sbatch")] == [True, False]
     assert [file.read_text() for file in (tmp_path / "state" / "longtail" / "urls").iterdir()] == [url]
+
+
+def test_a_submitted_limit_that_is_too_short_is_refused_and_can_be_corrected(cli, sinfo, tiny_set, tmp_path):
+    words = ("ce", *SMALL, "--data", tiny_set, "--out", tmp_path / "run")
+    cli("submit", *words, "minutes=0.01", "--gpus-per-node=0")
+    cli("train", *words, "minutes=0.01", fails="minutes=0.01 is too short here")  # This is what the job runs.
+    assert "Submitted" in cli("submit", *words, "minutes=30", "--gpus-per-node=0").out
+    cli("submit", *words, "minutes=30", "seed=1", "--gpus-per-node=0", fails="seed: 0 there, 1 now")
