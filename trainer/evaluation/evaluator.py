@@ -1,4 +1,4 @@
-"""A network's predictions for a split."""
+"""Running a network over a split to get its predictions."""
 
 from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import nullcontext
@@ -55,6 +55,7 @@ class Evaluator:
         frozen: bool = False,
         prior: Prior | None = None,
     ) -> Predictions:
+        """Return the predictions for the selected images. Collective: call on all ranks."""
         scorer = Scorer(metadata, self.group.device, prior)
         summaries = self.reduced_logits(network, loader, selection.rows, scorer.summarise, exact, frozen)
         return scorer.predictions(summaries, selection)
@@ -68,7 +69,11 @@ class Evaluator:
         exact: bool,
         frozen: bool,
     ) -> Tensor | None:
-        """With `exact`, in float32 as `predict` and exports run. With `frozen`, from the cached features."""
+        """Return `reduce(logits)` for each row, or None if there are no rows. Collective: call on all ranks.
+
+        With `exact`, the network runs in float32, as it does in `predict` and in exports. With `frozen`, only the head
+        runs, on cached features.
+        """
         self.group.broadcast_buffers(network)
         network.eval()
         if not len(rows):

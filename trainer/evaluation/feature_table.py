@@ -1,4 +1,4 @@
-"""Images' features, which wait on disk. They are added up or read a chunk at a time, so memory stays flat."""
+"""A table of image features that is kept on disk and read in chunks, so memory does not grow with the set."""
 
 import os
 import tempfile
@@ -18,7 +18,7 @@ ROWS_AT_A_TIME = 4096
 
 
 class DiskRows:
-    """Rows × width in a temporary file. The file has no name, so not even a killed process leaves it behind."""
+    """A matrix in a temporary file. The file has no name, so even a killed process does not leave it behind."""
 
     def __init__(self, rows: int, width: int, dtype: torch.dtype) -> None:
         self.shape, self.dtype = (max(1, rows), width), dtype
@@ -26,7 +26,7 @@ class DiskRows:
         weakref.finalize(self, self._file.close)
         size = self.shape[0] * width * dtype.itemsize
         try:
-            if hasattr(os, "posix_fallocate"):  # or a full disk would crash the process at some later write
+            if hasattr(os, "posix_fallocate"):  # Without this, a full disk would crash a later write.
                 os.posix_fallocate(self._file.fileno(), 0, size)
         except OSError as error:
             raise UserError(
@@ -41,19 +41,19 @@ class DiskRows:
         self._mapped()[rows] = values.numpy()
 
     def _mapped(self) -> np.ndarray:
-        """Anew for each use, since the pages of a lasting map would count as the process's memory."""
+        """Map the file afresh for each access, because the pages of a lasting map count as the process's memory."""
         return np.asarray(np.memmap(self._file, torch.empty(0, dtype=self.dtype).numpy().dtype, "r+", shape=self.shape))
 
 
 @dataclass(frozen=True)
 class FeatureTable:
-    """The features of `count` images, shared out among the processes. All tensors are on the CPU.
+    """The features of `count` images, divided among the ranks. All tensors are on the CPU.
 
-    To add anything up, loop over `chunks` and pass the result to `total`.
+    To compute a sum over all images, loop over `chunks` on each rank and pass the rank's sum to `total`.
 
     Attributes:
-        own: The rows that this process holds, in ascending order.
-        places: Where each of them lies in `values`.
+        own: The rows that this rank holds, in ascending order.
+        places: The position of each of those rows in `values`.
     """
 
     group: ProcessGroup
@@ -64,7 +64,7 @@ class FeatureTable:
 
     @classmethod
     def holding(cls, values: DiskRows | Tensor, group: ProcessGroup) -> "FeatureTable":
-        """A table of which this process has every row."""
+        """Return a table in which this rank holds every row."""
         rows = np.arange(values.shape[0])
         return cls(group, len(rows), rows, rows, values)
 
@@ -88,30 +88,30 @@ class FeatureTable:
         return self.values[self.places[found]]
 
     def chunks(self, size: int = ROWS_AT_A_TIME) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """This process's rows with their features, up to `size` at a time."""
+        """Yield this rank's row numbers and their features, up to `size` rows at a time."""
         for start in range(0, len(self.own), size):
             yield self.own[start : start + size], self.values[self.places[start : start + size]]
 
     def select(self, rows: np.ndarray) -> "FeatureTable":
-        """The table of these rows alone, numbered from 0. Nothing is copied."""
+        """Return a view of the table that has only these rows, renumbered from 0."""
         if len(rows) and not 0 <= rows.min() <= rows.max() < self.count:
             raise IndexError(f"This table has {self.count:,} rows, and was asked for {rows.min()} to {rows.max()}.")
         own = np.flatnonzero(np.isin(rows, self.own))
         return replace(self, count=len(rows), own=own, places=self.places[np.searchsorted(self.own, rows[own])])
 
     def total(self, partial: Tensor) -> Tensor:
-        """The sum of what each process has added up from its own rows. Every process calls this."""
+        """Return the sum of `partial` over all ranks. Collective: call on all ranks."""
         return partial if self.group.size == 1 else torch.from_numpy(self.group.sum(partial.numpy()))
 
     def class_sums(self, labels: np.ndarray, classes: int, unit_features: bool = True) -> Tensor:
-        """Classes × width, given each row's label. Every process calls this."""
+        """Return each class's summed features, as classes × width. Collective: call on all ranks."""
         sums = torch.zeros(classes, self.width, dtype=self.values.dtype)
         for rows, values in self.chunks():
             sums.index_add_(0, torch.from_numpy(labels[rows]), F.normalize(values) if unit_features else values)
         return self.total(sums)
 
     def joined(self, everywhere: bool = False) -> "FeatureTable":
-        """A table in which the main process, or every one, can read any row. Every process calls this."""
+        """Gather all rows on the main rank, or on every rank with `everywhere`. Collective: call on all ranks."""
         if self.group.size == 1:
             return self
         whole = DiskRows(self.count, self.width, self.values.dtype) if everywhere or self.group.is_main else None

@@ -1,4 +1,4 @@
-"""Running a network over a split, each image once however many processes share it."""
+"""Distributed inference: the ranks divide a split's images between them, and gather the results."""
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -16,33 +16,36 @@ Batches = Callable[[Iterable[np.ndarray]], Generator[Tensor]]
 
 
 class SharedResult:
-    """One value for each of `count` images, in a single tensor. Each is put in by one process."""
+    """A tensor with one row for each of `count` images. Exactly one rank fills in each row."""
 
     def __init__(self, count: int, group: ProcessGroup) -> None:
         self.count, self.group = count, group
         self._values: Tensor | None = None
 
     def put(self, rows: np.ndarray, values: Tensor) -> None:
-        """Copies `values`, which may be a view that would keep something much larger alive."""
+        """Store a copy of `values`, because they may be a view that keeps a much larger tensor alive."""
         values = values.to(self.group.device)
         if self._values is None:
             self._values = values.new_zeros(self.count, *values.shape[1:])
         self._values[to_device(rows, self.group.device)] = values
 
     def joined(self) -> Tensor:
-        """What all the processes have put in. Every process calls this, once."""
+        """Return the rows that all ranks have filled in. Collective: call once on all ranks."""
         group, values = self.group, self._values
         shape, dtype = next(filter(None, group.gather(None if values is None else (values.shape, values.dtype))))
         values = torch.zeros(shape, dtype=dtype, device=group.device) if values is None else values
         for rows in values.split(ROWS_PER_EXCHANGE) if group.size > 1 else ():
-            rows.copy_(group.sum_on_device(rows))  # each row is zero in all processes but one
+            rows.copy_(group.sum_on_device(rows))  # Each row is zero on all ranks but one.
         return values
 
 
 def local_batches(
     batches: Batches, own: np.ndarray, batch_size: int, group: ProcessGroup, may_stop: Callable[[], object], title: str
 ) -> Generator[tuple[np.ndarray, Tensor]]:
-    """This process's `own` rows, batch by batch, each with its inputs. All call `may_stop` equally often."""
+    """Yield this rank's `own` rows and their inputs, batch by batch. Collective: call on all ranks.
+
+    Every rank calls `may_stop` the same number of times, even if it has fewer batches than the others.
+    """
     if not any(shares := group.gather(len(own))):
         return
     requests = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
@@ -66,7 +69,10 @@ def infer(
     title: str = "Evaluating",
     own: np.ndarray | None = None,
 ) -> Tensor:
-    """`compute` of each of `count` rows, in order, on every process's device. Each does its `own`, or an even share."""
+    """Return the result of `compute` for `count` rows, in order. Collective: call on all ranks.
+
+    Each rank computes the rows in `own`, or by default an equal share of them.
+    """
     result, own = SharedResult(count, group), np.arange(count)[group.slice_of(count)] if own is None else own
     with closing(local_batches(batches, own, batch_size, group, may_stop, title)) as local:
         for rows, inputs in local:

@@ -1,4 +1,4 @@
-"""95% intervals, in percent: for one score, for its mean over seeds, and for the difference of two recipes."""
+"""Confidence intervals at 95%, for one score, for a mean over seeds, and for the difference of two recipes."""
 
 import math
 import statistics
@@ -16,13 +16,13 @@ def wilson_interval(percent: float, images: float) -> list[float]:
 
 
 def effective_images(support: np.ndarray, weights: np.ndarray | None = None) -> float:
-    """A mean of class accuracies is as precise as a plain accuracy on this many images (Kish's sample size)."""
+    """Return Kish's effective sample size for a weighted mean of class accuracies."""
     weights = np.ones(len(support)) if weights is None else weights
     return float(weights.sum() ** 2 / (weights**2 / support).sum())
 
 
 def interval_over_seeds(scores: Sequence[float], intervals: Sequence[Sequence[float]]) -> list[float]:
-    """For the mean of runs on the same images: the runs' own intervals, widened by how their seeds disagree."""
+    """Return the interval for the mean score of several seeds. It covers the choice of both images and seeds."""
     mean, (low, high) = statistics.mean(scores), np.mean(intervals, axis=0)
     below, above = (_margin(((end - mean) / Z_95) ** 2, [scores]) for end in (low, high))
     return [max(0.0, mean - below), min(100.0, mean + above)]
@@ -31,16 +31,17 @@ def interval_over_seeds(scores: Sequence[float], intervals: Sequence[Sequence[fl
 def paired_difference(
     right: np.ndarray, baseline: np.ndarray, weights: np.ndarray, same_seeds: bool
 ) -> tuple[float, list[float]]:
-    """How far one recipe's accuracy lies above another's, and the interval over images and seeds.
+    """Return one recipe's accuracy minus another's, and its interval over images and seeds.
 
     Args:
-        right, baseline: Seeds × images, true where the prediction is right.
+        right, baseline: Each recipe's mask of correct predictions, as seeds × images.
         weights: Each image's share in the accuracy. They sum to 1.
         same_seeds: Whether the two have the same seeds in the same order, so that seeds are paired as images are.
     """
     by_image = 100 * (right.mean(0) - baseline.mean(0))
     difference, images = float(weights @ by_image), 1 / (weights**2).sum()
-    # A pseudo-count of one each way (Bonett and Price, 2012) keeps the interval open where the two always agree.
+    # Adding one disagreement in each direction (Bonett and Price, 2012) keeps the interval from having zero width when
+    # the two recipes agree on every image.
     variance = weights**2 @ (by_image - difference) ** 2 + 2 * (100 / (images + 2)) ** 2
     own, theirs = 100 * right @ weights, 100 * baseline @ weights
     margin = _margin(variance, [(own - theirs).tolist()] if same_seeds else [own.tolist(), theirs.tolist()])
@@ -48,8 +49,12 @@ def paired_difference(
 
 
 def _margin(image_variance: float, samples: Sequence[Sequence[float]]) -> float:
-    """Half an interval. Each sample of seeds adds its mean's variance, with Satterthwaite's degrees of freedom."""
-    from scipy.special import stdtrit  # Student's t, without the slow import of scipy.stats
+    """Return half the width of an interval.
+
+    The variance is that over images, plus the variance of the mean of each sample of seeds. The degrees of freedom
+    follow Satterthwaite's approximation.
+    """
+    from scipy.special import stdtrit  # This gives Student's t without the slow import of scipy.stats.
 
     seeds = [(statistics.variance(sample) / len(sample), len(sample) - 1) for sample in samples if len(sample) > 1]
     total = image_variance + sum(variance for variance, _ in seeds)

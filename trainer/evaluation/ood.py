@@ -1,7 +1,8 @@
-"""Whether an image is like those that a model was trained on. It is unfamiliar if it fails either of two tests.
+"""Out-of-distribution detection. An image is "unfamiliar" if it fails either of two tests.
 
-One is the cosine of its features to the nearest class mean. That needs a pretrained backbone: one trained from scratch
-maps noise, or a blank frame, onto some class. The other is the Mahalanobis distance of a few statistics of its pixels.
+The first test is the cosine between its features and the nearest class mean. It needs a pretrained backbone, because
+one trained from scratch maps noise or a blank frame onto some class. The second test is the Mahalanobis distance of a
+few pixel statistics from those of the training images.
 """
 
 import numpy as np
@@ -13,22 +14,22 @@ from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.model.blocks import products
 from longtail.trainer.model.files import Tensors
 
-FLAGGED_SHARE = 0.01  # of the training images, each judged as if it were new
-IMAGES_PER_CLASS = 32  # more hardly move a mean
+FLAGGED_SHARE = 0.01  # The cosine threshold flags this share of the training images, by leave-one-out.
+IMAGES_PER_CLASS = 32  # More images would hardly change a class mean.
 IMAGES_FOR_THRESHOLD = 20_000
 FLAGGED_SHARE_BY_PIXELS = 0.005
 IMAGES_FOR_PIXELS = 1024
-LEAST_VARIANCE = 1e-3  # of a statistic, so that one which never varies in training, such as colour, allows a little
+LEAST_VARIANCE = 1e-3  # This floor tolerates small changes in a statistic that was constant in training.
 MEANS, THRESHOLD, CENTRE, WHITENING = "class_means", "unfamiliar_below", "pixel_centre", "pixel_whitening"
 
 
 class Familiarity(nn.Module):
-    """From features, and the pixels as images × 3 × side × side from 0 to 255, to whether each image is unfamiliar."""
+    """Flags unfamiliar images, given their features and their pixels (images × 3 × side × side, from 0 to 255)."""
 
-    class_means: Tensor  # classes × width, each of length 1
+    class_means: Tensor  # Each class has one row, of length 1.
     unfamiliar_below: Tensor
-    pixel_centre: Tensor | None  # None if the model was stored without the second test
-    pixel_whitening: Tensor  # scaled so that the threshold is a distance of 1
+    pixel_centre: Tensor | None  # This is None if the model was stored without the pixel test.
+    pixel_whitening: Tensor  # This is scaled so that the threshold is a distance of 1.
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
@@ -37,7 +38,7 @@ class Familiarity(nn.Module):
 
     @classmethod
     def stored_in(cls, extras: Tensors) -> "Familiarity | None":
-        """None if the model was stored without it, or had too few images to set a threshold."""
+        """Return the model's detector, or None if it has none, as when it had too few images to set a threshold."""
         return cls(extras) if MEANS in extras else None
 
     def forward(self, features: Tensor, pixels: Tensor) -> Tensor:
@@ -49,12 +50,12 @@ class Familiarity(nn.Module):
     def _cosines(self, unit_features: Tensor) -> Tensor:
         return F.linear(unit_features, self.class_means)
 
-    def in_bytes(self) -> "Familiarity":
-        """With the class means in int8. In float32 they are as large as the head, which can be most of a model."""
-        return _FamiliarityInBytes(self.state_dict())
+    def quantised(self) -> "Familiarity":
+        """Return a copy with int8 class means. In float32 they are as large as the head, which can dominate a model."""
+        return _Int8Familiarity(self.state_dict())
 
 
-class _FamiliarityInBytes(Familiarity):
+class _Int8Familiarity(Familiarity):
     steps: Tensor
 
     def __init__(self, tensors: Tensors) -> None:
@@ -67,7 +68,10 @@ class _FamiliarityInBytes(Familiarity):
 
 
 def pixel_statistics(pixels: Tensor) -> Tensor:
-    """Images × 15: for brightness and two colour differences, the mean, contrast, and detail at three scales."""
+    """Return 15 statistics for each image.
+
+    For brightness and two colour differences, they are the mean, the contrast, and the detail at three scales.
+    """
     red, green, blue = pixels.float().unbind(1)
     planes = torch.stack([(red + green + blue) / 3, (red - green) / 2, (red + green - 2 * blue) / 4], dim=1)
     statistics = [planes.mean((2, 3)) / 64, planes.var((2, 3), correction=0).log1p() / 2]
@@ -81,9 +85,9 @@ def pixel_statistics(pixels: Tensor) -> Tensor:
 def sampled_rows(
     labels: np.ndarray, contents: np.ndarray, most: int | None = None, per_class: int = IMAGES_PER_CLASS
 ) -> np.ndarray:
-    """In order: `most` rows spread evenly over the classes, or else up to `per_class` of each.
+    """Return a sorted sample of rows: `most` spread evenly over the classes, or else up to `per_class` of each.
 
-    Their hashes choose them, so a grown set keeps most.
+    The images' pixel hashes decide which are chosen, so the sample changes little when the set grows.
     """
     order = np.lexsort((contents, labels))
     rank_in_class = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
@@ -91,11 +95,11 @@ def sampled_rows(
 
 
 def fit_familiarity(features: FeatureTable, labels: np.ndarray, statistics: Tensor) -> Familiarity | None:
-    """From some training images' features and `pixel_statistics`. Every process calls this.
+    """Fit both tests on a sample of the training images. Collective: call on all ranks.
 
-    An image is close to a mean that it is part of, above all in a class of two or three. So for the thresholds each is
-    left out of the mean that it is compared with. A class of one gets no mean, which would give that image away.
-    `labels` has one for each row of `features`.
+    `labels` has one label for each row of `features`, and `statistics` come from `pixel_statistics`. An image is always
+    close to a mean that includes it, so the thresholds are set by leave-one-out. A class with one image gets no mean,
+    because the mean would reveal that image's features.
     """
     counts, device = np.bincount(labels), features.group.device
     if not (has_mean := counts > 1).any():
@@ -106,13 +110,18 @@ def fit_familiarity(features: FeatureTable, labels: np.ndarray, statistics: Tens
     nearest = torch.zeros(len(judged))
     for rows, values in features.select(judged).chunks():
         values, own = F.normalize(values), labels[judged[rows]]
-        nearest[rows] = _nearest(values, sums, means, torch.from_numpy(np.where(has_mean[own], columns[own], -1)))
+        nearest[rows] = _leave_one_out_cosines(
+            values, sums, means, torch.from_numpy(np.where(has_mean[own], columns[own], -1))
+        )
     threshold = features.total(nearest).quantile(FLAGGED_SHARE, interpolation="lower")
-    return Familiarity({MEANS: means.cpu(), THRESHOLD: threshold} | _pixel_test(statistics.cpu().double()))
+    return Familiarity({MEANS: means.cpu(), THRESHOLD: threshold} | _fit_pixel_test(statistics.cpu().double()))
 
 
-def _nearest(values: Tensor, sums: Tensor, means: Tensor, own: Tensor) -> Tensor:
-    """Each image's highest cosine to a mean, its `own` class's being taken without it. -1 stands for no such mean."""
+def _leave_one_out_cosines(values: Tensor, sums: Tensor, means: Tensor, own: Tensor) -> Tensor:
+    """Return each image's highest cosine to a class mean, with the image left out of its own class's mean.
+
+    `own` gives the row of `means` for each image's class, or -1 if that class has no mean.
+    """
     without_itself = (values * F.normalize(sums[own] - values)).sum(1, keepdim=True).to(means.device)
     own, nearest = own[:, None].to(means.device), means.new_empty(len(values))
     for rows, cosines in products(values.to(means.device), means):
@@ -122,12 +131,12 @@ def _nearest(values: Tensor, sums: Tensor, means: Tensor, own: Tensor) -> Tensor
     return nearest.cpu()
 
 
-def _pixel_test(statistics: Tensor) -> Tensors:
+def _fit_pixel_test(statistics: Tensor) -> Tensors:
     count, centre = len(statistics), statistics.mean(0)
     deviations = statistics - centre
     scatter = deviations.T @ deviations + count * LEAST_VARIANCE * torch.eye(len(centre))
     whitening = torch.linalg.cholesky(torch.linalg.inv(scatter))
-    # Each image's squared distance if it had no part in the centre or the scatter, by the Sherman-Morrison formula.
+    # The Sherman-Morrison formula gives each image's squared distance as if the fit had left it out.
     factor, squared = count / (count - 1), (deviations @ whitening).square().sum(1)
     limit = (factor**2 * squared / (1 - factor * squared)).quantile(1 - FLAGGED_SHARE_BY_PIXELS)
     return {CENTRE: centre.float(), WHITENING: (whitening / limit.clamp(min=1 / count).sqrt()).float()}

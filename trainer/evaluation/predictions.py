@@ -1,4 +1,4 @@
-"""What is kept of a network's logits for each scored image."""
+"""Reducing each scored image's logits to the few numbers that the scores need."""
 
 from dataclasses import dataclass
 
@@ -16,15 +16,15 @@ TOP = 5
 
 @dataclass(frozen=True)
 class Predictions:
-    """One entry for each selected image, in the metadata's class ids."""
+    """The predictions for the selected images. Classes are given as the model's class ids."""
 
     metadata: ModelMetadata
     selection: Selection
     prior_name: str
-    ranked: np.ndarray  # images × up to five classes, the likeliest first
-    confidence: np.ndarray  # of the likeliest; NaN where the logits are not finite
-    by_prior: dict[str, np.ndarray]  # the likeliest class under each of PRIORS; empty if the model's own is unknown
-    coarser: list[tuple[np.ndarray, np.ndarray]]  # for each coarser rank: the highest summed probability, and whose
+    ranked: np.ndarray  # Each row has an image's five likeliest classes, in order.
+    confidence: np.ndarray  # This is the top probability, or NaN where the logits are not finite.
+    by_prior: dict[str, np.ndarray]  # This has the top class under each named prior, if the model's is known.
+    coarser: list[tuple[np.ndarray, np.ndarray]]  # Each taxonomic rank has the top probability and its taxon.
 
     @property
     def labels(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class Predictions:
 
 
 class Scorer:
-    """Reduces each image's logits, which may be thousands, to a few numbers on the device."""
+    """Reduces each image's logits on the device, so that thousands of values per image are never copied or stored."""
 
     def __init__(self, metadata: ModelMetadata, device: torch.device, prior: Prior | None = None) -> None:
         self.metadata = metadata
@@ -53,9 +53,10 @@ class Scorer:
         self._by_prior = {name: Readout(metadata, name).to(device) for name in PRIORS if metadata.prior}
 
     def summarise(self, logits: Tensor) -> Tensor:
-        """For each image: the confidence and the best name at each rank, and then the best few outputs.
+        """Return one row of numbers for each image.
 
-        The best output under each of PRIORS comes before those.
+        The columns are the top probability and its position at each taxonomic rank, then the top output under each of
+        PRIORS, then the five likeliest outputs.
         """
         answered = self._readout(logits)
         probabilities = answered.softmax(1).masked_fill_(~logits.sum(1, keepdim=True).isfinite(), torch.nan)
@@ -65,7 +66,7 @@ class Scorer:
         return torch.column_stack([column.to(probabilities.dtype) for column in columns])
 
     def predictions(self, summaries: Tensor | None, selection: Selection) -> Predictions:
-        """`summaries` is None if no image was selected."""
+        """Unpack the rows that `summarise` made. `summaries` is None if no image was selected."""
         priors, outputs_from = len(self._by_prior), 2 * len(self.metadata.rank_titles)
         values = np.empty((0, outputs_from + priors + self._top)) if summaries is None else summaries.cpu().numpy()
         ids = self.metadata.output_ids[values[:, outputs_from:].astype(np.int64)]

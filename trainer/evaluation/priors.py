@@ -1,4 +1,4 @@
-"""The class distribution that probabilities assume: the one that a user asks for, and calibrating on `val`."""
+"""Class priors and calibration: reading the prior that a user asks for, and fitting a temperature on `val`."""
 
 import math
 from collections.abc import Mapping
@@ -22,15 +22,15 @@ NamedPrior = Literal["balanced", "train"]
 PRIORS: tuple[NamedPrior, ...] = ("balanced", "train")
 IMAGES_FOR_FIT = 4096
 TEMPERATURE_SHRINKAGE = 300
-NO_SHARE = 1e-100  # stands for zero, so that logits stay finite and an export can be shifted back
+NO_SHARE = 1e-100  # This stands in for zero, so that logits stay finite and a prior can be undone.
 
 
 @dataclass(frozen=True)
 class ClassMix:
-    """A user's own prior. It prints as its name, as the named priors do."""
+    """A class prior that the user supplied. Like the built-in priors, it prints as its name."""
 
     name: str
-    shares: tuple[float, ...]  # by class id
+    shares: tuple[float, ...]  # These are indexed by class id.
 
     def __str__(self) -> str:
         return self.name
@@ -41,7 +41,7 @@ PriorChoice = AnyPath | Mapping[str, float] | ClassMix | None
 
 
 def choose_prior(choice: PriorChoice, metadata: ModelMetadata) -> Prior | None:
-    """The prior that a user asked for: `balanced`, `train`, a table's path, or counts or shares by class name."""
+    """Resolve `--prior`: `balanced`, `train`, the path of a table, or a mapping from class names to weights."""
     if choice is None or isinstance(choice, ClassMix):
         return choice
     if metadata.prior is None:
@@ -55,7 +55,7 @@ def choose_prior(choice: PriorChoice, metadata: ModelMetadata) -> Prior | None:
     if isinstance(choice, str) and choice in PRIORS:
         return choice
     classes = metadata.trained_classes
-    if hasattr(choice, "items"):  # a dictionary, or a pandas Series
+    if hasattr(choice, "items"):  # This accepts a dictionary or a pandas Series.
         name, weights = "custom", weights_by_class("The prior", list(choice.items()), classes)
     elif local_path(choice, "The prior").is_file():
         name, weights = Path(choice).name, read_weights(Path(choice), classes)
@@ -79,7 +79,7 @@ def _class_mix(name: str, weights: dict[str, float], metadata: ModelMetadata) ->
 
 
 def distribution(metadata: ModelMetadata, prior: Prior) -> np.ndarray:
-    """Each class id's share."""
+    """Return the prior's probability for each class id."""
     if isinstance(prior, ClassMix):
         return np.array(prior.shares)
     weights = np.array(metadata.train_counts) if prior == "train" else np.sign(metadata.train_counts)

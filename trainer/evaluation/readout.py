@@ -1,4 +1,4 @@
-"""From a network's logits to an answer. `eval`, `predict` and every export use it."""
+"""Turning a network's logits into an answer. `eval`, `predict` and every export share this code."""
 
 from itertools import accumulate
 from numbers import Real
@@ -14,7 +14,7 @@ from longtail.trainer.evaluation.class_tables import read_taxonomy
 from longtail.trainer.evaluation.priors import NO_SHARE, PRIORS, Prior, distribution
 from longtail.trainer.model.metadata import ModelMetadata
 
-SAME_WITHIN = 0.05  # in log probability
+SAME_WITHIN = 0.05  # Two priors count as the same if no log probability differs by more than this.
 
 
 class Answer(NamedTuple):
@@ -26,16 +26,16 @@ NO_ANSWER = Answer("", "none")
 
 
 class Readout(nn.Module):
-    """Calibrates logits, shifts them from the model's own prior to `prior` by Bayes' rule, and sums up a taxonomy.
+    """Applies the temperature, changes the class prior by Bayes' rule, and sums probabilities over a taxonomy.
 
     Attributes:
-        metadata: The model's, as it is with the temperature and the prior built in.
-        prior_name: `balanced`, `train`, the name of the user's own, `other` for any other, or `unknown`.
+        metadata: The metadata of a model that has this temperature and prior folded into its weights.
+        prior_name: One of `balanced`, `train`, `other` and `unknown`, or the name of the user's prior.
         possible_classes: How many classes can be predicted.
     """
 
     shift: Tensor
-    members: Tensor  # coarser ranks × outputs: the position of each output's parent among its rank's names
+    members: Tensor  # For each taxonomic rank and output, this gives the position of the output's ancestor.
 
     def __init__(self, metadata: ModelMetadata, prior: Prior | None = None) -> None:
         super().__init__()
@@ -56,11 +56,11 @@ class Readout(nn.Module):
         return logits / self.temperature + self.shift
 
     def after(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and bias of one linear layer that does what this one and then the readout do."""
+        """Fold the temperature and the prior into a linear layer, and return its new weight and bias."""
         return weight / self.temperature, self(bias)
 
     def best_by_rank(self, probabilities: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For the outputs and then each coarser rank: every image's highest summed probability, and whose it is."""
+        """For the classes and then each coarser rank, return every image's top probability and its position."""
         sums = [probabilities]
         for at, size in enumerate(self._sizes[1:]):
             empty = probabilities.new_zeros(probabilities.shape[0], size)
@@ -68,9 +68,9 @@ class Readout(nn.Module):
         return [(values.amax(1).clamp(max=1), values.argmax(1)) for values in sums]
 
     def answer(self, probabilities: Tensor) -> tuple[Tensor, Tensor]:
-        """For each image, the deepest of `answers()` that reaches the confidence, by position, and its probability.
+        """Return each image's most specific answer that reaches the confidence, and that answer's probability.
 
-        An image without an answer gets the probability of its likeliest class.
+        The answer is a position in `answers()`. An image without an answer gets the probability of its likeliest class.
         """
         best, starts = self.best_by_rank(probabilities), [0, *accumulate(self._sizes)]
         probability, answer = best[0][0], torch.full_like(best[0][1], starts.pop())
@@ -80,7 +80,7 @@ class Readout(nn.Module):
         return answer, probability
 
     def answers(self) -> list[Answer]:
-        """All that `answer` can give: the classes, each coarser rank's names, and last `NO_ANSWER`."""
+        """Return every possible answer: the classes, then each coarser rank's taxa, and finally `NO_ANSWER`."""
         metadata = self.metadata
         names = [metadata.output_classes, *(rank.names for rank in metadata.coarser_ranks)]
         by_rank = zip(metadata.rank_titles, names, strict=True)
@@ -90,7 +90,7 @@ class Readout(nn.Module):
 def answering(
     metadata: ModelMetadata, taxonomy: AnyPath | None, confidence: float | None, needs_confidence: bool = True
 ) -> ModelMetadata:
-    """The model with a user's `--taxonomy` and `--confidence`, in place of any that it has built in."""
+    """Return the metadata with the user's `--taxonomy` and `--confidence` in place of any that it had."""
     if confidence is not None:
         if not isinstance(confidence, Real) or not 0 < confidence < 1:
             raise UserError(f"--confidence is a probability between 0 and 1, such as 0.8, not {confidence!r}.")

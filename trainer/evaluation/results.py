@@ -97,7 +97,7 @@ class Evaluation(Accuracies):
     left_out: LeftOut
     trained_on_kept: Count
     knows_training_images: bool
-    split_fingerprint: str | None  # None where it was not recorded
+    split_fingerprint: str | None  # This is None where it was not recorded.
     support: dict[str, Support]
     groups: GroupLimits
     prior: str | None
@@ -113,7 +113,7 @@ class Evaluation(Accuracies):
 
 
 class StageSummary(TypedDict):
-    """A stage that was scored also has the other accuracies."""
+    """One stage's entry in the results. If the stage was scored, it also has the keys of `Accuracies`."""
 
     name: str
     epochs: Count
@@ -132,15 +132,15 @@ class ValScore(TypedDict):
 
 class History(TypedDict):
     seconds: float
-    cpu_seconds: float | None  # of the main process; None where it was not recorded
-    val: ValScore | None  # of the last epoch
+    cpu_seconds: float | None  # This covers the main rank only, and is None where it was not recorded.
+    val: ValScore | None  # This is the last epoch's score.
     stages: list[StageSummary]
 
 
 class Refit(TypedDict):
     images: Count
     scored: bool
-    holdout: NotRequired[dict[str, object]]  # the accuracies of the first model
+    holdout: NotRequired[dict[str, object]]  # These are the accuracies of the model before refitting.
 
 
 class Hardware(TypedDict):
@@ -166,10 +166,11 @@ class Results(Hardware, Evaluation, History):
     dataset: str | None
     differences: list[str]
     automatic_holdout: bool
-    holdout_redrawn_with: str | None  # a backbone, or None for the set's own val
+    holdout_redrawn_with: str | None  # This names a backbone, or is None if the run used the set's own val.
     total_epochs: Count
     forward_passes: Count | None
     parameters: Count
     refit: Refit | None
     taxonomy_checksum: str | None
-    correct_at_start: list[Count | None] | None  # by class id, of the model that `start` names; None if it lacks one
+    # This counts the `start=` model's correct images for each class, with None for a class that it lacks.
+    correct_at_start: list[Count | None] | None

@@ -1,4 +1,4 @@
-"""Class-weighted ridge regression onto one-hot labels, with the exact scores of images that are left out of it."""
+"""Class-weighted ridge regression onto one-hot labels, with exact leave-group-out scores."""
 
 from collections.abc import Sequence
 
@@ -9,17 +9,19 @@ from torch import Tensor
 
 from longtail.trainer.evaluation.feature_table import FeatureTable
 
-VARIANCE_FLOOR = 0.3  # of its layer's mean, added to a feature's, so that one which hardly varies is not blown up
+# This share of a layer's mean variance is added to each feature's variance. Otherwise standardising would blow up a
+# feature that hardly varies.
+VARIANCE_FLOOR = 0.3
 
 
 class Moments:
-    """The sums that a ridge needs, with every class weighing the same. Every process builds them."""
+    """The means and covariances for a ridge, with all classes weighted equally. Collective: build on all ranks."""
 
     def __init__(self, features: FeatureTable, labels: np.ndarray, counts: np.ndarray) -> None:
-        self.weights = torch.from_numpy(1 / (len(counts) * counts))  # of each image of a class
+        self.weights = torch.from_numpy(1 / (len(counts) * counts))  # This is the weight of one image of each class.
         means = features.class_sums(labels, len(counts), unit_features=False).div_(torch.from_numpy(counts)[:, None])
         self.centre = means.mean(0)
-        self.with_labels = means.sub_(self.centre).div_(len(counts))  # the covariance, classes × width
+        self.with_labels = means.sub_(self.centre).div_(len(counts))  # This is the covariance of labels and features.
         covariance = torch.zeros(features.width, features.width, dtype=torch.float64)
         for rows, values in features.chunks():
             weighted = (values - self.centre) * self.weights[labels[rows], None].sqrt()
@@ -28,9 +30,9 @@ class Moments:
 
 
 class Ridge:
-    """On the features' last layers, of these `widths`, each weighing the same. One decomposition serves all penalties.
+    """A ridge regression on the last layers of the features, which have these `widths` and are weighted equally.
 
-    A penalty is a multiple of the standardised features' mean variance.
+    One eigendecomposition serves all penalties. A penalty is a multiple of the standardised features' mean variance.
     """
 
     def __init__(self, moments: Moments, widths: Sequence[int]) -> None:
@@ -42,21 +44,23 @@ class Ridge:
         unit = variances.mean().clamp(min=1e-12)
         self.variances = (variances.clamp(min=0) / unit).to(moments.centre)
         unused = len(moments.centre) - len(axes)
-        # From centred features to uncorrelated ones, of those variances.
+        # This matrix maps centred features to uncorrelated ones, which have the variances above.
         self.axes = F.pad(scales[:, None] * axes / unit.sqrt(), (0, 0, unused, 0)).to(moments.centre)
 
     def head(self, penalty: float) -> tuple[Tensor, Tensor]:
-        """The weight and bias that give each class's score, less the 1 / classes that all share."""
+        """Return the weight and bias of the fitted linear head, without the constant 1 / classes in every score."""
         weight = self.moments.with_labels @ ((self.axes / (self.variances + penalty)) @ self.axes.T)
         return weight, -weight @ self.moments.centre
 
     def left_out_scores(
         self, features: Tensor, labels: np.ndarray, units: np.ndarray, penalties: Sequence[float]
     ) -> Tensor:
-        """Training images' scores by a ridge without their unit, which keeps the other images' weights and the scales.
+        """Score each training image with a ridge that is fitted without the image's group.
+
+        `units` numbers the groups. The other images' weights and the feature scales stay as in the full fit.
 
         Returns:
-            Penalties × images × the classes that are among `labels`.
+            The scores, as penalties × images × the classes that occur in `labels`.
         """
         moments, (classes, columns) = self.moments, np.unique(labels, return_inverse=True)
         rotated, class_rows = (features - moments.centre) @ self.axes, moments.with_labels[classes] @ self.axes
@@ -68,7 +72,7 @@ class Ridge:
             own, weights = rotated[rows], moments.weights[labels[rows]].to(rotated)
             for at, penalty in enumerate(penalties):
                 shrunk = own / (self.variances + penalty)
-                # The 1 is the bias's part. Without it, the centre would give away the labels of a small set.
+                # The 1 accounts for the bias. Without it, the mean would leak the left-out labels in a small set.
                 influence = (shrunk @ own.mT + 1) * weights[:, None]
                 from_others = shrunk @ class_rows.T - influence @ targets[rows]
                 scores[at, rows] = torch.linalg.inv(torch.eye(size) - influence) @ from_others

@@ -1,4 +1,4 @@
-"""From predictions to scores, in percent. A group's accuracy is the mean over its classes."""
+"""Computing scores, in percent, from predictions. The accuracy of head, medium or tail is a mean over classes."""
 
 from dataclasses import replace
 from typing import cast
@@ -17,22 +17,23 @@ from longtail.trainer.evaluation.results import Evaluation
 CALIBRATION_BINS = 10
 CONFUSIONS_KEPT = 12
 THRESHOLDS = (*(step / 20 for step in range(20)), 0.99)
-CONFIDENCES = (0.5, 0.7, 0.8, 0.9, 0.95)  # at which a taxonomy's answers are scored, unless one is given
-IMBALANCES = (50, 25, 10, 5, 2)  # of the test mixes, as in LADE (Hong et al. 2021)
+# A taxonomy's answers are scored at these confidences, unless the user gives one.
+CONFIDENCES = (0.5, 0.7, 0.8, 0.9, 0.95)
+IMBALANCES = (50, 25, 10, 5, 2)  # These are the test distributions' imbalance ratios, as in LADE (Hong et al. 2021).
 
-# Each score's percentage and the number of images that it is as precise as, or None if it covers no image.
+# Each score maps to its percentage and its effective sample size, or to None if it covers no image.
 Estimates = dict[str, tuple[float, float] | None]
 
 
 def accuracies(predictions: Predictions, groups: ClassGroups) -> Settings:
-    """The scores of an epoch or a stage, with their intervals and images. Empty if no image could be scored."""
+    """Return the accuracies that are logged for an epoch or a stage. They are empty if no image could be scored."""
     if not len(predictions.labels):
         return {}
     return _with_intervals(_accuracies(predictions, groups)) | predictions.selection.summary()
 
 
 def evaluation(predictions: Predictions, groups: ClassGroups) -> Evaluation:
-    """Everything that results say about one split."""
+    """Return all the scores that `results.json` holds for one split."""
     metadata = predictions.metadata
     if broken := np.isnan(predictions.confidence).sum():
         raise UserError(
@@ -43,7 +44,7 @@ def evaluation(predictions: Predictions, groups: ClassGroups) -> Evaluation:
     predicted = np.bincount(predictions.predicted, minlength=len(support))
     has_top5 = len(metadata.trained_classes) > TOP
     estimates = _accuracies(predictions, groups) | {
-        "top5": _share((predictions.ranked == predictions.labels[:, None]).any(1)) if has_top5 else None,
+        "top5": _accuracy((predictions.ranked == predictions.labels[:, None]).any(1)) if has_top5 else None,
         "macro_precision": _class_mean(correct / np.maximum(predicted, 1), support, support > 0),
         "macro_f1": _class_mean(2 * correct / np.maximum(support + predicted, 1), support, support > 0),
     }
@@ -54,7 +55,7 @@ def evaluation(predictions: Predictions, groups: ClassGroups) -> Evaluation:
         "groups": groups.model_dump(),
         "prior": predictions.prior_name,
         "by_prior": {
-            name: _under_prior(replace(predictions, ranked=best[:, None]), groups)
+            name: _scores_under_prior(replace(predictions, ranked=best[:, None]), groups)
             for name, best in predictions.by_prior.items()
         },
         "calibration": _calibration(predictions),
@@ -77,17 +78,17 @@ def evaluation(predictions: Predictions, groups: ClassGroups) -> Evaluation:
 
 
 def _coarser_scores(predictions: Predictions, parents: np.ndarray) -> Settings:
-    """An image is right if its predicted class has the same parent as its label. `parents` is by class id."""
+    """Score one taxonomic rank. An image is correct if its prediction and its label share a parent at that rank."""
     labels = parents[predictions.labels]
     is_right = labels == parents[predictions.predicted]
     support, correct = (np.bincount(chosen, minlength=parents.max() + 1) for chosen in (labels, labels[is_right]))
     balanced = _class_mean(correct / np.maximum(support, 1), support, support > 0)
     covered = {"images": len(labels), "classes_scored": int(np.count_nonzero(support)), "classes": len(support)}
-    return _with_intervals({"top1": _share(is_right), "balanced_top1": balanced}) | covered
+    return _with_intervals({"top1": _accuracy(is_right), "balanced_top1": balanced}) | covered
 
 
 def _answers(predictions: Predictions) -> list[Settings]:
-    """At each confidence, the images that are answered at each rank and at any, and how many of them rightly."""
+    """For each confidence, count the images that are answered at each taxonomic rank, and measure their accuracy."""
     metadata, total = predictions.metadata, len(predictions.labels)
     confidences = [metadata.confidence] if metadata.confidence else CONFIDENCES if metadata.taxonomy else ()
     probabilities = np.stack([predictions.confidence, *(summed for summed, _ in predictions.coarser)])
@@ -100,20 +101,20 @@ def _answers(predictions: Predictions) -> list[Settings]:
         passes = probabilities >= confidence
         is_deepest = passes & (passes.cumsum(0) == 1)
         by_rank = zip(metadata.rank_titles, is_right, is_deepest, strict=True)
-        ranks = {title: _answered(right[chosen], total) for title, right, chosen in by_rank}
-        rows.append({"confidence": confidence, **_answered(is_right[is_deepest], total), "ranks": ranks})
+        ranks = {title: _coverage_and_accuracy(right[chosen], total) for title, right, chosen in by_rank}
+        rows.append({"confidence": confidence, **_coverage_and_accuracy(is_right[is_deepest], total), "ranks": ranks})
     return rows
 
 
-def _answered(is_right: np.ndarray, total: int) -> Settings:
-    """`is_right` covers those of `total` images that get an answer."""
-    found = _share(is_right)
-    scores = {"accuracy": found and found[0], "interval": found and wilson_interval(*found)}
+def _coverage_and_accuracy(is_right: np.ndarray, total: int) -> Settings:
+    """Return coverage and accuracy. `is_right` has an entry for each answered image, out of `total` images."""
+    found = _accuracy(is_right)
+    scores = {"accuracy": found[0] if found else None, "interval": wilson_interval(*found) if found else None}
     return {"images": len(is_right), "answered": 100 * len(is_right) / total} | scores
 
 
 def _test_mixes(train_counts: np.ndarray, support: np.ndarray, correct: np.ndarray) -> Settings:
-    """The accuracy if the scored classes' shares fell exponentially with their rank in training, or rose."""
+    """Reweight the class accuracies to test distributions that fall, or rise, exponentially from head to tail."""
     order = np.argsort(-train_counts, kind="stable")
     order = order[support[order] > 0]
     if len(order) < 2:
@@ -135,13 +136,13 @@ def _accuracies(predictions: Predictions, groups: ClassGroups) -> Estimates:
     support, correct = predictions.support_and_correct()
     recall = correct / np.maximum(support, 1)
     members = class_groups(np.array(predictions.metadata.train_counts), groups.head_from, groups.tail_up_to)
-    return {"top1": _share(predictions.is_right)} | {
+    return {"top1": _accuracy(predictions.is_right)} | {
         name: _class_mean(recall, support, mask & (support > 0))
         for name, mask in ({"balanced_top1": support > 0} | members).items()
     }
 
 
-def _share(is_right: np.ndarray) -> tuple[float, float] | None:
+def _accuracy(is_right: np.ndarray) -> tuple[float, float] | None:
     return (float(100 * is_right.sum() / len(is_right)), len(is_right)) if len(is_right) else None
 
 
@@ -150,12 +151,12 @@ def _class_mean(shares: np.ndarray, support: np.ndarray, members: np.ndarray) ->
 
 
 def _with_intervals(estimates: Estimates) -> Settings:
-    scores = {name: estimate and estimate[0] for name, estimate in estimates.items()}
+    scores = {name: estimate[0] if estimate else None for name, estimate in estimates.items()}
     return scores | {"intervals": {name: wilson_interval(*found) for name, found in estimates.items() if found}}
 
 
-def _under_prior(predictions: Predictions, groups: ClassGroups) -> Settings:
-    """Also the accuracy on traffic that is distributed like the training images."""
+def _scores_under_prior(predictions: Predictions, groups: ClassGroups) -> Settings:
+    """Return the accuracies, and also top-1 with the classes weighted as in the training set."""
     support, correct = predictions.support_and_correct()
     scored, like_training = support > 0, None
     if (weights := distribution(predictions.metadata, "train")[scored]).any():
@@ -180,10 +181,12 @@ def _calibration(predictions: Predictions) -> Settings:
 
 
 def _thresholds(predictions: Predictions) -> list[Settings]:
-    """How many images reach each confidence, and how often those are right."""
+    """For each confidence threshold, count the images that reach it and measure their accuracy."""
     is_right = predictions.is_right
     reached = {threshold: is_right[predictions.confidence >= threshold] for threshold in THRESHOLDS}
-    return [{"threshold": at} | _answered(right, len(is_right)) for at, right in reached.items() if len(right)]
+    return [
+        {"threshold": at} | _coverage_and_accuracy(right, len(is_right)) for at, right in reached.items() if len(right)
+    ]
 
 
 def _confusions(predictions: Predictions) -> list[Settings]:

@@ -1,4 +1,4 @@
-"""A run's model as one plain classifier, in safetensors, ONNX or PyTorch's pt2."""
+"""Exporting a run's model as a self-contained classifier, in safetensors, ONNX or PyTorch's pt2 format."""
 
 import io
 import json
@@ -40,7 +40,10 @@ def export_run(
     confidence: float | None = None,
     int8_data: str | None = None,
 ) -> str:
-    """Returns the name of the prior that the file assumes. With `int8_data`, a set, it is quantised on that."""
+    """Write the export, and return the name of the prior that it assumes.
+
+    If `int8_data` names a set, the model is quantised and calibrated on that set.
+    """
     if file_format not in get_args(Format):
         raise UserError(f"There is no format '{file_format}'. {suggest(str(file_format), get_args(Format))}")
     if int8_data and file_format != "onnx":
@@ -49,13 +52,14 @@ def export_run(
     stored = open_model(run)
     metadata, network = answering(stored.metadata, taxonomy, confidence), stored.network()
     readout, familiarity = Readout(metadata, choose_prior(choice, metadata)), Familiarity.stored_in(stored.extras)
-    familiarity = familiarity and without_single_images(familiarity, metadata.train_counts)
+    if familiarity:
+        familiarity = without_single_images(familiarity, metadata.train_counts)
     trained = TrainedImages.of_model(run, stored.extras)
     if file_format == "safetensors":
         extras = trained.for_export() | (familiarity.state_dict() if familiarity else {})
         write_new(out, _safetensors(network, readout, extras))
     else:
-        own = familiarity.in_bytes() if familiarity and file_format == "onnx" else familiarity
+        own = familiarity.quantised() if familiarity and file_format == "onnx" else familiarity
         module = ExportedModel(folded(network) or network, readout, own).eval().requires_grad_(False)
         size = metadata.architecture.image_size
         preprocessing = describe_preprocessing(size, metadata.architecture.preprocessing)
@@ -89,7 +93,7 @@ def export_run(
 
 @torch.no_grad()
 def _safetensors(trained: Network, readout: Readout, extras: Tensors) -> bytes:
-    """With a linear head that has the readout built in, and an output for every class id."""
+    """Serialise the model with one linear head that includes the temperature and prior, and covers every class id."""
     metadata, network = readout.metadata, folded(trained)
     if network is None:
         raise UserError("This model's head is not one linear layer, as this format needs. Use --format pt2 or onnx.")
@@ -106,7 +110,7 @@ def _pt2(module: ExportedModel, example: Tensor, about: dict[str, Any]) -> bytes
     program = torch.export.export(module, (example,), dynamic_shapes={"images": {0: torch.export.Dim.DYNAMIC}})
     for part in program.graph_module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # it has the paths of the exporting machine
+            node.meta.pop("stack_trace", None)  # It contains paths on the exporting machine.
     file = io.BytesIO()
     torch.export.save(program, file, extra_files={PT2_METADATA: json.dumps(about)})
     return file.getvalue()

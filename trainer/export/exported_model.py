@@ -8,7 +8,7 @@ from longtail.trainer.evaluation.ood import Familiarity
 from longtail.trainer.evaluation.readout import Readout
 from longtail.trainer.model.network import Network
 
-NEVER = -1e4  # the logit of a class without training images; still finite in half precision
+NEVER = -1e4  # A class without training images gets this logit, which is finite in half precision.
 
 
 class _FromNormalised(Network):
@@ -17,9 +17,9 @@ class _FromNormalised(Network):
 
 
 class ExportedModel(nn.Module):
-    """From normalised images to a logit for every class id, under the prior, and whether each image is unfamiliar.
+    """Takes normalised images, and returns a calibrated logit for every class id and an `unfamiliar` flag.
 
-    With a confidence, also each image's position in the readout's `answers`, and that answer's probability.
+    If a confidence is set, it also returns each image's position in the readout's `answers`, and its probability.
     """
 
     columns: Tensor
@@ -29,7 +29,7 @@ class ExportedModel(nn.Module):
         self.network = _FromNormalised(network.architecture, network.backbone, network.head)
         self.readout, self.familiarity, metadata = readout, familiarity, readout.metadata
         ids = torch.from_numpy(metadata.output_ids)
-        columns = torch.full([len(metadata.classes)], len(ids))  # the last one is NEVER
+        columns = torch.full([len(metadata.classes)], len(ids))  # The default is the added column of NEVER.
         columns[ids] = torch.arange(len(ids))
         self.register_buffer("columns", columns)
 

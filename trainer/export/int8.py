@@ -1,4 +1,4 @@
-"""An ONNX model's backbone in int8, by ONNX Runtime's static quantisation. The head stays in float32."""
+"""Quantising an ONNX model's backbone to int8 with ONNX Runtime. The head stays in float32."""
 
 import io
 import logging
@@ -15,21 +15,21 @@ from onnxruntime import quantization
 from longtail.common.errors import UserError
 from longtail.trainer.inference.onnx_network import inference_session
 
-Batches = Sequence[np.ndarray]  # of normalised images
-NARROWEST = 32  # a thinner matrix, such as an adapter's, saves nothing
-AFTER_BACKBONE = ("network.head.", "familiarity.", "readout.")  # prefixes of weights' names
+Batches = Sequence[np.ndarray]  # Each batch holds normalised images.
+NARROWEST = 32  # Quantising a narrower matrix, such as an adapter's, saves nothing.
+AFTER_BACKBONE = ("network.head.", "familiarity.", "readout.")  # Weights with these prefixes stay in float32.
 HEAD_WEIGHT = "network.head.weight"
 PERCENTILE = 99.99
 RECTIFIERS = ("Relu", "Clip")
 BETWEEN_CONVOLUTIONS = ("Conv", "Add", "MaxPool", *RECTIFIERS)
-# The first convolutions stay in float32 while they hold fewer weights than both. In a MobileNet, rounding those few
-# does far more harm than rounding all the rest.
+# The first convolutions stay in float32, up to this number of weights and this share of all weights. In a MobileNet,
+# quantising those few does far more harm than quantising all the rest.
 FIRST_WEIGHTS, FIRST_SHARE = 60_000, 0.025
-COARSEST_STEP = 0.4  # of int8's grid, as a share of the median channel's standard deviation
+COARSEST_STEP = 0.4  # A quantisation step may be at most this share of the median channel's standard deviation.
 
 
-class _Reader(quantization.CalibrationDataReader):
-    """Gives one batch for each range, so that the calibrator holds the activations of no more."""
+class _CalibrationReader(quantization.CalibrationDataReader):
+    """Feeds the calibrator one batch at a time, so that it never holds the activations of more than one."""
 
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
@@ -46,21 +46,21 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def quantised(model: onnx.ModelProto, batches: Batches, folder: Path) -> onnx.ModelProto:
-    """`model` is changed too. `folder` is for temporary files."""
-    products, trunk = list(_products(model)), _after_the_first(model, _convolutional_trunk(model))
-    trunk = _with_even_channels(model, trunk, batches[0], folder)
-    if not (nodes := [*products, *trunk]):
+    """Return the quantised model. This also modifies `model`, and writes temporary files in `folder`."""
+    linear_layers, trunk = list(_linear_layers(model)), _without_first_convolutions(model, _convolutional_trunk(model))
+    trunk = _without_outlier_channels(model, trunk, batches[0], folder)
+    if not (nodes := [*linear_layers, *trunk]):
         raise UserError("This backbone has no layer that int8 would make smaller. Export it without --int8.")
-    _move_outliers_to_weights(model, products, batches, folder)
+    _move_outliers_to_weights(model, linear_layers, batches, folder)
     onnx.save(model, source := folder / "smoothed.onnx")
-    # A convolutional network gains from clipping its rare peaks. A transformer's carry meaning.
-    method = quantization.CalibrationMethod.MinMax if products else quantization.CalibrationMethod.Percentile
+    # Clipping rare peaks helps a convolutional network, but a transformer needs its outliers.
+    method = quantization.CalibrationMethod.MinMax if linear_layers else quantization.CalibrationMethod.Percentile
     options = {"CalibPercentile": PERCENTILE, "CalibTensorRangeSymmetric": False, "CalibStridedMinMax": 1}
     with _silenced():
         quantization.quantize_static(
             source,
             file := folder / "quantised.onnx",
-            _Reader(batches),
+            _CalibrationReader(batches),
             nodes_to_quantize=[node.name for node in nodes],
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
             per_channel=True,
@@ -71,13 +71,13 @@ def quantised(model: onnx.ModelProto, batches: Batches, folder: Path) -> onnx.Mo
             calibrate_method=method,
             extra_options=options | {"OpTypesToExcludeOutputQuantization": ["MatMul"]},
         )
-    _cancel_mean_error(result := onnx.load(file), model, batches, folder)
+    _correct_bias(result := onnx.load(file), model, batches, folder)
     return result
 
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """The quantiser prints its progress, and advises a preprocessing that torch's exporter has done."""
+    """Hide the quantiser's progress, and its advice to run a preprocessing step that torch's exporter has done."""
     logging.disable(logging.WARNING)
     try:
         with redirect_stdout(io.StringIO()):
@@ -86,8 +86,10 @@ def _silenced() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _values(model: onnx.ModelProto, names: list[str], batches: Batches, folder: Path) -> Iterator[list[np.ndarray]]:
-    """These tensors of the graph, for each batch."""
+def _tensor_values(
+    model: onnx.ModelProto, names: list[str], batches: Batches, folder: Path
+) -> Iterator[list[np.ndarray]]:
+    """Run the model on each batch, and yield the values of the named tensors."""
     outputs, own = model.graph.output, len(model.graph.output)
     outputs.extend([helper.make_empty_tensor_value_info(name) for name in set(names) - {one.name for one in outputs}])
     onnx.save(model, probe := folder / "probe.onnx")
@@ -96,24 +98,24 @@ def _values(model: onnx.ModelProto, names: list[str], batches: Batches, folder: 
     return (session.run(names, {"images": images}) for images in batches)
 
 
-def _cancel_mean_error(model: onnx.ModelProto, exact: onnx.ModelProto, batches: Batches, folder: Path) -> None:
-    """Rounded weights shift every image's logits alike, and that part of the error can be taken off."""
+def _correct_bias(model: onnx.ModelProto, exact: onnx.ModelProto, batches: Batches, folder: Path) -> None:
+    """Bias correction: measure the mean error that quantisation adds to the logits, and subtract it."""
     nodes = model.graph.node
     at = next((at for at, node in enumerate(nodes) if HEAD_WEIGHT in node.input), None)
-    if at is None:  # a user's head that is no linear layer
+    if at is None:  # The user's own head is not a linear layer.
         return
     (logits,) = nodes[at].output
 
     def mean_logits(of: onnx.ModelProto) -> np.ndarray:
-        return np.concatenate([values for (values,) in _values(of, [logits], batches, folder)]).mean(0)
+        return np.concatenate([values for (values,) in _tensor_values(of, [logits], batches, folder)]).mean(0)
 
     model.graph.initializer.append(numpy_helper.from_array(mean_logits(exact) - mean_logits(model), "mean_error"))
     nodes[at].output[0] = "shifted_logits"
     nodes.insert(at + 1, helper.make_node("Add", ["shifted_logits", "mean_error"], [logits]))
 
 
-def _products(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """The backbone's linear layers."""
+def _linear_layers(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Yield the backbone's linear layers that are wide enough to quantise."""
     shapes = {weight.name: weight.dims for weight in model.graph.initializer}
     for node in model.graph.node:
         shape = shapes.get(node.input[1], ()) if node.op_type == "MatMul" else ()
@@ -122,58 +124,62 @@ def _products(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def _convolutional_trunk(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """The convolutions, and what joins them without leaving int8."""
+    """Return the convolutions, and the operations between them that can also run in int8."""
     trunk, outputs = [], set[str]()
     for node in model.graph.node:
-        if node.op_type == "Conv" or (node.op_type in BETWEEN_CONVOLUTIONS and outputs.issuperset(_data(node))):
+        if node.op_type == "Conv" or (
+            node.op_type in BETWEEN_CONVOLUTIONS and outputs.issuperset(_activation_inputs(node))
+        ):
             trunk.append(node)
             outputs.update(node.output)
-    return trunk if len(trunk) > 1 else []  # a transformer's patch embedding is small, and sensitive
+    # A lone convolution is a transformer's patch embedding, which is small and sensitive.
+    return trunk if len(trunk) > 1 else []
 
 
-def _after_the_first(model: onnx.ModelProto, trunk: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+def _without_first_convolutions(model: onnx.ModelProto, trunk: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
     sizes = {weight.name: math.prod(weight.dims) for weight in model.graph.initializer}
     weights = [sizes.get(node.input[1], 0) if node.op_type == "Conv" else 0 for node in trunk]
     return trunk[np.searchsorted(np.cumsum(weights), min(FIRST_WEIGHTS, FIRST_SHARE * sum(weights))) :]
 
 
-def _with_even_channels(
+def _without_outlier_channels(
     model: onnx.ModelProto, trunk: list[onnx.NodeProto], images: np.ndarray, folder: Path
 ) -> list[onnx.NodeProto]:
-    """Leave out the nodes around a map with a few huge channels, since all its channels would share one grid."""
-    rectified = {node.input[0] for node in trunk if node.op_type in RECTIFIERS}  # mostly zeros, which are exact
+    """Drop the nodes next to a feature map with outlier channels, because all its channels share one scale."""
+    # A rectified map is mostly zeros, which quantise exactly, so it is not checked.
+    rectified = {node.input[0] for node in trunk if node.op_type in RECTIFIERS}
     names = [node.output[0] for node in trunk if node.op_type in ("Conv", "Add") and node.output[0] not in rectified]
     if not names:
         return trunk
-    (values,) = _values(model, names, [images], folder)
-    uneven = {name for name, maps in zip(names, values, strict=True) if _is_uneven(maps)}
+    (values,) = _tensor_values(model, names, [images], folder)
+    uneven = {name for name, maps in zip(names, values, strict=True) if _has_outlier_channels(maps)}
     return [node for node in trunk if uneven.isdisjoint((*node.input, *node.output))]
 
 
-def _is_uneven(maps: np.ndarray) -> bool:
-    if maps.ndim != 4 or maps[0, 0].size == 1:  # pooled features, of which a batch has too few to tell
+def _has_outlier_channels(maps: np.ndarray) -> bool:
+    if maps.ndim != 4 or maps[0, 0].size == 1:  # One batch has too few pooled features to judge.
         return False
     low, high = np.percentile(maps, [(100 - PERCENTILE) / 2, (100 + PERCENTILE) / 2])
     return (high - low) / 255 > COARSEST_STEP * np.median(maps.std((0, 2, 3)))
 
 
-def _data(node: onnx.NodeProto) -> Sequence[str]:
+def _activation_inputs(node: onnx.NodeProto) -> Sequence[str]:
     return node.input if node.op_type == "Add" else node.input[:1]
 
 
 def _move_outliers_to_weights(
-    model: onnx.ModelProto, products: list[onnx.NodeProto], batches: Batches, folder: Path
+    model: onnx.ModelProto, linear_layers: list[onnx.NodeProto], batches: Batches, folder: Path
 ) -> None:
-    """SmoothQuant (Xiao et al. 2023). A transformer has a few huge channels, beside which the rest would round to 0."""
-    graph, inputs = model.graph, list(dict.fromkeys(node.input[0] for node in products))
+    """Apply SmoothQuant (Xiao et al. 2023). Without it, a few outlier channels make all the others round to 0."""
+    graph, inputs = model.graph, list(dict.fromkeys(node.input[0] for node in linear_layers))
     if not inputs:
         return
     peaks = dict.fromkeys(inputs, np.float32(1e-5))
-    for batch in _values(model, inputs, batches, folder):
+    for batch in _tensor_values(model, inputs, batches, folder):
         for name, values in zip(inputs, batch, strict=True):
             peaks[name] = np.maximum(peaks[name], np.abs(values).reshape(-1, values.shape[-1]).max(0))
     weights = {weight.name: weight for weight in graph.initializer}
-    for node in products:
+    for node in linear_layers:
         weight, name = numpy_helper.to_array(weights[node.input[1]]), f"{node.name}_smoothed"
         factors = np.sqrt(peaks[node.input[0]] / np.abs(weight).max(1).clip(1e-5))
         graph.initializer.append(numpy_helper.from_array(weight * factors[:, None], f"{name}_weight"))

@@ -1,4 +1,4 @@
-"""ONNX: tracing a model, and writing one of any size."""
+"""Tracing a model to ONNX, and writing the file whatever its size."""
 
 import json
 import logging
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from onnxscript import ir
 
 OPSET, IR_VERSION = 18, 8  # The exporter's defaults are higher, and would shut out older runtimes.
-LARGEST_FILE = 2**31 - 2**24  # bytes that one protobuf message can hold, less some for the graph
-SMALLEST_OUTSIDE = 1024  # bytes; runtimes want small constants, such as shapes, within the graph
-ALIGNMENT = 1 << 16  # so that a runtime can map each tensor into memory
+LARGEST_FILE = 2**31 - 2**24  # A protobuf message holds 2 GiB, and this leaves some room for the graph.
+SMALLEST_OUTSIDE = 1024  # Tensors of fewer bytes stay in the graph, where runtimes expect shapes and the like.
+ALIGNMENT = 1 << 16  # This alignment lets a runtime map each tensor into memory.
 
 
 def onnx_model(module: ExportedModel, example: Tensor, about: dict[str, Any]) -> "ir.Model":
-    """With each entry of `about` as JSON in its metadata."""
+    """Trace the module, and store each entry of `about` as JSON in the model's metadata."""
     require_extra("onnxscript", "onnx")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     program = torch.onnx.export(
@@ -39,7 +39,7 @@ def onnx_model(module: ExportedModel, example: Tensor, about: dict[str, Any]) ->
     assert program is not None
     program.model.ir_version = IR_VERSION
     for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
+        node.metadata_props.clear()  # These hold stack traces, with paths on the exporting machine.
     program.model.metadata_props.update({key: json.dumps(value) for key, value in about.items()})
     return program.model
 
@@ -50,7 +50,7 @@ def fits_one_file(model: "ir.Model") -> bool:
 
 
 def write_onnx(out: Path, model: "ir.Model") -> None:
-    """As one new file, or with the weights in `OUT.data` beside it if one cannot hold them."""
+    """Write a new ONNX file. If the weights do not fit in it, they go to `OUT.data` beside it."""
     from onnxscript import ir
 
     if fits_one_file(model):
@@ -66,7 +66,7 @@ def write_onnx(out: Path, model: "ir.Model") -> None:
 
 
 def _move_weights(model: "ir.Model", path: Path) -> None:
-    """ONNX's own writers would replace a file that exists, and leave half a one after a kill."""
+    """Write the weights to an external file. ONNX's own writers overwrite files, and are not atomic."""
     from onnxscript import ir
 
     if path.exists():

@@ -1,4 +1,4 @@
-"""A finished model's scores on a shard set, or on labelled images that are sharded for the purpose."""
+"""`longtail eval`: scoring a finished model on a shard set, or on labelled images that it shards temporarily."""
 
 import signal
 import sys
@@ -175,16 +175,18 @@ def _stored_set(run: Path, data: EvalData, trained: TrainedImages) -> Iterator[t
         has_other_holdout = not len(trained.signatures) and trained.among(shard_set, "val").any()
         if is_new_set or has_other_holdout:
             wanted = ALL
-    splits, about = _choose({name: split.images for name, split in manifest.splits.items()}, wanted)
+    splits, about = _choose_splits({name: split.images for name, split in manifest.splits.items()}, wanted)
     if splits in (["train"], ["val"]):
         shard_set = split_as_in(run, shard_set, trained)
-        splits, about = _choose({name: split.images for name, split in shard_set.manifest.splits.items()}, wanted)
+        splits, about = _choose_splits(
+            {name: split.images for name, split in shard_set.manifest.splits.items()}, wanted
+        )
     yield shard_set, splits, about
 
 
 @contextmanager
 def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[tuple[ShardSet, list[str], Settings]]:
-    """Sharded as the model's training images were, so that it sees them as `predict` would."""
+    """Shard the images as the model's training images were, so that it sees the same pixels as in `predict`."""
     if data.source.cache:
         raise UserError(f"--cache copies a shard set, and {data.source.location} is none. Leave it out.")
     with _temporary_folder() as temporary:
@@ -192,8 +194,8 @@ def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[tuple[Sh
         data.reading.known_classes.update(metadata.classes)
         catalog = read_sources([data.source.location], out, data.reading, say)
         sizes = Counter(entry.split or ALL for entry in catalog.entries)
-        splits, about = _choose(dict(sizes) or {ALL: 0}, data.split)
-        # One split, named so that only a published set's own test images are scored whole.
+        splits, about = _choose_splits(dict(sizes) or {ALL: 0}, data.split)
+        # All images go into one split. Calling it "test" keeps a published test set whole when it is scored.
         name = "test" if about["split"] in ("val", "test") else "scored"
         entries = [entry._replace(split=None, ids=()) for entry in catalog.entries if (entry.split or ALL) in splits]
         options = ShardOptions(
@@ -206,16 +208,16 @@ def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[tuple[Sh
         )
         manifest = build_set(replace(catalog, entries=entries), out, options)
         shard_set = ShardSet(out)
-        shard_set.manifest.differences = []  # they would count the splits that were not asked for
+        shard_set.manifest.differences = []  # These would report the splits that were not asked for as missing.
         yield shard_set, [name], about | {"unreadable": len(manifest.rejected)}
 
 
 @contextmanager
 def _temporary_folder() -> Iterator[Path]:
-    """Removed on TERM and HUP too, which by default end Python without any cleaning up."""
+    """Create a temporary folder that is also removed on SIGTERM and SIGHUP, which normally skip Python's clean-up."""
 
     def leave(number: int, frame: object) -> None:
-        handle_with(signal.SIG_IGN)  # a second signal must not interrupt the removal
+        handle_with(signal.SIG_IGN)  # A second signal must not interrupt the removal.
         sys.exit(128 + number)
 
     def handle_with(handler: Callable[[int, object], None] | signal.Handlers) -> None:
@@ -234,8 +236,8 @@ def _temporary_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _choose(sizes: dict[str, int], wanted: str | None) -> tuple[list[str], Settings]:
-    """The splits to score, given each one's number of images, and the keys that say so."""
+def _choose_splits(sizes: dict[str, int], wanted: str | None) -> tuple[list[str], Settings]:
+    """Choose among the splits in `sizes`. Return their names, and the result's `split` and `other_splits`."""
     wanted = split_name(str(wanted)) if wanted else next((name for name in ("test", "val") if name in sizes), ALL)
     if wanted != ALL and wanted not in sizes:
         raise UserError(f"--data has no '{wanted}' split. {suggest(wanted, sizes)}")

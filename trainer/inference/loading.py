@@ -1,4 +1,4 @@
-"""A stored model, made ready for inference."""
+"""Loading a stored model for inference."""
 
 from pathlib import Path
 

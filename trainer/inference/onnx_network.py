@@ -1,4 +1,4 @@
-"""An exported ONNX file, run by ONNX Runtime in place of a network."""
+"""Running an exported ONNX file with ONNX Runtime, behind the interface of a `Network`."""
 
 import base64
 import json
@@ -18,7 +18,7 @@ from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.migrations import VERSION, migrated_description
 from longtail.trainer.model.network import Blend, Network
 
-SCORING = "longtail"  # the entry of the file's metadata that `eval` needs
+SCORING = "longtail"  # `eval` reads this key of the file's metadata.
 
 
 def scoring_entry(metadata: ModelMetadata, extras: Tensors) -> Settings:
@@ -44,10 +44,11 @@ def inference_session(model: Path, threads: int | None = None) -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or usable_cores(), 3
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoding needs the cores in between
+    # Idle threads must not spin, because image decoding needs the cores between batches.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # its errors have no common base
+    except Exception as error:  # ONNX Runtime's errors have no common base class.
         raise UserError(f"ONNX Runtime cannot open {model}: {str(error).partition(chr(10))[0][:300]}") from None
 
 
@@ -59,7 +60,7 @@ class _Logits(Classifier):
 
 
 class OnnxNetwork(Network):
-    """It gives logits, on the CPU, and no features."""
+    """A network that runs an ONNX file on the CPU. It returns logits, but no features."""
 
     def __init__(self, file: Path) -> None:
         session = inference_session(file)

@@ -1,12 +1,12 @@
-"""Comparing many rows with all classes, a block of rows at a time, so that memory stays flat however many there are."""
+"""Multiplying many rows by all classes' weights, in blocks, so that memory does not grow with the rows."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-SCORES_AT_A_TIME = 1 << 20  # few enough to stay in the processor's cache
-ROWS_FOR_WIDE_WEIGHTS = 128  # with fewer, reading the weights takes longer than multiplying them
+SCORES_AT_A_TIME = 1 << 20  # A block of this size fits in the processor's cache.
+ROWS_FOR_WIDE_WEIGHTS = 128  # With fewer rows, reading the weights takes longer than multiplying by them.
 
 
 def rows_per_block(classes: int, width: int = ROWS_FOR_WIDE_WEIGHTS) -> int:
@@ -14,7 +14,7 @@ def rows_per_block(classes: int, width: int = ROWS_FOR_WIDE_WEIGHTS) -> int:
 
 
 def products(values: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows at a time, and those rows of `values @ weight.T`. Each block is written over the one before."""
+    """Yield slices of rows, and those rows of `values @ weight.T`. Each block overwrites the previous one."""
     size = rows_per_block(*weight.shape)
     block = weight.new_empty(min(size, len(values)), len(weight))
     for start in range(0, len(values), size):

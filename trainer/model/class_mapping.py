@@ -99,6 +99,6 @@ def rename_classes(network: Network, metadata: ModelMetadata, names: Sequence[st
         parents = ([rank.parents[largest[name]] for name in classes] for rank in taxonomy.ranks)
         ranks = [rank.model_copy(update={"parents": own}) for rank, own in zip(taxonomy.ranks, parents, strict=True)]
         taxonomy = taxonomy.model_copy(update={"ranks": ranks})
-    prior = metadata.prior and merge_values(metadata.prior, names)
+    prior = merge_values(metadata.prior, names) if metadata.prior else None
     changes = {"classes": classes, "train_counts": counts, "prior": prior, "taxonomy": taxonomy}
     return metadata.model_copy(update=changes | {"architecture": network.architecture})

@@ -1,4 +1,4 @@
-"""Models and checkpoints on disk: safetensors, with a versioned, checksummed description as JSON in the header."""
+"""Reading and writing models and checkpoints: safetensors with a versioned, checksummed JSON header."""
 
 import errno
 import json
@@ -30,18 +30,18 @@ class DamagedFile(UserError):
 
 
 def write_tensors(path: Path, tensors: Tensors, description: Settings) -> None:
-    copies, header = _packed(tensors, description)
+    copies, header = _prepare_for_saving(tensors, description)
     with atomic_path(path) as temporary:
         mode = temporary.stat().st_mode
         try:
             safetensors.torch.save_file(copies, temporary, header)
-        except safetensors.SafetensorError as error:  # such as a full disk
+        except safetensors.SafetensorError as error:  # The disk may be full, for example.
             raise OSError(errno.EIO, str(error)) from None
-        temporary.chmod(mode)  # safetensors lets only the owner read it
+        temporary.chmod(mode)  # Safetensors makes the file readable only by its owner.
 
 
-def _packed(tensors: Tensors, description: Settings) -> tuple[Tensors, dict[str, str]]:
-    """Copies, since safetensors refuses tensors that share memory or are channels-last, and the file's header."""
+def _prepare_for_saving(tensors: Tensors, description: Settings) -> tuple[Tensors, dict[str, str]]:
+    """Return contiguous copies of the tensors, and the header. Safetensors refuses shared or strided tensors."""
     layout = torch.contiguous_format
     copies = {name: tensor.detach().to("cpu", copy=True, memory_format=layout) for name, tensor in tensors.items()}
     header = {"version": VERSION, "checksum": tensors_checksum(copies, description), "description": description}
@@ -49,8 +49,8 @@ def _packed(tensors: Tensors, description: Settings) -> tuple[Tensors, dict[str,
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Settings]]:
-    """The file and its header. No tensor has been read yet."""
+def _open_with_header(path: Path) -> Iterator[tuple[Any, Settings]]:
+    """Open the file and parse its header, without reading any tensor."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             yield file, json.loads((file.metadata() or {})["longtail"])
@@ -59,7 +59,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Settings]]:
 
 
 def read_tensors(path: Path) -> tuple[Tensors, Settings]:
-    with _opened(path) as (file, header):
+    with _open_with_header(path) as (file, header):
         description = migrated_description(header, path)
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dictionary)
         if tensors_checksum(tensors, header["description"]) != header["checksum"]:
@@ -76,7 +76,7 @@ def is_whole(path: Path) -> bool:
 
 
 def model_file(run: Path) -> Path:
-    """The model of a finished run, or an exported one."""
+    """Return the model file in a run's folder, or the path itself if it is a file."""
     if run.is_file():
         return run
     if (run / MODEL).is_file():
@@ -87,32 +87,32 @@ def model_file(run: Path) -> Path:
 
 
 def is_saved_model(path: Path) -> bool:
-    """Whether this is a run's folder or a file of longtail's, as against another library's weights."""
+    """Return whether this is a run's folder or a longtail model, rather than another library's weights."""
     try:
-        with _opened(model_file(path)):
+        with _open_with_header(model_file(path)):
             return True
     except DamagedFile:
         return path.is_dir()
 
 
 def weights_checksum(file: Path) -> str:
-    """What stands for a file of weights. One of longtail's has it in its header, and is checked when it is loaded."""
+    """Return a checksum of a weights file. A longtail model has one in its header, which is verified on loading."""
     if not is_saved_model(file):
         return file_sha256(file)
-    with _opened(file) as (_, header):
+    with _open_with_header(file) as (_, header):
         return str(header["checksum"])
 
 
 class StoredModel(NamedTuple):
     metadata: ModelMetadata
     weights: Tensors
-    extras: Tensors  # arrays that describe the model and are not its weights
+    extras: Tensors  # These tensors describe the model, but are not weights.
 
     def network(self) -> Network:
         return restore_network(self.metadata.architecture, self.weights)
 
     def trained_head(self) -> tuple[Settings, Tensors]:
-        """The head's settings and weights as they were trained, before any folding."""
+        """Return the head's settings and weights as they were trained, before it was folded into a linear layer."""
         own = self.metadata.trained_head
         tensors, prefix = (self.extras, TRAINED_HEAD_PREFIX) if own else (self.weights, "head.")
         weights = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
@@ -120,7 +120,9 @@ class StoredModel(NamedTuple):
 
 
 def model_bytes(network: Network, metadata: ModelMetadata, extras: Tensors | None = None) -> bytes:
-    return safetensors.torch.save(*_packed(_model_tensors(network, extras), metadata.model_dump(mode="json")))
+    return safetensors.torch.save(
+        *_prepare_for_saving(_model_tensors(network, extras), metadata.model_dump(mode="json"))
+    )
 
 
 def save_model(path: Path, network: Network, metadata: ModelMetadata, extras: Tensors | None = None) -> None:
@@ -140,14 +142,14 @@ def read_model(run: Path) -> StoredModel:
 
 def read_extras(run: Path) -> Tensors:
     """Read a model's extras without its weights, and therefore without verifying the file's checksum."""
-    with _opened(model_file(run)) as (file, _):
+    with _open_with_header(model_file(run)) as (file, _):
         names = [name for name in file.keys() if name.startswith(EXTRAS_PREFIX)]  # noqa: SIM118 (not a dictionary)
         return {name.removeprefix(EXTRAS_PREFIX): file.get_tensor(name).clone() for name in names}
 
 
 def read_metadata(run: Path) -> ModelMetadata:
-    """From the header alone."""
-    with _opened(file := model_file(run)) as (_, header):
+    """Read a model's metadata without reading its tensors."""
+    with _open_with_header(file := model_file(run)) as (_, header):
         return _metadata(migrated_description(header, file), run)
 
 

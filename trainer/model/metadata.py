@@ -1,4 +1,4 @@
-"""What a model's file says beside its weights."""
+"""The metadata that a model's file holds beside its weights."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -12,14 +12,16 @@ from longtail.trainer.model.network import Architecture
 
 
 class PriorFit(Strict):
-    """Measured on `val`: a class's log share in the prior is a parabola in its log size."""
+    """A class prior fitted on `val`. A class's log probability is a parabola in the log of its training count."""
 
     slope: float
     curvature: float = 0.0
-    sizes: tuple[int, int] = (1, 1)  # of the smallest and the largest class in `val`; beyond them it runs straight
+    # These are the training counts of the smallest and largest class in `val`. Outside them the curve is a straight
+    # line.
+    sizes: tuple[int, int] = (1, 1)
 
     def terms(self, counts: np.ndarray) -> np.ndarray:
-        """Classes × 2: what `slope` and `curvature` multiply."""
+        """Return, for each class, the two terms that `slope` and `curvature` multiply."""
         log_sizes = np.log(np.maximum(counts, 1))
         return np.column_stack([log_sizes, np.interp(log_sizes, np.log(self.sizes), [-1, 1]) ** 2])
 
@@ -29,10 +31,10 @@ class PriorFit(Strict):
 
 
 class ValFit(NamedTuple):
-    """What `val` says about a model's probabilities."""
+    """The calibration that was fitted on `val`."""
 
     temperature: float
-    prior: PriorFit | None  # None if the model's prior is exact
+    prior: PriorFit | None  # This is None if the model's prior is known exactly.
 
 
 class Rank(Strict):
@@ -40,37 +42,51 @@ class Rank(Strict):
 
     title: str
     names: list[str]
-    parents: list[int]  # for each class id, a position in `names`
+    parents: list[int]  # This gives a position in `names` for each class id.
 
 
 class Taxonomy(Strict):
-    class_title: str  # such as "species"
-    ranks: list[Rank]  # the deepest first
+    class_title: str  # This names the classes' own rank, such as "species".
+    ranks: list[Rank]  # The most specific rank comes first.
 
 
 class ModelMetadata(Strict):
-    """What it takes to use a model's weights."""
+    """Everything besides the weights that is needed to use a model.
+
+    Attributes:
+        prior: The class distribution that its probabilities assume, by class id. It is None if that is unknown.
+        prior_fit: The fit that gave `prior`, or None if `prior` follows from the objective.
+        temperature: The logits are divided by this to calibrate the probabilities.
+        taxonomy: The coarser ranks at which the model may answer.
+        confidence: The probability that an answer must reach. With None, the answer is the likeliest class.
+        prior_is_checked: False for formats 1 and 2, which guessed a prior for methods without an exact one.
+        trained_splits: The fingerprints of the splits that trained the model, in whole or in part.
+        class_decisions: The keys of the set's class decisions at training time, or None if they were not recorded.
+        short_side: The size that the training images were shrunk to when they were sharded.
+        white_level: The value that the set mapped to white in images of more than 8 bits.
+        decoding: How the set turned image files into pixels.
+        trained_head: The settings of the user's own head, if it was folded into a linear layer for storage.
+    """
 
     architecture: Architecture
     classes: list[str]
     train_counts: list[int]
-    prior: list[float] | None  # by class id, the class distribution that its probabilities assume; None if unknown
-    prior_fit: PriorFit | None = None  # if `prior` was fitted, and does not follow from the objective
-    temperature: float = 1.0  # divides the logits, so that the probabilities are calibrated
-    taxonomy: Taxonomy | None = None  # the coarser ranks that it may answer at
-    confidence: float | None = None  # the probability that an answer must reach; None answers with the likeliest class
-    prior_is_checked: bool = True  # false if `prior` may be a guess, as it once was for methods without an exact one
-    trained_splits: list[str] = []  # the fingerprints of the splits that trained it, in whole or in part
-    # These are the keys of the set's class decisions at training time, or None if they were not recorded.
+    prior: list[float] | None
+    prior_fit: PriorFit | None = None
+    temperature: float = 1.0
+    taxonomy: Taxonomy | None = None
+    confidence: float | None = None
+    prior_is_checked: bool = True
+    trained_splits: list[str] = []
     class_decisions: list[str] | None = None
-    short_side: int  # what the training images were shrunk to when sharded
-    white_level: int | None = None  # the set's, for images of more than 8 bits
-    decoding: Decoding = Decoding()  # the set's
-    trained_head: Settings | None = None  # a user's own head, if the stored one is its folded form
+    short_side: int
+    white_level: int | None = None
+    decoding: Decoding = Decoding()
+    trained_head: Settings | None = None
 
     @property
     def output_ids(self) -> np.ndarray:
-        """The class id of each output. In training, a class without images has none."""
+        """Return the class id of each output. Except in exports, a class without training images has no output."""
         every = self.architecture.outputs == len(self.classes)
         return np.arange(len(self.classes)) if every else np.flatnonzero(self.train_counts)
 
@@ -84,7 +100,7 @@ class ModelMetadata(Strict):
 
     @property
     def rank_titles(self) -> list[str]:
-        """The classes' own, and then the coarser ones."""
+        """Return the names of the taxonomic ranks, starting with the classes' own."""
         return [self.taxonomy.class_title if self.taxonomy else "class", *(rank.title for rank in self.coarser_ranks)]
 
     def check_white_level(self, of_set: int | None, model: Path) -> None:

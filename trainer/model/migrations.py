@@ -1,6 +1,6 @@
-"""The descriptions of models and checkpoints of earlier formats, as today's.
+"""Upgrading the headers of models and checkpoints from earlier formats.
 
-A migration writes the value that an old file meant for each key that it lacks, so defaults are free to change.
+For each key that an old file lacks, a migration writes the value that the file implied. Defaults can therefore change.
 """
 
 from copy import deepcopy
@@ -14,9 +14,9 @@ from longtail.trainer.config.settings.base import Settings
 
 VERSION = 4
 CLASS_DRAWS = "class_draws"
-Added = dict[int, Settings]  # for each format, the keys that it added, with the values that earlier files meant
+Added = dict[int, Settings]  # This maps a format to the keys that it added, and their values for earlier files.
 
-# These are settings of a run too.
+# These keys are also settings of a run.
 ADDED_TO_ARCHITECTURE: Added = {
     2: {"network": {"name": "plain"}, "preprocessing": {"fit": "crop", "five_crops": False, "resizer": "pillow"}},
     3: {"model_options": {}, "layers": 1},
@@ -35,14 +35,17 @@ ADDED_TO_CHECKPOINT: Added = {
 
 def migrated_description(header: Settings, where: object) -> Settings:
     version, description = check_version(header["version"], VERSION, where, "model"), deepcopy(header["description"])
-    if "architecture" in description:  # cached features have none
+    if "architecture" in description:  # Cached features and records of training images have none.
         add_old_values(description["architecture"], version, ADDED_TO_ARCHITECTURE)
         add_old_values(description, version, ADDED_TO_MODEL if "classes" in description else ADDED_TO_CHECKPOINT)
     return description
 
 
 def migrated_draws(tensors: dict[str, Tensor], epochs_ended: int) -> Tensor:
-    """Each class's draws, in the stage and in the epoch under way. Formats 1 and 2 had every epoch's."""
+    """Return how often each class was drawn in the stage and in the current epoch.
+
+    Formats 1 and 2 stored the draws of every epoch instead.
+    """
     if CLASS_DRAWS in tensors:
         return tensors[CLASS_DRAWS]
     return torch.stack([tensors["draws"].sum(0), tensors["draws"][epochs_ended:].sum(0)])

@@ -1,4 +1,4 @@
-"""Stages that do not train."""
+"""Post-hoc stages, which change a network or generate images without gradient descent."""
 
-# Importing a module registers its parts.
+# Importing these modules registers their actions.
 from longtail.trainer.posthoc import cam, head_actions, ridge_head, unlabelled  # noqa: F401

@@ -1,4 +1,4 @@
-"""A stage that does not train, and what it may use."""
+"""The base class of stages that do not train, and the context that they receive."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ from longtail.trainer.plan.samplers import Pool
 
 @dataclass(frozen=True, kw_only=True)
 class ActionContext:
-    """What an action may use. Labels count the classes that have training images, as the network's outputs do.
+    """The inputs of an action. A label is the index of a network output, so it skips classes without images.
 
     Attributes:
         stage: The stage's name.
         config: The run's settings.
         folder: The run's folder.
-        group: The processes, with this one's `device` and `rank`.
-        shard_set: The set, as the run divides it.
+        group: The process group, with this process's `device` and `rank`.
+        shard_set: The set, with the run's own train and val splits.
         images: The training images, by row.
         pool: Their `labels`, and the `counts` of each label.
         class_ids: The set's class id for each label.
@@ -38,10 +38,10 @@ class ActionContext:
         is_warm_start: Whether the head has just been set from `start=RUN`.
         batch_size: How many images fit through the network at a time.
         generated: Where to write new images.
-        features: Gives a network's features of the training images, or of some rows, as a table that processes share.
+        features: Gives a network's features of the training images, or of some rows, as a table divided among ranks.
         random: Gives the seeded generator for a number of the action's choosing.
         say: Writes a line to the log.
-        stop_if_asked: Ends the run here if a stop was asked for. Every process must call it equally often.
+        stop_if_asked: Ends the run here if a stop was asked for. Collective: call on all ranks.
     """
 
     stage: str
@@ -62,21 +62,22 @@ class ActionContext:
     stop_if_asked: Callable[[], object]
 
     def generate(self, parts: int, images: Callable[[int], Iterable[tuple[RegularImage, int, str]]]) -> None:
-        """Write each of `parts` that `generated` still lacks. Every process calls this, and takes a share.
+        """Write the chunks of new images that `generated` still lacks. Collective: call on all ranks.
 
         Args:
-            parts: How many there are, of about `IMAGES_PER_PART` images each.
-            images: Gives the images of a part by its number, each with its class id in the set and its origin.
+            parts: The number of chunks, each of about `IMAGES_PER_PART` images. The ranks divide them.
+            images: Gives the images of a chunk by its number, each with its class id in the set and its origin.
         """
         group, generated = self.group, self.generated
         missing = group.on_main(lambda: [number for number in range(parts) if not generated.has(number)])
         with progress(self.stage, len(missing) * IMAGES_PER_PART, visible=group.is_main) as advance:
             for start in range(0, len(missing), group.size):
                 self.stop_if_asked()
-                for number in missing[start + group.rank : start + group.rank + 1]:
+                if start + group.rank < len(missing):
+                    number = missing[start + group.rank]
                     generated.write(number, images(number))
                 advance(group.size * IMAGES_PER_PART)
-        self.stop_if_asked()  # also waits for the last parts
+        self.stop_if_asked()  # This is also a barrier, so all ranks have written their last chunk.
         group.on_main(lambda: generated.complete(parts))
 
 
@@ -92,21 +93,21 @@ class Action(Component):
     uses_features: ClassVar[bool] = False
 
     def run(self, context: ActionContext, network: Network) -> None:
-        """Change `network.head` or `network.backbone` in place, or write files. Every process calls this."""
+        """Change `network.head` or `network.backbone` in place, or write files. Collective: runs on all ranks."""
         raise NotImplementedError
 
     def checksums(self) -> dict[str, str]:
-        """Of the outside files that its settings name, by path. A run continues only while they stay the same."""
+        """Return checksums, by path, of the files that its settings name. A run resumes only if they are unchanged."""
         return {}
 
     def images_read(self, counts: np.ndarray) -> int:
-        """How many training images it sends through the backbone, for the run's cost."""
+        """Return the number of training images that it sends through the backbone, for the run's cost."""
         return int(counts.sum()) if self.uses_features else 0
 
     def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray | None:
-        """The class distribution that the network assumes afterwards, up to a factor, given the exact one `before`.
+        """Return the network's class prior after this action, up to a factor, given its exact prior `before`.
 
-        Give it only if it is exact too, since `--prior` relies on it. With None, the prior is fitted on `val`.
+        Return a prior only if it is exact, because `--prior` relies on it. With None, the prior is fitted on `val`.
         """
         return None
 

@@ -38,7 +38,7 @@ PICTURED_RESULTS = 5
 
 @dataclass
 class CamSource:
-    """A training image, and three uniform numbers for each new image to be made of it."""
+    """A training image, with three uniform random numbers for each new image that is made from it."""
 
     row: int
     label: int
@@ -48,7 +48,7 @@ class CamSource:
 @register("cam")
 class CamGeneration(Action):
     makes_images = True
-    cap: PositiveInt | None = None  # only classes below this size get new images, and at most this many
+    cap: PositiveInt | None = None  # Only smaller classes get new images, and each gets at most this many.
     threshold: PositiveFloat = 0.75
     geometry: Geometry = "corrected"
 
@@ -68,7 +68,7 @@ class CamGeneration(Action):
         group, generated = context.group, context.generated
         sources = list(self._sources(context))
         sizes = np.array([len(source.choices) for source in sources], np.int64)
-        # Parts are cut by the images alone, so any number of processes writes the same files.
+        # The chunks do not depend on the number of ranks, so every launch writes the same files.
         starts = np.unique((sizes.cumsum() - sizes) // IMAGES_PER_PART, return_index=True)[1]
         parts = [sources[start:end] for start, end in zip(starts, [*starts[1:], len(sources)], strict=False)]
         missing = group.on_main(lambda: sum(not generated.has(number) for number in range(len(parts))))
@@ -104,10 +104,10 @@ class CamGeneration(Action):
     def _generate(
         self, context: ActionContext, network: Network, sources: list[CamSource]
     ) -> Iterator[tuple[CamSource, np.ndarray, Tensor, np.ndarray]]:
-        """Each source with its pixels, its map and its new images. Sources of one size are warped together."""
+        """Yield each source with its pixels, activation map and new images. Sources of one size form a batch."""
         config, device = context.config, context.group.device
         square = (config.image_size, config.image_size)
-        pictures = [_within(context.images.pixels(source.row), config) for source in sources]
+        pictures = [_shrink_for_storage(context.images.pixels(source.row), config) for source in sources]
         squares = np.stack([np.asarray(picture.resize(square, Image.Resampling.BILINEAR)) for picture in pictures])
         labels = torch.tensor([source.label for source in sources], device=device)
         small_maps = activation_maps(network, torch.from_numpy(squares).to(device).permute(0, 3, 1, 2), labels)
@@ -147,8 +147,8 @@ class CamGeneration(Action):
             write_cam_picture(context.folder / f"{context.stage}.png", rows)
 
 
-def _within(pixels: np.ndarray, config: Config) -> Image.Image:
-    """No larger than evaluation would resize it to: stored without loss, full-size photos would fill a disk."""
+def _shrink_for_storage(pixels: np.ndarray, config: Config) -> Image.Image:
+    """Shrink an image to the size that evaluation resizes it to. Full-size PNG copies would fill the disk."""
     picture = Image.fromarray(pixels)
     scale = config.image_size / config.preprocessing.crop_fraction / min(picture.size)
     if scale >= 1:

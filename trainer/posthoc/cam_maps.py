@@ -15,14 +15,14 @@ from longtail.trainer.model.network import Network
 
 Geometry = Literal["corrected", "published"]
 ROUNDING = 1e-3
-CELL, CAPTION = 180, 22  # pixels, in the picture
+CELL, CAPTION = 180, 22  # These are the sizes of a cell and its caption in the preview, in pixels.
 
 
 def activation_maps(network: Network, images: Tensor, labels: Tensor) -> Tensor:
-    """Images × height × width, from 0 to 1.
+    """Return class activation maps, as images × height × width, with values from 0 to 1.
 
-    Each channel is weighted by the logit's mean gradient. For a linear head on mean pooling that is the class's own
-    weight, as in the paper; it also serves backbones with more layers after their last map.
+    Each channel is weighted by the logit's mean gradient. For a linear head after mean pooling, that equals the class's
+    weight, as in the paper. It also works for backbones that have more layers after their last feature map.
     """
     with torch.no_grad():
         feature_map = network.backbone(network.normalised(images))
@@ -33,7 +33,7 @@ def activation_maps(network: Network, images: Tensor, labels: Tensor) -> Tensor:
     maps = (feature_map.detach() * gradient.mean((2, 3), keepdim=True)).sum(1)
     maps = maps - maps.amin((1, 2), keepdim=True)
     peak = maps.amax((1, 2), keepdim=True)
-    return torch.where(peak > 0, maps / peak, 1)  # a constant map makes everything foreground
+    return torch.where(peak > 0, maps / peak, 1)  # A constant map makes everything foreground.
 
 
 def resized_maps(maps: Tensor, height: int, width: int) -> Tensor:
@@ -45,7 +45,10 @@ def foreground(maps: Tensor, threshold: float) -> Tensor:
 
 
 def inverse_move(mask: np.ndarray, choices: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """The 2 × 3 matrix from a pixel (x, y, 1) of the result to its source. `choices` are three uniform numbers."""
+    """Return the 2 × 3 affine matrix from an output pixel (x, y, 1) to its source pixel.
+
+    `choices` are three uniform random numbers. The first picks a rotation with scaling, a shift or a flip.
+    """
     size = np.array(mask.shape[::-1])
     spans = [np.flatnonzero(mask.any(axis)) for axis in (0, 1)]
     first = np.array([span[0] for span in spans])
@@ -57,17 +60,17 @@ def inverse_move(mask: np.ndarray, choices: np.ndarray, geometry: Geometry) -> n
         centre = (first + last) / 2
         return np.column_stack([turn, centre - turn @ centre])
     if kind == 1:
-        least = size // 8 if geometry == "corrected" else 0  # or a box that fills the image could not move
+        least = size // 8 if geometry == "corrected" else 0  # This lets a box that fills the image move too.
         low, high = -np.maximum(first, least), np.maximum(size - 1 - last, least)
         return np.column_stack([np.eye(2), -(low + np.floor((high - low + 1) * choices[1:]))])
     return np.array([[-1, 0, size[0] - 1], [0, 1, 0]], float)
 
 
 def composite(images: Tensor, masks: Tensor, inverse_moves: Tensor) -> Tensor:
-    """The moved image where the foreground was or now is, as far as it has a source; the original elsewhere."""
+    """Take the moved image wherever the foreground was or now is, and the original image everywhere else."""
     _, _, height, width = images.shape
     rows, columns = torch.meshgrid(*(torch.arange(side).to(inverse_moves) for side in (height, width)), indexing="ij")
-    # By hand, since a matrix product may run in TF32, which cannot hold a pixel's position.
+    # This avoids a matrix product, which may run in TF32 and so round the pixel coordinates.
     across, down, offset = inverse_moves[:, None, None].unbind(-1)
     sources = columns[..., None] * across + rows[..., None] * down + offset
     size = sources.new_tensor([width, height])
@@ -79,7 +82,7 @@ def composite(images: Tensor, masks: Tensor, inverse_moves: Tensor) -> Tensor:
 
 
 def write_cam_picture(path: Path, rows: list[tuple[str, np.ndarray, np.ndarray, np.ndarray]]) -> None:
-    """Each row has a class's name, a source image, its heat map and the images made of it."""
+    """Write a preview in which each row shows a class's name, a source image, its heat map and its new images."""
     from matplotlib import colormaps
 
     columns = 2 + max(len(results) for *_, results in rows)

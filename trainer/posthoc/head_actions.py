@@ -33,7 +33,8 @@ class TauNorm(LinearHeadAction):
     def run(self, context: ActionContext, network: Network) -> None:
         weight, bias = network.head.folded()
         weight /= weight.norm(dim=1, keepdim=True) ** self.tau
-        bias *= self.keep_bias
+        if not self.keep_bias:
+            bias.zero_()
 
 
 @register("adjust-logits")
@@ -51,15 +52,15 @@ class AdjustLogits(LinearHeadAction):
 
 @register("class-means")
 class ClassMeans(Action):
-    """Points each row of a cosine head at its class's mean feature: a sound classifier before any step."""
+    """Sets each row of a cosine head to its class's mean feature, which classifies well without any training."""
 
     uses_features = True
-    unit_features: bool = True  # whether each image's features are scaled to length 1 before the mean
-    images_per_class: PositiveInt | None = None  # at most; by default all
+    unit_features: bool = True  # If true, each image's features are scaled to length 1 before averaging.
+    images_per_class: PositiveInt | None = None  # This caps the images that are averaged. By default all are.
 
     @torch.no_grad()
     def run(self, context: ActionContext, network: Network) -> None:
-        if context.is_warm_start:  # known classes have their trained rows, and new ones their means
+        if context.is_warm_start:  # Known classes already have their trained rows, and new classes their means.
             return
         weight = network.head.get_parameter("weight")
         labels, most = context.pool.labels, self.images_per_class

@@ -1,4 +1,4 @@
-"""Unlabelled images for a student, each filed under the class that its teacher gives it."""
+"""Pseudo-labelling: a teacher labels a folder of images, which then join its student's training images."""
 
 import math
 from collections import Counter
@@ -40,7 +40,7 @@ class _PoolImage(NamedTuple):
 
 @register("unlabelled")
 class Unlabelled(Action):
-    """Copies the images below the folder `images` into the run. Copies of the images that score it are left out."""
+    """Stores the images of the folder `images` in the run, except for copies of the set's val and test images."""
 
     makes_images = True
     images: str

@@ -1,4 +1,4 @@
-"""The model that a run leaves for use."""
+"""Calibrating a run's final network and saving it as the run's model."""
 
 import math
 from collections.abc import Callable
@@ -90,7 +90,8 @@ def _calibrate_on_val(
     outputs, labels = np.unique(np.searchsorted(data.class_ids, val.labels[sample]), return_inverse=True)
     if len(outputs) < 2:
         return None
-    columns = torch.from_numpy(outputs).to(evaluator.group.device)  # the other classes have no say in the fit
+    # Classes without val images take no part in the fit.
+    columns = torch.from_numpy(outputs).to(evaluator.group.device)
     logits = evaluator.reduced_logits(
         network, loader, val.rows[sample], lambda logits: logits[:, columns], True, stage.uses_cached_features
     )
@@ -104,7 +105,8 @@ def _calibrate_on_val(
 
 def _write_model(path: Path, network: Network, metadata: ModelMetadata, extras: Tensors) -> None:
     head = network.architecture.head
-    if is_user_code(head["name"]) and (plain := folded(network)):  # so that using the model needs no code
+    # Folding it lets the model load without the user's code.
+    if is_user_code(head["name"]) and (plain := folded(network)):
         extras = extras | {TRAINED_HEAD_PREFIX + name: value for name, value in network.head.state_dict().items()}
         metadata = metadata.model_copy(update={"architecture": plain.architecture, "trained_head": head})
         network = plain

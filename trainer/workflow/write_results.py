@@ -1,4 +1,4 @@
-"""What a finished run leaves in its folder. `results.json` comes last, and marks it as finished."""
+"""Writing a run's results. `results.json` is written last, and marks the run as finished."""
 
 from pathlib import Path
 from typing import cast
@@ -38,7 +38,7 @@ def run_results(
     correct_at_start: list[int | None] | None,
     was_trained: bool,
 ) -> Results:
-    """Unless it `was_trained` just now, the hardware stays that of the earlier results."""
+    """Assemble `results.json`. If the run was only scored again, it keeps the hardware of its earlier results."""
     config, stages = recipe.config, recipe.stages
     checkpoints = CheckpointManager(folder, [stage.name for stage in stages])
     manifest, earlier = data.shard_set.manifest, results_if_whole(folder)
@@ -99,33 +99,37 @@ def _history(stages: list[Stage], checkpoints: CheckpointManager, data: RunData,
         progress, draws = checkpoint.progress, checkpoint.draws.in_stage
         history["seconds"] += progress.seconds + sum(epoch["seconds"] for epoch in progress.epochs)
         cpu_seconds += [progress.cpu_seconds, *(epoch.get("cpu_seconds") for epoch in progress.epochs)]
-        history["val"] = _val(progress.epochs[-1], data) if progress.epochs else None
-        history["stages"].append(_summary(stage.name, stage.epochs, progress.step, progress.scores or {}, draws, data))
+        history["val"] = _val_score(progress.epochs[-1], data) if progress.epochs else None
+        history["stages"].append(
+            _stage_summary(stage.name, stage.epochs, progress.step, progress.scores or {}, draws, data)
+        )
     if None not in cpu_seconds:
         history["cpu_seconds"] = sum(filter(None, cpu_seconds), 0.0)
     return history
 
 
 def _earlier_history(earlier: Results | None, data: RunData, last_scores: Settings) -> History:
-    """Without their checkpoints the stages cannot be scored again, so only the last has a score."""
+    """Rebuild the history when the stages' checkpoints are gone. Only the last stage can then be scored again."""
     seconds, cpu_seconds = (earlier["seconds"], earlier["cpu_seconds"]) if earlier else (0.0, None)
     history = History(seconds=seconds, cpu_seconds=cpu_seconds, val=None, stages=[])
     for stage in (stages := earlier["stages"] if earlier else []):
         scores, draws = last_scores if stage is stages[-1] else {}, np.array(stage["class_draws"])[data.class_ids]
-        history["stages"].append(_summary(stage["name"], stage["epochs"], stage["steps"], scores, draws, data))
+        history["stages"].append(_stage_summary(stage["name"], stage["epochs"], stage["steps"], scores, draws, data))
     return history
 
 
-def _summary(name: str, epochs: int, steps: int, scores: Settings, draws: np.ndarray, data: RunData) -> StageSummary:
-    """`draws` are by the network's outputs, which leave out the classes without training images."""
+def _stage_summary(
+    name: str, epochs: int, steps: int, scores: Settings, draws: np.ndarray, data: RunData
+) -> StageSummary:
+    """Summarise one stage. `draws` is indexed by network output, and is stored by class id."""
     by_class = np.zeros(len(data.shard_set.classes), np.int64)
     by_class[data.class_ids] = draws
     summary = StageSummary(name=name, epochs=epochs, steps=steps, top1=None, class_draws=by_class.tolist())
     return summary | scores  # type: ignore[return-value]
 
 
-def _val(epoch: Settings, data: RunData) -> ValScore | None:
-    """None unless the epoch was validated on today's val images."""
+def _val_score(epoch: Settings, data: RunData) -> ValScore | None:
+    """Return the epoch's val score, or None if it was not measured on the set's present val images."""
     manifest = data.shard_set.manifest
     if "val" not in manifest.splits or epoch.get("val_split_fingerprint") != splits_fingerprint(manifest, ["val"]):
         return None
