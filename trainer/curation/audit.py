@@ -57,6 +57,14 @@ class _AuditedImages:
 
     These are all that trained the run, and all that could train the next one: `train`, and an automatic `val`,
     which a run may draw again.
+
+    Attributes:
+        store: The images.
+        keys: Their hashes.
+        sources: Their names in the set.
+        splits: The split that each is stored in.
+        unchecked: For each split, how many of its images are not among them.
+        trained_elsewhere: How many of the run's training images the set does not have.
     """
 
     def __init__(self, run: Path, model: StoredModel, shard_set: ShardSet) -> None:
@@ -80,6 +88,8 @@ class _AuditedImages:
             self.unchecked[name] = len(split) - len(parts[-1])
         self.store = reduce(ImageStore.joined, parts)
         self.keys = reduce(ImageKeys.followed_by, keys)
+        trained_keys = ImageKeys(np.zeros_like(trained.contents), trained.contents, trained.signatures)
+        self.trained_elsewhere = np.count_nonzero(~TrainedImages.of(self.keys).contains(trained_keys))
 
 
 def audit_labels(run: Path, shard_set: ShardSet, top: int | None, page: Path | None) -> list[DoubtfulLabel]:
@@ -155,6 +165,8 @@ def _coverage(doubts: Doubts, images: _AuditedImages) -> str:
     text = f"Images checked: {checked}."
     if unchecked := [f"{count:,} of {name}" for name, count in images.unchecked.items() if count]:
         text += f" Not checked, since they are only scored: {some(unchecked)}."
+    if images.trained_elsewhere:
+        text += f" Not checked, since they trained the model but are not in this set: {images.trained_elsewhere:,}."
     if alone := len(doubts.doubt) - len(doubts.order):
         text += f" Not judged, for being alone in their class: {alone:,}."
     return text

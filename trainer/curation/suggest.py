@@ -1,7 +1,7 @@
 """`longtail suggest`: the unlabelled images most worth labelling, and the page to label them on."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from longtail.data_prep.dataset.decisions import removed_among
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.images.decode import BadImage, read_image_file, regular_pixels
 from longtail.data_prep.images.identity import image_id
-from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, seen_among
+from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES
 from longtail.trainer.curation.active_learning import Candidates, most_worth_labelling
 from longtail.trainer.curation.leakage import protected_signatures, resembles_any
 from longtail.trainer.evaluation.ood import MEANS
@@ -90,7 +90,9 @@ def suggest_images(
     summary += some(f"{images:,} {reason}" for reason, images in Counter(reasons).most_common()) + "."
     say(summary + (" The others are copies of these." if len(chosen) < count < finder.candidates else ""))
 
-    names = shard_set.manifest.class_map(predictor.classes) if shard_set else predictor.classes
+    names: Sequence[str | None] = predictor.classes
+    if shard_set:
+        names = shard_set.manifest.class_map(predictor.classes, metadata.class_decisions)
     rarest_first = np.lexsort((chosen.classes[:, 0], finder.train_counts[chosen.classes[:, 0]]))
     proposals, suggestions = [], []
     for row in rarest_first:
@@ -133,11 +135,11 @@ class _CandidateFinder:
         self.train_counts = np.array(metadata.train_counts)[metadata.output_ids].clip(1)
         self._decisions = shard_set.manifest.decisions if shard_set else []
         self._test_signatures = protected_signatures(shard_set) if shard_set else None
-        self._labelled = TrainedImages.of_model(run, extras)
-        for split in map(shard_set.split, shard_set.manifest.splits) if shard_set else ():
-            self._labelled |= TrainedImages(split.signatures(), split.index["content"])
-        if not len(self._labelled.signatures):
-            say("An export does not record its training images, so some may be suggested. Give its set as --data.")
+        splits = [shard_set.split(name) for name in shard_set.manifest.splits] if shard_set else []
+        in_set = [TrainedImages.of(split.keys()) for split in splits]
+        self._labelled = TrainedImages.union([TrainedImages.of_model(run, extras), *in_set])
+        if self._labelled.is_empty:
+            say("This model does not record its training images, so some may be suggested. Give its set as --data.")
         self._balanced = Readout(metadata, "balanced" if metadata.prior else None).to(device)
         self._as_in_training = Readout(metadata, "train" if metadata.prior else None).to(device)
         # Features are centred on the average of the class means. That shared part would make all cosines high.
@@ -165,10 +167,8 @@ class _CandidateFinder:
 
     def _without_known(self, chunk: Candidates) -> Candidates:
         """Drop the images that a person has already decided on, and those that would leak the test split."""
-        known = self._labelled
-        is_labelled = seen_among(chunk.signatures, known.signatures, chunk.contents, known.contents)
-        chunk = self._drop(chunk, is_labelled, "labelled already")
         chunk = self._drop(chunk, removed_among(self._decisions, chunk.keys), "removed or left out earlier")
+        chunk = self._drop(chunk, self._labelled.contains(chunk.keys), "labelled already")
         if self._test_signatures is not None:
             chunk = self._drop(chunk, resembles_any(chunk.signatures, self._test_signatures), "too like a test image")
         self.candidates += len(chunk)

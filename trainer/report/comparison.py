@@ -30,9 +30,9 @@ COSTS = {
 }
 LEGEND = (
     "Accuracy in percent, with 95% intervals over images and seeds. Δ is the difference from the first row, paired "
-    "image by image: if its interval holds 0, these runs do not tell the two apart. sd is top-1's standard deviation "
-    "over seeds. Passes are the training images sent through a backbone, views and teachers included. Minutes are "
-    "what a run would take alone."
+    "image by image. If its interval includes 0, it is unclear which of the two is better. sd is top-1's standard "
+    "deviation over seeds. Passes count the training images sent through a backbone, including every view and teacher. "
+    "Minutes are what a run would take alone."
 )
 
 

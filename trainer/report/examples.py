@@ -3,9 +3,8 @@
 import base64
 import io
 import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +13,7 @@ from pydantic import BaseModel, NonNegativeInt
 
 from longtail.common.files import write_json
 from longtail.data_prep.dataset.shard_set import Split
+from longtail.data_prep.storage.cache_dir import ORIGIN, origin_of
 from longtail.trainer.checkpoint.migrations import migrated_examples
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.evaluation.intervals import wilson_interval
@@ -45,11 +45,12 @@ class Mistakes(BaseModel):
 
 
 class Examples(BaseModel):
-    """The contents of the file. `set_folder` is where the run found its set."""
+    """The contents of the file. `set_folder` is where the run read its set, which may be a cached copy."""
 
     worst: list[Mistakes]
     confusions: list[Mistakes]
     set_folder: str | None = None
+    set_name: str | None = None
 
 
 def read_examples(run: Path, classes: int) -> Examples | None:
@@ -62,11 +63,14 @@ def read_examples(run: Path, classes: int) -> Examples | None:
 
 
 def set_name(run: Path, fingerprint: str) -> str:
-    """Name the run's set for a reader: by its folder if the run recorded one, and by its fingerprint."""
+    """Name the run's set for a reader: by its name if the run recorded one, and by its fingerprint."""
     examples = _parsed_examples(run)
-    if examples and examples.set_folder:
-        return f"set {Path(os.path.normpath(examples.set_folder)).name} ({fingerprint})"
-    return f"set {fingerprint}"
+    name = examples and (examples.set_name or _last_part(examples.set_folder or ""))
+    return f"set {name} ({fingerprint})" if name else f"set {fingerprint}"
+
+
+def _last_part(location: Path | str) -> str:
+    return PurePath(location).name
 
 
 def _parsed_examples(run: Path) -> Examples | None:
@@ -104,6 +108,7 @@ def write_examples(
             most_confident((labels == pair["label"]) & (predicted == pair["predicted"]), **pair) for pair in confusions
         ],
         set_folder=str(images.folder.absolute()),
+        set_name=_last_part(origin_of(images.folder) if (images.folder / ORIGIN).exists() else images.folder.resolve()),
     )
     write_json(folder / EXAMPLES, examples.model_dump(exclude_unset=True))
 

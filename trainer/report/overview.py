@@ -47,7 +47,7 @@ class Overview:
 
     def verdicts(self) -> list[str]:
         """Return a line for each set that says which recipe won there."""
-        return [f"On {name}: {' '.join(table.verdict)}" for name, table in self.sets.items() if table.verdict]
+        return [f"Set {name}. {' '.join(table.verdict)}" for name, table in self.sets.items() if table.verdict]
 
     def notes(self) -> list[str]:
         """Return the sentences under the table: how to read it, and what failed."""

@@ -1,4 +1,4 @@
-"""What is said about a result: its scores on a terminal, and the remarks that go with them everywhere."""
+"""Printing a result's scores, and the remarks that qualify them wherever they are shown."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,18 +7,18 @@ from longtail.common.terminal import show, show_table
 from longtail.common.text import counted
 from longtail.trainer.report.formatting import FURTHER_TITLES, SCORE_TITLES, interval_text, percent, support_of
 
-FEW_IMAGES = 30  # with fewer, an interval around 50% spans over 30 points
+FEW_IMAGES = 30  # With fewer images than this, the interval around an accuracy of 50% is over 30 points wide.
 NAMES_SHOWN = 5
 USUAL_CONFIDENCE = 0.8
 
 
 def remarks(results: Mapping[str, Any]) -> list[str]:
-    """For a run's results, or those of `eval`."""
+    """Return every remark on the results of a run or of `eval`."""
     return [*about_images(results), *about_figures(results), *_val_against_test(results), *_about_holdout(results)]
 
 
 def about_images(results: Mapping[str, Any]) -> list[str]:
-    """Which images were scored, and which were not."""
+    """Return remarks on which images were scored, and which were left out."""
     split, left_out, lines = results["split"], results["left_out"], []
     if not results["images"]:
         lines.append("There is no score: no image is left that did not train the model and has one of its classes.")
@@ -28,7 +28,7 @@ def about_images(results: Mapping[str, Any]) -> list[str]:
     elif split == "train" and "stages" in results:
         lines.append("These are scores on the training images, and say nothing about new ones.")
     if count := left_out["trained_on"]:
-        lines.append(f"Left out: {counted(count, 'image')} that trained the model, or one that it learnt from.")
+        lines.append(f"Left out: {counted(count, 'image')} that trained the model, or a model that it learnt from.")
     if count := left_out["unknown_class"]:
         names = results.get("unknown_classes", [])
         listing = ", ".join(map(repr, names[:NAMES_SHOWN])) + (", ..." if len(names) > NAMES_SHOWN else "")
@@ -43,8 +43,9 @@ def about_images(results: Mapping[str, Any]) -> list[str]:
         )
     if not results["knows_training_images"] and results["images"]:
         lines.append(
-            "Cannot tell whether these images trained the model: it, or one that it learnt from, has no record of "
-            "them. An export has none; score the run's folder instead."
+            "Cannot tell whether all of these images are new to the model: it, or a model that it learnt from, lacks "
+            "the full record of its training images. An export recognises only unchanged files, so score the run's "
+            "folder instead."
         )
     if others := results.get("other_splits"):
         listing = ", ".join(f"{name} ({images:,})" for name, images in others.items())
@@ -62,7 +63,7 @@ def about_images(results: Mapping[str, Any]) -> list[str]:
 
 
 def about_figures(results: Mapping[str, Any]) -> list[str]:
-    """The figures that rest on less than they seem to."""
+    """Return warnings about figures that rest on few images, or on only some of the classes."""
     if not results["images"]:
         return []
     support = {"balanced" if name == "all" else name: found for name, found in results["support"].items()}
@@ -81,7 +82,10 @@ def about_figures(results: Mapping[str, Any]) -> list[str]:
 
 
 def _val_against_test(results: Mapping[str, Any]) -> list[str]:
-    """By balanced accuracy, since top-1 differs whenever the two splits have other shares of each class."""
+    """Return a warning if val and the scored split disagree beyond their intervals.
+
+    They are compared by balanced accuracy, since top-1 differs whenever their classes are in different proportions.
+    """
     val, own = results.get("val"), results["intervals"].get("balanced_top1")
     if not val or not own or (val["interval"][0] <= own[1] and own[0] <= val["interval"][1]):
         return []
@@ -113,7 +117,7 @@ def _about_holdout(results: Mapping[str, Any]) -> list[str]:
 
 
 def show_scores(results: Mapping[str, Any]) -> None:
-    """A run's results, or those of `eval`."""
+    """Print the scores and remarks of a run or of `eval`."""
     rows = [
         _row(title, results, key, support_of(results, key))
         for key, title in (SCORE_TITLES | FURTHER_TITLES).items()

@@ -43,7 +43,7 @@ def verdict(rows: Sequence[ComparisonRow]) -> list[str]:
     if percent(top1_leader.mean("top1")) != percent(leader.mean("top1")):
         sentences.append(f"{top1_leader.title} has the highest top-1, which favours the classes with most images.")
     if len({row.mean("total_epochs") for row in scored}) > 1:
-        lengths = some(f"{row.title} {row.mean('total_epochs'):g}" for row in scored)
+        lengths = some(f"{row.mean('total_epochs'):g} for {row.title}" for row in scored)
         sentences.append(f"The rows trained for different numbers of epochs: {lengths}.")
     return sentences
 

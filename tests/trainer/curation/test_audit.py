@@ -104,3 +104,10 @@ def test_a_named_val_is_checked_only_if_it_trained_the_run(cli, photo_run, photo
         "Images checked: 65 of train and 6 of val. Not checked, since they are only scored: 12 of test." in answer.err
     )
     assert len(json.loads(answer.out)) == 71
+
+
+def test_training_images_that_the_set_lacks_are_counted(cli, photo_run, photo_set, tmp_path):
+    changes = write_csv(tmp_path / "changes.csv", [("source", "remove"), ("cat", "true")])
+    shard(photo_set, corrections=changes, out=tmp_path / "set", workers=1)
+    said = cli("audit", photo_run, "--data", tmp_path / "set", "--out", tmp_path / "page.html").err
+    assert f"trained the model but are not in this set: {COUNTS['cat']}." in said

@@ -94,7 +94,7 @@ def test_the_verdict_says_what_weakens_it(tmp_path):
     rows = [row_of(tmp_path, "ce", FIRST, [0], total_epochs=2), row_of(tmp_path, "drw", LABELS, [0], total_epochs=3)]
     _, one_seed, epochs = Comparison(rows).verdict
     assert "With one seed" in one_seed
-    assert epochs == "The rows trained for different numbers of epochs: ce 2 and drw 3."
+    assert epochs == "The rows trained for different numbers of epochs: 2 for ce and 3 for drw."
 
 
 def test_a_long_tailed_split_is_judged_by_balanced_accuracy(tmp_path):

@@ -58,6 +58,6 @@ def test_a_comparison_shows_its_verdict_and_every_column(browser, tmp_path, size
 
     Overview({"june": table, "july": table}).write(tmp_path, [tmp_path] * 2)
     browser.open(tmp_path / "report.html", size)
-    assert browser.texts(".conclusion p")[1].startswith("On july: drw wins")
+    assert browser.texts(".conclusion p")[1].startswith("Set july. drw wins")
     assert are_in_view(browser, "td:not(:empty)", size[0])
     assert browser.texts("[data-title='june balanced'] b") == ["100.0 ± 0.0"]
