@@ -14,16 +14,17 @@ from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.launch.local import process_count
 from longtail.launch.options import as_arguments
 from longtail.launch.workers import run_workers
-from longtail.trainer.inference.bulk.predict_files import Predicting
+from longtail.trainer.inference.bulk.predict_files import BulkPrediction
 from longtail.trainer.inference.bulk.predict_output import check_out
-from longtail.trainer.inference.bulk.predict_sources import SetImages, open_source
+from longtail.trainer.inference.bulk.predict_sources import ImageList, SetImages, open_source
+from longtail.trainer.inference.bulk.printed_rows import Style
 from longtail.trainer.inference.predictor import Predictor
 
 COMMAND_LINE = "longtail.launch.cli"
 MOST_PATHS_AS_ARGUMENTS = 1000
 
 
-def print_predictions(style: Any, processes: str | None, part: str | None, **options: Any) -> None:
+def print_predictions(style: Style, processes: str | None, part: str | None, **options: Any) -> None:
     if processes or part:
         raise UserError("--processes and --part need --out FILE, beside which the workers write their rows.")
     _prepare(**options).print_rows(style)
@@ -45,14 +46,14 @@ def write_predictions(
         job.output(file)  # This reports a mistake once, instead of once in each worker.
         launch()
     elif work_shard:
-        job.write_part(file, work_shard)
+        job.write_work_shard(file, work_shard)
     else:
         job.write_whole(file, launch)
 
 
 def _prepare(
     run: AnyPath, paths: Sequence[str], listing: AnyPath | None, split: str | None, top_k: int, **model_options: Any
-) -> Predicting:
+) -> BulkPrediction:
     if not paths and not listing:
         raise UserError("Give images, folders of them or a shard set, or --list FILE.")
     predictor = Predictor(run, **model_options)
@@ -60,7 +61,7 @@ def _prepare(
     source = open_source(paths, local_path(listing, "--list") if listing else None, split)
     if isinstance(source, SetImages):
         predictor.metadata.check_white_level(source.shard_set.manifest.white_level, Path(run))
-    return Predicting(predictor, source, top_k, model_options["precision"])
+    return BulkPrediction(predictor, ImageList(source), top_k)
 
 
 def _check_workers_can_read(options: Mapping[str, Any]) -> None:

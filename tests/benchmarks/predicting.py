@@ -14,8 +14,8 @@ os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", LONGTAIL_FEATURE
 import torch
 
 from longtail.common.machine import keep_freed_memory
-from longtail.trainer.inference.bulk.predict_files import Predicting
-from longtail.trainer.inference.bulk.predict_sources import open_source
+from longtail.trainer.inference.bulk.predict_files import BulkPrediction
+from longtail.trainer.inference.bulk.predict_sources import ImageList, open_source
 from longtail.trainer.inference.predictor import Predictor
 from tests.benchmarks.photos import repeated_photos
 from tests.benchmarks.racing import race, report, sharded
@@ -42,9 +42,9 @@ def main(run, photos, precision="half", images="128"):
         stored = sharded(files, top / "set", short_side=predictor.metadata.short_side).folder
 
         def predict(path):
-            source = open_source([str(path)], None, None)
-            Predicting(predictor, source, precision=precision).write_whole(top / f"{next(numbers)}.csv")
-            return source.total
+            listed = ImageList(open_source([str(path)], None, None))
+            BulkPrediction(predictor, listed).write_whole(top / f"{next(numbers)}.csv")
+            return len(listed)
 
         rates = race({"backbone": backbone, "a set": lambda: predict(stored), "files": lambda: predict(files)}, ROUNDS)
     print(f"{network.architecture.model} at {size} px in {half or torch.float32}")

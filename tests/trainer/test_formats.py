@@ -22,6 +22,7 @@ from longtail.trainer.model.files import read_metadata, read_tensors
 from longtail.trainer.model.migrations import VERSION
 from longtail.trainer.model.network import Architecture
 from tests.helpers import ROOT, assert_same_weights, contents, results
+from tests.trainer.inference.views import probabilities_of, view_of
 
 FORMAT_1, FORMAT_2 = (ROOT / "tests" / "data" / name for name in ("format-1", "format-2"))
 START = f"start={FORMAT_1 / 'finished'}"
@@ -40,8 +41,8 @@ def test_a_stored_set_opens(cli, stored):
 @each_format
 def test_a_stored_model_gives_its_probabilities(cli, stored):
     split, predictor = ShardSet(stored / "set").split("test"), Predictor(stored / "finished")
-    views = [predictor.view(split.read(row))[None].copy() for row in range(len(split))]
-    confidence = sum(predictor.probabilities(view).max().item() for view in views)
+    views = [view_of(predictor, split.read(row))[None].copy() for row in range(len(split))]
+    confidence = sum(probabilities_of(predictor, view).max().item() for view in views)
     bins = results(stored / "finished")["calibration"]["bins"]
     assert 100 * confidence == pytest.approx(sum(row["confidence"] * row["images"] for row in bins), rel=1e-4)
     scores = json.loads(cli("eval", stored / "finished", "--data", stored / "set", "--json").out)

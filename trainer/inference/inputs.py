@@ -1,11 +1,10 @@
-"""What `predict` takes: files, folders, bytes, PIL images and arrays, each as the bytes of an image file."""
+"""Turns what `predict` accepts (files, folders, bytes, PIL images and arrays) into the bytes of image files."""
 
 import codecs
 import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -22,32 +21,34 @@ from longtail.data_prep.sources.files.places import ImageWalk
 
 OneImage = AnyPath | bytes | bytearray | memoryview | Image.Image | np.ndarray
 Images = OneImage | Iterable[OneImage]
-LONGEST_LINE = 1 << 14  # bytes; four times the longest path that Linux opens
+LONGEST_LINE = 1 << 14  # This many bytes are four times the longest path that Linux can open.
 _IN_MEMORY = (bytes, bytearray, memoryview, Image.Image, np.ndarray)
 
 
 class StoredImage(NamedTuple):
-    """An image of a shard set, which is upright RGB already."""
+    """An image from a shard set. Sharding has already rotated it upright and converted it to RGB."""
 
     pixels: Callable[[], np.ndarray]
     content: int
 
 
 class Input(NamedTuple):
+    """An image to predict, with the name that its rows will have."""
+
     name: str
-    image: OneImage | Future[bytes] | StoredImage
+    image: OneImage | StoredImage | BadImage  # A `BadImage` says why a remote file could not be fetched.
 
     def file_bytes(self) -> bytes:
-        """Raises BadImage, with the reason, if there are none."""
+        """Return the image as the bytes of a file, or raise `BadImage` with the reason why that is impossible."""
         assert not isinstance(self.image, StoredImage)
-        if isinstance(self.image, Future):
-            return self.image.result()
+        if isinstance(self.image, BadImage):
+            raise self.image
         if isinstance(self.image, str | os.PathLike):
             return read_image_file(Path(self.image))
         if isinstance(self.image, np.ndarray):
-            return _lossless(_from_array(self.image))
+            return _to_tiff(_from_array(self.image))
         if isinstance(self.image, Image.Image):
-            return _lossless(self.image)
+            return _to_tiff(self.image)
         check_file_size(len(self.image))
         return bytes(self.image)
 
@@ -58,11 +59,13 @@ def check_count(value: object, name: str) -> None:
 
 
 def named_inputs(images: Images) -> Iterator[Input]:
-    """A folder stands for the images below it. One in memory is named by its position, as `<image 0>`."""
-    # Iterating over these would give names of columns, keys, lines or rows of pixels.
-    is_other = isinstance(images, Mapping | io.IOBase) or hasattr(images, "columns") or hasattr(images, "__dlpack__")
+    """Yield an `Input` for each image, expanding folders. An image in memory gets a name such as `<image 0>`."""
+    # These are iterable but are not lists of images, so they are treated as one item and refused below.
+    is_unsupported = (
+        isinstance(images, Mapping | io.IOBase) or hasattr(images, "columns") or hasattr(images, "__dlpack__")
+    )
     is_stack = isinstance(images, np.ndarray) and (images.ndim == 4 or (images.ndim == 1 and images.dtype.kind in "OU"))
-    is_one = not is_stack and (is_other or isinstance(images, (str, os.PathLike, *_IN_MEMORY)))
+    is_one = not is_stack and (is_unsupported or isinstance(images, (str, os.PathLike, *_IN_MEMORY)))
     for position, image in enumerate(images if isinstance(images, Iterable) and not is_one else [images]):
         if isinstance(image, str | os.PathLike):
             yield from (Input(str(file), file) for file in image_files(image))
@@ -73,9 +76,9 @@ def named_inputs(images: Images) -> Iterator[Input]:
 
 
 def image_files(given: AnyPath) -> Iterator[Path]:
-    """The file itself, or the images below a folder in order of name."""
+    """Yield the given file, or the images below the given folder in order of name."""
     path = local_path(given, "An image")
-    if not os.path.exists(given):  # noqa: PTH110 (to a Path, "" is the current folder)
+    if not os.path.exists(given):  # noqa: PTH110 (A Path would take "" for the current folder.)
         raise UserError(f"{given or repr('')} does not exist.")
     files = ImageWalk().images(path) if path.is_dir() else iter([path])
     if (first := next(files, None)) is None:
@@ -85,7 +88,7 @@ def image_files(given: AnyPath) -> Iterator[Path]:
 
 
 def listed_files(listing: Path) -> Iterator[Path | str]:
-    """The images that a file, or standard input for `-`, names one to a line. URLs and missing ones pass as is."""
+    """Yield the images that a file lists, one on each line; `-` is standard input. URLs are yielded as text."""
     is_empty = True
     with nullcontext(sys.stdin.buffer) if str(listing) == "-" else listing.open("rb") as file:
         for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), b""), start=1):
@@ -95,7 +98,7 @@ def listed_files(listing: Path) -> Iterator[Path | str]:
             if name.strip():
                 is_empty = False
                 name = name if os.path.lexists(name) else name.strip().strip('"')
-                if os.path.isdir(name):  # noqa: PTH112 (Path's can raise)
+                if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises for a name that is too long.)
                     yield from image_files(name)
                 else:
                     yield name if is_url(name) else Path(name)
@@ -104,7 +107,7 @@ def listed_files(listing: Path) -> Iterator[Path | str]:
 
 
 def _snapshot(image: OneImage) -> OneImage:
-    """A generator may close or refill its image as soon as the next is asked for, before this one is decoded."""
+    """Copy an image, because the caller's generator may close or overwrite it before it has been decoded."""
     if isinstance(image, np.ndarray):
         return image.copy()
     if not isinstance(image, Image.Image):
@@ -127,13 +130,14 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _lossless(image: Image.Image) -> bytes:
-    """As an uncompressed TIFF, which is quick to write and holds every depth."""
+def _to_tiff(image: Image.Image) -> bytes:
+    """Encode an image as an uncompressed TIFF, which is quick to write and supports every bit depth."""
     if not image.width * image.height:
         raise BadImage(f"it has no pixels, being {image.width} wide and {image.height} high")
     if image.has_transparency_data or not image.mode.startswith(("I", "F", "CMYK")):
         try:
-            colours = "L" if image.mode in ("1", "L", "LA") else "RGB"  # a grey image's profile fits no other mode
+            # A grey image stays grey, because its colour profile is not valid for RGB.
+            colours = "L" if image.mode in ("1", "L", "LA") else "RGB"
             image = image.convert(f"{colours}A" if image.has_transparency_data else colours)
         except ValueError:
             raise BadImage(f"its mode {image.mode} cannot be converted to RGB") from None

@@ -18,6 +18,7 @@ from longtail.trainer.inference.predictor import Predictor
 from longtail.trainer.model.files import load_model, read_model, save_model
 from tests.helpers import ROOT, results, train
 from tests.samples import COUNTS, class_folders
+from tests.trainer.inference.views import probabilities_of, view_of
 
 OWN_HEADS = """
 from pathlib import Path
@@ -52,7 +53,7 @@ def snippet(page, holding):
 
 
 def probabilities(predictor, files):
-    return predictor.probabilities(np.stack([predictor.view(file.read_bytes()) for file in files])).numpy()
+    return probabilities_of(predictor, np.stack([view_of(predictor, file.read_bytes()) for file in files])).numpy()
 
 
 def flag_some(run, files):
@@ -204,7 +205,7 @@ def test_any_other_head_runs_only_when_its_file_is_named(cli, photos, tmp_path, 
     cli("export", run, "--format", "safetensors", "--out", tmp_path / "plain", fails="not one linear layer")
 
     predictor = Predictor(run)
-    pixels = torch.from_numpy(predictor.view(photos[0].read_bytes()).copy()).permute(2, 0, 1)[None]
+    pixels = torch.from_numpy(view_of(predictor, photos[0].read_bytes()).copy()).permute(2, 0, 1)[None]
     logits = torch.export.load(tmp_path / "model.pt2").module()(predictor.network.normalised(pixels))["logits"]
     by_name = dict(zip(predictor.metadata.classes, logits.softmax(1)[0].tolist(), strict=True))
     expected = {row.label: row.probability for row in predictor.predict(photos[0], top_k=6)}

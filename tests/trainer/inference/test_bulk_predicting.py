@@ -8,7 +8,7 @@ import torch
 import longtail
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.inference import predictor, streaming
-from longtail.trainer.inference.bulk import predict_files
+from longtail.trainer.inference.bulk import chunks
 from longtail.trainer.inference.inputs import named_inputs
 from longtail.trainer.model.network import Network
 from tests.data_prep.set_server import s3_on_loopback, serving
@@ -71,21 +71,21 @@ def test_of_a_grown_set_only_the_new_images_are_predicted(cli, photo_run, photo_
 
 
 @pytest.mark.parametrize("of_a_set", [True, False])
-def test_parts_join_into_the_rows_of_a_plain_command(cli, photo_run, photo_set, tmp_path, of_a_set):
+def test_parts_join_into_the_rows_of_a_plain_command(cli, photo_run, photo_set, tmp_path, monkeypatch, of_a_set):
+    monkeypatch.setattr(chunks, "ROWS_PER_CHUNK", 20)
     images = (photo_set, "--split", "all") if of_a_set else (photo_set.parent / "source",)
     words = "predict", photo_run, *images, "--top-k", "2", "--out"
     cli(*words, "plain.csv")
     for part in ("2/3", "0/3", "1/3"):
         cli(*words, "joined.csv", "--part", part)
-    killed = tmp_path / ".joined.csv.rows" / "1-of-3.csv"
-    killed.write_bytes(killed.read_bytes()[:700])
+    work = tmp_path / ".joined.csv.rows"
+    sorted(work.glob("chunk-*"))[4].unlink()  # The middle work shard has lost its second chunk.
     cli(*words, "joined.csv", "--part", "1/3")
     cli(*words, "joined.csv", "--prior", "balanced", fails="another prior")
     assert "has 83 of the 83 images already" in cli(*words, "joined.csv").err
     assert_same_rows("joined.csv", "plain.csv")
-    assert not killed.parent.exists()
     cli(*words, "joined.csv", "--part", "1/3")
-    assert not rows_of(killed.read_text())  # the whole has them
+    assert not list(work.glob("chunk-*"))  # The joined rows have these images already.
 
 
 def test_the_join_does_what_the_parts_left(cli, photo_run, photos, tmp_path):
@@ -97,10 +97,10 @@ def test_the_join_does_what_the_parts_left(cli, photo_run, photos, tmp_path):
     words = "predict", photo_run, "card", "--out"
     assert "has 2 of its 3" in cli(*words, "rows.csv", "--part", "0/2").err
     shutil.copy(photos[-1], card / "1.jpg")
-    cli("predict", photo_run, photos[0], "--out", "rows.csv")  # another command leaves the part's rows alone
+    cli("predict", photo_run, photos[0], "--out", "rows.csv")  # Another command must keep the work shard's rows.
     assert "has 1 of the 6 images already" in cli(*words, "rows.csv", fails="0.jpg: not an image").err
     cli(*words, "plain.csv", fails="0.jpg")
-    assert_same_rows(pandas.read_csv("rows.csv")[1:].sort_values("path", ignore_index=True), "plain.csv")
+    assert_same_rows(pandas.read_csv("rows.csv").sort_values("path")[1:].reset_index(drop=True), "plain.csv")
     cli("predict", photo_run, "card", "--part", "0/2", fails="need --out")
     cli(*words, "rows.csv", "--part", "2/2", fails="counting from 0")
 
@@ -153,18 +153,34 @@ def test_features_come_from_the_cache_whatever_the_source(cli, photo_run, photo_
     assert_same_rows(pandas.DataFrame(row._asdict() for row in plain), "cached.csv")
 
 
-def test_half_precision_is_for_bulk_and_the_same_in_every_part(cli, photo_run, photo_set, monkeypatch):
-    monkeypatch.setenv("LONGTAIL_FEATURE_CACHE_GB", "0")
+@pytest.mark.parametrize("precision", ["fp32", "half"])
+@pytest.mark.parametrize("cache_gb", ["0", "1"])
+def test_an_answer_does_not_depend_on_the_other_images(cli, photo_run, photo_set, monkeypatch, precision, cache_gb):
+    monkeypatch.setenv("LONGTAIL_FEATURE_CACHE_GB", cache_gb)
     monkeypatch.setattr(predictor, "faster_half_type", lambda device, model: torch.bfloat16)
-    words = "predict", photo_run, photo_set, "--out"
-    assert "half precision" not in cli(*words, "few.csv").err
-    monkeypatch.setattr(predict_files, "BULK_FROM", 12)
-    assert "half precision" in cli(*words, "bulk.csv", "--part", "0/2").err
-    cli(*words, "bulk.csv")
-    cli(*words, "exact.csv", "--precision", "fp32")
-    assert_same_rows("exact.csv", "few.csv")
-    difference = (pandas.read_csv("bulk.csv")["probability"] - pandas.read_csv("few.csv")["probability"]).abs()
-    assert 1e-5 < difference.max() < 0.05
+    files = sorted((photo_set.parent / "source").glob("*/*/*"))
+
+    def probabilities(*paths, precision=precision):
+        rows = json.loads(cli("predict", photo_run, *paths, "--precision", precision, "--json").out)
+        return [row["probability"] for row in rows]
+
+    alone = [probabilities(file)[0] for file in files[:3]]
+    exact = probabilities(*files, precision="fp32")  # Its cached features must not serve half precision.
+    together = probabilities(*reversed(files))[::-1]
+    model = longtail.Predictor(photo_run, precision=precision)
+    assert alone == pytest.approx(together[:3], abs=1e-5)
+    assert [model.predict(file)[0].probability for file in files[-9:]] == pytest.approx(together[-9:], abs=1e-5)
+    assert (together == pytest.approx(exact, abs=1e-5)) == (precision == "fp32")
+
+
+def test_half_precision_is_a_choice_that_a_file_remembers(cli, photo_run, photos, monkeypatch):
+    monkeypatch.setattr(predictor, "faster_half_type", lambda device, model: torch.bfloat16)
+    few, many = (rows_of(cli("predict", photo_run, *paths, "--csv").out) for paths in (photos, photos * 90))
+    assert [float(row["probability"]) for row in many] == pytest.approx(
+        [float(row["probability"]) for row in few] * 90, abs=1e-5
+    )
+    cli("predict", photo_run, *photos, "--out", "rows.csv", "--precision", "half", "--part", "0/2")
+    cli("predict", photo_run, *photos, "--out", "rows.csv", fails="another precision")
 
 
 @pytest.mark.parametrize("fault", ["memory", "overflow"])

@@ -10,6 +10,7 @@ from scipy.special import softmax
 from longtail import Predictor, UserError, evaluate
 from tests.helpers import need_extra
 from tests.samples import COUNTS
+from tests.trainer.inference.views import probabilities_of, view_of
 
 FAMILIES = dict(zip(COUNTS, ["insect", "insect", "mammal", "mammal", "fish", "mammal"], strict=True))
 
@@ -46,7 +47,7 @@ def test_eval_counts_the_answers_that_predict_gives(photo_run, photo_set, photos
 @pytest.mark.parametrize("kind", ["onnx", "pt2", "safetensors"])
 def test_an_export_gives_what_predict_does(cli, photo_run, photos, options, tmp_path, kind):
     predictor, file = Predictor(photo_run, **options), tmp_path / f"model.{kind}"
-    rows, views = predictor.predict(photos), np.stack([predictor.view(photo.read_bytes()) for photo in photos])
+    rows, views = predictor.predict(photos), np.stack([view_of(predictor, photo.read_bytes()) for photo in photos])
     images = predictor.network.normalised(torch.from_numpy(views).permute(0, 3, 1, 2)).contiguous()
     if kind == "onnx":
         need_extra("onnxscript")
@@ -58,7 +59,7 @@ def test_an_export_gives_what_predict_does(cli, photo_run, photos, options, tmp_
         outputs, answers = (run_onnx if kind == "onnx" else run_pt2)(file, images)
         pairs = zip(outputs["answer"], outputs["probability"], strict=True)
         found, probabilities = [answers[at] | {"probability": p} for at, p in pairs], softmax(outputs["logits"], 1)
-    np.testing.assert_allclose(probabilities, predictor.probabilities(views), atol=1e-5)
+    np.testing.assert_allclose(probabilities, probabilities_of(predictor, views), atol=1e-5)
     assert [(row["label"], row["rank"]) for row in found] == [(row.label, row.rank) for row in rows]
     assert [row["probability"] for row in found] == pytest.approx([row.probability for row in rows], abs=1e-5)
 

@@ -3,13 +3,16 @@ import errno
 import io
 import os
 import shutil
+import subprocess
+import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
 
-from longtail.trainer.inference import streaming
-from longtail.trainer.inference.bulk.predict_files import Predicting
-from longtail.trainer.inference.bulk.predict_sources import FileSource
+from longtail.trainer.inference.bulk import chunks
+from longtail.trainer.inference.bulk.predict_files import BulkPrediction
+from longtail.trainer.inference.bulk.predict_sources import FileSource, ImageList
 from longtail.trainer.inference.predictor import Predictor
 from tests.helpers import ROOT
 
@@ -25,7 +28,7 @@ def paths_in(file):
 
 
 def predict_files(predictor, files, top_k, out):
-    Predicting(predictor, FileSource(list(map(str, files)), None), top_k).write_whole(out)
+    BulkPrediction(predictor, ImageList(FileSource(list(map(str, files)), None)), top_k).write_whole(out)
 
 
 @pytest.fixture
@@ -38,25 +41,84 @@ def test_a_line_break_in_a_name_stays_in_its_cell(cli, photo_run, odd_files):
     assert [row["path"] for row in rows_of(cli("predict", photo_run, *odd_files[:2], "--csv").out)] == ODD_NAMES[:2]
 
 
-def test_a_file_cut_anywhere_continues_with_each_image_once(photo_run, odd_files):
-    predictor, out = Predictor(photo_run), Path("labels.csv")
-    predict_files(predictor, odd_files * 2, 2, out)
-    whole, paths = out.read_bytes(), paths_in(out)
+@pytest.mark.parametrize("is_continued", [False, True])
+def test_a_kill_before_any_write_loses_nothing(photo_run, odd_files, monkeypatch, is_continued):
+    monkeypatch.setattr(chunks, "ROWS_PER_CHUNK", 4)
+    predictor, replace = Predictor(photo_run), Path.replace
+    predict_files(predictor, odd_files * 2, 2, Path("plain.csv"))
+    paths = paths_in(Path("plain.csv"))
     assert len(paths) == 2 * len(odd_files)
-    for length in [0, *range(whole.index(b"\n") + 1, len(whole), 9), len(whole)]:
-        out.write_bytes(whole[:length])
-        predict_files(predictor, odd_files, 2, out)
-        assert paths_in(out) == paths
+    for allowed in count():
+        out, renames = Path(f"{allowed}.csv"), count()
+        if is_continued:  # The last command does not list this image, so it could not make up for losing it.
+            predict_files(predictor, odd_files[:1], 2, out)
+
+        def dying(path, target, allowed=allowed, renames=renames):
+            if next(renames) >= allowed:
+                raise KeyboardInterrupt
+            return replace(path, target)
+
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(Path, "replace", dying)
+                predict_files(predictor, odd_files[is_continued:], 2, out)
+            break
+        except KeyboardInterrupt:
+            predict_files(predictor, odd_files[is_continued:], 2, out)
+            assert paths_in(out) == paths
+    assert allowed >= 6
 
 
-def test_rows_are_written_before_the_last_image_is_read(photo_run, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "CPU_BATCH_SIZE", 1)
-    monkeypatch.setenv("LONGTAIL_FEATURE_CACHE_GB", "0")
-    predictor, out, written = Predictor(photo_run), tmp_path / "labels.csv", []
-    decoded = predictor._decoded
-    predictor._decoded = lambda *image: written.append(len(paths_in(out))) or decoded(*image)
-    predict_files(predictor, photos, 1, out)
-    assert written[-1] >= len(photos) - 4  # two batches are decoded ahead, and one waits while the next is begun
+def test_an_interrupted_command_keeps_the_rows_that_it_had(cli, photo_run, photos, tmp_path, monkeypatch):
+    def interrupted(*arguments, answers=Predictor.answers, **keywords):
+        for _, answer in zip(range(5), answers(*arguments, **keywords), strict=False):
+            yield answer
+        raise KeyboardInterrupt
+
+    words = "predict", photo_run, *photos, "--out", tmp_path / "labels.csv"
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "answers", interrupted)
+        cli(*words, fails="")
+    assert "has 5 of the 12 images already" in cli(*words).err
+    assert paths_in(tmp_path / "labels.csv") == list(map(str, photos))
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "it's [1]*/a=b/labels.CSV"])
+def test_the_file_holds_what_csv_prints(cli, photo_run, odd_files, name):
+    for options in (["--top-k", "2"], ["--confidence", "0.999999"]):
+        cli("predict", photo_run, *odd_files, "--out", name, *options)
+        assert Path(name).read_bytes().decode() == cli("predict", photo_run, *odd_files, "--csv", *options).out
+        Path(name).unlink()  # Deleting the file begins it anew, here with other options.
+
+
+def test_a_file_that_was_edited_is_not_replaced(cli, photo_run, photos, tmp_path):
+    out = tmp_path / "labels.csv"
+    cli("predict", photo_run, photos[0], "--out", out)
+    out.write_text(edited := out.read_text().replace(",train,", ",checked,"))
+    cli("predict", photo_run, *photos, "--out", out, fails="has been edited")
+    assert out.read_text() == edited
+
+
+def test_an_image_that_went_bad_loses_its_rows(cli, photo_run, odd_files):
+    cli("predict", photo_run, *odd_files[:2], "--out", "labels.csv")
+    odd_files[0].write_text("no")
+    cli("predict", photo_run, *odd_files[:2], "--out", "labels.csv", fails="not an image")
+    cli("predict", photo_run, odd_files[1], "--out", "labels.csv")
+    assert paths_in(Path("labels.csv")) == ODD_NAMES[1:2]
+
+
+@pytest.mark.processes
+def test_no_join_deletes_chunks_while_a_work_shard_runs(cli, photo_run, photos, tmp_path):
+    words = "predict", photo_run, *photos[:2], "--out", tmp_path / "labels.csv"
+    cli(*words, "--part", "0/2")
+    hold = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1]), fcntl.LOCK_SH); print(flush=True); input()"
+    command = [sys.executable, "-c", hold, tmp_path / ".labels.csv.rows/rows.lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shard:
+        shard.stdout.readline()
+        cli(*words, "--part", "1/2")
+        cli(*words, fails="Another `longtail predict` is writing")
+        shard.communicate(b"\n")
+    assert "has 2 of the 2 images already" in cli(*words).err
 
 
 def test_an_image_that_failed_is_tried_again(cli, photo_run, photos, tmp_path, monkeypatch):
@@ -121,16 +183,6 @@ def test_a_file_has_one_row_by_whatever_path_it_is_named(cli, photo_run, odd_fil
     namesake = shutil.copy(photos[-1], files[0])
     cli("predict", photo_run, namesake, "--out", out)
     assert paths_in(out)[3:] == [str(other / namesake)]
-
-
-def test_rows_without_stamps_are_predicted_again_and_once(cli, photo_run, photos, tmp_path):
-    out = tmp_path / "labels.csv"
-    cli("predict", photo_run, *photos[:2], "--out", out)
-    whole = out.read_text()
-    out.write_text(whole + whole.partition("\n")[2])
-    (tmp_path / ".labels.csv.stamps").unlink()
-    cli("predict", photo_run, *photos[:2], "--out", out)
-    assert out.read_text() == whole
 
 
 def test_a_url_is_refused_without_its_password(cli, photo_run, photos, tiny_set, tmp_path, monkeypatch):

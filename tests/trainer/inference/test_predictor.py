@@ -18,6 +18,7 @@ from longtail.trainer.inference.predictor import Prediction, Predictor
 from longtail.trainer.model.files import load_model, read_model, save_model
 from tests.helpers import ROOT, results, train
 from tests.samples import COUNTS, class_folders, fill, photo_size, picture
+from tests.trainer.inference.views import view_of
 
 HOSTILE = ["<b>x", "=1+1", "a_b%", "蘭", "[red]x"]
 
@@ -182,7 +183,7 @@ def test_deep_images_are_scaled_as_the_training_images_were(cli, tmp_path, no_re
             Image.fromarray(values).save(tmp_path / "scans" / name / f"{number}.png")
     cli("shard", tmp_path / "scans", "--out", tmp_path / "set", "--split", "train")
     predictor = Predictor(train("ce", tmp_path / "set", tmp_path / "run", "epochs=1"))
-    assert abs(predictor.view((tmp_path / "scans/b/3.png").read_bytes()).mean() - values.mean() / 16) < 3
+    assert abs(view_of(predictor, (tmp_path / "scans/b/3.png").read_bytes()).mean() - values.mean() / 16) < 3
 
 
 def test_a_colour_profile_is_applied_unless_the_model_was_trained_without(photo_run, tmp_path):
@@ -192,8 +193,8 @@ def test_a_colour_profile_is_applied_unless_the_model_was_trained_without(photo_
     image.save(plain)
     image.save(tagged, icc_profile=red_for_blue)
     new, old = Predictor(photo_run), Predictor(ROOT / "tests/data/format-2/finished")
-    assert new.view(tagged.read_bytes())[0, 0].tolist() == pytest.approx([0, 0, 200], abs=2)
-    assert np.array_equal(old.view(tagged.read_bytes()), old.view(plain.read_bytes()))
+    assert view_of(new, tagged.read_bytes())[0, 0].tolist() == pytest.approx([0, 0, 200], abs=2)
+    assert np.array_equal(view_of(old, tagged.read_bytes()), view_of(old, plain.read_bytes()))
     for predictor in (new, old):
         assert np.array_equal(predictor.embed(Image.open(tagged)), predictor.embed(tagged))
 

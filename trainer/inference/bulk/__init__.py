@@ -1,1 +1,1 @@
-"""`longtail predict`: any number of images into one file, with resuming."""
+"""`longtail predict` for any number of images: printing their rows, or writing them to a resumable file."""

@@ -1,98 +1,135 @@
-"""The files behind one `predict --out`: the whole, the parts that are yet to be joined, and Parquet."""
+"""The file that `predict --out` writes, and the hidden folder beside it that makes the command resumable."""
 
-import re
-from collections.abc import Sequence
-from contextlib import suppress
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from longtail.common.errors import UserError, require_extra
-from longtail.common.files import atomic_writer
+from longtail.common.errors import UserError
+from longtail.common.files import atomic_path, file_sha256, locked, read_json, write_json
 from longtail.common.work_shard import WorkShard
-from longtail.trainer.inference.bulk.image_queue import ImageQueue
-from longtail.trainer.inference.bulk.prediction_file import PredictionFile, not_ours
-
-PART_NAME = re.compile(r"(\d+)-of-([1-9]\d*)\.csv")
-PARQUET_MARK = b"longtail"  # in the metadata of a file that may be written again
-ROW_GROUP_BYTES = 16 << 20  # of CSV
+from longtail.trainer.inference.bulk import migrations
+from longtail.trainer.inference.bulk.chunks import (
+    ListedImage,
+    StoredRows,
+    WriteImage,
+    chunk_writer,
+    delete_rows,
+    stored_rows,
+)
+from longtail.trainer.inference.bulk.predict_sources import ImageList, identify
 
 
 def check_out(path: Path) -> None:
     if path.suffix.lower() not in (".csv", ".parquet"):
         raise UserError("--out must be a file whose name ends in .csv or .parquet. For JSON, use --json > FILE.")
-    if path.suffix.lower() == ".parquet":
-        require_extra("pyarrow", "parquet")
 
 
 class PredictionOutput:
-    """Parquet cannot be added to, so its rows gather in `.NAME.rows/rows.csv`. Parts write into that folder too."""
+    """Begins the output at `path`, or checks that the one there can be continued with these `settings`.
 
-    def __init__(self, path: Path, columns: Sequence[str], settings: dict[str, Any]) -> None:
-        self.path, self._columns, self._settings = path, columns, settings
+    The folder `.NAME.rows` holds the chunks and `about.json`, which has these keys:
+
+    - `settings`: everything that decides an image's rows. A command with other settings is refused.
+    - `folder`: the working directory that the relative paths in the rows start from.
+    - `joins`: how many times the output file has been written.
+    - `checksums`: those of the output file before and after the last join. Any other file is never replaced.
+    """
+
+    def __init__(self, path: Path, columns: Sequence[str], settings: dict[str, Any], images: ImageList) -> None:
+        self.path, self._columns, self._images = path, columns, images
         self._is_parquet, self._work = path.suffix.lower() == ".parquet", path.with_name(f".{path.name}.rows")
-        if self._is_parquet and path.exists() and not _has_mark(path):
-            raise not_ours(path)
-        try:
-            parts = self._parts(Path.cwd())
-            rows = self._work / "rows.csv" if self._is_parquet else path
-            self.whole = self._file(rows, parts[0].folder if parts else Path.cwd())
-        except UserError as error:
-            if str(self._work) not in str(error):
-                raise
-            raise UserError(f"{error} Or, to begin {path} anew, delete the folder {self._work}.") from None
-        if self._is_parquet and path.exists() and not self.whole.is_begun():
-            raise UserError(f"{path} cannot be continued, since {self._work} is gone. Give a new file as --out.")
+        self._about_file = self._work / "about.json"
+        if self._has_output() and not self._work.exists() and not migrations.old_files(path, self._work):
+            raise self._not_ours()
+        self._work.mkdir(parents=True, exist_ok=True)
+        # All work shards may start at once, and only the first must begin the folder.
+        with locked(self._work / "begin.lock", "", patience=math.inf):
+            self._begin(settings)
+        self._check_unedited()
 
-    def name_of(self, file: str) -> str:
-        """A relative path would mean another file, if the rows were begun in another folder."""
-        return file if self.whole.folder == Path.cwd() else str(Path(file).absolute())
+    @contextmanager
+    def opened(self, work_shard: WorkShard | None = None) -> Iterator[tuple[StoredRows, int]]:
+        """Yield the stored rows and the number of distinct images, of the whole list or of one work shard."""
+        with stored_rows(self._work, self._columns) as rows:
+            folder = Path(self._about()["folder"])
+            if not folder.is_dir() and not self._images.source.is_set and rows.has_relative_paths():
+                raise UserError(f"{self.path} has paths relative to {folder}, which is gone. Give a new --out.")
+            yield rows, rows.compare_with(self._listed(folder, work_shard), for_spreadsheets=not self._is_parquet)
 
-    def part(self, share: WorkShard) -> PredictionFile:
-        return self._file(self._work / f"{share.number}-of-{share.count}.csv", self.whole.folder)
+    def locked(self, shared: bool) -> AbstractContextManager[None]:
+        """Lock the rows. Work shards share the lock. A join needs it alone, because it deletes the chunks."""
+        return locked(self._work / "rows.lock", f"Another `longtail predict` is writing {self.path}.", shared=shared)
 
-    def join_parts(self, queue: ImageQueue) -> None:
-        """Within `whole.continued`."""
-        for part in self._parts(self.whole.folder):
-            self.whole.take_rows_of(part, queue)
-        with suppress(OSError):  # unless it is empty
-            self._work.rmdir()
+    def chunk_writer(self) -> AbstractContextManager[WriteImage]:
+        return chunk_writer(self._work, self._about()["joins"] + 1, for_spreadsheets=not self._is_parquet)
 
-    def finish(self) -> None:
-        """Within `whole.continued`."""
-        if not self._is_parquet:
-            return
-        import pyarrow as pa
-        from pyarrow import csv, parquet
+    def join(self, rows: StoredRows) -> None:
+        """Merge the chunks and replace the output file. A kill at any point leaves a state that can be continued."""
+        rows.join()
+        about, target = self._about(), self.path.resolve()
+        with atomic_path(target) as new:
+            with new.open("wb") as file:
+                rows.write_output(file, self._is_parquet)
+            about["checksums"] = [self._check_unedited(), file_sha256(new)]
+            write_json(self._about_file, about)
+            if target.exists():
+                shutil.copymode(target, new)
+        write_json(self._about_file, about | {"joins": about["joins"] + 1})
 
-        self.whole.sync()
-        kinds = {"probability": pa.float64(), "unfamiliar": pa.bool_()}
-        schema = pa.schema([(name, kinds.get(name, pa.string())) for name in self._columns], {PARQUET_MARK: b"predict"})
-        options = (
-            csv.ReadOptions(block_size=ROW_GROUP_BYTES),
-            csv.ParseOptions(newlines_in_values=True),
-            csv.ConvertOptions(column_types=schema),
+    def _begin(self, settings: dict[str, Any]) -> None:
+        if self._about_file.exists():
+            about = self._about()
+            # Deleting a finished CSV file begins it anew. A deleted Parquet file is written again from the rows.
+            was_deleted = about["joins"] and not self._has_output() and not self._is_parquet
+            if not was_deleted:
+                self._check_settings(about["settings"], settings)
+                return
+        with self.locked(shared=False):
+            delete_rows(self._work)
+        about = {"version": migrations.VERSION, "settings": settings, "folder": str(Path.cwd())}
+        about |= {"joins": 0, "checksums": []}
+        if old_files := migrations.old_files(self.path, self._work):
+            for file in old_files:
+                self._check_settings(migrations.old_settings(file, settings), settings)
+            about |= migrations.convert(old_files, self.path, self._work, self._columns, self._images)
+        write_json(self._about_file, about)
+        migrations.delete(old_files, keep=self.path)
+
+    def _check_settings(self, stored: dict[str, Any], given: dict[str, Any]) -> None:
+        for name in given | stored:
+            if stored.get(name) != given.get(name):
+                other = "top-k" if name == "top_k" else name.replace("_", " ")
+                raise UserError(
+                    f"{self.path} was begun with another {other}. "
+                    f"Give a new file as --out, or delete it and the folder {self._work} to begin anew."
+                )
+
+    def _check_unedited(self) -> str | None:
+        """Refuse to replace an output file that this command did not write. Return its checksum, if it exists."""
+        if not self._has_output():
+            return None
+        checksum, known = file_sha256(self.path), self._about()["checksums"]
+        if checksum not in known:
+            raise self._not_ours()
+        return checksum
+
+    def _listed(self, folder: Path, work_shard: WorkShard | None) -> Iterator[ListedImage]:
+        is_elsewhere = folder != Path.cwd()
+        for position, image in self._images.numbered(work_shard):
+            if is_elsewhere and image.version is None:  # A relative path would be read as relative to `folder`.
+                image = image._replace(name=str(Path(image.name).absolute()))
+            yield ListedImage(position, *identify(image), image)
+
+    def _about(self) -> dict[str, Any]:
+        return migrations.checked_about(read_json(self._about_file), self.path)
+
+    def _has_output(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size > 0
+
+    def _not_ours(self) -> UserError:
+        return UserError(
+            f"{self.path} has been edited, or is not one that `predict --out` began. Give a new file as --out."
         )
-        with (
-            self.whole.path.open("rb") as rows,
-            atomic_writer(self.path) as file,
-            parquet.ParquetWriter(file, schema) as writer,
-        ):
-            for batch in csv.open_csv(rows, *options):
-                writer.write_batch(batch)
-
-    def _parts(self, folder: Path) -> list[PredictionFile]:
-        """Those that are begun, in the order of their images."""
-        names = filter(None, (PART_NAME.fullmatch(file.name) for file in self._work.glob("*.csv")))
-        ordered = sorted(names, key=lambda name: int(name[1]) / int(name[2]))
-        return [part for name in ordered if (part := self._file(self._work / name[0], folder)).is_begun()]
-
-    def _file(self, path: Path, folder: Path) -> PredictionFile:
-        return PredictionFile(path, self._columns, self._settings, folder, for_spreadsheets=not self._is_parquet)
-
-
-def _has_mark(path: Path) -> bool:
-    from pyarrow import parquet
-
-    with suppress(ValueError), path.open("rb") as file:
-        return PARQUET_MARK in (parquet.read_schema(file).metadata or {})
-    return False

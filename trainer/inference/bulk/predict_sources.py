@@ -1,21 +1,23 @@
 """The images that `longtail predict` is given: files on a disk or in a store, or a shard set's split."""
 
 import json
+import os
 import tempfile
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, reduce
-from itertools import islice, tee
+from itertools import count, groupby, islice, tee
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from longtail.common.errors import UserError
-from longtail.common.files import local_path
+from longtail.common.files import digest, local_path
+from longtail.common.prefetch import prefetch_map
 from longtail.common.terminal import say
 from longtail.common.urls import is_url, without_secrets
 from longtail.common.work_shard import WorkShard
 from longtail.data_prep.dataset.shard_set import ImageStore
-from longtail.data_prep.images.decode import MAX_FILE_BYTES, PassingFailure, check_file_size
+from longtail.data_prep.images.decode import MAX_FILE_BYTES, BadImage
 from longtail.data_prep.sources.catalog import split_name
 from longtail.data_prep.sources.files.places import Bucket, is_image_name
 from longtail.data_prep.sources.reading import is_shard_set
@@ -25,22 +27,66 @@ from longtail.data_prep.storage.storage import Storage
 from longtail.trainer.inference.inputs import Input, StoredImage, image_files, listed_files
 
 ALL = "all"
+NO_ROW = -1
 FETCHES_AT_ONCE, FETCH_ATTEMPTS = 32, 3
 
 
 class ImageRef(NamedTuple):
+    """Where to find one image, without its pixels."""
+
     name: str
-    version: str | None = None  # changes with the image. None for a local file, whose times are looked up if needed
-    row: int = 0  # among the images of a set
+    version: str | None = None  # This changes with the image's content. A local file has none.
+    row: int = NO_ROW  # An image of a shard set has its row there.
+
+
+def identify(image: ImageRef) -> tuple[str, str]:
+    """Return a key that identifies an image by whatever path it is named, and a stamp that changes with its content."""
+    if image.row != NO_ROW:  # Two images of a set may have the same name.
+        return digest([image.name, image.version]), digest(image.version)
+    if image.version is not None:
+        return digest(image.name), digest(image.version)
+    key = digest(os.path.realpath(image.name))
+    try:
+        status = Path(image.name).stat()
+    except OSError:
+        return key, "missing"
+    # A copy can preserve a file's size and modification time, but not its ctime.
+    return key, digest([status.st_size, status.st_mtime_ns, status.st_ctime_ns])
 
 
 class ImageSource(Protocol):
     is_set: bool
-    total: int  # the images of all shares, known once `entries` has ended
 
-    def entries(self, share: WorkShard | None) -> Iterator[ImageRef]: ...
+    def images(self) -> Iterator[ImageRef]:
+        """List the images in order. This may be possible only once, as for standard input."""
 
-    def inputs(self, entries: Iterable[ImageRef]) -> Generator[Input]: ...
+    def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
+        """Yield each of `images` in the form that `Predictor` decodes, fetching remote ones ahead."""
+
+
+class ImageList:
+    """A source's images, listed once into a temporary file so that memory does not grow with their number."""
+
+    def __init__(self, source: ImageSource) -> None:
+        self.source, self._length = source, 0
+        self._file = tempfile.TemporaryFile("w+")  # noqa: SIM115 (The finaliser closes it.)
+        weakref.finalize(self, self._file.close)
+        for image in source.images():
+            self._file.write(json.dumps(image) + "\n")
+            self._length += 1
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[ImageRef]:
+        return (image for _, image in self.numbered())
+
+    def numbered(self, work_shard: WorkShard | None = None) -> Iterator[tuple[int, ImageRef]]:
+        """Yield all the images, or those of one work shard, with their positions. Run one iteration at a time."""
+        own = work_shard.of(len(self)) if work_shard else range(len(self))
+        self._file.seek(0)
+        for position, line in islice(enumerate(self._file), own.start, own.stop):
+            yield position, ImageRef(*json.loads(line))
 
 
 def open_source(paths: Sequence[str], listing: Path | None, split: str | None) -> ImageSource:
@@ -60,42 +106,29 @@ def _is_set(path: str) -> bool:
 
 
 class FileSource:
-    is_set, total = False, 0
+    """Image files and folders, on a disk or at URLs."""
+
+    is_set = False
 
     def __init__(self, paths: Sequence[str], listing: Path | None) -> None:
-        self._paths, self._listing = paths, listing and local_path(listing, "--list")
+        self._paths, self._listing = paths, listing
 
-    def entries(self, share: WorkShard | None) -> Iterator[ImageRef]:
-        if share is None:
-            yield from self._counted()
-            return
-        with tempfile.TemporaryFile("w+") as waiting:  # a share's stretch follows from the total
-            waiting.writelines(json.dumps(entry) + "\n" for entry in self._counted())
-            waiting.seek(0)
-            own = share.of(self.total)
-            yield from (ImageRef(*json.loads(line)) for line in islice(waiting, own.start, own.stop))
-
-    def inputs(self, entries: Iterable[ImageRef]) -> Generator[Input]:
-        pool = ThreadPoolExecutor(FETCHES_AT_ONCE)
-        try:
-            for name, version, _ in entries:
-                yield Input(name, name if version is None else pool.submit(_fetched, name))
-        finally:
-            pool.shutdown(wait=False)
-
-    def _counted(self) -> Iterator[ImageRef]:
-        for self.total, entry in enumerate(self._all(), start=1):  # noqa: B020
-            yield entry
-
-    def _all(self) -> Iterator[ImageRef]:
+    def images(self) -> Iterator[ImageRef]:
         for path in self._paths:
-            yield from _objects(path) if is_url(path) else (ImageRef(str(file)) for file in image_files(path))
+            yield from _remote_images(path) if is_url(path) else (ImageRef(str(file)) for file in image_files(path))
         for file in listed_files(self._listing) if self._listing else ():
-            yield ImageRef(_public(file), "") if isinstance(file, str) else ImageRef(str(file))
+            yield ImageRef(_checked_url(file), "") if isinstance(file, str) else ImageRef(str(file))
+
+    def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
+        for is_local, stretch in groupby(images, key=lambda image: image.version is None):
+            if is_local:
+                yield from (Input(image.name, image.name) for image in stretch)
+            else:
+                yield from prefetch_map(_fetch, stretch, FETCHES_AT_ONCE)
 
 
-def _objects(url: str) -> list[ImageRef]:
-    if is_image_name(_public(url)):
+def _remote_images(url: str) -> list[ImageRef]:
+    if is_image_name(_checked_url(url)):
         return [ImageRef(url, "")]
     with explaining_stores():
         bucket = Bucket(path_at(url, "the images"), leave_out=Path())
@@ -105,7 +138,7 @@ def _objects(url: str) -> list[ImageRef]:
     return [ImageRef(f"{url.rstrip('/')}/{name}", bucket.origin.stamp(name)) for name in names]
 
 
-def _public(url: str) -> str:
+def _checked_url(url: str) -> str:
     if without_secrets(url) != url:
         raise UserError(f"{url} has a password or a query, which its rows would repeat. Use its store's own login.")
     return url
@@ -116,19 +149,18 @@ def _store(top: str) -> Storage:
     return Storage(top, FETCH_ATTEMPTS)
 
 
-def _fetched(url: str) -> bytes:
-    scheme, _, rest = url.partition("://")
+def _fetch(image: ImageRef) -> Input:
+    scheme, _, rest = image.name.partition("://")
     host, _, name = rest.partition("/")
     try:
-        content = _store(f"{scheme}://{host}").read(name, end=MAX_FILE_BYTES + 1)
+        # One byte past the limit is enough to show that a file is too large.
+        return Input(image.name, _store(f"{scheme}://{host}").read(name, end=MAX_FILE_BYTES + 1))
     except UserError as error:
-        raise PassingFailure(str(error)) from None
-    check_file_size(len(content))
-    return content
+        return Input(image.name, BadImage(str(error)))
 
 
 class SetImages:
-    """Each image is named by its source. Of a set at a URL only the index is copied, since each is read once."""
+    """A shard set's images, named by their sources. They are read once, so a remote set is not copied."""
 
     is_set = True
 
@@ -136,23 +168,18 @@ class SetImages:
         self.shard_set = shard_set = open_set(location, splits=(), cache_gb=0)
         wanted = split_name(split) if split else shard_set.scored_split
         self._splits = [shard_set.split(name) for name in (shard_set.manifest.splits if wanted == ALL else [wanted])]
-        self.total = sum(map(len, self._splits))
         if not split and len(shard_set.manifest.splits) > 1:
             say(f"Predicting the split '{wanted}'. --split names another, or all.")
 
-    def entries(self, share: WorkShard | None) -> Iterator[ImageRef]:
-        own, first = (share or WorkShard(0, 1)).of(self.total), 0
+    def images(self) -> Iterator[ImageRef]:
+        rows = count()
         for split in self._splits:
-            contents = split.index["content"]
-            for row, source in islice(
-                enumerate(split.each_source()), *(max(0, at - first) for at in (own.start, own.stop))
-            ):
-                yield ImageRef(source, str(contents[row]), first + row)
-            first += len(split)
+            for source, content in zip(split.each_source(), split.index["content"], strict=True):
+                yield ImageRef(source, str(content), next(rows))
 
-    def inputs(self, entries: Iterable[ImageRef]) -> Generator[Input]:
+    def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
         splits: list[ImageStore] = list(self._splits)
         store = reduce(ImageStore.joined, splits)
-        entries, ahead = tee(entries)
-        for (name, version, row), data in zip(entries, store.read_many(entry.row for entry in ahead), strict=True):
+        images, ahead = tee(images)
+        for (name, version, row), data in zip(images, store.read_many(image.row for image in ahead), strict=True):
             yield Input(name, StoredImage(partial(store.decoded, row, data), int(str(version))))

@@ -1,29 +1,46 @@
-"""Predictions on standard output, each as soon as it is known: as a table, CSV or JSON."""
+"""Prints predictions as a table, CSV or JSON, each as soon as it is known."""
 
 import json
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Literal
 
 from rich.cells import cell_len
 
 from longtail.common.terminal import printable, show
-from longtail.trainer.inference.bulk.prediction_file import csv_rows
+from longtail.trainer.inference.bulk.predict_sources import ImageList
 from longtail.trainer.inference.predictor import Prediction, Predictor
 from longtail.trainer.report.tables import csv_line
 
-WIDEST_COLUMN = 100  # a longer name pushes the rest of its own row to the right
+WIDEST_COLUMN = 100  # A longer name shifts the rest of its own row to the right.
 Write = Callable[[Sequence[Prediction]], None]
+Style = Literal["table", "csv", "json"]
+
+
+def cells(prediction: Prediction) -> list[object]:
+    """Return a prediction's values as a CSV row has them."""
+    flags = {True: "true", False: "false", None: ""}
+    return list((prediction._asdict() | {"unfamiliar": flags[prediction.unfamiliar]}).values())
+
+
+def row_printer(style: Style, images: ImageList, predictor: Predictor) -> AbstractContextManager[Write]:
+    """Return a context that prints any header and footer, and yields a function that prints one image's rows."""
+    if style == "csv":
+        return _csv_printer(predictor.columns)
+    if style == "json":
+        return _json_printer()
+    return _table_printer(max((cell_len(printable(image.name)) for image in images), default=0), predictor)
 
 
 @contextmanager
-def printed_csv(columns: Sequence[str]) -> Iterator[Write]:
+def _csv_printer(columns: Sequence[str]) -> Iterator[Write]:
     print(csv_line(columns), end="")
-    yield lambda predictions: print(csv_rows(predictions), end="", flush=True)
+    yield lambda predictions: print("".join(csv_line(cells(row)) for row in predictions), end="", flush=True)
 
 
 @contextmanager
-def printed_json() -> Iterator[Write]:
+def _json_printer() -> Iterator[Write]:
     opening = "[\n"
 
     def write(predictions: Sequence[Prediction]) -> None:
@@ -37,7 +54,7 @@ def printed_json() -> Iterator[Write]:
 
 
 @contextmanager
-def printed_table(widest_path: int, predictor: Predictor) -> Iterator[Write]:
+def _table_printer(widest_path: int, predictor: Predictor) -> Iterator[Write]:
     has_rank = "rank" in predictor.columns
     labels = [label for label, _ in predictor.readout.answers()] if has_rank else predictor.classes
     widths = max(widest_path, len("path")), max(cell_len(printable(name)) for name in (*labels, "label"))
