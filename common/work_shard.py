@@ -1,4 +1,4 @@
-"""`--part I/N`: one of N equal shares of a command's work."""
+"""A work shard is one of N equal pieces of a command's work, chosen with `--part I/N`."""
 
 import re
 from dataclasses import dataclass
@@ -8,23 +8,25 @@ from longtail.common.errors import UserError
 
 @dataclass(frozen=True)
 class WorkShard:
-    number: int  # from 0
+    """Shard `number` of `count`, counting from 0."""
+
+    number: int
     count: int
 
     def __str__(self) -> str:
         return f"{self.number}/{self.count}"
 
     def takes(self, piece: int) -> bool:
-        """Whether the piece of work with this number is this share's, when pieces are dealt out in turn."""
+        """Return whether this shard does item number `piece`, when the items are assigned round-robin."""
         return piece % self.count == self.number
 
     def of(self, total: int) -> range:
-        """This share's stretch of `total` pieces. The stretches of all shares follow one another."""
+        """Return this shard's contiguous range of indices, out of `total` items."""
         return range(total * self.number // self.count, total * (self.number + 1) // self.count)
 
 
 def parse_work_shard(written: object) -> WorkShard | None:
-    """The value of `--part`. None stays None: the plain command, which joins the shares."""
+    """Parse the value of `--part`. It is None for the command without `--part`, which joins the shards."""
     if written is None:
         return None
     match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", str(written))

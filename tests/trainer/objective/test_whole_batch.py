@@ -23,7 +23,7 @@ IMPORTS = "import torch, torch.nn.functional as F, longtail\n"
 
 
 def documented(name):
-    return next(block for block in blocks("python.md", "python") if f"class {name}(" in block).split("parts = ")[0]
+    return next(block for block in blocks("python.md", "python") if f"class {name}(" in block).split("components = ")[0]
 
 
 @pytest.fixture(scope="module")
