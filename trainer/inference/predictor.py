@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, digest, local_path
@@ -31,7 +30,6 @@ from longtail.trainer.inference.migrations import misses_noise
 from longtail.trainer.inference.streaming import (
     Decoded,
     Outputs,
-    batch_outputs,
     batch_size_for,
     decode_in_threads,
     feature_store_for,
@@ -52,7 +50,7 @@ class _PredictionFields(NamedTuple):
 
 
 class Prediction(_PredictionFields):
-    """One class for one image. It unpacks as `path, label, probability, prior`.
+    """One predicted class for one image. It unpacks as `path, label, probability, prior`.
 
     Attributes:
         path: The image's file. An image in memory is named by its position in the call, as `<image 0>`.
@@ -91,7 +89,9 @@ class Prediction(_PredictionFields):
 
 
 class Predictor:
-    """A trained model, which sees each image as sharding and evaluation would. Any thread may use it.
+    """A trained model, ready to classify images. It is safe to use from several threads.
+
+    Each image is preprocessed as it would be by `shard` and `eval`. Its answer does not depend on the other images.
 
     Args:
         run: A finished run or its folder, or a model in safetensors.
@@ -100,15 +100,16 @@ class Predictor:
         device: Such as "cpu" or "cuda:1". By default a GPU if there is one.
         code: The Python files, classes, functions or modules that define the model's backbone or head, if they are
             your own. A file is run.
-        precision: "fp32", as scores and exports are computed, or "half" for a backbone in 16 bits where that is faster.
+        precision: "fp32" gives what `eval` scores and exports compute. "half" runs the backbone in 16 bits where
+            that is faster, and pads every batch to its full size, so it suits many images at a time.
         taxonomy: A table with a row for each class and a column for each coarser rank. It needs `confidence`.
-        confidence: The probability that an answer must reach. Each image gets the deepest rank that does, or none.
+        confidence: Answer at the deepest rank whose probability reaches this, or not at all.
 
     Attributes:
-        columns: The attributes of a `Prediction` that a file of them has.
-        classes: The name of each column of `probabilities`.
-        prior: The name of the prior that holds.
-        tells_unfamiliar: Whether the model has what `Prediction.unfamiliar` needs.
+        columns: The columns of an output file, each an attribute of `Prediction`.
+        classes: The names of the classes that the model can predict.
+        prior: The name of the prior that the probabilities assume.
+        tells_unfamiliar: Whether the model can flag images that are unlike its training images.
 
     Raises:
         UserError: The model or the prior cannot be read, the model needs code that was not given, or `prior` is
@@ -125,7 +126,9 @@ class Predictor:
         taxonomy: AnyPath | None = None,
         confidence: float | None = None,
     ) -> None:
-        if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, whatever a container's quota
+        if precision not in ("fp32", "half"):
+            raise UserError(f"precision must be 'fp32' or 'half', not {precision!r}.")
+        if "OMP_NUM_THREADS" not in os.environ:  # By default torch uses every core, even beyond a container's quota.
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         self.device = _usable_device(device or ("cuda" if use_cuda() else "cpu"))
         allow_code(code)
@@ -140,11 +143,13 @@ class Predictor:
         self.tells_unfamiliar = familiarity is not None
         self._answers = self.readout.answers() if self.metadata.confidence else []
         self.columns: tuple[str, ...] = (*COLUMNS, "rank") if self._answers else COLUMNS
-        self.set_precision(precision)
+        self.precision, self.network.autocast = precision, None
+        if precision == "half":
+            self.network.autocast = faster_half_type(self.device, self.network.architecture.model)
         self._familiarity = familiarity
 
     def predict(self, paths: Images, top_k: int = 1) -> list[Prediction]:
-        """The likeliest classes of each image.
+        """Return the likeliest classes of each image.
 
         Args:
             paths: An image, or any iterable of them. Each is a path, a file's bytes, a PIL image, or a uint8 array of
@@ -157,10 +162,10 @@ class Predictor:
         Raises:
             UserError: An image cannot be read.
         """
-        return [prediction for answer in self.stream(paths, top_k) for prediction in _accepted(answer)]
+        return [prediction for answer in self.stream(paths, top_k) for prediction in _raise_if_rejected(answer)]
 
     def stream(self, paths: Images, top_k: int = 1) -> Iterator[list[Prediction] | Reject]:
-        """As `predict`, for any number of images: it holds one batch at a time, and goes on after a bad image.
+        """Predict any number of images, holding one batch at a time. A bad image does not raise an error.
 
         Yields:
             For each image in turn, its `top_k` rows, or a `Reject` with its `source` and the `reason`.
@@ -168,7 +173,7 @@ class Predictor:
         return self.answers(named_inputs(paths), top_k)
 
     def embed(self, images: Images) -> np.ndarray:
-        """The backbone's features, which the head classifies, as float32 of images × width.
+        """Return the backbone's features, as a float32 array of images × width.
 
         Args:
             images: As for `predict`.
@@ -179,24 +184,9 @@ class Predictor:
         rows = [np.empty((0, self.network.backbone.width), np.float32)]
         for outputs in self.outputs(named_inputs(images), signed=False):
             for reject in outputs.rejects.values():
-                _accepted(reject)
+                _raise_if_rejected(reject)
             rows.append(outputs.features.cpu().numpy())
         return np.concatenate(rows[1:] or rows)
-
-    def view(self, data: bytes) -> np.ndarray:
-        """An image file's bytes as the model sees them: size × size × 3 bytes, or five of those with `five_crops`."""
-        return self._decoded(Input("", data)).view
-
-    def probabilities(self, views: np.ndarray) -> Tensor:
-        """For each of a stack of `view`s, the probability of each of `classes`."""
-        return self.readout(batch_outputs(self.network, [Decoded("", view) for view in views]).logits).softmax(1).cpu()
-
-    def set_precision(self, precision: str) -> None:
-        """Change the `precision` that it was made with."""
-        if precision not in ("fp32", "half"):
-            raise UserError(f"precision must be 'fp32' or 'half', not {precision!r}.")
-        half = faster_half_type(self.device, self.network.architecture.model)
-        self.network.autocast = half if precision == "half" else None
 
     def check_top_k(self, top_k: int) -> None:
         check_count(top_k, "top_k")
@@ -204,23 +194,25 @@ class Predictor:
             raise UserError("With --confidence each image gets one answer. Leave out --top-k.")
 
     def identity(self) -> dict[str, str]:
-        """All that decides an image's rows. A file of them is continued only while this stays the same."""
+        """Return everything that decides an image's rows. An output file is continued only while this is unchanged."""
         metadata = self.metadata
         identity = {
             "model": tensors_checksum(self.network.state_dict(), metadata.classes),
             "prior": tensors_checksum({"shift": self.readout.shift}, self.prior),
+            "precision": self.precision,
         }
-        # Each only where it is used, so that a file from an earlier release can be continued.
+        # Settings at their defaults are left out, so that adding one does not invalidate existing files.
         used = metadata.model_dump(include={"temperature", "taxonomy", "confidence"}, exclude_defaults=True)
         return identity | {name: digest(value) for name, value in used.items()}
 
     def outputs(self, inputs: Iterable[Input], bulk: bool = False, signed: bool = True) -> Iterator[Outputs]:
-        """The features and logits of a batch at a time.
+        """Yield the features and logits of one batch at a time.
 
-        With `bulk`, later batches are decoded meanwhile, and features come from the cache, and are added to it.
-        With `signed`, each image has its signature.
+        Args:
+            bulk: Decode later batches while the model runs, and read and fill the feature cache.
+            signed: Also compute each image's perceptual hash.
         """
-        decode = partial(self._decoded_or_reject, signed=signed)
+        decode = partial(self._decode_or_reject, signed=signed)
         with (
             feature_store_for(self.network) if bulk else nullcontext() as store,
             closing(decode_in_threads(decode, inputs, batch_size_for(self.network), prefetch=bulk)) as images,
@@ -228,11 +220,11 @@ class Predictor:
             yield from stream_outputs(self.network, images, self._familiarity, store)
 
     def answers(self, inputs: Iterable[Input], top_k: int, bulk: bool = False) -> Iterator[list[Prediction] | Reject]:
-        """`stream` for inputs that have their names already, with `bulk` as for `outputs`."""
+        """Do what `stream` does, for inputs that already have names. `outputs` describes `bulk`."""
         self.check_top_k(top_k)
         held: list[list[Prediction] | Reject] = []
         for outputs in self.outputs(inputs, bulk, signed=False):
-            yield from held  # the caller writes the last batch's rows while a GPU works on this one
+            yield from held  # The caller writes the previous batch's rows while the GPU works on this one.
             ranked, count = self._ranked(outputs, top_k), len(outputs.images) + len(outputs.rejects)
             held = [outputs.rejects.get(at) or next(ranked) for at in range(count)]
             if not bulk:
@@ -246,7 +238,8 @@ class Predictor:
         if self._answers:
             best, probabilities = (column[:, None] for column in self.readout.answer(logits.softmax(1)))
         else:
-            best = logits.topk(min(top_k, self.readout.possible_classes)).indices  # tiny probabilities all round to 0
+            # Rank by logits, because tiny probabilities all round to 0.
+            best = logits.topk(min(top_k, self.readout.possible_classes)).indices
             probabilities = logits.softmax(1).gather(1, best)
         rows = best.tolist(), probabilities.tolist(), logits.isfinite().all(1).tolist()
         for name, flag, labels, values, is_finite in zip(names, flags, *rows, strict=True):
@@ -255,7 +248,7 @@ class Predictor:
             predictions = [Prediction(name, label, value, self.prior, flag, rank) for (label, rank), value in ranked]
             yield predictions if is_finite else Reject(source=name, reason=NOT_FINITE)
 
-    def _decoded(self, image: Input, signed: bool = False) -> Decoded:
+    def _decode(self, image: Input, signed: bool = False) -> Decoded:
         metadata, architecture = self.metadata, self.metadata.architecture
         file_id = 0
         if isinstance(image.image, StoredImage):
@@ -267,9 +260,9 @@ class Predictor:
         view = evaluation_view(pixels, architecture.image_size, architecture.preprocessing)
         return Decoded(image.name, view, content, signature_of(pixels).tobytes() if signed else b"", file_id)
 
-    def _decoded_or_reject(self, image: Input, signed: bool) -> Decoded | Reject:
+    def _decode_or_reject(self, image: Input, signed: bool) -> Decoded | Reject:
         try:
-            return self._decoded(image, signed)
+            return self._decode(image, signed)
         except BadImage as reason:
             return Reject(source=image.name, reason=str(reason))
 
@@ -281,7 +274,7 @@ def _usable_device(name: str) -> torch.device:
         raise UserError(f"device={name!r} cannot be used: {clipped(str(error), 200)}") from None
 
 
-def _accepted(answer: Any) -> Any:
+def _raise_if_rejected(answer: Any) -> Any:
     if isinstance(answer, Reject):
         raise UserError(f"{answer.source}: {answer.reason}")
     return answer
