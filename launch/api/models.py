@@ -29,6 +29,7 @@ def export(
     int8: bool = False,
     data: AnyPath | ShardSet | None = None,
     code: Iterable[Code] = (),
+    omit_hashes: bool = False,
 ) -> str:
     """Write a model as one file, with its class names and preprocessing.
 
@@ -36,11 +37,13 @@ def export(
 
     Args:
         run: As for `predict`.
-        format: onnx loads in any ONNX runtime, pt2 with torch alone, and safetensors in longtail.
+        format: onnx loads in an ONNX runtime, pt2 with torch alone, and safetensors in longtail.
         out: The file to write. It must not exist.
         prior, taxonomy, confidence, code: As for `predict`.
         int8: Quantise an ONNX file's backbone, and print its size, speed and accuracy beside the float model's.
         data: The shard set, or its URL, on which an int8 file is calibrated and scored.
+        omit_hashes: Store no hashes of the training images. Nobody can then test whether a file trained the model,
+            and `eval` cannot leave those images out.
 
     Returns:
         The name of the prior that the file assumes.
@@ -55,7 +58,8 @@ def export(
     if int8 != (data is not None):
         raise UserError("--int8 calibrates on the set that --data names. Give both, or neither.")
     int8_data = None if data is None else set_location(data)
-    return export_run(local_path(run, "The run"), format, local_path(out), prior, taxonomy, confidence, int8_data)
+    model = local_path(run, "The run")
+    return export_run(model, format, local_path(out), prior, taxonomy, confidence, int8_data, omit_hashes)
 
 
 @checked

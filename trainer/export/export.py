@@ -39,6 +39,7 @@ def export_run(
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
     int8_data: str | None = None,
+    omit_hashes: bool = False,
 ) -> str:
     """Write the export, and return the name of the prior that it assumes.
 
@@ -55,8 +56,9 @@ def export_run(
     if familiarity:
         familiarity = without_single_images(familiarity, metadata.train_counts)
     trained = TrainedImages.of_model(run, stored.extras)
+    recorded = TrainedImages() if omit_hashes else trained
     if file_format == "safetensors":
-        extras = trained.for_export() | (familiarity.state_dict() if familiarity else {})
+        extras = recorded.for_export() | (familiarity.state_dict() if familiarity else {})
         write_new(out, _safetensors(network, readout, extras))
     else:
         own = familiarity.quantised() if familiarity and file_format == "onnx" else familiarity
@@ -77,9 +79,9 @@ def export_run(
                 write_new(out, _pt2(module, example, about))
             else:
                 # A model without a record stays without one, so that `eval` goes on refusing its training splits.
-                if sample and not trained.is_empty:
-                    trained |= sample.images
-                model = onnx_model(module, example, about | scoring_entry(readout.metadata, trained.for_export()))
+                if sample and not recorded.is_empty:
+                    recorded |= sample.images
+                model = onnx_model(module, example, about | scoring_entry(readout.metadata, recorded.for_export()))
                 if sample:
                     write_int8(out, model, sample, run)
                 else:
