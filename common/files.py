@@ -1,4 +1,4 @@
-"""Paths that users give, writing that a kill or a full disk cannot leave half done, and locks."""
+"""Checking users' paths, writing files atomically, and locking files."""
 
 import errno
 import fcntl
@@ -17,18 +17,18 @@ from longtail.common.urls import was_url
 
 AnyPath = str | os.PathLike[str]
 UNFINISHED_SUFFIX = ".unfinished"
-NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # such as Lustre mounted without them
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # These errors mean that the file system has no locks.
 
 
 def path_or_url(value: object, name: str) -> str:
-    """The text of what a caller gave as the argument `name`."""
+    """Return the argument called `name` as a string, or raise if it is not a path."""
     if not isinstance(value, str | os.PathLike):
         raise UserError(f"{name} must be a path, not a {type(value).__name__}.")
     return os.fspath(value)
 
 
 def local_path(value: object, name: str = "--out") -> Path:
-    """The argument `name` as a path. A URL is refused, or `s3://bucket/run` would become a folder named `s3:`."""
+    """Return the argument called `name` as a path. A URL is refused, as `s3://a/b` would become a folder `s3:`."""
     if was_url(text := path_or_url(value, name)):
         shown = re.sub(":/+", "://", text, count=1)
         raise UserError(f"{name} must be a path on this machine or a mounted disk, and {shown} is a URL.")
@@ -36,21 +36,21 @@ def local_path(value: object, name: str = "--out") -> Path:
 
 
 def is_remote(path: Path) -> bool:
-    """Whether it is a `UPath` in an object store. Only `shard` has such paths."""
+    """Return whether `path` is a `UPath` in an object store, as `buckets.path_at` makes them."""
     return not isinstance(path, Path)
 
 
 def check_new(path: Path) -> None:
-    """Refuse an --out file that is a URL or exists already. Call it before the work, so that none is wasted."""
+    """Raise if an --out file is a URL or exists already. Call this before the work starts, so that none is wasted."""
     if os.path.lexists(local_path(path)):
         raise UserError(f"{path} exists already. Give a new file as --out.")
 
 
 @contextmanager
 def atomic_path(path: Path, new: bool = False) -> Iterator[Path]:
-    """An empty file to write, which takes the place of `path` only once it is whole and on disk.
+    """Yield an empty temporary file, which replaces the local `path` once it is complete and flushed to disk.
 
-    With `new` it never replaces another file, even one that appears meanwhile.
+    With `new`, an existing file is never replaced, even if it appears in the meantime.
     """
     try:
         with _temporary_beside(path) as temporary:
@@ -69,9 +69,10 @@ def atomic_path(path: Path, new: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def _temporary_beside(path: Path) -> Iterator[Path]:
-    """The first of `.NAME.unfinished`, `.NAME.1.unfinished`... that no live writer has locked.
+    """Yield the first of `.NAME.unfinished`, `.NAME.1.unfinished` and so on that no running writer has locked.
 
-    Two writers never share a file, and what a killed one left is removed by the next, without listing the folder.
+    Two writers therefore never share a temporary file. The names are predictable so that a writer can remove what a
+    killed writer left without listing the folder.
     """
     taken = 0
     while True:
@@ -79,7 +80,7 @@ def _temporary_beside(path: Path) -> Iterator[Path]:
         with temporary.open("ab") as file:
             if not _try_lock(fcntl.flock, file):
                 taken += 1
-            elif _is_named(file, temporary):  # or else its last writer has just renamed it
+            elif _is_named(file, temporary):  # Otherwise the previous writer has just renamed it.
                 if (status := os.fstat(file.fileno())).st_size or status.st_nlink > 1:
                     temporary.unlink()
                     continue
@@ -92,6 +93,7 @@ def _temporary_beside(path: Path) -> Iterator[Path]:
 
 
 def _is_named(file: IO[bytes], path: Path) -> bool:
+    """Return whether `path` still refers to the open `file`."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
@@ -100,8 +102,8 @@ def _is_named(file: IO[bytes], path: Path) -> bool:
 
 def _link_new(temporary: Path, path: Path) -> None:
     try:
-        os.link(temporary, path)  # unlike a rename, it fails if `path` exists
-    except OSError:  # that, or the disk has no hard links, as on exFAT
+        os.link(temporary, path)  # Unlike a rename, this fails if `path` exists.
+    except OSError:  # Either `path` exists, or the disk has no hard links, as on exFAT.
         check_new(path)
         temporary.replace(path)
     else:
@@ -110,7 +112,7 @@ def _link_new(temporary: Path, path: Path) -> None:
 
 @contextmanager
 def atomic_writer(path: Path, new: bool = False) -> Iterator[IO[bytes]]:
-    """As `atomic_path`, but open."""
+    """Like `atomic_path`, but yield the temporary file opened for writing."""
     with atomic_path(path, new) as temporary, temporary.open("wb") as file:
         yield file
 
@@ -121,7 +123,7 @@ def write_atomically(path: Path, content: bytes | str, new: bool = False) -> Non
 
 
 def write_new(path: Path, content: bytes | str) -> None:
-    """Write a user's --out file, with its folder. See `check_new`."""
+    """Write a user's --out file and create its folder. An existing file is never replaced."""
     check_new(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content, new=True)
@@ -144,15 +146,16 @@ def file_sha256(path: Path) -> str:
 
 
 def digest(value: Any) -> str:
-    """A short, stable name for any JSON value."""
+    """Return a short, stable hash of any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @contextmanager
 def locked(path: Path, busy: str, patience: float = 0, shared: bool = False) -> Iterator[None]:
-    """Hold `path` against other processes, or fail with `busy` after `patience` seconds. `shared` holders may be many.
+    """Lock `path`, or raise a `UserError` with the message `busy` after waiting `patience` seconds.
 
-    A POSIX lock works over NFS, ends with its holder, and is not inherited by loader workers that outlive a kill.
+    Any number of processes can hold a `shared` lock together. This is a POSIX lock, because that kind works over NFS,
+    ends with its process, and is not inherited by loader workers, which may outlive a killed parent.
     """
     deadline = time.monotonic() + patience
     with path.open("a+") as file:

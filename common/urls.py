@@ -1,4 +1,4 @@
-"""Telling a URL from a path, and keeping its password or token out of messages."""
+"""Recognising URLs, and keeping their passwords and tokens out of messages."""
 
 import os
 import re
@@ -9,11 +9,11 @@ AZURE_SCHEMES = ("abfs", "abfss", "az", "wasb", "wasbs")
 
 # `Path` turns the two slashes of a URL into one, so one is enough here.
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{1,20}://?"
-# A password may hold any sign, even "/" or "@". Digits alone after the colon are a port.
+# A password may contain any character, even "/" or "@". If only digits follow the colon, they are a port.
 _CREDENTIALS = r"(?:[^/?\s:@\[]*:(?!\d+(?:[/?\s]|$))[^@\s]*@)?(?:[^/?\s]*@)?"
 # A path ends at a space, unless a query follows further on.
 _PATH = r"(?:(?!:/)[^?\n])*(?=\?[\w%.-]+=)|[^?\s]*?(?=#\w+=)|[^?\s]*"
-_QUERY = r"""(?:[?#]\S*[^\s.,:;'")])?"""  # without the punctuation of the sentence around it
+_QUERY = r"""(?:[?#]\S*[^\s.,:;'")])?"""  # This excludes punctuation that belongs to the surrounding sentence.
 _URL = re.compile(rf"({_SCHEME})({_CREDENTIALS})({_PATH}){_QUERY}")
 
 
@@ -22,7 +22,7 @@ def is_url(location: str) -> bool:
 
 
 def was_url(path: str) -> bool:
-    """Whether `path` is a URL, or was one before it became a `Path`."""
+    """Return whether `path` is a URL, even if `Path` has collapsed its two slashes into one."""
     return is_url(path) or re.match(_SCHEME, path) is not None
 
 

@@ -34,17 +34,19 @@ from longtail.data_prep.storage.staging import open_set
 
 NOTE = "README"
 _SOURCES = ".sources.jsonl"
-_SET_FILE = re.compile(r"[a-z0-9_-]+(-\d{6}\.tar|\.beton|\.(index|signatures|groups)\.npy|\.sources\.jsonl)")
+_SET_FILE_NAME = re.compile(r"[a-z0-9_-]+(-\d{6}\.tar|\.beton|\.(index|ids|signatures|groups)\.npy|\.sources\.jsonl)")
 
 
 def existing_manifest(out: Path, storage: Storage | None) -> Manifest:
-    """An empty one for a new set, and for a set whose manifest is lost."""
+    """Return the manifest in `out`, or an empty manifest if the set is new or has lost its manifest."""
     if out.exists() and not is_folder(out):
         raise _not_a_set(out)
     names = file_sizes(out).keys() - {WORK_FOLDER}
-    is_remains = any(name.endswith(_SOURCES) for name in names) and all(map(_SET_FILE.fullmatch, names - {MANIFEST}))
-    if MANIFEST not in names or (is_remains and not _is_json(out / MANIFEST)):
-        if names and not is_remains:
+    is_lost_set = any(name.endswith(_SOURCES) for name in names) and all(
+        map(_SET_FILE_NAME.fullmatch, names - {MANIFEST})
+    )
+    if MANIFEST not in names or (is_lost_set and not _is_json(out / MANIFEST)):
+        if names and not is_lost_set:
             raise _not_a_set(out)
         return Manifest(storage=storage or "wds")
     manifest = read_manifest(out)
@@ -73,13 +75,16 @@ def existing_splits(out: Path, manifest: Manifest) -> list[Split]:
 
 @contextmanager
 def working_in(out: Path, manifest_stamp: str, as_part: bool) -> Iterator[Path]:
-    """The work folder, which only parts may use together. A store has no locks to see to that."""
+    """Yield the work folder, locked so that only the parts of one job can use it together.
+
+    A bucket cannot be locked, so there the commit detects other writers.
+    """
     work, busy = out / WORK_FOLDER, f"Another `longtail shard` is writing to {out}."
     if not is_remote(out):
         work.mkdir(parents=True, exist_ok=True)
     with nullcontext() if is_remote(out) else locked(work / "lock", busy, shared=as_part):
         check_unchanged(out, manifest_stamp)
-        try:  # before any work is spent
+        try:  # Find out now, before any work is done, whether the folder can be written.
             save(work / NOTE, "The work of an unfinished `longtail shard`.\n")
         except OSError as error:
             raise UserError(f"Cannot write to {out}: {error.strerror or error}") from None
@@ -92,7 +97,7 @@ def check_unchanged(out: Path, manifest_stamp: str) -> None:
 
 
 def check_replaceable(out: Path, manifest: Manifest, name: str) -> None:
-    """A split that no manifest lists may be written over only by one of the same images."""
+    """Raise if `out` has files of the split that no manifest lists, unless they were made from the same images."""
     record = manifest.splits[name]
     if not file_sizes(out).keys().isdisjoint(file.name for file in record.files):
         listed = out / record.sources.name

@@ -12,7 +12,7 @@ from longtail.common.errors import UserError
 from longtail.common.files import is_remote
 from longtail.data_prep.dataset.manifest import Corrected, Manifest, Reject, Relabelled, Renamed
 from longtail.data_prep.images.decode import read_image_file
-from longtail.data_prep.storage.buckets import in_store, object_stamp, path_at
+from longtail.data_prep.storage.buckets import path_at, remote_stamp
 
 NONE = "none"  # As the value of --split-column or --group-column, it means "no such column".
 _COLUMNS = ("path_column", "label_column", "split_column", "group_column")
@@ -138,10 +138,9 @@ def item_of_bytes(position: int, data: bytes) -> Item:
 
 def file_stamp(path: Path) -> str:
     """Return a string that changes when the file does, or "missing" if there is no such file."""
+    if is_remote(path):
+        return remote_stamp(path)
     try:
-        if is_remote(path):
-            system, name = in_store(path)
-            return object_stamp(system.info(name))
         status = path.stat()
     except (OSError, ValueError):
         return "missing"

@@ -44,7 +44,8 @@ from longtail.data_prep.sources.tables.parquet import image_column
 from longtail.data_prep.sources.tables.table import BY_QUERY, Table
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, table_of
 from longtail.data_prep.sources.trees.tree import read_tree
-from longtail.data_prep.storage.buckets import in_store, is_folder, path_at
+from longtail.data_prep.storage.buckets import is_folder, path_at
+from longtail.data_prep.storage.storage import Storage
 
 SAMPLES_SHOWN = 3
 SOURCES_SHOWN = 6
@@ -258,7 +259,7 @@ def _files_matching(pattern: str, path: Path) -> list[Path]:
         raise UserError(
             f"{pattern} does not exist. Give a folder, a label file, an archive or one of {', '.join(NAMED_SETS)}."
         )
-    search, pattern = (in_store(path)[0].glob, in_store(path)[1]) if is_remote(path) else (glob.glob, str(path))
+    search, pattern = (Storage(path).glob, cast(Any, path).path) if is_remote(path) else (glob.glob, str(path))
     matches = {name: sorted(search(name)) for name in braceexpand(pattern)}
     if missing := [name for name in matches if not matches[name]]:
         raise UserError(f"{missing[0]} does not exist.")

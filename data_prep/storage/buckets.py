@@ -50,11 +50,6 @@ def path_at(value: object, name: str, writing: bool = False) -> Path:
     return cast(Path, UPath(with_secrets(text), use_listings_cache=False, **storage.options))
 
 
-def in_store(path: Path) -> tuple[Any, str]:
-    """Return a remote path's fsspec file system, and the path's name in it."""
-    return cast(Any, path).fs, cast(Any, path).path.rstrip("/")
-
-
 @contextmanager
 def explaining_stores() -> Iterator[None]:
     """Turn the exceptions of a store's client, which a `UPath`'s own methods let through, into a `UserError`."""
@@ -77,6 +72,12 @@ def is_folder(path: Path) -> bool:
 def object_stamp(info: dict[str, Any]) -> str:
     """Return a text that changes whenever the object that `info` describes is replaced."""
     return f"{info['size']}:{next((info[key] for key in _VERSION_KEYS if key in info), '')}"
+
+
+def remote_stamp(path: Path, name: str = "") -> str:
+    """Return the `object_stamp` of a remote file, or of the file `name` in a remote folder, or else "missing"."""
+    info = Storage(path).info(name)
+    return object_stamp(info) if info and info["type"] == "file" else "missing"
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
@@ -151,7 +152,7 @@ def save(path: Path, content: bytes | str) -> None:
 
 def share_store(one: Path, other: Path) -> bool:
     """Return whether both paths are in the same object store, which can then copy between them by itself."""
-    return is_remote(one) and is_remote(other) and in_store(one)[0] == in_store(other)[0]
+    return is_remote(one) and is_remote(other) and cast(Any, one).fs == cast(Any, other).fs
 
 
 def copy_within_store(source: Path, target: Path) -> None:

@@ -1,8 +1,8 @@
-"""The images that a node keeps of a set that is larger than its disk.
+"""A node's cache of single images, for a set that is larger than the node's disk.
 
-Each has a fixed slot in one file, which is filled when the image is first read and never given to another: with
-shuffled epochs, evicting only lowers the share of hits. A slot is full if its bytes have the image's checksum. So
-processes need no lock, and neither a kill nor damage can give a wrong image.
+Each cached image has a fixed slot in one large file. The slot is filled when the image is first read and is never
+evicted, because with shuffled epochs eviction only lowers the hit rate. A slot counts as filled if its bytes have the
+image's checksum. Processes therefore need no lock, and neither a kill nor disk damage can produce a wrong image.
 """
 
 import os
@@ -18,14 +18,16 @@ from longtail.common.files import atomic_writer
 from longtail.data_prep.storage.storage import ByteRange, Storage
 
 IMAGES = ".kept-images"
-SLOTS = ".kept-slots-{limit}.npy"  # 2 × images: the checksums in ascending order, and where each slot begins
-INHERITED = "inherited"  # in place of the limit
+# The slot table has two rows: the images' checksums in ascending order, and their slots' offsets.
+SLOTS = ".kept-slots-{limit}.npy"
+INHERITED = "inherited"  # This replaces the limit in the name of a table from another copy.
 SLOT_BYTES, TABLE_HEADER_BYTES = 16, 128
 NO_SLOTS = np.empty((2, 0), np.uint64)
-LEAST_USED_SHARE = 0.8  # of a file that an earlier version of the set filled; with more holes it is laid out anew
+MIN_OCCUPANCY = 0.8  # An inherited file is started again if less of it than this is still in use.
 
 
-def is_kept_file(file: Path) -> bool:
+def owns(file: Path) -> bool:
+    """Return whether a file in a copy's folder belongs to the image cache."""
     return file.name.startswith(".kept-")
 
 
@@ -34,7 +36,10 @@ def slots_file(folder: Path) -> Path | None:
 
 
 def has_slots_for(folder: Path, limit: int | None) -> bool:
-    """Without a limit any will do, for the free space differs each time that it is measured."""
+    """Return whether the slots were allocated for `limit`.
+
+    Without a limit, any slots are accepted, because the free space that would set their number keeps changing.
+    """
     file = slots_file(folder)
     if file is None or file.name == SLOTS.format(limit=INHERITED) or not (folder / IMAGES).exists():
         return False
@@ -49,7 +54,7 @@ def read_slots(folder: Path) -> np.ndarray:
 
 
 def offsets_in(slots: np.ndarray, checksums: np.ndarray) -> np.ndarray:
-    """Where each image's slot begins, or -1."""
+    """Return the offset of each image's slot, or -1 for an image that has none."""
     if not slots.size:
         return np.full(len(checksums), -1)
     at = np.searchsorted(slots[0], checksums).clip(max=slots.shape[1] - 1)
@@ -57,9 +62,10 @@ def offsets_in(slots: np.ndarray, checksums: np.ndarray) -> np.ndarray:
 
 
 def planned_slots(checksums: np.ndarray, lengths: np.ndarray, room: int, earlier: np.ndarray) -> np.ndarray:
-    """Slots for images that come most wanted first, which with their table take at most `room` bytes.
+    """Return a slot table for as many images as fit in `room` bytes, including the table itself.
 
-    The `earlier` slots stay, but for the last ones, which make way for wanted images that had none.
+    The images are given in order of priority. Slots in the `earlier` table keep their offsets, except that those at the
+    end of the file are given up to make room for images of higher priority.
     """
     firsts = np.sort(np.unique(checksums, return_index=True)[1])
     checksums, lengths = checksums[firsts], lengths[firsts].astype(np.int64)
@@ -69,7 +75,7 @@ def planned_slots(checksums: np.ndarray, lengths: np.ndarray, room: int, earlier
     needed = lengths[:count][offsets[:count] < 0].sum()
     stays = (offsets >= 0) & (offsets + lengths <= room - needed)
     used = (offsets + lengths)[stays].max(initial=0)
-    if lengths[stays].sum() < LEAST_USED_SHARE * used:
+    if lengths[stays].sum() < MIN_OCCUPANCY * used:
         stays[:], used = False, 0
     offsets[~stays] = used + np.cumsum(lengths[~stays]) - lengths[~stays]
     kept = np.flatnonzero(offsets + lengths <= room)[:count]
@@ -77,8 +83,8 @@ def planned_slots(checksums: np.ndarray, lengths: np.ndarray, room: int, earlier
     return np.stack([checksums[kept], offsets[kept].astype(np.uint64)])
 
 
-def lay_out(folder: Path, limit: int | None, checksums: np.ndarray, lengths: np.ndarray, room: int) -> int:
-    """Replace the `folder`'s slots by `planned_slots`, in a table that is named after `limit`. Returns their number."""
+def allocate_slots(folder: Path, limit: int | None, checksums: np.ndarray, lengths: np.ndarray, room: int) -> int:
+    """Replace the folder's slot table with one from `planned_slots`, and return the number of slots."""
     room = max(0, room - TABLE_HEADER_BYTES)
     slots = planned_slots(checksums, lengths, room, read_slots(folder))
     if earlier := slots_file(folder):
@@ -90,21 +96,21 @@ def lay_out(folder: Path, limit: int | None, checksums: np.ndarray, lengths: np.
     return slots.shape[1]
 
 
-def take_over(folder: Path, other: Path) -> None:
-    """Share the images that the copy in `other` has kept. `lay_out` must follow."""
-    with suppress(OSError):  # it is being removed, or this file system has no hard links
+def inherit(folder: Path, other: Path) -> None:
+    """Hard-link the image cache of the copy in `other`. Call `allocate_slots` afterwards."""
+    with suppress(OSError):  # The other copy is being removed, or the disk has no hard links.
         if table := slots_file(other):
             os.link(other / IMAGES, folder / IMAGES)
             os.link(table, folder / SLOTS.format(limit=INHERITED))
 
 
-def remove_kept(folder: Path) -> None:
-    for file in filter(is_kept_file, folder.iterdir()):
+def remove(folder: Path) -> None:
+    for file in filter(owns, folder.iterdir()):
         file.unlink()
 
 
 class AbsentTars:
-    """The tars that a copy lacks. Their images come from its slots, or else by ranges from the store."""
+    """The tars that were left in the store. Their images come from the cache, or else from range requests."""
 
     def __init__(self, folder: Path, storage: Storage) -> None:
         self.paths: set[Path] = set()
@@ -116,28 +122,32 @@ class AbsentTars:
             weakref.finalize(self, os.close, self._images)
             self._slots = read_slots(self._folder)
 
-    def start_reading(self, places: Sequence[ByteRange]) -> Iterator[bytes]:
-        """The reads begin now, and end early if what is returned is dropped."""
-        checksums = np.array([place.checksum for place in places], np.uint64)
-        offsets = dict(zip(places, offsets_in(self._slots, checksums).tolist(), strict=True))
-        kept = {place: data for place, offset in offsets.items() if (data := self._kept(place, offset))}
-        if len(kept) == len(offsets):
-            return map(kept.__getitem__, places)
-        fetching = self._storage.read_ranges(offsets.keys() - kept.keys())
-        images = self._arriving(places, offsets, kept, fetching)
+    def start_reading(self, ranges: Sequence[ByteRange]) -> Iterator[bytes]:
+        """Start the requests now, and return an iterator over the images. Dropping the iterator cancels them."""
+        checksums = np.array([part.checksum for part in ranges], np.uint64)
+        offsets = dict(zip(ranges, offsets_in(self._slots, checksums).tolist(), strict=True))
+        cached = {part: data for part, offset in offsets.items() if (data := self._read_cached(part, offset))}
+        if len(cached) == len(offsets):
+            return map(cached.__getitem__, ranges)
+        fetching = self._storage.read_ranges(offsets.keys() - cached.keys())
+        images = self._merge_fetched(ranges, offsets, cached, fetching)
         weakref.finalize(images, fetching.cancel)
         return images
 
-    def _kept(self, place: ByteRange, offset: int) -> bytes | None:
-        data = os.pread(self._images, place.length, offset) if offset >= 0 else b""
-        return data if place.matches(data) else None
+    def _read_cached(self, part: ByteRange, offset: int) -> bytes | None:
+        data = os.pread(self._images, part.length, offset) if offset >= 0 else b""
+        return data if part.matches(data) else None
 
-    def _arriving(
-        self, places: Sequence[ByteRange], offsets: dict[ByteRange, int], kept: dict[ByteRange, bytes], fetching: Future
+    def _merge_fetched(
+        self,
+        ranges: Sequence[ByteRange],
+        offsets: dict[ByteRange, int],
+        cached: dict[ByteRange, bytes],
+        fetching: Future,
     ) -> Iterator[bytes]:
         fetched = fetching.result()
-        with suppress(OSError):  # the disk is full, so these are fetched again next time
-            for place, data in fetched.items():
-                if offsets[place] >= 0:
-                    os.pwrite(self._images, data, offsets[place])
-        yield from map((kept | fetched).__getitem__, places)
+        with suppress(OSError):  # The disk is full, so these images will be fetched again next time.
+            for part, data in fetched.items():
+                if offsets[part] >= 0:
+                    os.pwrite(self._images, data, offsets[part])
+        yield from map((cached | fetched).__getitem__, ranges)

@@ -9,7 +9,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, partial
@@ -157,6 +157,10 @@ class Storage:
 
         return self._request("list", name, children)
 
+    def glob(self, pattern: str) -> Sequence[str]:
+        """Return the paths that match a pattern. Both are in fsspec's form, such as `bucket/train-*.tar`."""
+        return self._request("list", "", lambda system, _: system.glob(pattern))
+
     def put(self, name: str, file: Path, overwrite: bool = True) -> None:
         """Upload a local file. Without `overwrite`, a file that exists already is kept, and this is not an error."""
 
@@ -173,9 +177,7 @@ class Storage:
                     raise
                 upload(system, path)  # Some S3-compatible stores have no conditional writes.
 
-        self._request(
-            "write to", name, (lambda system, path: system.put_file(str(file), path)) if overwrite else create
-        )
+        self._request("write to", name, upload if overwrite else create)
 
     def copy(self, name: str, target: Path) -> None:
         """Copy a file to a remote path in the same store, without passing its bytes through this machine."""
@@ -299,9 +301,7 @@ class Storage:
                     return data
             except Exception as error:  # The same read follows through s3fs, which raises if the fault is real.
                 self._note_presigned_failure(name, error)
-        return await _in_thread(
-            lambda: self._call(name, lambda system, path: _read(system, path, start, start + length))
-        )
+        return await _in_thread(lambda: self._call(name, partial(_read, start=start, end=start + length)))
 
     def _presign(self, name: str) -> HttpFile | None:
         # By default botocore presigns with a signature version that newer buckets refuse.
@@ -334,10 +334,10 @@ class Storage:
         """Say why a request failed, without repeating a URL's secrets."""
         if isinstance(error, HttpError):
             if error.status == 403 and re.search("[?&]X-(Amz|Goog)-Signature=", str(self._location)):
-                advice = (
-                    "A presigned URL opens one file, and a set has many. Give it as s3:// or gs://, with credentials"
+                return (
+                    f"{error}. A presigned URL opens one file, and a set has many. "
+                    "Give it as s3:// or gs://, with credentials"
                 )
-                return f"{error}. {advice}"
             return str(error)
         if isinstance(error, RangesNotSupported):
             return str(error)

@@ -49,3 +49,9 @@ def test_a_misplaced_url_is_not_repeated_with_its_secrets(cli):
 @pytest.mark.parametrize(("place", "secret"), [("http://host/my set", "?sig=1"), ("http://host/set", "#token=1")])
 def test_spaces_and_fragments_hide_no_secret(place, secret):
     assert without_secrets(place + secret) == place
+
+
+def test_an_azure_container_is_not_a_secret():
+    url = "abfs://raw-photos@account.dfs.core.windows.net/set"
+    assert without_secrets(url) == without_secrets(f"{url}?sig=SECRET") == url
+    assert "SECRET" not in without_secrets("abfs://me:SECRET@account.dfs.core.windows.net/set")

@@ -85,15 +85,28 @@ def serving(folder):
 
 @contextmanager
 def s3_on_loopback(monkeypatch):
-    """A real S3 server with the bucket `sets`, and dummy credentials for it in place of the user's. Yields a client."""
-    import boto3
-    from moto.server import ThreadedMotoServer
-    from s3fs import S3FileSystem
+    """A real S3 server with the bucket `sets`, and dummy credentials for it in place of the user's. Yields a client.
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
+    A test may set `client.refuse` to a function of the request, which returns an S3 error code to refuse it with.
+    """
+    import boto3
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from s3fs import S3FileSystem
+    from werkzeug import Request, Response
+    from werkzeug.serving import make_server
+
+    moto = DomainDispatcherApplication(create_backend_app)
+
+    def application(environment, respond):
+        if code := client.refuse(Request(environment, populate_request=False)):
+            error = f"<Error><Code>{code}</Code><Message>Refused</Message></Error>"
+            return Response(error, 501 if code == "NotImplemented" else 403)(environment, respond)
+        return moto(environment, respond)
+
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        endpoint = f"http://127.0.0.1:{server.server_port}"
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             monkeypatch.delenv(name)
         settings = {"ENDPOINT_URL": endpoint, "DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}
@@ -103,7 +116,8 @@ def s3_on_loopback(monkeypatch):
             monkeypatch.setenv(f"AWS_{name}", value)
         S3FileSystem.clear_instance_cache()
         client = boto3.client("s3", endpoint_url=endpoint)
+        client.refuse = lambda request: None
         client.create_bucket(Bucket="sets")
         yield client
     finally:
-        server.stop()
+        server.shutdown()

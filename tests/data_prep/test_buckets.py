@@ -1,14 +1,19 @@
 """`shard` with its sources and its set on a real S3 server."""
 
 import json
+import re
 import unicodedata
+from contextlib import suppress
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
 from s3fs import S3FileSystem
 
 import longtail
+from longtail.common.errors import UserError
 from longtail.data_prep.sharding import chunks
+from longtail.data_prep.storage import buckets
 from longtail.data_prep.storage.staging import set_location
 from longtail.data_prep.storage.storage import Storage
 from tests.data_prep.set_server import s3_on_loopback
@@ -140,6 +145,101 @@ def test_a_join_that_is_cut_off_in_its_last_step_finishes(client, photos, monkey
     monkeypatch.delattr(chunks, "regularise")
     made = longtail.shard(photos[0], out="s3://sets/cut", workers=1)
     assert objects(client, "cut").keys() == {"manifest.json", *(file.name for file in made.manifest.files)}
+
+
+def test_a_replaced_object_that_a_table_names_is_noticed(cli, client, tmp_path):
+    names = list(contents(fill(tmp_path / "in", {"ant": 2, "bee": 2})))
+    table = write_csv(tmp_path / "labels.csv", [("path", "label"), *((name, name[:3]) for name in names)])
+    command = ["shard", table, "--root", upload(client, tmp_path / "in", "named"), "--out", tmp_path / "set"]
+    cli(*command, "--workers", 1)
+    assert "already holds" in cli(*command).err
+    client.put_object(Bucket="sets", Key=f"named/{names[0]}", Body=encoded(picture(0, 98)))
+    cli(*command, fails="other images")
+
+
+def test_a_damaged_tar_is_neither_called_intact_nor_grown_from(cli, client, tmp_path, requests):
+    command = [
+        "shard",
+        fill(tmp_path / "in", {"ant": 2, "bee": 2}),
+        "--out",
+        "s3://sets/hurt",
+        "--holdout",
+        0,
+        "--workers",
+        1,
+    ]
+    cli(*command)
+    requests.clear()
+    assert "intact" in cli(*command).err
+    assert not [key for method, key in requests if method == "get_object" and key.endswith(".tar")]
+    sound = objects(client, "hurt")
+    client.put_object(Bucket="sets", Key="hurt/train-000000.tar", Body=sound["train-000000.tar"][::-1])
+    more = fill(tmp_path / "more", {"ant": 1}, first=70)
+    growing = ["shard", "s3://sets/hurt", more, "--out", "s3://sets/from-hurt", "--holdout", 0, "--workers", 1]
+    cli(*growing, fails="s3://sets/hurt/train-000000.tar is damaged")
+    assert "is damaged" in cli(*command).err
+    assert objects(client, "hurt") == sound
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("second_is_killed", [False, True])
+@pytest.mark.parametrize(
+    "pause_before",
+    [
+        r"write to .*chunk-000000\.json",
+        r"read .*chunk-000000\.json",
+        r"write to .*index\.npy",
+        r"copy .*\.sharding/chunk",
+        r"write to .*commit\.json",
+        r"copy .*commit-\w+/train",
+        r"copy .*commit-\w+/manifest",
+    ],
+)
+def test_two_writers_never_mix_their_files(client, tmp_path, monkeypatch, pause_before, second_is_killed):
+    """The second command runs while the first is paused. It runs to its end, or is killed just before its commit."""
+    out, request, results = f"s3://sets/{tmp_path.name}", Storage._request, {}
+    folders = {
+        who: fill(tmp_path / who, {"ant": 2, "bee": 2}, first=first) for who, first in (("first", 0), ("second", 10))
+    }
+    monkeypatch.setattr(buckets, "REQUESTS_AT_ONCE", 1)
+
+    def write(who):
+        results[who] = None
+        with suppress(UserError, Killed):
+            results[who] = longtail.shard(folders[who], out=out, holdout=0, workers=1).manifest
+
+    def interleaved(self, action, name, operation):
+        described = f"{action} {self.shown}/{name}"
+        if "second" not in results and re.match(pause_before, described):
+            with monkeypatch.context() as patch:
+                if second_is_killed:
+                    patch.setattr("longtail.data_prep.sharding.commit.commit", Mock(side_effect=Killed))
+                write("second")
+        return request(self, action, name, operation)
+
+    monkeypatch.setattr(Storage, "_request", interleaved)
+    write("first")
+    assert results.keys() == folders.keys()
+    if not any(results.values()):
+        write("first")
+    (winner,) = (who for who in results if results[who])
+    alone = longtail.shard(folders[winner], out=tmp_path / "alone", holdout=0, workers=1)
+    assert {name: data for name, data in objects(client, tmp_path.name).items() if name[0] != "."} == contents(
+        alone.folder
+    )
+
+
+def test_a_store_without_conditional_writes_or_checksums_is_written_too(client, tmp_path, monkeypatch):
+    def refuse(request):
+        if "If-None-Match" in request.headers or "x-amz-checksum-algorithm" in request.headers:
+            return "NotImplemented"
+
+    monkeypatch.setattr(client, "refuse", refuse)
+    made = longtail.shard(fill(tmp_path / "in", {"ant": 2, "bee": 2}), out="s3://sets/plain", holdout=0, workers=1)
+    assert not made.damaged_files()
 
 
 def test_what_cannot_be_reached_is_named_before_any_work(cli, photos, tmp_path, monkeypatch):

@@ -193,7 +193,7 @@ def test_ranges_from_private_and_public_buckets(photo_set, tmp_path, monkeypatch
             patch.setattr(storage.Storage, "_presign", lambda *arguments: None)
             assert images_of(private) == expected
         with monkeypatch.context() as patch:
-            patch.setattr(storage, "_read", lambda *arguments: b"")  # Only presigned URLs can now give an image.
+            patch.setattr(storage, "_read", lambda *arguments, **limits: b"")  # Only presigned URLs work now.
             loader = Loader(private.split("train"), 66, Preprocessing(), torch.device("cpu"), workers=1)
             assert len(next(loader.centres([np.arange(5)]))) == 5
             assert images_of(private) == expected

@@ -200,7 +200,7 @@ def test_a_signature_is_sent_but_never_shown_or_stored(served, tmp_path, capsys,
 
 
 def test_without_room_a_job_reads_the_set_in_place(tiny_set, tmp_path, monkeypatch):
-    monkeypatch.setattr("longtail.data_prep.storage.staging.FREE_SHARE", 0)
+    monkeypatch.setattr("longtail.data_prep.storage.set_copy.WHOLE_COPY_FRACTION", 0)
     monkeypatch.setenv(SCRATCH_VARIABLE, str(tmp_path))
     assert open_job_set(str(tiny_set), None).folder == tiny_set
     assert not list(tmp_path.iterdir())

@@ -22,7 +22,7 @@ from torch import Tensor
 from longtail.common.errors import UserError
 from longtail.common.machine import cache_folder
 from longtail.common.terminal import explain, say
-from longtail.data_prep.storage.cache_dir import FEATURES, USE_LOCK, hold
+from longtail.data_prep.storage.cache_dir import FEATURES, CacheDir
 from longtail.trainer.model.files import DamagedFile, read_tensors, write_tensors
 
 LIMIT_VARIABLE = "LONGTAIL_FEATURE_CACHE_GB"
@@ -55,18 +55,19 @@ class FeatureStore:
     def __init__(self, key: str | None, write_budget: float = math.inf) -> None:
         self.key, self.folder, self.limit, self.hits = key, cache_folder() / FEATURES, size_limit(), 0
         self._write_budget, self._written_at = write_budget, time.monotonic()
-        self._lock: int | None = None
+        self._cache_dir, self._is_open = CacheDir(self.folder), False
         self._unwritten: dict[int, Tensor] = {}
         self._is_intact = cache(_is_intact)
 
     def __enter__(self) -> Self:
         if self.key and self.limit:
             try:
-                self._lock = hold(self.folder)
+                self._cache_dir.hold()
+                self._is_open = True
             except OSError as error:
                 self._stop_writing(error)
         by_file = {}
-        for file in sorted(self.folder.glob(f"{self.key}-*.safetensors")) if self._lock is not None else ():
+        for file in sorted(self.folder.glob(f"{self.key}-*.safetensors")) if self._is_open else ():
             with _skipping_unreadable(file), safetensors.safe_open(file, "numpy") as opened:
                 by_file[file] = opened.get_tensor("contents").view(np.uint64)
         # The index numbers the rows of all files consecutively, and sorts them by pixel hash.
@@ -79,8 +80,7 @@ class FeatureStore:
         try:
             self._write()
         finally:
-            if self._lock is not None:
-                os.close(self._lock)
+            self._cache_dir.release()
 
     def __contains__(self, content: int) -> bool:
         return len(self._find(np.array([content], np.uint64))[0]) > 0
@@ -100,7 +100,7 @@ class FeatureStore:
 
     def add(self, contents: np.ndarray, features: Tensor) -> None:
         """Cache the features of these images. They are buffered, and written a file at a time."""
-        if self._lock is None or self._write_budget <= 0:
+        if not self._is_open or self._write_budget <= 0:
             return
         self._unwritten.update(zip(contents.tolist(), features, strict=True))
         self._write_budget -= features.nbytes
@@ -121,23 +121,9 @@ class FeatureStore:
         tensors = {"contents": contents, "features": torch.stack(list(unwritten.values()))}
         try:
             write_tensors(self.folder / f"{self.key}-{uuid.uuid4().hex}.safetensors", tensors, {})
-            self._evict()
+            self._cache_dir.evict_to(self.limit, SMALLEST_FILE)
         except OSError as error:
             self._stop_writing(error)
-
-    def _evict(self) -> None:
-        """Delete the least recently used files, half-written ones included, until the rest fit the size limit."""
-        files: list[tuple[int, int, Path]] = []
-        for file in self.folder.iterdir():
-            with suppress(FileNotFoundError):
-                if file.name != USE_LOCK:
-                    status = file.stat()
-                    files.append((status.st_mtime_ns, max(status.st_size, SMALLEST_FILE), file))
-        kept = 0
-        for _, size, file in sorted(files, reverse=True):
-            kept += size
-            if kept > self.limit:
-                file.unlink(missing_ok=True)
 
     def _stop_writing(self, error: OSError) -> None:
         self._write_budget = 0

@@ -1,8 +1,8 @@
-"""Images that lie in an object store, one object each."""
+"""Source images in an object store, with one object for each image."""
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,13 +15,13 @@ READ_ATTEMPTS = 3  # An image that cannot be read is tried again when the comman
 
 
 class Objects(Origin):
-    """`stamps` come from a listing. Objects that a table names have none, since asking costs as much as reading."""
+    """Images under a remote folder. `stamp_of` returns a text that changes when an object is replaced or deleted."""
 
-    def __init__(self, folder: Path, stamps: dict[str, str]) -> None:
-        self.folder, self.stamps = folder, stamps
+    def __init__(self, folder: Path, stamp_of: Callable[[str], str]) -> None:
+        self.folder, self._stamp_of = folder, stamp_of
 
     def stamp(self, source: str) -> str:
-        return self.stamps.get(source, "")
+        return self._stamp_of(source)
 
     def items(self, sources: dict[int, str]) -> Iterator[Item]:
         for position, source in sources.items():
@@ -29,17 +29,20 @@ class Objects(Origin):
 
 
 def spellings_of(name: str) -> list[str]:
-    """macOS spells an accent as two characters and other systems as one, so a list may differ from the files."""
+    """Return the Unicode forms of a name. macOS stores an accented letter as two characters, and others as one."""
     return list(dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]))
+
+
+def possible_keys(name: str) -> list[str]:
+    """Return the keys that the object for a listed name may have. A name that is not valid Unicode has none."""
+    return [] if re.search("[\\ud800-\\udfff]", name) else spellings_of(name)
 
 
 def read_object(folder: Path, name: str) -> bytes:
     """Read one image file from a store with a single request."""
-    if re.search("[\ud800-\udfff]", name):  # A name that is not valid Unicode cannot be an object's key.
-        raise BadImage("no such file")
-    for spelling in spellings_of(name):
+    for key in possible_keys(name):
         try:
-            data = Storage(folder, READ_ATTEMPTS).read(spelling, end=MAX_FILE_BYTES + 1)
+            data = Storage(folder, READ_ATTEMPTS).read(key, end=MAX_FILE_BYTES + 1)
         except NotFound:
             continue
         except StorageError as error:

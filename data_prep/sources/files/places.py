@@ -14,8 +14,8 @@ from longtail.common.files import is_remote
 from longtail.data_prep.images.decode import SUFFIXES, is_image_file
 from longtail.data_prep.sources.catalog import LocalFiles, Origin, file_stamp
 from longtail.data_prep.sources.files.archives import ARCHIVE_SUFFIXES, Archive, Zip, clean_path, is_archive, members
-from longtail.data_prep.sources.files.objects import Objects, spellings_of
-from longtail.data_prep.storage.buckets import is_folder, map_over, object_stamp
+from longtail.data_prep.sources.files.objects import Objects, possible_keys, spellings_of
+from longtail.data_prep.storage.buckets import is_folder, map_over, object_stamp, remote_stamp
 from longtail.data_prep.storage.storage import Storage
 
 SEPARATED_SUFFIXES = (".csv", ".tsv")
@@ -117,8 +117,8 @@ class Bucket:
         self.path, self._leave_out, self._searched = path, str(leave_out), searched
         self._storage = Storage(path)
         self._stamps: dict[str, str] = {}
-        self._looked_up: dict[str, bool] = {}
-        self.origin = Objects(path, {} if searched else self._stamps)
+        self._looked_up: dict[str, str] = {}
+        self.origin = Objects(path, self._stamp)
 
     @cached_property
     def listing(self) -> Listing:
@@ -151,11 +151,16 @@ class Bucket:
         return listing
 
     def has(self, name: str) -> bool:
-        if "listing" in vars(self) or (len(self._looked_up) == MOST_LOOKUPS and self.listing):
-            return any(spelling in self._stamps for spelling in spellings_of(name))
+        return self._stamp(name) != "missing"
+
+    def _stamp(self, name: str) -> str:
+        """Ask the store about single objects at first, and list the whole folder once that has become cheaper."""
         if name not in self._looked_up:
-            found = map(self._storage.info, spellings_of(name))
-            self._looked_up[name] = any(info and info["type"] == "file" for info in found)
+            is_listed = "listing" in vars(self) or (len(self._looked_up) >= MOST_LOOKUPS and self.listing)
+            if is_listed and not any(map(_is_hidden, name.split("/"))):  # The listing leaves hidden files out.
+                return next((self._stamps[key] for key in possible_keys(name) if key in self._stamps), "missing")
+            stamps = (remote_stamp(self.path, key) for key in possible_keys(name))
+            self._looked_up[name] = next((stamp for stamp in stamps if stamp != "missing"), "missing")
         return self._looked_up[name]
 
     def read(self, name: str) -> bytes:

@@ -1,1 +1,0 @@
-from longtail.common.urls import SECRET_URL_VARIABLE as SECRET_URL_VARIABLE
