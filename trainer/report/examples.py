@@ -13,7 +13,7 @@ from pydantic import BaseModel, NonNegativeInt
 
 from longtail.common.files import write_json
 from longtail.data_prep.dataset.shard_set import Split
-from longtail.data_prep.storage.cache_dir import ORIGIN, origin_of
+from longtail.data_prep.storage.cache_dir import ORIGIN, CacheDir
 from longtail.trainer.checkpoint.migrations import migrated_examples
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.evaluation.intervals import wilson_interval
@@ -108,7 +108,9 @@ def write_examples(
             most_confident((labels == pair["label"]) & (predicted == pair["predicted"]), **pair) for pair in confusions
         ],
         set_folder=str(images.folder.absolute()),
-        set_name=_last_part(origin_of(images.folder) if (images.folder / ORIGIN).exists() else images.folder.resolve()),
+        set_name=_last_part(
+            CacheDir(images.folder).origin if (images.folder / ORIGIN).exists() else images.folder.resolve()
+        ),
     )
     write_json(folder / EXAMPLES, examples.model_dump(exclude_unset=True))
 
