@@ -15,7 +15,7 @@ from tests.samples import encoded, picture, write_zip
 
 pytestmark = pytest.mark.processes
 
-SECTIONS = re.split("^## ", (ROOT / "docs" / "label-files.md").read_text(), flags=re.MULTILINE)
+SECTIONS = re.split("^##+ ", (ROOT / "docs" / "label-files.md").read_text(), flags=re.MULTILINE)
 COMMANDS = {
     (section.partition("\n")[0], at): command
     for section in SECTIONS
@@ -199,6 +199,12 @@ EXPORTS = {
     ),
     ("Folders", 1): lambda: folders(
         "animals", {f"{genus}/americana/1.jpg": (f"{genus} americana", None) for genus in ("Martes", "Fulica")}
+    ),
+    ("Folders", 3): lambda: folders(
+        "data",
+        {f"train/{kind}/{kind}_0.jpg": (kind, None, "train") for kind in ("n01", "n02")}
+        | {"val/v0.jpg": ("n02", None, "val")},
+        **{"data/val_solution.csv": rows("ImageId,PredictionString", "v0,n02 4 5 60 70")},
     ),
     ("Folders", 2): lambda: folders("pets", {"shiba_inu_17.jpg": ("shiba_inu", None), "pug_2.jpg": ("pug", None)}),
 }
