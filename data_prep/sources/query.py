@@ -3,12 +3,10 @@
 import json
 import math
 import os
-import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -19,22 +17,19 @@ from longtail.common.errors import UserError
 from longtail.common.files import is_remote
 from longtail.common.text import clipped, counted, fold_name, quoted, some
 from longtail.data_prep.dataset.manifest import Reject
-from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, ReadOptions
+from longtail.data_prep.sources.catalog import Catalog, ReadOptions
 from longtail.data_prep.sources.files.archives import clean_path, is_archive
 from longtail.data_prep.sources.files.locating import Locator
-from longtail.data_prep.sources.files.places import LABEL_SUFFIXES, Packed, Place, folder_at, place_at, read_bytes
+from longtail.data_prep.sources.files.places import Packed, Place, folder_at, place_at
 from longtail.data_prep.sources.missing_values import means_no_label, missing_values_among
 from longtail.data_prep.sources.query_columns import OmittedColumn, cells_by_path, omitted_columns, restore_columns
 from longtail.data_prep.sources.query_syntax import ParsedQuery, sql_name
-from longtail.data_prep.sources.tables.group_columns import is_group_title
+from longtail.data_prep.sources.query_tables import ALL_ROWS, combine_tables, groups_in_folder, source_tables
 from longtail.data_prep.sources.tables.json_files import field_text
-from longtail.data_prep.sources.tables.table import NoLabels, Table, columns_of, stacked, title_key
-from longtail.data_prep.sources.tables.to_catalog import catalog_of, table_of
-from longtail.data_prep.sources.trees.inner_files import InnerFiles, add_splits_and_groups
-from longtail.data_prep.sources.trees.layout import Layout, find_layout
+from longtail.data_prep.sources.tables.table import Table, columns_of, title_key
+from longtail.data_prep.sources.tables.to_catalog import catalog_of
 from longtail.data_prep.storage.buckets import is_folder
 
-ALL_ROWS = "all_rows"
 ROWS_PER_BATCH = 10_000
 MAX_ROWS_PER_SOURCE_ROW = 20
 MAX_ROWS_OF_SMALL_QUERY = 500_000  # This many rows are allowed however small the tables are.
@@ -59,7 +54,7 @@ def read_query(sources: Sequence[Path | Table], out: Path, options: ReadOptions)
 
     parts: dict[str, list[tuple[Table, Path]]] = defaultdict(list)
     folder_tables: dict[str, Place] = {}
-    for table, file in _tables(sources, places, root, words, options):
+    for table, file in source_tables(sources, places, root, words, options):
         name = file.resolve().name if is_folder(file) else re.sub(r"(\.json)?(\.tar)?\.\w+$", "", file.name)
         name = fold_name(name)
         if file in places:
@@ -69,7 +64,7 @@ def read_query(sources: Sequence[Path | Table], out: Path, options: ReadOptions)
         elif title_key(ALL_ROWS) in words:
             parts[ALL_ROWS].append((table, file))
         parts[name].append((table, file))
-    tables = {name: _combined(name, own, root) for name, own in parts.items()}
+    tables = {name: combine_tables(name, own, root) for name, own in parts.items()}
     spellings = {name: [word for word in identifiers if fold_name(word) == name] for name in tables}
     used = {name: table for name, table in tables.items() if spellings[name] or not title_key(name)}
 
@@ -83,7 +78,7 @@ def read_query(sources: Sequence[Path | Table], out: Path, options: ReadOptions)
                 database.execute(f"CREATE VIEW IF NOT EXISTS {sql_name(spelling)} AS FROM {sql_name(name)}")
         # A folder's own label files may give groups or splits, though the query does not name them.
         unread = {name: place for name, place in folder_tables.items() if used.keys() <= folder_tables.keys()}
-        inner = {f"{name}/": _groups_in_folder(unread[name], root, options) for name in used if name in unread}
+        inner = {f"{name}/": groups_in_folder(unread[name], root, options) for name in used if name in unread}
         traceable = used | {name: table for name, table in inner.items() if table}
         result, restored = _run(database, parsed, traceable, identifiers, options)
 
@@ -238,87 +233,6 @@ def table_of_frame(name: str, frame: Any) -> Table:
     columns = columns_of(name, zip(*(texts(series) for _, series in frame.items()), strict=True))
     titles = [str(title) for title in frame.columns]
     return Table(name, titles, columns, range(1, len(frame) + 1), "row {}", splits_optional=True)
-
-
-def _tables(
-    sources: Sequence[Path | Table], places: dict[Path, Any], root: Path, words: Collection[str], options: ReadOptions
-) -> Iterator[tuple[Table, Path]]:
-    """Yield each source as a table, with its path. Label files inside a source are read only if the query names
-    them.
-    """
-    for source in sorted(sources, key=lambda source: not isinstance(source, Table) and source in places):
-        if isinstance(source, Table):
-            yield source, Path(source.name)
-        elif (place := places.get(source)) is None:
-            yield table_of(str(source), read_bytes(source), None, words), source
-        else:
-            for name in (name for name in place.listing.others if name.lower().endswith(LABEL_SUFFIXES)):
-                is_in_all = title_key(ALL_ROWS) in words and name.lower().endswith((".csv", ".tsv"))
-                if is_in_all or title_key(Path(name).stem) in words:
-                    with suppress(NoLabels):  # Some of an export's files may have no rows.
-                        yield table_of(str(place.path / name), place.read(name), None, words), place.path / name
-            if place.listing.images:
-                yield _folder_table(place, root, options), place.path
-
-
-def _folder_table(place: Place, root: Path, options: ReadOptions) -> Table:
-    """A table of the folder's images, with the class and the split that its subfolders give."""
-    images, layout, prefix = place.listing.images, _layout(place, options), _prefix(place, root)
-    folders = zip(images, map(posixpath.dirname, images), strict=True)
-    rows = ([prefix + image, layout.classes.get(f, ""), layout.splits.get(f) or ""] for image, f in folders)
-    return Table(str(place.path), ["path", "label", "split"], columns_of(str(place.path), rows), range(len(images)))
-
-
-def _groups_in_folder(place: Place, root: Path, options: ReadOptions) -> Table | None:
-    """A table of the groups and splits that the label files inside a folder give to its images, if they give any."""
-    own_options = replace(options, path_column=None, label_column=None, used=set())
-    layout = replace(_layout(place, own_options), classes={})  # The query gives the labels.
-    files = InnerFiles(place, layout, own_options)
-    if not files.names:
-        return None
-    entries = [CatalogEntry(i, "", layout.splits[posixpath.dirname(i)], place.origin) for i in place.listing.images]
-    catalog = Catalog(entries)
-    add_splits_and_groups(catalog, files)
-    kinds = sorted({group.kind for entry in catalog.entries for group in entry.ids})
-    has_splits = "splits" in catalog.reading
-    if not kinds and not has_splits:
-        return None
-    titles = [f"{kind}_id" if is_group_title(f"{kind}_id") else kind for kind in kinds]
-    prefix = _prefix(place, root)
-
-    def cells(entry: CatalogEntry) -> list[str]:
-        groups = {group.kind: str(group.value) for group in entry.ids}
-        split = entry.split if has_splits else None
-        return [prefix + entry.source, split or "", *(groups.get(kind, "") for kind in kinds)]
-
-    columns = columns_of(str(place.path), map(cells, catalog.entries))
-    return Table(str(place.path), ["path", "split", *titles], columns, range(len(catalog.entries)))
-
-
-def _layout(place: Place, options: ReadOptions) -> Layout:
-    folders = set(map(posixpath.dirname, place.listing.images))
-    try:
-        return find_layout(place, folders, options)
-    except UserError:  # The query may be the user's answer to this very refusal.
-        return Layout(splits=dict.fromkeys(folders), parts=dict.fromkeys(folders, ""))
-
-
-def _prefix(place: Place, root: Path) -> str:
-    return "" if place.path == root else f"{os.path.relpath(str(place.path), str(root))}/"
-
-
-def _combined(name: str, parts: list[tuple[Table, Path]], root: Path) -> Table:
-    """Return the table called `name`. Several files of that name are stacked, and class names are added beside ids."""
-    for table, _ in parts:
-        while table.class_names:
-            at, by_id = table.class_names.popitem()
-            table.titles.append(f"{table.titles[at].removesuffix('_id')}_name")
-            table.columns.append([by_id.get(int(c), c) if c.isdecimal() else c for c in table.columns[at]])
-    if len(parts) == 1 and name != ALL_ROWS:
-        return parts[0][0]
-    folders = [os.path.relpath(str(file.parent), str(root)) for _, file in parts]
-    names = [file.stem for _, file in parts]
-    return stacked(name, [table for table, _ in parts], table_folder=folders, table_name=names)
 
 
 def _titles(table: Table) -> list[str]:
