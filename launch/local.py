@@ -1,4 +1,4 @@
-"""Checking a run or a comparison, then training it on this machine: in this process, or through Accelerate."""
+"""Training a run or a comparison on this machine, either in this process or through Accelerate."""
 
 import logging
 import os
@@ -125,6 +125,7 @@ def study_arguments(out: Path, data: Sequence[str], cache: Path | None) -> list[
 
 
 def _check_launchable(recipe: "Recipe") -> None:
+    """Refuse a recipe that holds Python objects, because other processes cannot import them."""
     if name := next((name for name in recipe.checksums if name.startswith(OBJECT_PREFIX)), None):
         name = short_name(name)
         raise UserError(f"Other processes cannot see {name}. Put it in a file, and name it as 'FILE.py:{name}'.")
@@ -138,7 +139,7 @@ def configuration(name: str) -> Path:
 
 
 def launcher_flags(processes: int, machines: int, zero: int | None) -> list[str]:
-    """Always with a file of ours, so that the user's default Accelerate configuration has no say."""
+    """Return flags for `accelerate launch`. They name a shipped file, so the user's own configuration is not used."""
     if zero:
         require_extra("deepspeed", "deepspeed")
     name = f"deepspeed-zero{zero}" if zero else "multi-node" if machines > 1 else "multi-gpu"
@@ -146,7 +147,10 @@ def launcher_flags(processes: int, machines: int, zero: int | None) -> list[str]
 
 
 def launch(module: str, arguments: Sequence[str], processes: int, zero: int | None = None) -> int:
-    """Returns the exit status. The launcher runs in this process, so that signals reach it."""
+    """Run `module` as one process group, and return the exit status.
+
+    Accelerate's launcher runs inside this process, so that it receives the signals that this process is sent.
+    """
     import torch
     from accelerate.commands.launch import launch_command, launch_command_parser
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -164,11 +168,11 @@ def launch(module: str, arguments: Sequence[str], processes: int, zero: int | No
             os.environ.setdefault("OMP_NUM_THREADS", str(1 if gpus else max(1, usable_cores() // processes)))
             os.environ.setdefault(SHUTDOWN_VARIABLE, str(SECONDS_TO_SAVE))
             launch_command(launch_command_parser().parse_args([*flags, "-m", module, *arguments]))
-    except SystemExit as end:  # the launcher's answer to a signal, once the processes have saved
+    except SystemExit as end:  # After a signal, the launcher exits this way once the ranks have saved.
         if end.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
-    except ChildFailedError as error:  # a process that failed by itself has said why
+    except ChildFailedError as error:  # Only killed ranks are reported, because the others printed their own error.
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
                 say(f"error: Process {rank} was ended by {failure.signal_name()}. The same command continues the run.")
@@ -178,7 +182,7 @@ def launch(module: str, arguments: Sequence[str], processes: int, zero: int | No
 
 @contextmanager
 def _process_restored() -> Iterator[None]:
-    """The launcher sets variables and signal handlers, which must not outlast it in a notebook."""
+    """Restore the environment and signal handlers that the launcher changes, because the caller may be a notebook."""
     environment = dict(os.environ)
     handlers = {number: signal.getsignal(number) for number in LAUNCHER_SIGNALS}
     try:

@@ -13,13 +13,13 @@ from longtail.common.terminal import say
 from longtail.trainer.distributed.stopping import StopRequests, lost_peer
 
 SECONDS_FOR_RANK_0 = 10
-# Set by a batch script, which requeues after a failure only if this file is there.
+# A batch script sets this variable to a path, and requeues after a failure only if that file exists.
 RETRY_VARIABLE = "LONGTAIL_RETRY_FILE"
 
 
 @contextmanager
 def interruptible() -> Iterator[StopRequests]:
-    """For a command that the user runs. After a signal it saves, and ends with the status that shells expect."""
+    """Turn signals into stop requests for a user's command, and then exit with the status that shells expect."""
     with StopRequests().listening() as stop:
         yield stop
     if stop.signal:
@@ -28,7 +28,10 @@ def interruptible() -> Iterator[StopRequests]:
 
 @contextmanager
 def as_member() -> Iterator[StopRequests]:
-    """For a launched process. A mistake is told once, and a scheduler's signal is no failure."""
+    """Handle signals and errors in a rank that a launcher started.
+
+    An error that all ranks meet is printed only by rank 0. A stop by a scheduler's signal ends with status 0.
+    """
     retry = Path(os.environ[RETRY_VARIABLE]) if RETRY_VARIABLE in os.environ else None
     if retry:
         retry.touch()
@@ -42,14 +45,15 @@ def as_member() -> Iterator[StopRequests]:
         if retry and not _is_hardware_fault(error):
             retry.unlink(missing_ok=True)
         if isinstance(error, UserError | OSError) and not is_main_process():
-            time.sleep(SECONDS_FOR_RANK_0)  # if rank 0 has the same to say, the launcher ends this process first
+            # If rank 0 fails too, the launcher ends this rank before it prints the same error.
+            time.sleep(SECONDS_FOR_RANK_0)
         raise
     if stop.signal == signal.SIGINT and "WORLD_SIZE" not in os.environ:
         sys.exit(128 + stop.signal)
 
 
 def _is_hardware_fault(error: Exception) -> bool:
-    """Whether the network or a GPU failed, so that other nodes may do better."""
+    """Return whether the network or a GPU failed, in which case a restart on other nodes may succeed."""
     import torch
 
     return isinstance(error, torch.distributed.DistError | torch.AcceleratorError)

@@ -1,4 +1,4 @@
-"""A recipe with its data and overrides, as every command that takes a RECIPE has them."""
+"""A training command as the user gave it, and the function that each rank runs for it."""
 
 import json
 from contextlib import suppress
@@ -35,7 +35,7 @@ class Job:
     values: dict[str, Any] = field(default_factory=dict)
 
     def arguments(self) -> list[str]:
-        """This job on a command line."""
+        """Return the command-line arguments that give this job to another process."""
         options = {"data": self.data, "preset": self.preset, "cache": self.cache}
         flags = [f"--{name}={value}" for name, value in options.items() if value]
         return [self.recipe, *self.overrides, *as_overrides(self.values), *flags]
@@ -47,7 +47,7 @@ class Job:
         return load_recipe(self.recipe, manifest, self.preset, self.overrides, self.values, run_dir=run_dir)
 
     def checked(self, processes: int) -> tuple["Recipe", "Manifest"]:
-        """All that can be refused before any process is launched or any data is copied."""
+        """Load the recipe and the manifest without copying any images, and check that the ranks can split a batch."""
         manifest = checked_manifest(self.data, self.cache)
         from longtail.trainer.config.recipe.checks import check_division
 
@@ -57,12 +57,12 @@ class Job:
 
 
 def as_overrides(values: dict[str, Any]) -> list[str]:
-    """Settings as text, for another process or a stored comparison."""
+    """Format settings as KEY=VALUE, for another process or a stored comparison."""
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
 
 
 def run_job(job: Job, out: Path, stop: StopRequests) -> "Results | None":
-    """Train as one of however many processes were launched. Returns the results, or None if it was stopped."""
+    """Join the process group, open the set and train. Return the results, or None if the run was stopped."""
     stop.watch(out)
     from longtail.trainer.distributed.group import ProcessGroup
     from longtail.trainer.train import run_recipe
@@ -78,7 +78,7 @@ def run_job(job: Job, out: Path, stop: StopRequests) -> "Results | None":
 
 
 def agreed_manifest(data: str, cache: Path | None, group: "ProcessGroup", stop: StopRequests) -> "Manifest":
-    """Only the main process asks the store, so all train on one version of the set."""
+    """Fetch the manifest on rank 0, so that all ranks use one version of the set. Collective: call on all ranks."""
     return group.on_main(lambda: stop.interruptible(lambda: checked_manifest(data, cache)))
 
 
@@ -90,7 +90,7 @@ def staged_set(
     stop: StopRequests,
     cache_gb: float | None = None,
 ) -> ShardSet:
-    """Open the set on every process, copying it if need be. If any is asked to stop, all raise `Stopped`."""
+    """Open the set on every rank, copying it if needed. All ranks raise `Stopped` if any is asked to stop."""
     shard_set = None
     with suppress(Stopped):
         shard_set = stop.interruptible(lambda: open_job_set(data, cache, manifest, cache_gb))

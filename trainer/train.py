@@ -135,7 +135,7 @@ def is_finished(folder: Path, recipe: Recipe, shard_set: ShardSet) -> bool:
 
 
 def _read_state(folder: Path, recipe: Recipe, shard_set: ShardSet) -> RunState:
-    stage_ends = CheckpointManager(folder, [stage.name for stage in recipe.stages]).ends()
+    stage_ends = CheckpointManager(folder, [stage.name for stage in recipe.stages]).stage_end_paths()
     return read_state(folder, shard_set.manifest, scored_split(recipe.config, shard_set), recipe.config, stage_ends)
 
 

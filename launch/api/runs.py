@@ -71,7 +71,8 @@ def train(
         overrides: Settings that override the recipe's, such as epochs=20 or stages.0.loss=focal.
         data: A shard set's folder or URL. In Python, it may also be what `shard` returned.
         out: The run's folder. Creating the file STOP in it makes the run save a checkpoint and stop.
-        preset: A preset's name or file. Default: the named set's own, cifar for tiny images, and otherwise photos.
+        preset: A preset's name or file. Default: the named set's own, or else cifar, thumbnails or photos,
+            according to the images' size.
         cache: Copy the shard set to this local folder first.
         cache_gb: The most gigabytes of the set to keep on a node's disk. The other images are read from the original.
             Default: as many as fit.

@@ -1,1 +1,1 @@
-"""Running as a SLURM job: its script, its size, and handing it over."""
+"""Writing, sizing and submitting SLURM jobs."""

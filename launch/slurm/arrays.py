@@ -1,4 +1,4 @@
-"""A command that takes `--part I/N`, as a SLURM array with the plain command after it."""
+"""Submitting a command's work shards (`--part I/N`) as a SLURM array, followed by a job that joins them."""
 
 import re
 from collections.abc import Sequence
@@ -15,14 +15,18 @@ _URL_ARGUMENT = re.compile(r"(--[\w-]+=)?([A-Za-z][\w+.-]+://.*)", re.DOTALL)
 
 
 def logs_folder(out: str) -> Path:
-    """Not inside `out`, which may be a file or a URL, or a set that is handed on."""
+    """Return the folder for scripts and logs. It lies beside `out`, which may be a file, a URL or a set to be
+    shared.
+    """
     if is_url(out):
         return Path(without_secrets(out).rstrip("/").rpartition("/")[2] + ".slurm")
     return Path(f"{Path(out).resolve()}.slurm")
 
 
 def submit_command(words: Sequence[str], parts: int, folder: Path, resources: Resources, dry_run: bool) -> None:
-    """`words` are what follows `longtail`. The command must continue after a kill. `folder` gets scripts and logs."""
+    """Submit `longtail WORDS`, with its scripts and logs in `folder`. The command must be able to resume after a
+    kill.
+    """
     urls = {word: match[2] for word in words if (match := _URL_ARGUMENT.fullmatch(word))}
     secrets = {url for url in urls.values() if without_secrets(url) != url}
     if len(secrets) > 1:

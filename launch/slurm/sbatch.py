@@ -1,4 +1,4 @@
-"""Handing batch scripts to SLURM."""
+"""Submitting batch scripts to SLURM."""
 
 import shlex
 import shutil
@@ -21,9 +21,9 @@ def hand_over(script: str, out: Path, url: str = "", array: str | None = None, a
     """Write `script` into `out`, submit it, and say how to follow it.
 
     Args:
-        url: Kept for the jobs if it holds a secret.
+        url: The set's URL. If it holds a secret, it is stored in a private file for the jobs.
         array: The script of an array that runs first.
-        after: SLURM's name for what `script` waits for: that all of the array succeeds, or "afterany".
+        after: The SLURM dependency of `script` on the array, "afterok" or "afterany".
     """
     secret = secret_file(out)
     if without_secrets(url) != url:
@@ -36,12 +36,12 @@ def hand_over(script: str, out: Path, url: str = "", array: str | None = None, a
     for name, text in scripts.items():
         write_atomically(out / name, text)
         waiting = [f"--dependency={after}:{job_ids[0]}", "--kill-on-invalid-dep=yes"] if job_ids else []
-        # It runs in `out`, so that no path has to pass through an #SBATCH line.
+        # sbatch runs in `out`, so that no path has to be quoted in an #SBATCH line.
         answer = subprocess.run(["sbatch", "--parsable", *waiting, name], cwd=out, capture_output=True, text=True)
         if answer.returncode:
             if job_ids:
                 subprocess.run(["scancel", *job_ids], check=False)
-            for file in (*(out / name for name in scripts), secret):  # the folder is then free for a corrected command
+            for file in (*(out / name for name in scripts), secret):  # This frees the folder for a corrected command.
                 file.unlink(missing_ok=True)
             raise UserError(f"SLURM refused the job, whose script --dry-run shows: {answer.stderr.strip()}")
         job_ids.append(answer.stdout.strip().splitlines()[-1].partition(";")[0])

@@ -1,4 +1,4 @@
-"""A batch and a rate for more GPUs than a shipped recipe's batch can keep busy."""
+"""Scaling a shipped recipe's batch size and learning rate when its batch is too small for the job's GPUs."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +12,19 @@ from longtail.trainer.config.recipe.documents import CONFIGS, flattened, lineage
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.job import Job
 
-IMAGES_OF_A_GPU = (32, 16, 8)  # the first that leaves enough steps; a GPU with fewer mostly waits
-ENOUGH_STEPS = 100  # in an epoch
-MOST_GROWTH = 16  # of the batch, that the rate follows
+# The first size that leaves enough steps is used. With fewer images a GPU is mostly idle.
+IMAGES_OF_A_GPU = (32, 16, 8)
+ENOUGH_STEPS = 100  # An epoch should have at least this many steps.
+MOST_GROWTH = 16  # The learning rate follows the batch size up to this factor.
 
 
 def scaled_to_gpus(job: Job, manifest: Manifest, gpus: int, out: Path) -> Job:
-    """`job` with overrides for `gpus`, if it needs them. What the user has chosen stays."""
+    """Return `job` with a batch size and a rate that suit `gpus`. Values that the user gave are kept."""
     recipe = job.load_recipe(manifest, out)
     config, given = recipe.config, _given_keys(job, recipe)
     if "batch_size" in given:
         return job
-    if (out / IDENTITY).is_file():  # a run goes on as it began, on any number of GPUs
+    if (out / IDENTITY).is_file():  # A run that has begun keeps its batch on any number of GPUs.
         stored = read_identity(out).settings
         batch, lr = stored["batch_size"], stored["lr"]
     else:
@@ -48,7 +49,7 @@ def _batch(recipe: Recipe, gpus: int) -> int:
     sizes = [each * passes for each in IMAGES_OF_A_GPU]
     if can_share and (config.batch_size >= sizes[-1] or images < ENOUGH_STEPS * sizes[-1]):
         return config.batch_size
-    if config.batch_size >= sizes[-1]:  # large enough, so the nearest that they can share
+    if config.batch_size >= sizes[-1]:  # The batch is large enough, and is only rounded so that the GPUs can split it.
         return round(config.batch_size / sizes[-1]) * sizes[-1]
     if images < sizes[-1]:
         raise UserError(f"{images:,} training images are too few for {gpus} GPUs. Ask for fewer.")
@@ -56,7 +57,7 @@ def _batch(recipe: Recipe, gpus: int) -> int:
 
 
 def _rate(recipe: Recipe, batch: int) -> float:
-    """In step with the batch for SGD that warms up (Goyal et al., 2017), and otherwise with its square root."""
+    """Scale the rate linearly for SGD with a warm-up (Goyal et al. 2017), and otherwise by the square root."""
     config = recipe.config
     growth = min(MOST_GROWTH, batch / config.batch_size)
     is_linear = config.optimizer.kind == "sgd" and config.schedule.warmup
@@ -64,7 +65,7 @@ def _rate(recipe: Recipe, batch: int) -> float:
 
 
 def _given_keys(job: Job, recipe: Recipe) -> set[str]:
-    """The last words of the keys in the user's overrides and files."""
+    """Return the last segment of each dotted key in the user's overrides and files."""
     files = [*lineage("recipe", job.recipe), *lineage("preset", recipe.config.preset)]
     own = [key for file, document in files if not file.is_relative_to(CONFIGS) for key in flattened(document)]
     keys = [*own, *job.values, *(parse_override(override)[0] for override in job.overrides)]

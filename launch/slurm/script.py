@@ -1,4 +1,4 @@
-"""A batch script that carries a command through time limits and pre-emption."""
+"""Writing the batch script, which requeues a command after time limits and pre-emption."""
 
 import os
 import re
@@ -22,10 +22,10 @@ from longtail.trainer.distributed.stopping import JOB_STOP_VARIABLE
 SCRIPT, PARTS_SCRIPT = "job.sbatch", "parts.sbatch"
 LOG, PART_LOG = "slurm.log", "part-%a.log"
 LONGEST_WARNING_SECONDS = 180
-SHORTEST_LIMIT_SECONDS = 120  # SLURM may send its warning a minute early
+SHORTEST_LIMIT_SECONDS = 120  # SLURM may send its warning signal up to a minute early.
 MAX_REQUEUES = 500
-MAX_REQUEUES_UNSAVED = 10  # of a command that is killed at the limit, and so may never get further
-MAX_FAILURES = 3  # in a row, each within an hour of its start
+MAX_REQUEUES_UNSAVED = 10  # This limit is for a command that cannot save when warned, and so may never progress.
+MAX_FAILURES = 3  # This counts consecutive failures, each within an hour of the job's start.
 PLACE_VARIABLES = ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")
 
 
@@ -38,17 +38,18 @@ def batch_script(
     has_secret: bool = False,
     parts: int | None = None,
 ) -> str:
-    """The job runs `python -m module arguments`, and requeues itself until it is done.
+    """Return a script that runs `python -m module arguments`, and requeues itself until that is done.
 
     Args:
-        out: The folder of the script and its log.
-        done_file: What a program that trains writes in `out` at its end. It runs on each GPU, and saves when asked.
-            None is for a command that runs once on the node, may be killed at any moment, and is done if it succeeds.
-        has_secret: The job takes the whole of a URL from `secret_file`.
-        parts: Make an array, whose elements each add `--part=I/N`. In `done_file`, `{part}` then stands for I.
+        out: The folder for the script and its log.
+        done_file: The file that a training program writes in `out` when it has finished. Such a program has one rank
+            on each GPU, and saves when it is warned. Pass None for a command that runs once on the node and may be
+            killed at any moment. That command is done when it exits with status 0.
+        has_secret: Whether the job reads a signed URL from `secret_file`.
+        parts: The size of an array, whose elements each add `--part=I/N`. In `done_file`, `{part}` stands for I.
     """
     cpus, log = resources.cpus_per_node or 1, PART_LOG if parts else LOG
-    # SLURM reads these as patterns even in the folder of a log, and then cannot open it.
+    # SLURM treats % and \ as patterns even in a log's folder name, so the script then redirects its own output.
     logs_itself = any(sign in str(out.resolve()) for sign in "%\\")
     options = {
         "job-name": "longtail-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", out.resolve().name),
@@ -106,7 +107,7 @@ def batch_script(
 
 
 def secret_file(out: Path) -> Path:
-    """Where a signed URL is kept for the job that writes to `out`: not in that folder, which people share."""
+    """Return the file that keeps a job's signed URL. It is outside `out`, because people share that folder."""
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return state.absolute() / "longtail" / "urls" / digest(str(out.resolve()))
 

@@ -1,4 +1,4 @@
-"""How many CPUs keep a GPU supplied with decoded images. docs/speed.md has the measurements."""
+"""Estimating how many CPUs keep a GPU supplied with decoded images. docs/speed.md has the measurements."""
 
 import math
 import re
@@ -17,19 +17,19 @@ from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.data.loader import MAX_WORKERS
 from longtail.trainer.model.backbones import inspect_backbone
 
-# One core's time for an image: decoding each stored byte, and resizing to each pixel of the crop.
+# One core's time for an image grows with the bytes that it decodes and with the pixels of the crop.
 SECONDS_PER_STORED_BYTE = 9.5e-9
 SECONDS_PER_CROP_PIXEL = 0.3e-3 / 224**2
 # Assumed: an H100 trains ResNet-50 at 224 pixels, whose forward pass is 8.2 GFLOPs, at 3,000 images a second.
 FORWARD_FLOPS_PER_SECOND = 8.2e9 * 3000
-FASTEST_IMAGES_PER_SECOND = 10_000  # small networks are bound by memory and kernel launches
+FASTEST_IMAGES_PER_SECOND = 10_000  # Small networks are limited by memory bandwidth and kernel launches.
 HEADROOM = 1.25
-CPUS_BESIDE_WORKERS = 2  # the training process, and its threads for copies and communication
+CPUS_BESIDE_WORKERS = 2  # These run the training process and its threads for copies and communication.
 FEWEST_CPUS = 4
 
 
 def with_cpus(resources: Resources, configs: Sequence[Config], manifest: Manifest) -> Resources:
-    """`resources` with enough CPUs to decode for the most demanding of `configs`, unless the user has chosen."""
+    """Add enough CPUs to `resources` for the most demanding of `configs`, unless the user gave a number."""
     if resources.cpus_per_node or not resources.gpus_per_node:
         return resources
     distinct = {(config.model, config.image_size, config.workers): config for config in configs}
@@ -45,13 +45,13 @@ def with_cpus(resources: Resources, configs: Sequence[Config], manifest: Manifes
 
 
 def image_bytes(manifest: Manifest) -> float:
-    """The mean size of a stored training image."""
+    """Return the mean size of a stored training image."""
     train = manifest.splits["train"]
     return sum(shard.bytes for shard in train.shards) / train.images
 
 
 def cpus_per_gpu(config: Config, image_bytes: float) -> int:
-    """For a recipe's backbone and image size, on images that are stored in `image_bytes` on average."""
+    """Return the CPUs that one GPU needs, for images whose mean stored size is `image_bytes`."""
     if config.workers is not None:
         return config.workers + CPUS_BESIDE_WORKERS
     gpu_rate = min(FASTEST_IMAGES_PER_SECOND, FORWARD_FLOPS_PER_SECOND / max(1, _forward_flops(config)))
@@ -67,7 +67,7 @@ def _forward_flops(config: Config) -> int:
 
 
 def cpus_beside_each_gpu(resources: Resources) -> int | None:
-    """A GPU's share of the CPUs, on the leanest nodes that could run the job. None if SLURM does not tell."""
+    """Return the fewest CPUs per GPU among the nodes that could run the job, or None if SLURM does not say."""
     if shutil.which("sinfo") is None:
         return None
     partitions = [f"--partition={resources.partition}"] if resources.partition else []
@@ -78,6 +78,6 @@ def cpus_beside_each_gpu(resources: Resources) -> int | None:
         gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", devices.strip())))
         if gpus >= max(1, resources.gpus_per_node):
             shares[partition.endswith("*")].append(max(1, int(cpus) // gpus))
-    # The default partition has a star. If it has no GPUs, the user must be choosing another in some other way.
+    # sinfo marks the default partition with a star. If that has no GPUs, all partitions with GPUs are considered.
     likely = shares[True] + shares[False] if partitions else shares[True] or shares[False]
     return min(likely, default=None)

@@ -1,4 +1,4 @@
-"""Checking a run or a comparison, then handing it to SLURM."""
+"""Checking a run or a comparison, and then submitting it to SLURM."""
 
 import shlex
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ def submit_study(
     dry_run: bool,
     jobs: int = 1,
 ) -> None:
-    """With several `jobs`, an array of at most so many trains the runs. A last job finishes any that they leave."""
+    """Submit a comparison as an array of at most `jobs` work shards, and a last job that finishes what they leave."""
     study, manifests = with_sets(study, data, out), [checked_manifest(location, cache) for location in data]
     runs = check_study(study, manifests, out, resources.processes)
     recipes = [run.recipe for run in runs if run.recipe]
@@ -86,7 +86,7 @@ def submit_study(
 
 
 def _fetch_weights(recipes: Sequence[Recipe]) -> None:
-    """Fetch and check each set of weights before the job waits in line. Compute nodes often have no network."""
+    """Download and check pretrained weights before the job is queued, because compute nodes often have no network."""
     distinct = {(recipe.config.model, recipe.config.pretrained, recipe.config.start): recipe for recipe in recipes}
     for (_, pretrained, start), recipe in distinct.items():
         if pretrained or start:

@@ -44,7 +44,7 @@ def tuning(folder):
     with stopping_after(1):
         longtail.train("finetune", out=folder / "first", pretrained=False, **settings)
     (within,) = (folder / "first" / "checkpoints").glob("*.000000001.safetensors")
-    Checkpoint.read(within).write(folder / "whole.safetensors")
+    Checkpoint.load(within).save(folder / "whole.safetensors")
     size, whole = within.stat().st_size, (folder / "whole.safetensors").stat().st_size
     print(f"A checkpoint within finetune's stage has {size / 1e6:.1f} MB, and {whole / 1e6:.1f} MB with every weight.")
     assert size < MOST_SIZE * whole

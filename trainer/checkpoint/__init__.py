@@ -1,1 +1,1 @@
-"""A run's folder: its checkpoints, its identity, and what is left to do when it resumes."""
+"""A run's folder holds its checkpoints and its settings, and they decide what is left to do when it resumes."""

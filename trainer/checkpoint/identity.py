@@ -1,4 +1,4 @@
-"""`run.json`: the settings and checksums that a run began with, and how another command's differ."""
+"""`run.json` records the settings and checksums that a run began with. Later commands are compared with it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,21 +24,23 @@ IDENTITY = "run.json"
 class Holdout(BaseModel):
     """The images that a run holds out in place of the set's `val`."""
 
-    drawn_with: str  # the backbone whose features tied similar images together
-    cut_from: list[str]  # the fingerprints of the set's train and val
-    contents: list[Annotated[int, Field(ge=0, lt=2**64)]]  # the hashes of their pixels
-    seconds: float = 0.0  # that the features took, which the stages then find in the cache
+    drawn_with: str  # This backbone's features grouped similar images.
+    cut_from: list[str]  # These are the fingerprints of the set's train and val splits.
+    contents: list[Annotated[int, Field(ge=0, lt=2**64)]]  # These are the held-out images' pixel hashes.
+    seconds: float = 0.0  # The features took this long. It counts as training time, since the stages reuse them.
     cpu_seconds: float = 0.0
 
 
 class Identity(BaseModel):
+    """The content of `run.json`."""
+
     version: int = VERSION
     settings: Settings
     checksums: dict[str, str]
     imports: dict[str, str] = {}
-    training_images: dict[str, str]  # the fingerprint of each split that is trained on
+    training_images: dict[str, str]  # This maps each split that is trained on to its fingerprint.
     holdout: Holdout | None = None
-    minutes: float | None = None  # the time limit that the image size and the length were chosen for
+    minutes: float | None = None  # The image size and the length are chosen to fit this time limit.
 
     def config(self) -> Config:
         return validated(Config, {"recipe": "", "preset": ""} | self.settings)
@@ -49,7 +51,7 @@ class Identity(BaseModel):
         return link_stages(self.config())
 
     def canonical(self) -> Settings:
-        """All that defines the weights, by dotted key."""
+        """Return every setting that affects the weights, under its dotted key."""
         from longtail.trainer.config.recipe.identity import run_dump, stage_dump
 
         stages = [stage_dump(stage, self.checksums) for stage in self.stages()]
@@ -71,7 +73,7 @@ def identity(recipe: "Recipe", manifest: Manifest) -> Identity:
 
 
 def read_identity(folder: Path, checksums: Mapping[str, str] | None = None) -> Identity:
-    """Give the `checksums` of a command's outside files if the run's are to be compared with them."""
+    """Read `run.json`. To compare it with a command, pass the `checksums` of that command's external files."""
     file = folder / IDENTITY
     try:
         return Identity.model_validate(migrated_identity(read_json(file), file, checksums or {}))
@@ -84,13 +86,13 @@ def write_identity(folder: Path, stored: Identity) -> None:
 
 
 def differences(stored: Identity, wanted: Identity) -> list[str]:
-    """A line for each reason why `wanted` may not continue the run, the broadest first."""
+    """Return one line for each reason why `wanted` may not continue the run, with top-level settings first."""
     try:
         there, now = stored.canonical(), wanted.canonical()
-    except UserError as error:  # such as a part of the user's that this command does not name
+    except UserError as error:  # The stored run may use a user's component that this command does not load.
         return [str(error)]
-    there["refit"] |= now["refit"]  # a finished run may go on to be refitted
-    now["redraw_holdout"] &= there["redraw_holdout"]  # one that began on the set's own holdout stays on it
+    there["refit"] |= now["refit"]  # A finished run may be refitted later.
+    now["redraw_holdout"] &= there["redraw_holdout"]  # A run that began on the set's holdout stays on it.
     if wanted.minutes:
         there["minutes"], now["minutes"] = stored.minutes, wanted.minutes
     for key, label in (("training_images", "training images ({})"), ("imports", "the module {}")):

@@ -1,4 +1,4 @@
-"""A run's checkpoints: one at the end of each stage, and the newest two from within stages."""
+"""Saving and loading checkpoints. A run keeps one from the end of each stage, and the latest two from within stages."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -15,30 +15,42 @@ from longtail.trainer.model.files import DamagedFile, Tensors, read_tensors, res
 from longtail.trainer.model.migrations import CLASS_DRAWS, migrated_draws
 from longtail.trainer.model.network import Architecture, Network
 
-KEPT_WITHIN_STAGES = 2
+MID_STAGE_CHECKPOINTS_KEPT = 2
 AVERAGE = "ema"
 
 
 @dataclass
 class Progress:
-    """How far a stage has come."""
+    """How far a stage has come.
+
+    Attributes:
+        step: The number of steps taken.
+        epochs: A record of each finished epoch.
+        loss_sum: The sum of the current epoch's losses.
+        terms: The current epoch's sum and image count for each logged loss term.
+        seconds: The current epoch's wall time so far.
+        cpu_seconds: Rank 0's CPU time in the current epoch, or None if an older release did not record it.
+        scaler: The state of the fp16 loss scaler.
+        scores: The network's scores at the end of the stage, or None until then.
+        scored_on: A digest of the images and class groups that `scores` were measured on.
+    """
 
     step: int = 0
-    epochs: list[Settings] = field(default_factory=list)  # a record of each finished epoch
-    loss_sum: float = 0.0  # of the epoch under way
-    terms: dict[str, list[float]] = field(default_factory=dict)  # likewise: each logged term's sum and images
-    seconds: float = 0.0  # likewise
-    cpu_seconds: float | None = 0.0  # likewise, of the main process; None if it was not recorded
+    epochs: list[Settings] = field(default_factory=list)
+    loss_sum: float = 0.0
+    terms: dict[str, list[float]] = field(default_factory=dict)
+    seconds: float = 0.0
+    cpu_seconds: float | None = 0.0
     scaler: Settings = field(default_factory=dict)
-    scores: Settings | None = None  # once the stage has ended
-    scored_on: str = ""  # a digest of the images and groups behind `scores`
+    scores: Settings | None = None
+    scored_on: str = ""
 
 
 class Draws(NamedTuple):
-    """How many images of each class a stage has trained on."""
+    """The number of images of each class that were trained on, in the whole stage and in the current epoch."""
 
     in_stage: np.ndarray
-    in_epoch: np.ndarray  # in the one under way
+    in_epoch: np.ndarray
 
     @classmethod
     def none(cls, classes: int) -> "Draws":
@@ -53,22 +65,26 @@ class Draws(NamedTuple):
 
 @dataclass
 class Checkpoint:
+    """Everything that a stage needs to resume. It holds no random state, because that follows from the step."""
+
     architecture: Architecture
     weights: Tensors
     optimizer: Tensors
     draws: Draws
     progress: Progress
-    hooks: Tensors = field(default_factory=dict)  # each hook's state, under its name
+    hooks: Tensors = field(default_factory=dict)  # Each hook's tensors are prefixed with its name.
 
     def network(self, averaged: bool = True) -> Network:
-        """With the moving average of the weights if the stage kept one, unless it is to go on training."""
-        return restore_network(self.architecture, self._averaged() if averaged else self.weights)
+        """Rebuild the network. With `averaged` it gets the moving-average weights, if the stage kept an average."""
+        return restore_network(self.architecture, self._averaged_weights() if averaged else self.weights)
 
-    def _averaged(self) -> Tensors:
+    def _averaged_weights(self) -> Tensors:
         return self.weights | without_prefix(self.hooks, AVERAGE)
 
-    def write(self, path: Path, base: Path | None = None, frozen: Sequence[str] = ()) -> None:
-        """The `frozen` weights are not written, since `base`, a checkpoint in the same folder, holds them."""
+    def save(self, path: Path, base: Path | None = None, frozen: Sequence[str] = ()) -> None:
+        """Write the file atomically. The `frozen` weights are left out if `base`, a file in the same folder, has
+        them.
+        """
         description = {"architecture": self.architecture.model_dump(mode="json"), "progress": asdict(self.progress)}
         weights = dict(self.weights)
         if base and frozen:
@@ -80,14 +96,15 @@ class Checkpoint:
         write_tensors(path, tensors | {CLASS_DRAWS: torch.from_numpy(np.stack(self.draws))}, description)
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
+    def load(cls, path: Path) -> "Checkpoint":
+        """Read and verify a file. This raises `DamagedFile` if it, or the file with its frozen weights, is damaged."""
         tensors, description = read_tensors(path)
         architecture, progress = Architecture(**description["architecture"]), Progress(**description["progress"])
         weights, optimizer, hooks = (without_prefix(tensors, prefix) for prefix in ("model", "optimizer", "hooks"))
         if frozen := description.get("frozen"):
-            base = cls.read(path.with_name(frozen["file"]))._averaged()
+            base = cls.load(path.with_name(frozen["file"]))._averaged_weights()
             borrowed = {name: base[name] for name in frozen["names"] if name in base}
-            if tensors_checksum(borrowed) != frozen["checksum"]:  # that stage has since been trained again
+            if tensors_checksum(borrowed) != frozen["checksum"]:  # The parent stage has been trained again since.
                 raise DamagedFile(f"{path} was not made from the weights that {frozen['file']} now holds.")
             weights |= borrowed
         draws = Draws(*migrated_draws(tensors, len(progress.epochs)).numpy())
@@ -103,36 +120,44 @@ def without_prefix(tensors: Tensors, prefix: str) -> Tensors:
 
 
 class CheckpointManager:
+    """Names, saves, finds and deletes the files in a run's `checkpoints` folder. Only rank 0 may change them."""
+
     def __init__(self, run: Path, stage_names: list[str]) -> None:
         self.folder = run / "checkpoints"
         self._prefixes = {name: f"{number:02d}-{name}" for number, name in enumerate(stage_names, start=1)}
 
-    def end_of(self, stage: str) -> Path:
+    def stage_end_path(self, stage: str) -> Path:
         return self.folder / f"{self._prefixes[stage]}.end.safetensors"
 
-    def ends(self) -> list[Path]:
-        return list(map(self.end_of, self._prefixes))
+    def stage_end_paths(self) -> list[Path]:
+        return list(map(self.stage_end_path, self._prefixes))
 
-    def read_end(self, stage: str) -> Checkpoint:
-        return Checkpoint.read(self.end_of(stage))
+    def load_stage_end(self, stage: str) -> Checkpoint:
+        """Load the checkpoint from the end of a stage."""
+        return Checkpoint.load(self.stage_end_path(stage))
 
     def save(self, stage: str, checkpoint: Checkpoint, parent: str | None = None, frozen: Sequence[str] = ()) -> None:
-        """Within a stage, `frozen` weights are left to its `parent`'s end. Old files go once the new one is whole."""
+        """Save a checkpoint, and only then delete older ones.
+
+        A checkpoint that has scores is the stage's end, and is kept for good. One from within a stage leaves out the
+        `frozen` weights, because the end of its `parent` stage holds them.
+        """
         self.folder.mkdir(exist_ok=True)
         if checkpoint.progress.scores is not None:
-            checkpoint.write(self.end_of(stage))
+            checkpoint.save(self.stage_end_path(stage))
             return
         path = self.folder / f"{self._prefixes[stage]}.{checkpoint.progress.step:09d}.safetensors"
-        checkpoint.write(path, self.end_of(parent) if parent else None, frozen)
-        for old in [earlier for earlier in self._within_stages() if earlier <= path][:-KEPT_WITHIN_STAGES]:
+        checkpoint.save(path, self.stage_end_path(parent) if parent else None, frozen)
+        up_to_now = [other for other in self._mid_stage_paths() if other <= path]
+        for old in up_to_now[:-MID_STAGE_CHECKPOINTS_KEPT]:
             old.unlink()
-        self._remove_unfinished()
+        self._remove_temporary_files()
 
-    def latest_intact(self, stage: str, say: Callable[[str], None]) -> Path | None:
-        """The furthest checkpoint of a stage that is whole."""
+    def find_latest(self, stage: str, say: Callable[[str], None]) -> Path | None:
+        """Return the path of a stage's latest undamaged checkpoint. Damaged ones are reported and renamed."""
         for path in sorted(self.folder.glob(f"{self._prefixes[stage]}.*.safetensors"), reverse=True):
             try:
-                Checkpoint.read(path)
+                Checkpoint.load(path)
                 return path
             except DamagedFile:
                 say(f"The checkpoint {path} is damaged, so the run falls back to the one before.")
@@ -140,15 +165,15 @@ class CheckpointManager:
         return None
 
     def remove_mid_stage_checkpoints(self) -> None:
-        for path in self._within_stages():
+        for path in self._mid_stage_paths():
             path.unlink()
-        self._remove_unfinished()
+        self._remove_temporary_files()
 
-    def _remove_unfinished(self) -> None:
-        """What a kill left half written, under our temporary names or those of safetensors."""
+    def _remove_temporary_files(self) -> None:
+        """Delete the temporary files that a kill during a save left behind, both ours and those of safetensors."""
         ours, theirs = f".*{UNFINISHED_SUFFIX}", ".tmp??????"
         for path in (*self.folder.glob(ours), *self.folder.glob(theirs), *self.folder.parent.glob(theirs)):
             path.unlink()
 
-    def _within_stages(self) -> list[Path]:
+    def _mid_stage_paths(self) -> list[Path]:
         return sorted(self.folder.glob("*.[0-9]*.safetensors"))

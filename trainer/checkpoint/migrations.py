@@ -1,4 +1,4 @@
-"""`run.json`, `results.json` and `examples.json` of earlier formats, as today's."""
+"""Converting `run.json`, `results.json` and `examples.json` from earlier formats to the current one."""
 
 import operator
 from collections.abc import Mapping
@@ -17,13 +17,13 @@ ADDED_TO_RESULTS_IN_3 |= {"taxonomy_checksum": None, "taxonomy": {}, "answers": 
 
 
 def migrated_identity(stored: Settings, file: Path, checksums: Mapping[str, str]) -> Settings:
-    """`checksums` are today's, by path, of the outside files that the run may have begun with."""
+    """Convert `run.json`. `checksums` holds the current checksum of each external file that the run may use."""
     from longtail.trainer.config.recipe.migrations import migrated_settings
 
     version = _version(stored, file, "run")
     if version == 1:
         stored = _nested_identity(stored["identity"])
-    if version < 3:  # a model was known by its file's SHA-256, and is now known by the checksum in its header
+    if version < 3:  # Before format 3 a model was identified by its file's SHA-256, not by the checksum in its header.
         todays = {file_sha256(Path(name)): checksum for name, checksum in checksums.items() if Path(name).is_file()}
         stored["checksums"] = {name: todays.get(old, old) for name, old in stored["checksums"].items()}
         stored["holdout"] = None
@@ -40,19 +40,19 @@ def migrated_results(stored: Settings, file: Path) -> Settings:
 
 
 def migrated_examples(stored: Settings) -> Settings:
-    """The file has no version. In format 1 its pictures did not say where they came from."""
+    """Convert `examples.json`, which has no version. In format 1 its pictures had no `source`."""
     for row in (*stored["worst"], *stored["confusions"]):
         row["pictures"] = [{"source": ""} | picture for picture in row["pictures"]]
     return stored
 
 
 def _version(stored: Settings, file: Path, kind: str) -> int:
-    """A version that is no number is damage, not a later format, so it raises TypeError."""
+    """Return the file's version. A version that is not an integer means damage, and raises TypeError."""
     return check_version(operator.index(stored["version"]), VERSION, file, kind)
 
 
 def _nested_identity(flat: Settings) -> Settings:
-    """Format 1 had dotted keys, and the paths of outside files among them."""
+    """Convert format 1's flat dictionary, which mixed dotted setting keys with the paths of external files."""
     training_images, names = flat.pop("training images"), flat.pop("stages")
     checksums = {key: flat.pop(key) for key in list(flat) if key.startswith("/")}
     settings: Settings = {}
@@ -67,7 +67,7 @@ def _nested_identity(flat: Settings) -> Settings:
 
 
 def _unrecorded_in_format_1(results: Settings) -> Settings:
-    """It scored every image of the split, and recorded less about them."""
+    """Return the fields that format 1 lacked. That format always scored every image of the split."""
     counts, scored = (np.array([row[key] for row in results["per_class"]]) for key in ("train_count", "support"))
     support = group_support(counts, scored, **results["groups"])
     return {

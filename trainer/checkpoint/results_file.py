@@ -37,6 +37,7 @@ def read_results(run: Path) -> Results:
 
 
 def results_if_whole(run: Path) -> Results | None:
+    """Return the run's results, or None if they are missing or damaged."""
     try:
         return read_results(run) if (run / RESULTS).is_file() else None
     except DamagedResults:

@@ -1,4 +1,4 @@
-"""What a run's folder holds, and so what is left to do."""
+"""Reading what a run's folder holds, and deciding from that what is left to do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,50 +12,49 @@ from longtail.trainer.checkpoint.results_file import PREDICTIONS, RESULTS, resul
 from longtail.trainer.config.settings.schema import Reporting
 from longtail.trainer.model.files import MODEL, is_whole, read_metadata
 
-BEFORE_REFIT = "before-refit.safetensors"  # other runs may have that model as their teacher or start
-Kind = Literal["first", "refitted"]  # a model of train alone, or of train and val
+# The first model is kept, because other runs may use it as their teacher or start.
+BEFORE_REFIT = "before-refit.safetensors"
+Kind = Literal["first", "refitted"]  # The first model trains on train, and a refitted one also on val.
 
 
 class Phase(Enum):
-    TRAIN = auto()  # every stage, from wherever its checkpoints have it
-    SCORE_STAGES = auto()  # again, from their checkpoints
-    SAVE_MODEL = auto()  # the first model, from the last stage's checkpoint
+    TRAIN = auto()  # Train each stage from its latest checkpoint.
+    SCORE_STAGES = auto()  # Score the finished stages again from their checkpoints.
+    SAVE_MODEL = auto()  # Save the first model from the last stage's checkpoint.
     REFIT = auto()
-    SCORE = auto()  # and write the results
+    SCORE = auto()  # Score the model and write the results.
 
 
 @dataclass(frozen=True)
 class RunState:
-    model: Kind | None  # None if it is missing or damaged
-    results: Kind | Literal["damaged"] | None  # which model they describe
-    is_current: bool  # whether they are complete, and for today's images, groups and taxonomy
+    model: Kind | None  # This is None if the model file is missing or damaged.
+    results: Kind | Literal["damaged"] | None  # This is the model that the results describe.
+    is_current: bool  # The results are complete, and match the current images, class groups and taxonomy.
     has_before_refit: bool
-    stage_ends: tuple[bool, ...]  # whether each stage's last checkpoint exists
+    stage_ends: tuple[bool, ...]  # For each stage, this says whether its final checkpoint exists.
 
 
 def next_steps(state: RunState, refit: bool) -> list[Phase]:
-    """A finished model is never trained again, since its checkpoints may be gone."""
-    is_shipped = state.model == state.results == ("refitted" if refit else "first")
-    if is_shipped and state.is_current:
+    """Return the phases that are left. A finished model is never retrained, even if its checkpoints are gone."""
+    has_final_model = state.model == state.results == ("refitted" if refit else "first")
+    if has_final_model and state.is_current:
         return []
     has_first_model = state.model == "first" or (refit and state.has_before_refit)
     if state.results is None or not (has_first_model or state.stage_ends[-1]):
-        return (
-            [Phase.TRAIN, Phase.SAVE_MODEL, Phase.REFIT, Phase.SCORE]
-            if refit
-            else [Phase.TRAIN, Phase.SAVE_MODEL, Phase.SCORE]
-        )
+        if refit:
+            return [Phase.TRAIN, Phase.SAVE_MODEL, Phase.REFIT, Phase.SCORE]
+        return [Phase.TRAIN, Phase.SAVE_MODEL, Phase.SCORE]
     is_needed = {
         Phase.SCORE_STAGES: all(state.stage_ends),
         Phase.SAVE_MODEL: not has_first_model,
-        Phase.REFIT: refit and not is_shipped,
+        Phase.REFIT: refit and not has_final_model,
         Phase.SCORE: True,
     }
     return [step for step in is_needed if is_needed[step]]
 
 
 def read_state(folder: Path, manifest: Manifest, split: str, config: Reporting, stage_ends: Sequence[Path]) -> RunState:
-    """`split` and `config` are what the run is to be scored by."""
+    """Read the folder's state. Its results are current if they were scored on `split` with `config`."""
     results, is_current = results_if_whole(folder), False
     described: Kind | Literal["damaged"] | None = "damaged" if (folder / RESULTS).exists() else None
     if results:
@@ -73,7 +72,9 @@ def taxonomy_checksum(config: Reporting) -> str | None:
 
 
 def _kind(model: Path, manifest: Manifest) -> Kind | None:
-    """Told by the model itself: after a kill, the results may still be those of the one before it."""
+    """Tell from the model's own image counts, because after a kill the results may still describe the previous
+    model.
+    """
     if not is_whole(model):
         return None
     splits, trained_on = manifest.splits, sum(read_metadata(model).train_counts)

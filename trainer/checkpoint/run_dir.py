@@ -1,4 +1,4 @@
-"""Claiming a run's folder. The same command continues the run in it; any other is refused with the difference."""
+"""Ownership of a run's folder. The same command continues the run, and any other command is refused."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -28,15 +28,16 @@ CONFIG = "config.yaml"
 REFIT_FOLDER = "refit"
 LOCK = ".lock"
 DIFFERENCES_SHOWN = 8
-LOCK_PATIENCE_SECONDS = 5  # for a run that is just saving and leaving
+LOCK_PATIENCE_SECONDS = 5  # This lets a run that was just stopped finish saving.
 
 
 def check_owner(folder: Path, wanted: Identity) -> None:
+    """Raise a UserError that lists the differences, unless the folder is unused or holds the `wanted` run."""
     if not (folder / IDENTITY).is_file():
         check_unused(folder, "a longtail run")
         return
     stored = read_identity(folder, wanted.checksums)
-    if stored.settings.get("refit") and not _has_refitted_results(folder):  # an unfinished refit may be given up
+    if stored.settings.get("refit") and not _has_refitted_results(folder):  # An unfinished refit may be abandoned.
         stored.settings["refit"] = False
     if _is_length_open(folder, stored):  # A limit that proved too short may be corrected.
         stored.minutes = wanted.minutes

@@ -1,1 +1,1 @@
-"""Comparisons of recipes, which train their common epochs once."""
+"""Comparisons train several recipes into one table, and train the epochs that they have in common only once."""

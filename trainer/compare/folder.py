@@ -1,6 +1,6 @@
-"""A comparison's folder: the runs that belong in it, and the tables that they make.
+"""Planning the runs in a comparison's folder, and writing their tables.
 
-With several sets it holds an ordinary comparison for each, as `on-NAME`, and a table of them all.
+With several sets, the folder holds one ordinary comparison for each set, named `on-NAME`, and a table over all of them.
 """
 
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ from longtail.trainer.report.rows import ComparisonRow
 from longtail.trainer.workflow.prepare import check_run
 
 STUDY = "compare.json"
-HOLDOUT = "holdout.json"  # the one that a set's rows share
+HOLDOUT = "holdout.json"  # All runs on one set use the holdout in this file.
 PAPER_TABLE = "paper.tex"
-# Left when a failed run has ended the group of processes. Whoever launched them removes it and launches again.
+# A failed run leaves this file when it has ended the process group. The launcher removes it and starts again.
 RELAUNCH = "RELAUNCH"
 PART_DONE = ".part-{part}.done"  # A work shard leaves this file when it has trained all its runs.
 Table = Comparison | Overview
@@ -36,7 +36,7 @@ Table = Comparison | Overview
 
 @dataclass(eq=False)
 class PlannedRun:
-    column: int  # its set
+    column: int  # This is the index of the run's set.
     row: int
     folder: Path
     recipe: Recipe | None
@@ -57,7 +57,7 @@ def read_study(out: Path) -> Study:
 
 
 def with_sets(study: Study, data: Sequence[str], out: Path) -> Study:
-    """`study` with the names of its sets, if there are several or `out` already holds a comparison of several."""
+    """Add the sets' names to `study`, if there are several or `out` already holds a comparison of several."""
     had_sets = (out / STUDY).is_file() and bool(read_study(out).sets)
     return study.on_sets(set_names(data)) if len(data) > 1 or had_sets else study
 
@@ -67,7 +67,7 @@ def set_folders(study: Study, out: Path) -> list[Path]:
 
 
 def planned_runs(study: Study, manifests: Sequence[Manifest], out: Path, processes: int) -> list[PlannedRun]:
-    """Set by set and seed by seed, so that an interrupted comparison has whole tables."""
+    """List the runs in order of set and then seed, so that an interrupted comparison has complete tables."""
     runs = []
     for column, (manifest, folder) in enumerate(zip(manifests, set_folders(study, out), strict=True)):
         # New rows take the default preset of any run that has begun, including one that has yet to move into `folder`.
@@ -83,7 +83,7 @@ def planned_runs(study: Study, manifests: Sequence[Manifest], out: Path, process
                 runs.append((0, PlannedRun(column, row, folder / name, None, str(error))))
                 continue
             for offset, seed in enumerate(range(recipe.config.seed, recipe.config.seed + study.seeds)):
-                if offset:  # each is loaded anew, so that the user's code keeps nothing between them
+                if offset:  # The recipe is loaded again, so that the user's code keeps no state between seeds.
                     overrides = (*variant.overrides, f"seed={seed}")
                     recipe = load_recipe(variant.recipe, manifest, study.preset, overrides, run_dir=begun)
                 runs.append((offset, PlannedRun(column, row, folder / f"{name}-seed{seed}", recipe)))
@@ -146,7 +146,7 @@ def _move_into_set_folder(out: Path, folder: Path, set_folders: Sequence[Path]) 
 
 
 def begin_study(study: Study, runs: list[PlannedRun], out: Path) -> None:
-    """Record the study, and give runs that failed before another try."""
+    """Store the study, and clear the markers of earlier starts so that failed runs are tried again."""
     out.mkdir(parents=True, exist_ok=True)
     with lock_study(out):
         for folder in {run.folder.parent for run in runs if run.needs_moving}:
@@ -163,7 +163,7 @@ def begin_study(study: Study, runs: list[PlannedRun], out: Path) -> None:
 
 
 def lock_study(out: Path, shared: bool = False) -> AbstractContextManager[None]:
-    """Those that train a comparison side by side hold its folder `shared`."""
+    """Lock the comparison's folder. Work shards take a `shared` lock, because they run at the same time."""
     busy = f"A live comparison is using {out}. To stop it: touch {out / STOP}"
     return locked(out / LOCK, busy, LOCK_PATIENCE_SECONDS, shared)
 
@@ -172,7 +172,7 @@ def table_of(study: Study, runs: list[PlannedRun]) -> Table:
     columns = [[ComparisonRow(variant.title, {}) for variant in study.variants] for _ in study.sets or [""]]
     for run in runs:
         row = columns[run.column][run.row]
-        if run.failure:  # results that it may have are of other images
+        if run.failure:  # Any results in its folder are from an earlier start, on other images.
             row.failures.append(run.failure)
         elif (run.folder / RESULTS).exists():
             row.runs[run.folder] = read_results(run.folder)
@@ -181,7 +181,7 @@ def table_of(study: Study, runs: list[PlannedRun]) -> Table:
 
 
 def write_tables(study: Study, runs: list[PlannedRun], out: Path) -> Table:
-    """The report in `out` comes last, since it tells that the comparison is finished."""
+    """Write the tables. The report in `out` is written last, because it marks the comparison as finished."""
     table = table_of(study, runs)
     if isinstance(table, Overview):
         for comparison, folder in zip(table.sets.values(), set_folders(study, out), strict=True):

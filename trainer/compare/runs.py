@@ -1,4 +1,4 @@
-"""Training a comparison's runs in one group of processes: all of them, or a share beside other groups."""
+"""Training a comparison's runs in one process group: all of them, or those of one work shard."""
 
 import traceback
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ def train_study(
 
 
 class _StudyRunner:
-    """A set is opened, and perhaps copied, only when the first of its runs is wanted."""
+    """Trains single runs of a comparison. Each set is opened, and perhaps copied, when its first run needs it."""
 
     def __init__(
         self, out: Path, data: Sequence[str], cache: Path | None, group: ProcessGroup, stop: StopRequests
@@ -106,13 +106,14 @@ class _StudyRunner:
             say(f"{run.folder.name} failed: {reason if is_expected else traceback.format_exc()}")
 
     def _open(self, column: int) -> tuple[ShardSet, Holdout | None, dict[Path, Keys]]:
+        """Return a column's set, the holdout that its runs have in common, and each run's epoch keys."""
         group, stop, file = self._group, self._stop, set_folders(self.study, self._out)[column] / HOLDOUT
         recipes = {run.folder: run.recipe for run in self.runs if run.recipe and run.column == column}
         cache_gb = next((recipe.config.cache_gb for recipe in recipes.values()), None)
         shard_set = staged_set(self._data[column], self._cache, self._manifests[column], group, stop, cache_gb)
         redrawing = {folder: recipe for folder, recipe in recipes.items() if recipe.config.redraw_holdout}
         if not group.on_main(file.exists) and (drawn := _common_holdout(redrawing, shard_set, group, stop)):
-            with suppress(UserError):  # another worker was first, and all keep to its draw
+            with suppress(UserError):  # If another worker has written its holdout first, all workers use that one.
                 group.on_main(lambda: write_atomically(file, drawn.model_dump_json(), new=True))
         holdout = group.on_main(lambda: Holdout.model_validate_json(file.read_bytes()) if file.exists() else None)
         images = digest([shard_set.split("train").record.fingerprint, holdout and holdout.contents])
@@ -122,13 +123,13 @@ class _StudyRunner:
 def _common_holdout(
     recipes: dict[Path, Recipe], shard_set: ShardSet, group: ProcessGroup, stop: StopRequests
 ) -> Holdout | None:
-    """That of any run which has begun. Otherwise the first pretrained backbone draws it, for the other rows too."""
+    """Return the holdout of any run that has begun. Otherwise the first pretrained backbone draws one for all runs."""
     if begun := group.on_main(lambda: [read_identity(folder).holdout for folder in recipes if has_begun(folder)]):
         return begun[0]
     models = list(dict.fromkeys(model for recipe in recipes.values() for model in recipe.stored_models()))
     for recipe in sorted(recipes.values(), key=lambda recipe: not (recipe.config.pretrained or recipe.config.start)):
         quiet = replace(recipe, config=recipe.config.model_copy(update={"trackers": []}))
-        with suppress(UserError):  # that row will fail for the same reason, and say so
+        with suppress(UserError):  # That run will later fail for the same reason, and report it.
             group.check(recipe.config)
             return choose_holdout(Session(quiet, shard_set, group, next(iter(recipes)), stop), models)
     return None

@@ -11,7 +11,7 @@ from longtail.trainer.compare.shared_prefix import epoch_keys
 
 
 def families(runs: Sequence[PlannedRun]) -> list[list[PlannedRun]]:
-    """The runs that can train, in groups that have no epoch in common. Each can be left to a job of its own."""
+    """Group the runs that share epochs into families. Different families can train independently."""
     first_with: dict[str, int] = {}
     links = []
     for at, run in enumerate(runs):

@@ -1,6 +1,6 @@
-"""Epochs that several runs have in common, trained once.
+"""When several runs begin with the same epochs, those epochs are trained only once.
 
-Each epoch has a key: a digest of everything that the weights and the optimiser after it depend on.
+Each epoch has a key, which is a digest of everything that determines the weights and the optimiser's state at its end.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,11 +20,11 @@ from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.model.files import DamagedFile
 from longtail.trainer.plan.lr_schedule import lr_factor
 
-Keys = dict[str, list[str]]  # by stage: one for each epoch, or one for an action
-# Left out of the run's and the stage's digests, since they count through each epoch's own settings and learning rate.
+Keys = dict[str, list[str]]  # For each stage name, this lists one key per epoch, or a single key for an action.
+# The next two sets are left out of the digests, because each epoch's own settings and learning rates cover them.
 INHERITED = {"epochs", "lr", "schedule", "optimizer", "augment"}
 TIMING = {"name", "epochs", "epochs_before", "lr", "schedule", "clock_start", "clock_length"}
-BEGINNING = {"parent", "continues", "head", "new_head"}  # what counts once, before the stage's first epoch
+BEGINNING = {"parent", "continues", "head", "new_head"}  # These enter the key once, before the stage's first epoch.
 
 
 def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
@@ -58,7 +58,7 @@ def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
 
 
 class SharedFolder:
-    """A folder with the record of each epoch that runs share, and a checkpoint wherever they part. One for each run."""
+    """One run's view of a folder that holds each shared epoch's record, and a checkpoint wherever runs diverge."""
 
     def __init__(self, folder: Path, own: Keys, others: Sequence[Keys], group: ProcessGroup) -> None:
         self.folder, self.keys, self._group = folder, own, group
@@ -81,7 +81,7 @@ class SharedFolder:
             self.folder.mkdir(exist_ok=True)
             write_json(self.folder / f"{key}.json", {"record": records[-1], "draws": draws.tolist()})
             if state:
-                state.write(self.folder / f"{key}.safetensors")
+                state.save(self.folder / f"{key}.safetensors")
 
         self._group.on_main(write)
 
@@ -92,7 +92,7 @@ class SharedFolder:
             files = [self.folder / f"{key}.json" for key in keys[:epochs]]
             if weights.exists() and all(file.exists() for file in files):
                 try:
-                    checkpoint = Checkpoint.read(weights)
+                    checkpoint = Checkpoint.load(weights)
                 except DamagedFile:
                     continue
                 draws, records = Draws.none(len(checkpoint.draws.in_stage)), []

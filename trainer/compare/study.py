@@ -1,4 +1,4 @@
-"""The runs of a comparison: recipes, times variants, times seeds."""
+"""A study describes a comparison's runs: each recipe, with each variant of its settings, for each seed."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ class Study(Strict):
     seeds: int
     preset: str | None
     missing: list[str]
-    sets: list[str] = []  # their names, if each has a folder of its own
+    sets: list[str] = []  # These are the sets' names. The list is empty for a comparison on a single set.
 
     def on_sets(self, names: list[str]) -> "Study":
         _check_size(len(self.variants) * self.seeds * len(names))
@@ -55,7 +55,7 @@ class Study(Strict):
 
 
 def plan_study(words: Sequence[str], table: str | None, vary: Sequence[str], seeds: int, preset: str | None) -> Study:
-    """`words` are the command line's recipes and KEY=VALUE settings, in any order."""
+    """Build a study. `words` holds the command line's recipes and KEY=VALUE settings, in any order."""
     recipes, overrides = split_words(words)
     variants = [Variant(title=Path(name).stem, recipe=name) for name in dict.fromkeys(recipes)]
     missing = []
@@ -88,7 +88,7 @@ def plan_study(words: Sequence[str], table: str | None, vary: Sequence[str], see
 
 
 def set_names(data: Sequence[str]) -> list[str]:
-    """The last part of each folder or URL, and as many before it as tell it from the others."""
+    """Name each set by the end of its path or URL, with as many parent folders as make the name unique."""
     wholes = [without_secrets(place) if is_url(place) else os.path.abspath(place) for place in data]  # noqa: PTH100
     paths = [[name for part in whole.split("/") if (name := _folder_name(part))] for whole in wholes]
     names = []
@@ -119,7 +119,7 @@ def _check_size(runs: int) -> None:
 
 
 def _axis(argument: str) -> list[tuple[str, str]]:
-    """KEY=A,B,C as a label and a setting for each value."""
+    """Parse KEY=A,B,C into a label and a setting for each value."""
     key, _, values = argument.partition("=")
     if not (key and values):
         raise UserError(f"Expected --vary KEY=A,B,C but found '{argument}'.")

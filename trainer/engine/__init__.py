@@ -1,1 +1,1 @@
-"""The training loop: one stage's steps, optimiser and hooks."""
+"""The training loop, with one stage's steps, optimiser and hooks."""

@@ -1,4 +1,4 @@
-"""A global batch's gradient, from this process's micro-batches."""
+"""Gradient accumulation over this rank's micro-batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,14 +19,14 @@ from longtail.trainer.plan.seeds import seed_torch
 
 
 class NetworkWithLoss(nn.Module):
-    """The network and what its loss learns, as the one module that DDP and DeepSpeed wrap."""
+    """Holds the network and the loss's learnable state, so that DDP and DeepSpeed wrap a single module."""
 
     def __init__(self, network: Network, objective: Objective) -> None:
         super().__init__()
         self.network, self.loss = network, objective.state
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        """The wrappers need only see that a pass begins, and what it gives."""
+        """Compute the loss. DDP and DeepSpeed only need to see the call begin and to receive its result."""
         return loss()
 
 
@@ -36,7 +36,7 @@ class MicroBatch(NamedTuple):
 
 
 class GradientAccumulator:
-    """Calling it adds the gradient to the parameters, and returns this process's share of the loss."""
+    """A call adds a batch's gradient to the parameters' `.grad`, and returns this rank's share of the loss."""
 
     def __init__(self, module: NetworkWithLoss, replica: Replica, objective: Objective, micro_batch: int) -> None:
         self._module, self._replica, self._objective, self._micro_batch = module, replica, objective, micro_batch
@@ -71,22 +71,24 @@ class GradientAccumulator:
     def _in_two_passes(
         self, micro_batches: list[MicroBatch], loss_of: Callable[[Output, Output | None], Tensor]
     ) -> Tensor:
-        """The loss sees all micro-batches at once, though only one is ever in memory (Gao et al. 2021).
+        """Backpropagate a loss that needs the whole batch, with one micro-batch in memory (Gao et al. 2021).
 
-        All but the last run without gradient. The last runs with the loss, which also gives the gradient of the others'
-        outputs. Those then run again, to carry it back into the network.
+        First, all micro-batches but the last run without gradients. The last then runs with the loss over all outputs,
+        which also gives the gradient with respect to the earlier outputs. Finally the earlier micro-batches run again,
+        to backpropagate those gradients into the network.
         """
         objective, network, device = self._objective, self._module.network, self._objective.counts.device
         step_seed, earlier = torch.default_generator.initial_seed(), range(len(micro_batches) - 1)
 
         def run(at: int, with_teacher: bool = True) -> tuple[Output, Output | None]:
-            seed_torch(np.random.default_rng([step_seed, at]), device)  # the same dropout in both passes
+            seed_torch(np.random.default_rng([step_seed, at]), device)  # Both passes must use the same dropout.
             return objective.outputs(network, *micro_batches[at], with_teacher)
 
         with torch.no_grad():
             first = [run(at) for at in earlier]
         leaves = [_as_leaves(own) for own, _ in first]
-        probe = torch.zeros((), device=device, requires_grad=True)  # its gradient is what `backward` scales a loss by
+        # This zero is added to the loss, so its gradient reveals the factor by which `backward` scales a loss.
+        probe = torch.zeros((), device=device, requires_grad=True)
 
         def whole_batch_loss() -> Tensor:
             last, taught = run(len(earlier))
@@ -105,7 +107,8 @@ class GradientAccumulator:
             return sum([*carried, *(0 * parameter.sum() for parameter in outside_backbone)], probe.new_zeros(()))
 
         loss = self._backward(whole_batch_loss, is_last=False)
-        with restoring(lambda: dict(network.named_buffers())):  # batch norm has counted these images
+        # Batch norm has already counted these images, so the second pass must not change its statistics.
+        with restoring(lambda: dict(network.named_buffers())):
             for at in earlier:
                 self._backward(partial(surrogate_loss, at), is_last=at == earlier[-1])
         return loss
@@ -120,7 +123,7 @@ NamedTensors = Callable[[], dict[str, Tensor]]
 
 
 def snapshot(tensors: NamedTensors) -> Callable[[], None]:
-    """Copies the tensors. Calling what it returns puts the copies back, into the tensors that then have their names."""
+    """Copy the tensors, and return a function that writes the copies back. Tensors are matched by name."""
     copies = {name: value.detach().clone() for name, value in tensors().items()}
 
     @torch.no_grad()
@@ -134,6 +137,7 @@ def snapshot(tensors: NamedTensors) -> Callable[[], None]:
 
 @contextmanager
 def restoring(tensors: NamedTensors) -> Iterator[None]:
+    """Undo any change that the block makes to the tensors."""
     restore = snapshot(tensors)
     yield
     restore()

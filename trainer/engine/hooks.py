@@ -1,4 +1,4 @@
-"""Work before and after each optimiser step, with state that checkpoints keep."""
+"""Hooks run before and after each optimiser step. Their state is saved in checkpoints."""
 
 import json
 import math
@@ -24,7 +24,8 @@ from longtail.trainer.optim.callbacks import Callback, CallbackContext
 from longtail.trainer.plan.plan import Step
 from longtail.trainer.plan.seeds import Purpose
 
-RECORD_KEYS = ("stage", "epoch", "stage_epoch", "seconds", "cpu_seconds")  # that an epoch's record gains later
+# These keys are added to an epoch's record after the callback has run, so a callback may not use them.
+RECORD_KEYS = ("stage", "epoch", "stage_epoch", "seconds", "cpu_seconds")
 
 
 class Hook:
@@ -42,7 +43,7 @@ class Hook:
 
 
 class PatchSchedule(Hook):
-    """Draws each step's patches. The last epochs see whole images, as the model will in use."""
+    """Chooses the patches that each step drops. The last epochs train on whole images, as inference does."""
 
     def __init__(self, drop: PatchDrop, on_switch: Callable[[], None]) -> None:
         self._drop, self._on_switch, self._was_dropping = drop, on_switch, False
@@ -81,7 +82,7 @@ class WeightAverage(Hook):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The network has the averaged weights within this block."""
+        """Within this block the network has the averaged weights."""
         trained = {name: value.detach().clone() for name, value in self._live.items()}
         _copy(self._live, self._average)
         try:
@@ -91,7 +92,7 @@ class WeightAverage(Hook):
 
 
 class PrivateState(Hook):
-    """The private attributes of a user's part."""
+    """Saves and restores the private attributes of a user's component."""
 
     advice = "keep it as a tensor, an array or a JSON value"
 
@@ -106,7 +107,7 @@ class PrivateState(Hook):
                 tensors[f"{'array' if isinstance(value, np.ndarray) else 'tensor'}/{name}"] = torch.as_tensor(value)
             elif text := _as_json(value):
                 tensors[f"json/{name}"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
-            elif name not in self._warned_of:  # most such are caches, which do no harm
+            elif name not in self._warned_of:  # This is only a warning, because most such values are caches.
                 self._warned_of.add(name)
                 owner = type(self._component).__name__
                 say(
@@ -124,7 +125,7 @@ class PrivateState(Hook):
 
 
 class LossState(PrivateState):
-    """The module that a loss built, and any private attributes of the loss itself."""
+    """Calls the loss's step hooks, and saves both the module that it built and its private attributes."""
 
     advice = "keep it in the module that the loss's build() returns"
 
@@ -149,7 +150,7 @@ class LossState(PrivateState):
 
 
 class CallbackHook(PrivateState):
-    """Calls a stage's callback. Each kind of call has a generator of its own."""
+    """Calls a stage's callback. Each of the callback's four methods gets its own random generator."""
 
     def __init__(
         self,
@@ -160,7 +161,8 @@ class CallbackHook(PrivateState):
         folder: Path,
         group: ProcessGroup,
     ) -> None:
-        self._callback = callback.model_copy(deep=True)  # whatever it remembers is this stage's alone
+        # The callback is copied so that its state does not carry over into other stages.
+        self._callback = callback.model_copy(deep=True)
         super().__init__(self._callback, group.device)
         self._network, self._optimizer = network, optimizer
         self._counts, self._folder, self._is_main = counts, folder, group.is_main
@@ -178,7 +180,7 @@ class CallbackHook(PrivateState):
 
     @torch.no_grad()
     def after_epoch(self, last_step: Step, record: Settings) -> Settings:
-        """What the callback adds to the epoch's record."""
+        """Return the numbers that the callback adds to the epoch's record."""
         added = self._callback.after_epoch(self._context(last_step, 3), dict(record)) or {}
         where = f"{short_name(self._callback.name)}.after_epoch"
         try:
@@ -197,7 +199,7 @@ class CallbackHook(PrivateState):
 
 
 def _as_json(value: object) -> str | None:
-    """None unless it would come back the same."""
+    """Return the value as JSON, or None if it would not survive the round trip."""
     with suppress(TypeError, ValueError):
         if json.loads(text := json.dumps(value)) == value:
             return text

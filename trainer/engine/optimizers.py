@@ -1,4 +1,4 @@
-"""Which parameters a stage trains, and the optimiser for them."""
+"""Choosing the parameters that a stage trains, and building the optimiser for them."""
 
 from fnmatch import fnmatchcase
 
@@ -11,11 +11,11 @@ from longtail.trainer.config.recipe.stages import TrainingStage
 from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_part
 from longtail.trainer.optim.state import Parameters
 
-FIRST_LAYERS_FRACTION = 0.025  # of the backbone's weights
+FIRST_LAYERS_FRACTION = 0.025  # `freeze=first-layers` freezes this fraction of the backbone's weights.
 
 
 def trained_parameters(stage: TrainingStage, parameters: Parameters, adapters: set[str]) -> Parameters:
-    """Sets `requires_grad` by the stage's `freeze` and its optimiser's `groups`, and returns those that learn."""
+    """Set `requires_grad` from the stage's `freeze` and `optimizer.groups`, and return the trainable parameters."""
     backbone = {name: parameter for name, parameter in parameters.items() if name.startswith("backbone.")}
     frozen = _frozen_names(stage.freeze, backbone, adapters)
     for name, parameter in backbone.items():
@@ -42,7 +42,7 @@ def build_optimizer(
     fused: bool,
     autocast: torch.dtype | None,
 ) -> torch.optim.Optimizer:
-    """Each of its groups has an `lr_factor`, by which the step's learning rate is to be multiplied."""
+    """Build the optimiser. Each parameter group has an `lr_factor`, which multiplies the step's learning rate."""
     settings = stage.optimizer
     groups: dict[tuple[float, float], Parameters] = {}
     for name, parameter in parameters.items():
@@ -62,7 +62,7 @@ def build_optimizer(
         for (factor, decay), own in groups.items()
     ]
     component = optimizer_part(settings)
-    # Only a fused step can skip itself after an overflow in fp16 without the host waiting to learn of it.
+    # In fp16, only a fused optimiser can skip an overflowed step without making the host wait for the GPU.
     fused = component.can_fuse and (fused or autocast == torch.float16)
     return component.build(listed, OptimizerContext(stage.lr, settings.momentum, settings.nesterov, fused, autocast))
 

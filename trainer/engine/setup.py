@@ -56,7 +56,7 @@ class NetworkBuilder:
         previous = None
         if stage.parent:
             continues = isinstance(stage, TrainingStage) and stage.continues
-            previous = self.checkpoints.read_end(stage.parent.name).network(averaged=not continues)
+            previous = self.checkpoints.load_stage_end(stage.parent.name).network(averaged=not continues)
         if previous and not stage.new_head:
             return self.group.place(previous, config)
 
@@ -95,7 +95,7 @@ class NetworkBuilder:
             network, names = stored.network(), current_class_names(stored.metadata, self.data.shard_set.manifest)
             map_outputs(network, stored.metadata, names, self.data.class_names)
         else:
-            network = self.checkpoints.read_end(teacher.name).network()
+            network = self.checkpoints.load_stage_end(teacher.name).network()
         return self.group.place(network, self.config).requires_grad_(False)
 
     def _seed(self, stage: Stage, purpose: Purpose) -> None:

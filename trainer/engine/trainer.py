@@ -78,7 +78,7 @@ class Trainer:
         if resumed:
             self._load_state(resumed)
         elif stage.continues and isinstance(stage.parent, TrainingStage):
-            parent_end = session.checkpoints.read_end(stage.parent.name)
+            parent_end = session.checkpoints.load_stage_end(stage.parent.name)
             self._load_state(parent_end, skip=_changed_components(stage, stage.parent))
         self.progress = resumed.progress if resumed else Progress()
         self.draws = resumed.draws if resumed else Draws.none(len(counts))

@@ -1,4 +1,4 @@
-"""Keeping a tracker up to date from a thread of its own, so that a server's outage neither stalls nor ends a run."""
+"""Each tracker is updated from its own thread, so that an outage of its server neither stalls nor ends a run."""
 
 import threading
 import time
@@ -11,12 +11,12 @@ from longtail.common.files import read_json, write_json
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.tracking.trackers import TRACKERS, Tracker
 
-# For each tracker, the id of this run in it and how many epochs it has been sent.
+# This file holds the run's id in each tracker, and the number of epochs that were sent to it.
 TRACKED = "trackers.json"
 TRACKED_VERSION = 1
-PATIENCE_SECONDS = 20  # how long a resumed or an ending run waits for a tracker that makes no progress
-MOST_WAITING_STEPS = 1000  # an outage loses the earlier ones
-_editing = threading.Lock()  # all trackers share the file
+PATIENCE_SECONDS = 20  # A run that resumes or ends waits this long for a tracker that does not answer.
+MOST_WAITING_STEPS = 1000  # During an outage, readings older than these are dropped.
+_editing = threading.Lock()  # The feeds of all trackers write to the same file.
 
 
 class TrackerFeed:
@@ -39,19 +39,19 @@ class TrackerFeed:
         if self._record["id"] is None:
             try:
                 self._connected()
-            except Exception as error:  # each tracker has errors of its own
+            except Exception as error:  # Each tracker's library raises its own exception types.
                 raise UserError(f"The tracker {name} cannot start: {error}") from None
         self._news.set()
         threading.Thread(target=self._run, daemon=True).start()
-        self._wait_for(self._started)  # so that its library is imported before loader workers are forked
+        self._wait_for(self._started)  # The library must be imported before loader workers are forked.
 
     def update(self, epochs: list[Settings], final: Settings | None = None) -> None:
-        """Returns at once. `epochs` are all the lines of `metrics.jsonl`."""
+        """Queue the epochs that were not sent yet, without blocking. `epochs` holds all lines of `metrics.jsonl`."""
         self._epochs, self._final, self._has_warned = epochs, final, False
         self._news.set()
 
     def add_step(self, stage: str, step: int, values: dict[str, float]) -> None:
-        """Returns at once."""
+        """Queue a reading from within an epoch, without blocking."""
         self._steps.append((stage, step, values))
         self._news.set()
 
@@ -85,7 +85,7 @@ class TrackerFeed:
                 work()
         except Exception as error:
             if not self._is_abandoned and (self._is_closing or not self._has_warned):
-                self._has_warned = True  # once in an epoch
+                self._has_warned = True  # This limits the warning to once per epoch.
                 self._say(f"warning: The tracker {self._name} failed, and lacks what it was being sent: {error}")
 
     def _catch_up(self) -> None:

@@ -1,4 +1,4 @@
-"""Watching a run: lines for people, `metrics.jsonl`, and trackers."""
+"""A run's log goes to the terminal, `train.log`, `metrics.jsonl` and the trackers."""
 
 import json
 import time
@@ -23,7 +23,7 @@ def check_trackers(config: Config) -> None:
 
 
 class RunLog:
-    """Silent on every process but the main one."""
+    """Writes a run's messages and metrics on rank 0, and does nothing on other ranks."""
 
     def __init__(self, folder: Path, config: Config, is_main: bool) -> None:
         self.folder, self.is_main = folder, is_main
@@ -44,7 +44,9 @@ class RunLog:
                 log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(message)}\n")
 
     def set_epochs(self, stage: str, records: list[Settings]) -> None:
-        """The file is rewritten from what checkpoints hold, so an epoch that is trained again appears once."""
+        """Rewrite `metrics.jsonl` from a stage's records, so that an epoch that is repeated after a crash appears
+        once.
+        """
         self._lines.pop(stage, None)
         before = sum(map(len, self._lines.values()))
         self._lines[stage] = [
@@ -72,7 +74,7 @@ class RunLog:
             feed.add_step(stage, step, reading)
 
     def finished(self, results: Mapping[str, Any]) -> None:
-        """Give the trackers the numbers and words of `results.json` that are in no list, under `final/`."""
+        """Send the trackers the scalar values of `results.json`, under the prefix `final/`."""
         unlisted = {key: value for key, value in results.items() if key not in ("version", *self._settings)}
         for feed in self._feeds:
             feed.update(self._all_lines(), flattened(unlisted, "final/"))

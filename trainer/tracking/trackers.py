@@ -17,7 +17,7 @@ PROJECT = "longtail"
 
 
 class Tracker(Protocol):
-    """One run in a tracker. It continues the run `run_id` if it can, and otherwise begins one with another id."""
+    """A connection to one run in a tracker. It continues `run_id` if it can, and otherwise begins a new run."""
 
     run_id: str
 
@@ -38,7 +38,7 @@ class TensorBoard:
 
         continues = run_id and (folder / "tensorboard").is_dir()
         self.run_id = run_id if run_id and continues else secrets.token_hex(8)
-        # A new start sends every epoch, so it hides those that the folder may hold.
+        # A new tracker run is sent every epoch, so any events that the folder already holds are purged.
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=None if continues else 0)
         self._writer.add_text("settings", "".join(f"    {key}: {value}\n" for key, value in settings.items()))
 
@@ -64,7 +64,7 @@ class WeightsAndBiases:
         import wandb
 
         with _arguments_without_secrets():
-            given = wandb.setup().settings  # from the WANDB_ variables and `wandb init`
+            given = wandb.setup().settings  # These come from the WANDB_ variables and `wandb init`.
             self._run = wandb.init(
                 project=given.project or PROJECT,
                 name=given.run_name or folder.name,
@@ -84,7 +84,7 @@ class WeightsAndBiases:
         self._log(_of_stage(stage, values), f"{stage}/step", step)
 
     def _log(self, values: dict[str, float], axis: str, position: int) -> None:
-        """W&B's own step can only grow, so it cannot count both epochs and steps."""
+        """Log against a custom axis. W&B's own step can only increase, so it cannot count both epochs and steps."""
         for key in values.keys() - self._charted - {axis}:
             self._run.define_metric(key, step_metric=axis)
         self._charted |= values.keys()
@@ -130,7 +130,7 @@ class MLflow:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
         try:
             return self._client.create_experiment(name)
-        except MlflowException:  # it exists, perhaps since a job that started at the same moment
+        except MlflowException:  # The experiment exists. Another job may have just created it.
             if experiment := self._client.get_experiment_by_name(name):
                 return experiment.experiment_id
             raise
@@ -162,7 +162,7 @@ def _of_stage(stage: str, values: dict[str, float]) -> dict[str, float]:
 
 @contextmanager
 def _arguments_without_secrets() -> Iterator[None]:
-    """W&B stores the command line, in which `--data` may be a signed URL."""
+    """Hide URL secrets in `sys.argv`, because W&B stores the command line and `--data` may be a signed URL."""
     given = sys.argv
     sys.argv = [without_secrets(word) for word in given]
     try:

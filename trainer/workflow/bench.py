@@ -1,4 +1,4 @@
-"""Where a recipe's time goes on this machine: the loader alone, the model alone, and both."""
+"""`longtail bench` times a recipe's loader alone, its model alone, and both together."""
 
 from longtail.common.errors import UserError
 from longtail.common.machine import usable_cores

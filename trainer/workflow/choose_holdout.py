@@ -1,7 +1,8 @@
-"""Choosing the holdout that a run trains beside.
+"""Choosing the images that a run holds out for validation.
 
-`shard` has no network, so its automatic `val` may hold other photos of the very objects in `train`, and flatter the
-model. A pretrained backbone can tell, so a run that has one draws the holdout again before it trains.
+`shard` runs no network, so its automatic `val` may contain other photos of the objects in `train`. That leakage
+inflates the scores. A pretrained backbone can find such photos, so a run that has one redraws the holdout before it
+trains.
 """
 
 import time
@@ -33,7 +34,10 @@ ChooseHoldout = Callable[[], Holdout | None]
 
 
 def split_for_run(session: Session, choose: ChooseHoldout | None = None) -> ShardSet:
-    """The session's set as the run divides it. That is decided before it trains, and kept in `run.json`."""
+    """Return the set with the run's division into train and val. Collective: call on all ranks.
+
+    The division is stored in `run.json`, and never changes once training has begun.
+    """
     group, folder, shard_set = session.group, session.folder, session.data.shard_set
     stored, is_training = group.on_main(lambda: (read_identity(folder), has_begun(folder)))
     if stored.holdout:
@@ -55,13 +59,16 @@ def split_for_run(session: Session, choose: ChooseHoldout | None = None) -> Shar
 
 
 def choose_holdout(session: Session, models: Sequence[Path]) -> Holdout | None:
-    """One that none of the stored `models` has trained on, or None for the set's own. Every process calls this."""
+    """Return a holdout that none of `models` trained on, or None to keep the set's. Collective: call on all ranks."""
     group, config, shard_set = session.group, session.config, session.data.shard_set
     if not shard_set.manifest.automatic_holdout:
         return None
 
     def from_models() -> tuple[Holdout | None, np.ndarray | None]:
-        """Their holdout; and their images in this set, or None if they leave no room for a new draw."""
+        """Return the models' holdout, and a mask of the images that trained them.
+
+        The mask is None if those images are not all known, or are too many to draw a new holdout from the rest.
+        """
         trained = learnt_from(models, shard_set)
         is_trained = among_pooled(shard_set, trained)
         has_room = trained.complete and is_trained.mean() < 0.5
@@ -71,7 +78,7 @@ def choose_holdout(session: Session, models: Sequence[Path]) -> Holdout | None:
     if inherited or is_trained is None or not (config.pretrained or config.start):
         return inherited
     pool = RunData(ResplitSet(shard_set), config, group, session.folder).loader("train")
-    # A cache of its own, so that this table is deleted. The stages find the features in the store.
+    # A separate cache lets this table be freed. The stages later read the same features from the store on disk.
     cache = FeatureCache(group, session.evaluator.batch_size, session.stop_if_asked)
     started, cpu_started = time.monotonic(), time.process_time()
     network = session.networks.feature_extractor(session.recipe.stages[0])

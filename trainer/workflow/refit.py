@@ -1,4 +1,4 @@
-"""`refit=true`: the recipe a second time, on a set whose `val` has joined its `train`."""
+"""`refit=true` trains the recipe a second time, on `train` and `val` together."""
 
 import shutil
 from contextlib import closing
@@ -18,7 +18,10 @@ from longtail.trainer.workflow.stage_runner import StageRunner
 
 
 def refit(session: Session, first_model: Path, should_train: bool) -> Predictions | None:
-    """Ship the model of `train` and `val` if it `trains`. Returns its predictions, unless no split is left to score."""
+    """Return the refitted model's predictions, or None if no split is left to score. Collective: call on all ranks.
+
+    With `should_train`, the model is first trained in a subfolder, and then replaces the run's model.
+    """
     group, config, folder = session.group, session.config, session.folder
     recipe = replace(session.recipe, config=config.model_copy(update={"trackers": []}))
     group.on_main(lambda: (folder / REFIT_FOLDER).mkdir(exist_ok=True))
@@ -43,7 +46,7 @@ def refit(session: Session, first_model: Path, should_train: bool) -> Prediction
 
 
 def _replace_model(run: Path, first: Path, refitted: Path) -> None:
-    """Only now does the first model go out of use."""
+    """Make the refitted model the run's model, and keep the first one as `before-refit.safetensors`."""
     if first == run / MODEL:
         with atomic_path(run / BEFORE_REFIT) as copy:
             shutil.copyfile(first, copy)

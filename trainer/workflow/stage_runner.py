@@ -1,4 +1,4 @@
-"""Running a stage from wherever its checkpoints have it, and scoring its end."""
+"""Running each stage from its latest checkpoint, and scoring the network at its end."""
 
 import time
 from functools import partial
@@ -36,7 +36,7 @@ class StageRunner:
     def __init__(self, session: Session, shared: SharedEpochs | None = None, scores_stages: bool = True) -> None:
         self.session, self.group, self.say, self.shared = session, session.group, session.log.say, shared
         self.split, self.scores_stages = session.scored_split, scores_stages
-        self._scored_on = ""  # a digest that changes whenever a score would
+        self._scored_on = ""  # This digest changes whenever the stored scores would be out of date.
         if scores_stages:
             manifest, groups = session.data.shard_set.manifest, session.config.groups.model_dump()
             self._scored_on = digest([self.split, manifest.splits[self.split].fingerprint, manifest.dataset, groups])
@@ -47,13 +47,14 @@ class StageRunner:
             self.run(stage)
 
     def last_network(self) -> Network:
-        checkpoint = self.session.checkpoints.read_end(self.session.recipe.stages[-1].name)
+        checkpoint = self.session.checkpoints.load_stage_end(self.session.recipe.stages[-1].name)
         return self.group.place(checkpoint.network(), self.session.config)
 
     def run(self, stage: Stage) -> None:
+        """Bring a stage to its end. A finished stage is only scored again, and only if its scores are out of date."""
         session = self.session
-        newest = self.group.on_main(lambda: session.checkpoints.latest_intact(stage.name, self.say))
-        checkpoint = Checkpoint.read(newest) if newest else None
+        newest = self.group.on_main(lambda: session.checkpoints.find_latest(stage.name, self.say))
+        checkpoint = Checkpoint.load(newest) if newest else None
         if checkpoint and checkpoint.progress.scores is not None:
             session.log.set_epochs(stage.name, checkpoint.progress.epochs)
             if checkpoint.progress.scored_on == self._scored_on:
@@ -148,6 +149,7 @@ class StageRunner:
         return checkpoint
 
     def _furthest_shared(self, stage: TrainingStage, own: Checkpoint | None, shared: SharedEpochs) -> Checkpoint | None:
+        """Return this run's checkpoint, or another run's if that is further along the epochs that they share."""
         steps_per_epoch = stage.steps_per_epoch(self.session.data.counts, self.session.config.batch_size)
         theirs = self.group.on_main(lambda: shared.furthest(stage, steps_per_epoch))
         if theirs is None or (own and own.progress.step >= theirs.progress.step):

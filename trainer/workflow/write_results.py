@@ -52,7 +52,7 @@ def run_results(
     )
     if earlier and not was_trained:
         hardware.update({key: value for key, value in earlier.items() if key in hardware})  # type: ignore[typeddict-item]
-    if all(map(Path.exists, checkpoints.ends())):
+    if all(map(Path.exists, checkpoints.stage_end_paths())):
         history = _history(stages, checkpoints, data, config.model)
     else:
         history = _earlier_history(earlier, data, accuracies(predictions, config.groups))
@@ -95,7 +95,7 @@ def _history(stages: list[Stage], checkpoints: CheckpointManager, data: RunData,
     if isinstance(data.shard_set, RedrawnSet) and (holdout := data.shard_set.holdout).drawn_with == model:
         history["seconds"], cpu_seconds = holdout.seconds, [holdout.cpu_seconds]
     for stage in stages:
-        checkpoint = checkpoints.read_end(stage.name)
+        checkpoint = checkpoints.load_stage_end(stage.name)
         progress, draws = checkpoint.progress, checkpoint.draws.in_stage
         history["seconds"] += progress.seconds + sum(epoch["seconds"] for epoch in progress.epochs)
         cpu_seconds += [progress.cpu_seconds, *(epoch.get("cpu_seconds") for epoch in progress.epochs)]

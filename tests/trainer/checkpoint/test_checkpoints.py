@@ -48,9 +48,9 @@ def test_an_old_checkpoints_draws_are_added_up():
 
 def test_a_checkpoint_is_not_laid_over_other_frozen_weights(stopped, tiny_set):
     parent = stopped / "checkpoints" / "01-all.end.safetensors"
-    retrained = Checkpoint.read(parent)
+    retrained = Checkpoint.load(parent)
     retrained.hooks = {name: value * 1.01 for name, value in retrained.hooks.items()}
-    retrained.write(parent)
+    retrained.save(parent)
     log = (train("ce", tiny_set, stopped, *TUNING) / "train.log").read_text()
     assert "falls back" in log
     assert "Resuming" not in log

@@ -87,7 +87,7 @@ class Recorded:
         return Plain(self.first[stage].network()).train()
 
     def end(self, stage):
-        return Plain(Checkpoint.read(next((self.out / "checkpoints").glob(f"*-{stage}.end.*"))).network())
+        return Plain(Checkpoint.load(next((self.out / "checkpoints").glob(f"*-{stage}.end.*"))).network())
 
     def follow(self, stage, model, optimizer, loss_of, before_step=lambda: None, after_step=lambda: None):
         """Train `model` on the stage's batches, expecting its loss at every step."""

@@ -149,7 +149,7 @@ def test_start_gives_known_classes_their_logits_when_others_come_go_and_move(cli
 
 def test_start_trains_longer_from_the_very_weights(trained, tiny_set, tmp_path):
     train("ce", tiny_set, tmp_path, f"start={trained}", "lr=1e-12", "stages.train.update_bn=false")
-    longer = Checkpoint.read(tmp_path / "checkpoints" / "01-train.end.safetensors").network().state_dict()
+    longer = Checkpoint.load(tmp_path / "checkpoints" / "01-train.end.safetensors").network().state_dict()
     torch.testing.assert_close(longer, load_model(trained)[0].state_dict())
 
 
