@@ -24,13 +24,13 @@ from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
 from longtail.data_prep.sharding.job import ShardOptions, build_set
 from longtail.data_prep.sources.catalog import ReadOptions, split_name
 from longtail.data_prep.sources.reading import is_shard_set, read_sources
+from longtail.data_prep.sources.tables.per_class import matching_classes
 from longtail.data_prep.storage.staging import DataSource
 from longtail.trainer.checkpoint.results_file import results_if_whole
 from longtail.trainer.checkpoint.stored_holdout import redrawn_with, split_as_in
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.distributed.group import ProcessGroup
-from longtail.trainer.evaluation.class_tables import matching_classes
 from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.evaluation.priors import ClassMix, PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import answering

@@ -1,4 +1,7 @@
-"""A folder, on a disk or in a store, or an archive, seen alike as images and label files with relative paths."""
+"""One interface to a local folder, a folder in an object store and an archive, which are each called a *place*.
+
+A place lists its images and other files by their relative paths.
+"""
 
 import io
 import os
@@ -23,11 +26,11 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 JSON_SUFFIXES = (".json", ".json.tar.gz", ".jsonl", ".ndjson")
 LABEL_SUFFIXES = (*SEPARATED_SUFFIXES, *JSON_SUFFIXES, *WORKBOOK_SUFFIXES, ".txt", ".lst", ".list", ".parquet")
 MAX_ANNOTATION_BYTES = 2 << 30
-_CLUTTER = re.compile("[^a-z]*[A-Z][^a-z]*|(?i:readme|licen[sc]e|icon)")  # macOS writes `Icon`
+_CLUTTER = re.compile("[^a-z]*[A-Z][^a-z]*|(?i:readme|licen[sc]e|icon)")  # macOS writes a file called `Icon`.
 SAMPLE_LABEL_SUFFIXES = (".cls", ".cls2")
 SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found", "thumbs.db"}
 MAX_DEPTH = 64
-MOST_LOOKUPS = 5000  # of single objects in a store; after that it is listed
+MOST_LOOKUPS = 5000  # After this many look-ups of single objects, listing the store is cheaper.
 
 
 def _is_hidden(name: str) -> bool:
@@ -64,7 +67,7 @@ class Listing:
 
 @dataclass
 class Folder(ImageWalk):
-    """With `searched`, a label file says which images count, so what cannot be listed is no fault."""
+    """A local folder. If `searched` is true, a label file names the images, so unreadable subfolders are skipped."""
 
     def __init__(self, path: Path, leave_out: Path, searched: bool = False) -> None:
         self.path, self.origin = path, LocalFiles(self._file)
@@ -80,7 +83,8 @@ class Folder(ImageWalk):
             return False
         if is_dir:
             is_out = self._leave_out and path.samefile(self._leave_out)
-            self._found.folders += [] if is_out else [self._relative(path)]
+            if not is_out:
+                self._found.folders.append(self._relative(path))
             return not is_out
         if self._searched:
             return is_image_name(path.name)
@@ -89,7 +93,8 @@ class Folder(ImageWalk):
         return is_image
 
     def images(self, folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-        with suppress(*(OSError, UserError) if self._searched else ()):
+        ignored = (OSError, UserError) if self._searched else ()
+        with suppress(*ignored):
             yield from super().images(folder, above)
 
     def has(self, name: str) -> bool:
@@ -111,7 +116,7 @@ def _is_on_disk(path: Path) -> bool:
 
 
 class Bucket:
-    """A `Folder` in an object store. One that is `searched` may be vast, so it is listed only if it must be."""
+    """A folder in an object store. If `searched` is true it may be huge, so it is listed only when necessary."""
 
     def __init__(self, path: Path, leave_out: Path, searched: bool = False) -> None:
         self.path, self._leave_out, self._searched = path, str(leave_out), searched
@@ -131,7 +136,7 @@ class Bucket:
             listing.others += [name for part in parts for name in part.others]
             listing.folders += (level := [name for part in parts for name in part.folders])
             listing.hidden += sum(part.hidden for part in parts)
-        for names in (listing.images, listing.others):  # as a walk meets them
+        for names in (listing.images, listing.others):  # This is the order in which a local folder lists them.
             names.sort(key=lambda name: name.rpartition("/")[0].split("/"))
         return listing
 
@@ -142,11 +147,12 @@ class Bucket:
             if _is_hidden(own.rstrip("/")):
                 listing.hidden += 1
             elif own.endswith("/"):
-                listing.folders += [name] if f"{str(self.path).rstrip('/')}/{name}" != self._leave_out else []
+                if f"{str(self.path).rstrip('/')}/{name}" != self._leave_out:
+                    listing.folders.append(name)
             else:
                 self._stamps[name] = object_stamp(info)
-                is_tried = not (self._searched or own.lower().endswith(LABEL_SUFFIXES + ARCHIVE_SUFFIXES))
-                is_image = is_image_name(own) or (is_tried and is_image_file(self.path / name))
+                may_be_image = not (self._searched or own.lower().endswith(LABEL_SUFFIXES + ARCHIVE_SUFFIXES))
+                is_image = is_image_name(own) or (may_be_image and is_image_file(self.path / name))
                 (listing.images if is_image else listing.others).append(name)
         return listing
 
@@ -168,7 +174,9 @@ class Bucket:
 
 
 class Packed:
-    """A zip or tar archive. A tar can only be read in order, so its label files are kept as they pass."""
+    """A zip or tar archive. A tar can only be read in order, so its label files are kept in memory when it is
+    listed.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -198,13 +206,14 @@ class Packed:
     def listing(self) -> Listing:
         listing, image_folders = Listing(), {name.rpartition("/")[0] for name in self._members if is_image_name(name)}
         for name in sorted(self._members):
-            # A file without an extension cannot be looked into cheaply. Beside images, all but known clutter is tried.
+            # Checking the content of a file without an extension would be slow. So it counts as an image if it lies
+            # beside images, unless it has a name such as README.
             folder, _, file = name.rpartition("/")
-            is_tried = "." not in file and folder and folder in image_folders and not _CLUTTER.fullmatch(file)
+            may_be_image = "." not in file and folder and folder in image_folders and not _CLUTTER.fullmatch(file)
             if any(_is_hidden(part) and part != ".." for part in name.split("/")):
                 listing.hidden += 1
             else:
-                (listing.images if is_tried or is_image_name(name) else listing.others).append(name)
+                (listing.images if may_be_image or is_image_name(name) else listing.others).append(name)
         return listing
 
     def has(self, name: str) -> bool:
@@ -225,7 +234,7 @@ def folder_at(path: Path, leave_out: Path, searched: bool = False) -> Folder | B
 
 
 def place_at(root: Path, out: Path) -> Place:
-    """Where a table's images are looked for. `out` is the set being made, which may lie inside it."""
+    """Return the place in which a table's images are searched for. `out` is the new set, which may lie inside it."""
     if is_folder(root):
         return folder_at(root, leave_out=out, searched=True)
     if root.is_file() and is_archive(root):
@@ -234,7 +243,7 @@ def place_at(root: Path, out: Path) -> Place:
 
 
 def read_bytes(file: Path) -> bytes:
-    """The bytes of a label file, or of the one JSON file in a `.json.tar.gz`."""
+    """Read a label file, or the JSON file inside a `.json.tar.gz`."""
     if not file.name.lower().endswith(".json.tar.gz"):
         check_size(str(file), file.stat().st_size)
         return file.read_bytes()
@@ -254,11 +263,11 @@ def decode(name: str, data: bytes) -> str:
 
 
 def text_lines(name: str, data: bytes) -> Iterator[str]:
-    """The lines with their endings, decoded as they are needed."""
+    """Yield the lines with their line endings, decoding them lazily."""
     try:
         yield from io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", newline="")
     except UnicodeDecodeError:
-        decode(name, data)  # raises the error that names the line
+        decode(name, data)  # This raises an error that names the line.
 
 
 def check_size(name: str, size: int) -> None:
