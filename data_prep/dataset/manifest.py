@@ -32,7 +32,7 @@ INDEX_ROW = np.dtype(
     ]
 )
 
-Storage = Literal["wds", "ffcv"]
+ShardFormat = Literal["wds", "ffcv"]
 
 
 class StoredFile(BaseModel):
@@ -80,20 +80,6 @@ class Relabelled(BaseModel):
     label: str
 
 
-class Renamed(BaseModel):
-    """A class that `--corrections` renamed, or merged into another."""
-
-    old: str
-    new: str
-
-
-class Corrected(BaseModel):
-    """An image that `--corrections` relabelled or removed. If it comes again with its old label, it is left out."""
-
-    content: int  # the hash of its pixels
-    old_label: str
-
-
 class Decoding(BaseModel, frozen=True):
     """How image files become pixels. A set that grows, and a model that it trained, keep the set's."""
 
@@ -104,7 +90,7 @@ class Decoding(BaseModel, frozen=True):
 class Manifest(BaseModel):
     format: str = FORMAT
     version: int = VERSION
-    storage: Storage = "wds"
+    storage: ShardFormat = "wds"
     dataset: str | None = None
     differences: list[str] = []
     classes: list[str] = []
@@ -112,11 +98,10 @@ class Manifest(BaseModel):
     rejected: list[Reject] = []
     duplicates: list[Duplicate] = []
     relabelled: list[Relabelled] = []  # when the set last grew or was corrected
-    renamed: list[Renamed] = []  # ever, from first to last
-    corrected: list[Corrected] = []  # ever
     decisions: list[Decision] = []
     passed_over: int = 0
     automatic_holdout: bool = False  # `shard` chose every image of `val`
+    name_families: bool = True  # False after `--group-column none`, which later growth obeys too
     # The value that became white in images of more than 8 bits. None: there were none. It may be PER_FILE.
     white_level: int | None = None
     decoding: Decoding = Decoding()

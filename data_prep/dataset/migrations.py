@@ -6,10 +6,11 @@ from typing import Any
 from longtail.common.formats import check_version
 from longtail.data_prep.dataset.decisions import ClassDecision, Decision, ImageDecision, extended
 
-VERSION = 3
+VERSION = 4
 # Format 2 had one column of groups, with no title and no key. `shard` keys it, and it is then UNTITLED.
 UNKEYED, UNTITLED = "unkeyed group", "untitled group"
 BURST = "EXIF burst"  # the kind of group that is found from the times of photos
+NAME_FAMILY = "name family"  # the kind of group that is found from file names
 OLD_DECODING = {"colour_profiles": False, "first_page": True}  # of sets and models up to format 2
 
 

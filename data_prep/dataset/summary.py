@@ -10,8 +10,10 @@ import numpy as np
 from longtail.common.terminal import show, show_table
 from longtail.common.text import counted
 from longtail.data_prep.dataset.class_groups import HEAD_FROM, TAIL_UP_TO, class_groups
+from longtail.data_prep.dataset.decisions import ClassDecision, Decision
 from longtail.data_prep.dataset.manifest import Manifest, Reject
 from longtail.data_prep.dataset.migrations import UNKEYED
+from longtail.data_prep.images.identity import id_text
 
 CLASS_ROWS = 20
 BAR_WIDTH = 30
@@ -19,7 +21,8 @@ LISTED = 10
 
 
 def summarise(manifest: Manifest) -> dict[str, Any]:
-    summary = manifest.model_dump(exclude={"splits", "corrected", "decisions"}) | {"fingerprint": manifest.fingerprint}
+    summary = manifest.model_dump(exclude={"splits", "decisions"}) | {"fingerprint": manifest.fingerprint}
+    summary["decisions"] = list(map(_decision_summary, manifest.decisions))
     summary["splits"] = {
         name: split.model_dump(include={"images", "counts", "fingerprint"}) for name, split in manifest.splits.items()
     }
@@ -31,6 +34,12 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
             for name, members in class_groups(counts).items()
         }
     return summary
+
+
+def _decision_summary(decision: Decision) -> dict[str, Any]:
+    if isinstance(decision, ClassDecision):
+        return decision.model_dump(exclude={"key"})
+    return {"action": decision.action, "longtail_id": id_text(decision.image_id), "label": decision.label}
 
 
 def show_summary(manifest: Manifest) -> None:

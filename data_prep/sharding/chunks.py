@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,19 +15,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longtail.common.files import digest, read_json
-from longtail.common.prefetch import drawn_ahead
+from longtail.common.prefetch import prefetch_map
 from longtail.common.terminal import progress
 from longtail.common.work_shard import WorkShard
 from longtail.data_prep.dataset.manifest import INDEX_ROW, JPEG, PNG, Decoding, StoredFile
 from longtail.data_prep.dataset.migrations import VERSION
 from longtail.data_prep.images.bit_depth import white_level_for
 from longtail.data_prep.images.decode import BadImage, PassingFailure, RegularImage, reads_heic, regularise
+from longtail.data_prep.images.identity import image_id
 from longtail.data_prep.images.metadata import JPEG_START
 from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES
 from longtail.data_prep.sharding.bucket_commit import another_writer
 from longtail.data_prep.sharding.tar_writer import TarWriter, tar_writer
 from longtail.data_prep.sharding.workers import Workers
 from longtail.data_prep.sources.catalog import CatalogEntry, Item, Origin, Stored
+from longtail.data_prep.splits.image_table import UNDECIDED
 from longtail.data_prep.storage.buckets import REQUESTS_AT_ONCE, file_sizes, map_over, save
 
 # A worker writes a chunk by itself. Their size follows the source alone, so any workers or parts write the same.
@@ -36,10 +38,10 @@ FEWEST_IMAGES, MOST_IMAGES = 16, 1000
 MOST_BYTES_HELD = 100 << 20
 _JOURNAL = re.compile(r"chunk-(\d+)\.json")
 
-UNDECIDED = "_undecided"  # the split of images whose source names none. No real split begins with _
-# What is learnt of an image beside its row of the index. Only the signature reaches the set.
+# What a job records about an image besides its row of the index. Only the id and the signature go into the set.
 FACTS = np.dtype(
     [
+        ("id", "<u8"),
         ("signature", "u1", SIGNATURE_BYTES),
         ("camera", "<u8"),  # 0 if it is not known when the photo was taken
         ("second", "<i8"),
@@ -236,12 +238,14 @@ def _write_chunk(samples: list[Sample], conversion: Conversion, journal: Path, i
         loads = stack.enter_context(closing(_loads([sample.item for sample in samples])))
         for (item, source, label, split, _), load in zip(samples, loads, strict=True):
             try:
-                image = _regular(load(), item.stored, conversion)
+                data = load()
+                image = _regular(data, item.stored, conversion)
             except (BadImage, MemoryError) as error:
                 may_pass = isinstance(error, PassingFailure | MemoryError)
                 record["not_read" if may_pass else "bad"].append((item.position, str(error) or "out of memory"))
                 continue
-            new.add(split, item.position, image, label, source, _facts(image))
+            number = item.stored.image_id if item.stored else image_id(data)
+            new.add(split, item.position, image, label, source, _facts(image, number))
     record["tars"] = [
         {
             "split": tar.split,
@@ -257,11 +261,22 @@ def _write_chunk(samples: list[Sample], conversion: Conversion, journal: Path, i
 
 
 def _loads(items: list[Item]) -> Generator[Callable[[], bytes], None, None]:
-    """What gives each item's bytes. The next few are fetched from a store while one is decoded."""
-    yield items[0].load  # by itself, so that a new process connects once
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        loads = (pool.submit(item.load).result if item.is_remote else item.load for item in items[1:])
-        yield from drawn_ahead(loads, REQUESTS_AT_ONCE)
+    """Yield a function that returns each item's bytes. Remote items are prefetched while earlier ones are decoded."""
+    yield items[0].load  # The first is loaded alone, so that a new process sets up its client only once.
+    if any(item.is_remote for item in items):
+        yield from prefetch_map(_loaded, items[1:], REQUESTS_AT_ONCE)
+    else:
+        yield from (item.load for item in items[1:])
+
+
+def _loaded(item: Item) -> Callable[[], bytes]:
+    """Load an item now. Return a function that gives its bytes, or raises its error, when the item's turn comes."""
+    outcome: Future[bytes] = Future()
+    try:
+        outcome.set_result(item.load())
+    except (BadImage, MemoryError) as error:
+        outcome.set_exception(error)
+    return outcome.result
 
 
 def _regular(data: bytes, stored: Stored | None, conversion: Conversion) -> RegularImage:
@@ -272,7 +287,7 @@ def _regular(data: bytes, stored: Stored | None, conversion: Conversion) -> Regu
     return regularise(data, *conversion)
 
 
-def _facts(image: RegularImage) -> tuple:
+def _facts(image: RegularImage, number: int) -> tuple:
     peak = -1 if image.peak is None else image.peak
     signature = np.frombuffer(image.signature, np.uint8)
-    return signature, *(image.shot or (0, 0)), peak, image.has_more
+    return number, signature, *(image.shot or (0, 0)), peak, image.has_more

@@ -15,7 +15,7 @@ from pathlib import Path
 from longtail.common.errors import UserError
 from longtail.common.files import is_remote, locked, read_json, write_json
 from longtail.common.machine import usable_cores
-from longtail.data_prep.dataset.manifest import MANIFEST, WORK_FOLDER, Manifest, Storage, StoredFile, read_manifest
+from longtail.data_prep.dataset.manifest import MANIFEST, WORK_FOLDER, Manifest, ShardFormat, StoredFile, read_manifest
 from longtail.data_prep.dataset.migrations import VERSION
 from longtail.data_prep.dataset.shard_set import Split
 from longtail.data_prep.sharding.bucket_commit import COMMIT, another_writer, commit_to_bucket, finish_bucket_commit
@@ -37,7 +37,7 @@ _SOURCES = ".sources.jsonl"
 _SET_FILE_NAME = re.compile(r"[a-z0-9_-]+(-\d{6}\.tar|\.beton|\.(index|ids|signatures|groups)\.npy|\.sources\.jsonl)")
 
 
-def existing_manifest(out: Path, storage: Storage | None) -> Manifest:
+def existing_manifest(out: Path, storage: ShardFormat | None) -> Manifest:
     """Return the manifest in `out`, or an empty manifest if the set is new or has lost its manifest."""
     if out.exists() and not is_folder(out):
         raise _not_a_set(out)

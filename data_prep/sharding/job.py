@@ -1,4 +1,14 @@
-"""A sharding job from start to finish. Nothing outside its work folder changes until the last, short step."""
+"""`longtail shard`, from a catalog of labelled images to a finished shard set.
+
+`build_set` goes through four steps:
+
+1. `ShardJob` gives the classes their ids and chooses the entries.
+2. Workers decode, check and shrink the images, and write them to tars in resumable chunks (chunks.py).
+3. `place_images` decides each image's split, so that nothing leaks between splits (placement.py).
+4. The tars are regrouped by split and indexed (split_files.py), and then moved into place (commit.py).
+
+Nothing outside the set's work folder changes before the commit, so a killed job loses only the tars being written.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -14,43 +24,39 @@ from longtail.common.machine import usable_cores
 from longtail.common.terminal import say
 from longtail.common.text import counted
 from longtail.common.work_shard import WorkShard
+from longtail.data_prep.dataset.decisions import combined
 from longtail.data_prep.dataset.manifest import (
     MANIFEST,
     WORK_FOLDER,
     Decoding,
     Manifest,
     Reject,
-    Storage,
+    ShardFormat,
     read_manifest,
 )
 from longtail.data_prep.dataset.summary import reject_lines
-from longtail.data_prep.images.bit_depth import PER_FILE, WHITE_LEVELS
 from longtail.data_prep.sharding import commit
-from longtail.data_prep.sharding.chunks import Chunks, Conversion, Tar, Written
+from longtail.data_prep.sharding.chunks import Chunks, Tar, Written
+from longtail.data_prep.sharding.conversion import conversion_for, report_conversions
 from longtail.data_prep.sharding.ffcv_writer import require_ffcv
+from longtail.data_prep.sharding.placement import Choices, Placement, place_images, restore_holdout
+from longtail.data_prep.sharding.rejects import check_rejects
 from longtail.data_prep.sharding.reused_tars import unchanged_tars
 from longtail.data_prep.sharding.selection import chosen_entries, differences_from_published, holdout_share
-from longtail.data_prep.sharding.split_files import divide, finish_splits
+from longtail.data_prep.sharding.split_files import finish_splits, tars_by_split
 from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, file_stamp
 from longtail.data_prep.sources.classes import class_table
 from longtail.data_prep.splits.duplicates import find_duplicates
 from longtail.data_prep.splits.group_ids import IdChoice
-from longtail.data_prep.splits.growth import (
-    Choices,
-    Placement,
-    TestChoice,
-)
-from longtail.data_prep.splits.holdout import restore_holdout
-from longtail.data_prep.storage.buckets import save
-
-REJECTS_FILE = "rejected.txt"
-DARK = 1 / 16  # of the white level
+from longtail.data_prep.splits.image_table import TestChoice
 
 
 @dataclass(frozen=True)
 class ShardOptions:
+    """The options of `longtail.shard` that apply once the sources have been read. Its docstring describes them."""
+
     split: str | None = None
-    storage: Storage | None = None
+    storage: ShardFormat | None = None
     short_side: int | None = None
     imbalance: float | None = None
     holdout: float | None = None
@@ -61,217 +67,192 @@ class ShardOptions:
     tied_to_test: TestChoice = None
     group_ids: IdChoice = None
     group_key: Path | None = None
-    # To read files as the set that trained a model did.
+    name_families: bool = True
+    # `eval` sets these two, to read a folder's files in the way that the model's training set did.
     white_level: int | None = None
     decoding: Decoding | None = None
 
 
 def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
-    """Make the set `out`, add splits to it, or continue or mend what the same call or its parts began."""
+    """Make the set `out` or add splits to it. The same call continues an unfinished set, and mends a damaged one."""
     commit.finish_commit(out)
-    job = _Job(catalog, out, options)
+    job = ShardJob(catalog, out, options)
     if job.is_done():
         return read_manifest(out)
     with commit.working_in(out, job.manifest_stamp, as_part=False) as work:
         old_tars, chunks = job.plan(work, job.stamps.__getitem__)
         written = chunks.write_all()
         written.tars[:0] = old_tars
-        job.finish(written, work)
+        rejected = check_rejects(written, catalog, job.entries, options.skip_bad, work)
+        report_conversions(written)
+        placement = job.place(written.tars)
+        job.finish(written, placement, rejected, work)
     return job.manifest
 
 
-def build_part(catalog: Catalog, out: Path, options: ShardOptions, share: WorkShard) -> None:
-    """Convert a share of the images. `build_set` finds them done, and is left with what needs all of them."""
+def build_part(catalog: Catalog, out: Path, options: ShardOptions, part: WorkShard) -> None:
+    """Write only the chunks that belong to `part`. A later `build_set` finds them written and does the other steps."""
     if (out / WORK_FOLDER / commit.COMMIT).exists():
         say(f"{out} needs only its last step, which the command without --part takes.")
         return
-    job = _Job(catalog, out, options)
+    job = ShardJob(catalog, out, options)
     if job.is_done(read=False):
         return
     with commit.working_in(out, job.manifest_stamp, as_part=True) as work:
-        written = job.plan(work, job.stamp_at)[1].write(share)
+        _, chunks = job.plan(work, lambda position: _stamp(job.entries[position]))
+        written = chunks.write(part)
         if written.not_read:
-            _rejects(written, catalog, job.entries, options.skip_bad, work)
+            check_rejects(written, catalog, job.entries, options.skip_bad, work)
     images = counted(sum(len(tar.index) for tar in written.tars), "image")
     bad = f", and {len(written.bad):,} that cannot be used" if written.bad else ""
-    say(f"Part {share} is done: {images}{bad}. When all are, the command without --part joins them.")
+    say(f"Part {part} is done: {images}{bad}. When all are, the command without --part joins them.")
 
 
-class _Job:
-    """What a command's sources and options come to. It is the same for each part, and for the join."""
+class ShardJob:
+    """The work that a command's sources and options describe. Every part of a job computes the same one."""
 
     def __init__(self, catalog: Catalog, out: Path, options: ShardOptions) -> None:
         self.catalog, self.out, self.options = catalog, out, options
+        self.workers = options.workers or usable_cores()
         self.manifest_stamp = file_stamp(out / MANIFEST)
-        self.manifest = manifest = commit.existing_manifest(out, options.storage)
-        if not catalog.entries:
-            listing = "".join(f"\n  {line}" for line in reject_lines(catalog.rejected))
-            raise UserError(f"The source lists no images{' that can be used:' if listing else '.'}{listing}")
-        if manifest.storage == "ffcv":
-            if is_remote(out):
-                raise UserError("A split in FFCV's format is one file, which is written on a disk. Give a local --out.")
-            require_ffcv()
-        manifest.classes, ids = class_table(catalog, manifest.classes, options.keep_case, manifest.renamed)
-        self.entries = chosen_entries(catalog, ids, options.split, options.holdout, options.imbalance)
-        holdout = holdout_share(self.entries, options.holdout, bool(catalog.sets))
-        self.choices = Choices(holdout, options.tied_to_test, options.group_ids, options.group_key)
+        self.manifest = commit.existing_manifest(out, options.storage)
+        self._check_feasible()
+        self.classes, self.entries = self._classes_and_entries()
+        self.choices = Choices(
+            holdout_share(self.entries, options.holdout, is_growing=bool(catalog.sets)),
+            options.tied_to_test,
+            options.group_ids,
+            options.group_key,
+            options.name_families and all(manifest.name_families for manifest in [self.manifest, *catalog.sets]),
+        )
         short_side = catalog.short_side if options.short_side is None else options.short_side
-        white_level = _white_level([manifest, *catalog.sets], options.white_level)
-        manifest.decoding = _decoding([*catalog.sets, manifest], options)
-        self.conversion = Conversion(short_side, white_level, manifest.decoding)
-        self.to_mend = _splits_made_before(manifest, self.entries, holdout, self.names, out) if manifest.splits else []
-        _check_other_splits(out, manifest, self.to_mend)
-
-    def stamp_at(self, position: int) -> str:
-        return self.entries[position].origin.stamp(self.entries[position].source)
+        self.conversion = conversion_for(
+            [*catalog.sets, self.manifest], short_side, options.first_page, options.white_level, options.decoding
+        )
+        self.own_splits = self._splits_made_earlier()
+        self._check_other_splits()
 
     @cached_property
     def stamps(self) -> list[str]:
-        """A look at every file, which a part avoids."""
-        return list(map(self.stamp_at, range(len(self.entries))))
-
-    @cached_property
-    def names(self) -> list[str]:
-        """By which a split says that this job made it. The last is the one to record."""
-        name = _job_signature(self.entries, self.stamps, self.conversion.short_side, self.choices.holdout)
-        answers = [self.choices.tied_to_test, self.choices.group_ids]
-        return [name, digest([name, answers])] if any(answers) else [name]  # a set made without them needed none
+        """The size and time of every source file. A part looks only at its own files instead."""
+        return list(map(_stamp, self.entries))
 
     def is_done(self, read: bool = True) -> bool:
-        if not self.to_mend:
+        """Tell whether this job has already written its splits, and they are intact."""
+        if not self.own_splits:
             return False
-        if damaged := commit.damaged_splits(self.out, self.manifest, self.to_mend, read):
+        if damaged := commit.damaged_splits(self.out, self.manifest, self.own_splits, read):
             say(f"The '{damaged[0]}' split of {self.out} is damaged, so its images are sharded again.")
         else:
             say(f"{self.out} already holds these images, and their files are intact.")
         return not damaged
 
     def plan(self, work: Path, stamp_at: Callable[[int], str]) -> tuple[list[Tar], Chunks]:
-        """The old tars that serve as they are, and the chunks of all other images."""
+        """Return the tars of a source set that can be reused unchanged, and the chunks of all other images."""
         old_tars = unchanged_tars(self.entries, self.conversion.short_side, self.out)
         is_left = np.ones(len(self.entries), bool)
         for tar in old_tars:
             is_left[tar.positions] = False
-        return old_tars, Chunks(self.entries, np.flatnonzero(is_left), stamp_at, self.conversion, work, self._workers)
+        return old_tars, Chunks(self.entries, np.flatnonzero(is_left), stamp_at, self.conversion, work, self.workers)
 
-    def finish(self, written: Written, work: Path) -> None:
-        catalog, entries, manifest, out = self.catalog, self.entries, self.manifest, self.out
-        rejected = _rejects(written, catalog, entries, self.options.skip_bad, work)
-        _say_conversions(written)
-        placed = Placement(written.tars, entries, catalog.sets, self.choices, out)
-        placed.leave_out_corrected(catalog.corrected, manifest.classes)
-        relabelled = placed.decide(manifest.classes)
-        if not self.to_mend:
-            placed.say_shared_groups(commit.existing_splits(out, manifest))
-        splits, groups = placed.by_entry()
-        if self.to_mend and self.choices.holdout:
-            restore_holdout(splits, entries, manifest, out)
-        tars = divide(written.tars, splits, entries, work, self._workers)
+    def place(self, tars: list[Tar]) -> Placement:
+        """Decide the label and the split of each image in `tars`."""
+        others = {name: split for name, split in self.manifest.splits.items() if name not in self.own_splits}
+        if self.own_splits and self.choices.tied_to_test != "skip":
+            others = {}  # The splits were checked against each other when they were added.
+        other_splits = commit.existing_splits(self.out, self.manifest.model_copy(update={"splits": others}))
+        placement = place_images(
+            tars, self.entries, self.classes, self.catalog, self.manifest, other_splits, self.choices, self.out
+        )
+        if self.own_splits and self.choices.holdout:
+            restore_holdout(placement, self.manifest, self.out)
+        return placement
 
-        before = manifest.model_copy(deep=True)
-        moves = finish_splits(tars, entries, groups, manifest, out, self.conversion.short_side, self.names[-1])
-        if not self.to_mend:
-            folders = {name: out if name in before.splits else work for name in manifest.splits}
-            manifest.dataset = manifest.dataset or catalog.dataset
-            manifest.passed_over += catalog.passed_over
-            manifest.rejected += catalog.rejected_earlier + rejected
+    def finish(self, written: Written, placement: Placement, rejected: list[Reject], work: Path) -> None:
+        """Write the splits' files and the manifest, and commit them."""
+        manifest, before = self.manifest, self.manifest.model_copy(deep=True)
+        manifest.classes, manifest.decoding = placement.classes, self.conversion.decoding
+        entries, stamps = self.entries, self.stamps
+        if manifest.classes != self.classes:  # The next start of this command will number the classes differently.
+            entries = self._classes_and_entries()[1]
+            stamps = list(map(_stamp, entries))
+        signature = self._signatures(entries, stamps)[-1]
+
+        tars = tars_by_split(written.tars, placement, work, self.workers)
+        moves = finish_splits(tars, placement, manifest, self.out, self.conversion.short_side, signature)
+        if not self.own_splits:
+            self._describe_new_splits(written, placement, rejected)
+            folders = {name: self.out if name in before.splits else work for name in manifest.splits}
             manifest.duplicates = find_duplicates(manifest, folders)
-            manifest.renamed += catalog.renamed
-            manifest.corrected += catalog.corrected
-            manifest.differences = differences_from_published(manifest, self.options.imbalance)
-            manifest.white_level = written.white_level
-            manifest.relabelled += catalog.relabelled + relabelled
-            manifest.automatic_holdout |= placed.has_automatic_val and "val" in splits
         elif manifest.fingerprint != before.fingerprint:
             manifest.rejected += [reject for reject in rejected if reject not in before.rejected]
             say("The source now gives other pixels than it did, so runs on this set cannot be continued.")
         outdated = {file.name for file in before.files} - {file.name for file in manifest.files}
-        commit.commit(out, manifest, {**moves, **dict.fromkeys(outdated)}, self.manifest_stamp)
+        commit.commit(self.out, manifest, {**moves, **dict.fromkeys(outdated)}, self.manifest_stamp)
 
-    @property
-    def _workers(self) -> int:
-        return self.options.workers or usable_cores()
+    def _describe_new_splits(self, written: Written, placement: Placement, rejected: list[Reject]) -> None:
+        manifest, catalog = self.manifest, self.catalog
+        manifest.dataset = manifest.dataset or catalog.dataset
+        manifest.passed_over += catalog.passed_over
+        manifest.rejected += catalog.rejected_earlier + rejected
+        manifest.decisions = combined([manifest.decisions, catalog.decisions])
+        manifest.relabelled += catalog.relabelled + placement.relabelled
+        manifest.differences = differences_from_published(manifest, self.options.imbalance)
+        manifest.white_level = written.white_level
+        manifest.name_families = self.choices.name_families
+        manifest.automatic_holdout |= placement.has_automatic_val and "val" in placement.splits
 
+    def _check_feasible(self) -> None:
+        if not self.catalog.entries:
+            listing = "".join(f"\n  {line}" for line in reject_lines(self.catalog.rejected))
+            raise UserError(f"The source lists no images{' that can be used:' if listing else '.'}{listing}")
+        if self.manifest.storage == "ffcv":
+            if is_remote(self.out):
+                raise UserError("A split in FFCV's format is one file, which is written on a disk. Give a local --out.")
+            require_ffcv()
 
-def _white_level(manifests: list[Manifest], asked: int | None) -> int | None:
-    levels = [level for level in (asked, *(manifest.white_level for manifest in manifests)) if level is not None]
-    if len(known := sorted(set(levels) - {PER_FILE})) > 1:
-        raise UserError(
-            f"These sets scaled their 16-bit images differently: white is {known[0]:,} in one and {known[1]:,} in "
-            "another. Shard their original files together."
-        )
-    return max(levels, default=None)
+    def _classes_and_entries(self) -> tuple[list[str], list[CatalogEntry]]:
+        options = self.options
+        classes, ids = class_table(self.catalog, self.manifest.classes, options.keep_case, self.manifest.decisions)
+        return classes, chosen_entries(self.catalog, ids, options.split, options.holdout, options.imbalance)
 
+    def _signatures(self, entries: list[CatalogEntry], stamps: list[str]) -> list[str]:
+        """Return the digests by which this job recognises a split as its own. A new split records the last one."""
+        hashed = hashlib.sha256(repr((self.conversion.short_side, self.choices.holdout)).encode())
+        for entry, stamp in zip(entries, stamps, strict=True):
+            hashed.update(repr((entry.source, entry.label, entry.split, entry.group, stamp)).encode())
+        if not self.options.name_families:
+            hashed.update(b"no name families")
+        signature, answers = hashed.hexdigest()[:16], [self.choices.tied_to_test, self.choices.group_ids]
+        # These two options only answer refusals, so a split that was made without them is the same with them.
+        return [signature, digest([signature, answers])] if any(answers) else [signature]
 
-def _decoding(manifests: list[Manifest], options: ShardOptions) -> Decoding:
-    """New images are read as the old ones were, so that a photo that is given again has the same pixels."""
-    decodings = [options.decoding] if options.decoding else [manifest.decoding for manifest in manifests]
-    return Decoding(
-        colour_profiles=all(decoding.colour_profiles for decoding in decodings),
-        first_page=options.first_page or any(decoding.first_page for decoding in decodings),
-    )
+    def _splits_made_earlier(self) -> list[str]:
+        """Return the splits that this same job wrote earlier. It must not overwrite any other."""
+        splits = self.manifest.splits
+        if not splits:
+            return []
+        signatures = self._signatures(self.entries, self.stamps)
+        own = [name for name, split in splits.items() if split.job in signatures]
+        names = {entry.split or "train" for entry in self.entries} | ({"val"} if self.choices.holdout else set())
+        if not own and (taken := sorted(names & splits.keys())):
+            raise UserError(
+                f"{self.out} already has a '{taken[0]}' split, made from other images or options. Give a new --out, or "
+                "add another split with --split. To add images to it: "
+                f"longtail shard {self.out} NEW-IMAGES --out NEW-SET"
+            )
+        return own
 
-
-def _job_signature(entries: list[CatalogEntry], stamps: list[str], short_side: int, holdout: float) -> str:
-    signature = hashlib.sha256(repr((short_side, holdout)).encode())
-    for entry, stamp in zip(entries, stamps, strict=True):
-        signature.update(repr((entry.source, entry.label, entry.split, entry.group, stamp)).encode())
-    return signature.hexdigest()[:16]
-
-
-def _splits_made_before(
-    manifest: Manifest, entries: list[CatalogEntry], holdout: float, jobs: list[str], out: Path
-) -> list[str]:
-    """The splits that this very job wrote earlier. It may write over no others."""
-    names = {entry.split or "train" for entry in entries} | ({"val"} if holdout else set())
-    own = [name for name, split in manifest.splits.items() if split.job in jobs]
-    if not own and (taken := sorted(names & manifest.splits.keys())):
-        raise UserError(
-            f"{out} already has a '{taken[0]}' split, made from other images or options. Give a new --out, or add "
-            f"another split with --split. To add images to it: longtail shard {out} NEW-IMAGES --out NEW-SET"
-        )
-    return own
-
-
-def _check_other_splits(out: Path, manifest: Manifest, own: list[str]) -> None:
-    """Damage in a split that another command made is an error when adding a split, and a warning when mending."""
-    if damaged := commit.damaged_splits(
-        out, manifest, [name for name in manifest.splits if name not in own], read=False
-    ):
-        message = f"The '{damaged[0]}' split of {out} is damaged. The `longtail shard` command that added it mends it."
-        if not own:
-            raise UserError(message)
-        say(message)
-
-
-def _rejects(
-    written: Written, catalog: Catalog, entries: list[CatalogEntry], skip_bad: bool, work: Path
-) -> list[Reject]:
-    """The images that the set goes without. Raises unless the user has allowed that."""
-    failures = written.not_read or written.bad
-    rejects = [Reject(source=entries[at].source, reason=failures[at]) for at in sorted(failures)]
-    if written.not_read:
-        what = "could not be read this time"
-        way_out = "Put that right, or take them out of the source, and run the same command."
-    else:
-        rejects = catalog.rejected + rejects
-        if written.tars and (skip_bad or not rejects):
-            return rejects
-        what = "cannot be used"
-        way_out = "Mend them, or run the same command with --skip-bad to finish without them." if written.tars else ""
-    everything = "".join(f"{reject.source}: {reject.reason}\n" for reject in rejects)
-    save(work / REJECTS_FILE, everything.encode(errors="backslashreplace"))
-    listing = "".join(f"  {line}\n" for line in reject_lines(rejects, f"{work / REJECTS_FILE}"))
-    raise UserError(f"{len(rejects):,} of the images {what}:\n{listing}{way_out}")
+    def _check_other_splits(self) -> None:
+        """Damage in a split that another command made is an error when adding a split, and a warning when mending."""
+        others = [name for name in self.manifest.splits if name not in self.own_splits]
+        if damaged := commit.damaged_splits(self.out, self.manifest, others, read=False):
+            message = f"The '{damaged[0]}' split of {self.out} is damaged. "
+                "The `longtail shard` command that added it mends it."
+            if not self.own_splits:
+                raise UserError(message)
+            say(message)
 
 
-def _say_conversions(written: Written) -> None:
-    if shortened := sum(int(tar.facts["has_more"].sum()) for tar in written.tars):
-        say(f"Files with several pages or frames, of which only the first is kept: {shortened:,}.")
-    peaks, white_level = np.concatenate([tar.facts["peak"] for tar in written.tars]), written.white_level
-    peaks, white = peaks[peaks >= 0], white_level or WHITE_LEVELS[-1]
-    if len(peaks) and white_level:
-        say(f"In {counted(len(peaks), 'image')} of more than 8 bits, {white:,} becomes white.")
-    if dark := (peaks <= DARK * white).sum():
-        way_out = "" if white_level else " This set has no white level: shard its original files anew."
-        say(f"{dark:,} of the 16-bit images use a small part of their range and become nearly black.{way_out}")
+def _stamp(entry: CatalogEntry) -> str:
+    return entry.origin.stamp(entry.source)

@@ -35,7 +35,7 @@ def _unchanged(origin: StoredSplit, now: np.ndarray, short_side: int, out: Path)
     if short_side:
         is_same &= np.minimum(index["height"], index["width"]) <= short_side
     facts = np.zeros(len(index), FACTS)
-    facts["signature"], facts["peak"] = split.signatures(), -1
+    facts["id"], facts["signature"], facts["peak"] = split.ids(), split.signatures(), -1
     sizes = np.bincount(index["shard"], minlength=len(split.shards))
     rows_of = np.split(np.lexsort((index["offset"], index["shard"])), sizes.cumsum()[:-1])
     index = index.copy()

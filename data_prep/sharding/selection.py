@@ -50,7 +50,10 @@ def chosen_entries(
     entries = [
         entry._replace(label=ids[entry.label], split=None if entry.split in reopened else split or entry.split)
         for entry in catalog.entries
+        if entry.label in ids
     ]
+    if not entries:
+        raise UserError("Every image of the source belongs to a class that a correction removed.")
     if imbalance is not None:
         training = [entry for entry in entries if entry.split in (None, "train")]
         if not training:
@@ -84,8 +87,7 @@ def _check_imbalance(counts: np.ndarray, imbalance: float) -> None:
 
 def _reopened(catalog: Catalog, named: set[str | None], holdout: float) -> tuple[str, ...]:
     """The splits that --holdout divides anew, when every image has one already."""
-    stored = sum(split.images for manifest in catalog.sets for split in manifest.splits.values())
-    if stored == len(catalog.entries) and "train" in named:
+    if "train" in named and all(entry.origin.manifest for entry in catalog.entries):
         return "train", "val"
     if not holdout:
         return ()
@@ -108,5 +110,5 @@ def differences_from_published(manifest: Manifest, imbalance: float | None) -> l
     found = {name: split.images for name, split in manifest.splits.items()}
     totals = [("classes", len(manifest.classes), classes)]
     totals += [(f"{name} images", found.get(name, 0), count) for name, count in images.items()]
-    totals.append(("corrected images or classes", len(manifest.corrected) + len(manifest.renamed), 0))
+    totals.append(("corrected images or classes", sum(made.action != "keep" for made in manifest.decisions), 0))
     return [f"{have:,} {what}, not {published:,}" for what, have, published in totals if have != published]

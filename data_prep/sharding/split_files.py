@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -19,24 +19,27 @@ from longtail.data_prep.images.decode import RegularImage
 from longtail.data_prep.sharding.chunks import NewTars, Tar
 from longtail.data_prep.sharding.commit import check_replaceable, check_work_file
 from longtail.data_prep.sharding.ffcv_writer import write_beton
+from longtail.data_prep.sharding.placement import Placement
 from longtail.data_prep.sharding.reused_tars import take_over
-from longtail.data_prep.sources.catalog import CatalogEntry
-from longtail.data_prep.splits.growth import LEFT_OUT
+from longtail.data_prep.splits.image_table import LEFT_OUT
 from longtail.data_prep.storage.buckets import map_over, on_disk, saving
+
+_IMAGE_FIELDS = ["content", "height", "width", "encoding"]
 
 
 def stored_file(path: Path) -> StoredFile:
     return StoredFile(name=path.name, bytes=path.stat().st_size, sha256=file_sha256(path))
 
 
-def divide(tars: list[Tar], splits: np.ndarray, entries: Sequence[CatalogEntry], work: Path, threads: int) -> list[Tar]:
-    """Tars in `work` of one split each. `splits` gives every entry's. Only one that holds several is written again."""
+def tars_by_split(tars: list[Tar], placement: Placement, work: Path, threads: int) -> list[Tar]:
+    """Return tars in `work` that hold one split each. Only a tar that is divided or changed is rewritten."""
+    splits = placement.splits
 
     def divided(numbered: tuple[int, list[Tar]]) -> list[Tar]:
         number, group = numbered
         first, own = group[0], set(splits[group[0].positions])
-        if len(own) > 1:
-            pieces = _rewritten(group, splits, entries, work / f"group-{number:06d}")
+        if not _stays_whole(first, placement):
+            pieces = _rewritten(group, placement, work / f"group-{number:06d}")
         elif str(first.path.parent) == str(work):
             pieces = [replace(first, split=own.pop())]
         else:
@@ -46,19 +49,24 @@ def divide(tars: list[Tar], splits: np.ndarray, entries: Sequence[CatalogEntry],
         return pieces
 
     with progress("Putting the splits together", int((splits != LEFT_OUT).sum())) as advance:
-        return list(chain.from_iterable(map_over(work, divided, enumerate(_groups(tars, splits)), threads)))
+        return list(chain.from_iterable(map_over(work, divided, enumerate(_groups(tars, placement)), threads)))
 
 
-def _groups(tars: list[Tar], splits: np.ndarray) -> list[list[Tar]]:
-    """Each tar alone, but for those that lose most of their images, as when a whole grown folder is given again."""
+def _stays_whole(tar: Tar, placement: Placement) -> bool:
+    return len(set(placement.splits[tar.positions])) == 1 and not placement.is_changed[tar.positions].any()
+
+
+def _groups(tars: list[Tar], placement: Placement) -> list[list[Tar]]:
+    """Group the tars that are rewritten together, so that those which lose most of their images leave no tiny tars."""
     enough = max(len(tar.index) for tar in tars) / 2
     groups: list[list[Tar]] = []
     filling: list[Tar] = []
     held = 0
     for tar in tars:
-        own = splits[tar.positions]
-        if len(set(own)) == 1:
-            groups += [] if own[0] == LEFT_OUT else [[tar]]
+        own = placement.splits[tar.positions]
+        if _stays_whole(tar, placement):
+            if own[0] != LEFT_OUT:
+                groups.append([tar])
             continue
         if not filling or held >= enough:
             filling, held = [], 0
@@ -68,7 +76,7 @@ def _groups(tars: list[Tar], splits: np.ndarray) -> list[list[Tar]]:
     return groups
 
 
-def _rewritten(group: list[Tar], splits: np.ndarray, entries: Sequence[CatalogEntry], stem: Path) -> list[Tar]:
+def _rewritten(group: list[Tar], placement: Placement, stem: Path) -> list[Tar]:
     """The group's images as a tar for each split."""
     with ExitStack() as stack:
         new = NewTars(stem, stack)
@@ -78,17 +86,17 @@ def _rewritten(group: list[Tar], splits: np.ndarray, entries: Sequence[CatalogEn
                     check_work_file(tar.path, file_sha256(path), tar.file)
                 images = ImageStore([path], tar.index)
                 for row, position in enumerate(tar.positions.tolist()):
-                    if splits[position] != LEFT_OUT:
-                        _, _, content, _, _, label, height, width, encoding = tar.index[row].item()
+                    if (split := placement.splits[position]) != LEFT_OUT:
+                        content, height, width, encoding = tar.index[_IMAGE_FIELDS][row].item()
                         image = RegularImage(images.read(row), encoding, height, width, content)
-                        new.add(splits[position], position, image, label, entries[position].source, tar.facts[row])
+                        label, name = int(placement.labels[position]), placement.names[position]
+                        new.add(split, position, image, label, name, tar.facts[row])
     return new.finished()
 
 
 def finish_splits(
     tars: list[Tar],
-    entries: Sequence[CatalogEntry],
-    groups: dict[str, np.ndarray],
+    placement: Placement,
     manifest: Manifest,
     out: Path,
     short_side: int,
@@ -100,7 +108,7 @@ def finish_splits(
         split.counts += [0] * (len(manifest.classes) - len(split.counts))
     for name in sorted({tar.split for tar in tars}, key=lambda name: (name != "train", name != "val", name)):
         own, is_new = [tar for tar in tars if tar.split == name], name not in manifest.splits
-        fields, work_names = _write_split(name, own, entries, groups, manifest, out / WORK_FOLDER)
+        fields, work_names = _write_split(name, own, placement, manifest, out / WORK_FOLDER)
         manifest.splits[name] = SplitRecord(**fields, short_side=short_side, job=job)
         if is_new:
             check_replaceable(out, manifest, name)
@@ -111,8 +119,7 @@ def finish_splits(
 def _write_split(
     name: str,
     tars: list[Tar],
-    entries: Sequence[CatalogEntry],
-    groups: dict[str, np.ndarray],
+    placement: Placement,
     manifest: Manifest,
     work: Path,
 ) -> tuple[dict[str, Any], dict[str, str]]:
@@ -131,8 +138,8 @@ def _write_split(
         shards = [tar.file.model_copy(update={"name": f"{name}-{i:06d}.tar"}) for i, tar in enumerate(tars)]
         work_names = {shard.name: tar.path.name for shard, tar in zip(shards, tars, strict=True)}
 
-    sources = (json.dumps(entries[at].source) for at in positions[order])
-    groups = {kind: own for kind, column in groups.items() if (own := column[positions[order]]).any()}
+    sources = map(json.dumps, placement.names[positions[order]])
+    groups = {kind: own for kind, column in placement.groups.items() if (own := column[positions[order]]).any()}
     counts = np.bincount(index["label"], minlength=len(manifest.classes))
     names = json.dumps([manifest.classes[label] for label in np.flatnonzero(counts)]).encode()
     fields = {
@@ -144,6 +151,7 @@ def _write_split(
         "sources": _saved(sources, work / f"{name}.sources.jsonl"),
         "shards": shards,
         "signatures": _saved(facts["signature"], work / f"{name}.signatures.npy"),
+        "ids": _saved(placement.ids[positions[order]], work / f"{name}.ids.npy"),
         "groups": _saved(np.column_stack(list(groups.values())), work / f"{name}.groups.npy") if groups else None,
         "group_kinds": list(groups),
     }

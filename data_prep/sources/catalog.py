@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.files import is_remote
-from longtail.data_prep.dataset.manifest import Corrected, Manifest, Reject, Relabelled, Renamed
+from longtail.data_prep.dataset.decisions import Decision
+from longtail.data_prep.dataset.manifest import Manifest, Reject, Relabelled
 from longtail.data_prep.images.decode import read_image_file
 from longtail.data_prep.storage.buckets import path_at, remote_stamp
 
@@ -40,6 +41,8 @@ class CatalogEntry(NamedTuple):
     origin: "Origin"
     group: str | None = None  # Entries with the same group stay in the same split.
     ids: tuple[GroupId, ...] = ()
+    given_label: str | None = None  # This is the source's own label, if a class was once renamed from it.
+    reviewed_ids: frozenset[int] = frozenset()  # If a review page saved the label, the image's id must be one of these.
 
 
 class Stored(NamedTuple):
@@ -49,6 +52,7 @@ class Stored(NamedTuple):
     width: int
     content: int
     signature: bytes  # The perceptual hash, which is empty if the set stores none.
+    image_id: int
 
 
 class Item(NamedTuple):
@@ -115,8 +119,7 @@ class Catalog:
     rejected: list[Reject] = field(default_factory=list)  # These have no label, or several.
     rejected_earlier: list[Reject] = field(default_factory=list)
     sets: list[Manifest] = field(default_factory=list)  # These belong to the shard sets among the sources.
-    renamed: list[Renamed] = field(default_factory=list)  # This and the next have the same meaning as in a manifest.
-    corrected: list[Corrected] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)  # These have the same meaning as in a manifest.
     relabelled: list[Relabelled] = field(default_factory=list)  # This command's --corrections changed these.
     published_ids: bool = False  # True if other label files may refer to these classes by id alone.
     # It says where the images, labels, splits and groups were found.

@@ -2,18 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from longtail.common.errors import UserError
-from longtail.common.text import clean_name, clipped, fold_name, quoted, some
-from longtail.data_prep.dataset.manifest import Renamed
+from longtail.common.text import clean_name, clipped, counted, fold_name, quoted, some
+from longtail.data_prep.dataset.decisions import Decision, combined, follow_classes, former_names, pending_for
 from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, Item, Origin
 
 MAX_CLASS_ID = 1_000_000
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}(\.0+)?")
-# What R, pandas, databases and spreadsheets write for a missing value. Letter case counts: `Nan` is a place.
-_MISSING = re.compile(r"NA|<NA>|NaN|nan|NAN|NaT|NULL|null|\\N|(?i:#?n/a|n\.a\.)|#[A-Z/0_]{2,12}[!?]|#NA|#NV|Err:\d+")
 
 
 def as_integer(written: str) -> int | None:
@@ -28,75 +26,105 @@ def class_id(written: object, where: str) -> int:
     return label
 
 
-def is_missing_mark(cell: str) -> bool:
-    return _MISSING.fullmatch(cell) is not None
-
-
 def class_table(
-    catalog: Catalog, existing: Sequence[str], keep_case: bool, renamed: Sequence[Renamed] = ()
+    catalog: Catalog, existing: Sequence[str], keep_case: bool, decisions: Sequence[Decision] = ()
 ) -> tuple[list[str], dict[int | str, int]]:
-    """The class names by id, beginning with `existing`, and the id of each of the catalog's labels.
+    """Match a catalog's labels with the `existing` classes, and add a class for each label that is new.
 
-    A label may be the name that one of the `existing` classes had before it was `renamed`.
+    A label may be a name that `decisions` have changed. It then means the class that has those images today.
+
+    Returns:
+        The class names by id, and the id of each label. A label that names a removed class has no id.
     """
     labels = {entry.label for entry in catalog.entries}
+    successors = _successors(decisions, existing)
     names: dict[int | str, str]
     if all(isinstance(label, int) for label in labels):
         ids = sorted(map(int, labels))
         count = max([*ids, *catalog.names], default=-1) + 1
         own = _unique([clean_name(catalog.names.get(label, "")) or str(label) for label in range(count)])
-        names_ids = catalog.published_ids and not _are_numbers(own)  # which a source without names may share
-        if not existing or (_is_unnamed(existing) and (_is_unnamed(own) or names_ids)):
-            return _unique([*existing, *own[len(existing) :]]), {label: label for label in ids}
-        if _is_unnamed(own) and _are_positions(ids, existing):
-            _check_positions(catalog, ids, existing)
-            return list(existing), {label: label for label in ids}
-        by_id = names_ids and _are_numbers(existing)
+        has_published_names = catalog.published_ids and not _are_numbers(own)
+        if successors.keys().isdisjoint(own):
+            if not existing or (_is_unnamed(existing) and (_is_unnamed(own) or has_published_names)):
+                return _unique([*existing, *own[len(existing) :]]), {label: label for label in ids}
+            if _is_unnamed(own) and _are_positions(ids, existing):
+                _check_positions(catalog, ids, existing)
+                return list(existing), {label: label for label in ids}
+        by_id = has_published_names and _are_numbers(existing)
         names = {label: str(label) if by_id else own[label] for label in ids}
     else:
         names = {label: clean_name(str(label)) for label in (*labels, *catalog.empty_classes)}
-    successors = _successors(renamed, existing)
-    names = _respelt({label: successors.get(name, name) for label, name in names.items()}, existing)
+    spellings = _number_spellings(set(names.values()), [*existing, *successors])
+    current = {label: successors.get(spellings[name], spellings[name]) for label, name in names.items()}
+    names = {label: name for label, name in current.items() if name is not None}
 
     new = sorted(set(names.values()) - set(existing))
     if all(re.fullmatch("[0-9]{1,18}", name) for name in new):
         new.sort(key=int)
     if not keep_case:
-        spellings = {fold_name(name).rstrip("."): name for name in existing}
-        for name in new:
-            if (other := spellings.setdefault(fold_name(name).rstrip("."), name)) != name:
-                example = "".join(
-                    [f" (as for {clipped(e.source)})" for e in catalog.entries if names[e.label] == name][:1]
-                )
-                raise UserError(
-                    f"The classes {quoted(other)} and {quoted(name)}{example} differ only in letter case or form, "
-                    "or a final point. Spell them alike, or pass --keep-case if they are two classes."
-                )
+        _check_near_namesakes(new, existing, names, catalog)
     classes = [*existing, *new]
     positions = {name: label for label, name in reversed(list(enumerate(classes)))}
     return classes, {label: positions[name] for label, name in names.items()}
 
 
-def _successors(renamed: Sequence[Renamed], existing: Sequence[str]) -> dict[str, str]:
-    """For each name that is no longer a class's, the class that has its images."""
-    final: dict[str, str] = {}
-    for change in reversed(renamed):
-        final[change.old] = final.get(change.new, change.new)
-    known = set(existing) if final else set()
-    return {old: new for old, new in final.items() if old not in known and new in known}
+def _check_near_namesakes(
+    new: Sequence[str], existing: Sequence[str], names: dict[int | str, str], catalog: Catalog
+) -> None:
+    """Refuse a new class whose name may be a misspelling of another class's."""
+    spellings = {fold_name(name).rstrip("."): name for name in existing}
+    # A source that has `0101` beside `101` shows that leading zeros matter, so only other sources' numbers count.
+    numbers = {as_integer(name): name for name in set(existing) - set(names.values())} | {None: ""}
+    for name in new:
+        other = numbers.get(as_integer(name)) or spellings.setdefault(fold_name(name).rstrip("."), name)
+        if other != name:
+            sources = (entry.source for entry in catalog.entries if names.get(entry.label) == name)
+            example = f" (as for {clipped(source)})" if (source := next(sources, "")) else ""
+            raise UserError(
+                f"The classes {quoted(other)} and {quoted(name)}{example} differ only in letter case or form, leading "
+                "zeros or a final point. Spell them alike, or pass --keep-case if they are two classes."
+            )
 
 
-def notes_on_labels(catalog: Catalog, existing: Sequence[str], renamed: Sequence[Renamed]) -> list[str]:
-    """Says so if the catalog's labels will mean existing classes of other names."""
-    if successors := _successors(renamed, existing):
-        used = successors.keys() & {clean_name(catalog.name_of(label)) for label in {e.label for e in catalog.entries}}
-        if used:
-            changes = some(f"{quoted(name)} -> {quoted(successors[name])}" for name in sorted(used))
-            return [f"Labels follow the set's corrections: {changes}."]
-    ids = [] if catalog.names else sorted({entry.label for entry in catalog.entries if isinstance(entry.label, int)})
+def _successors(decisions: Sequence[Decision], existing: Sequence[str]) -> dict[str, str | None]:
+    """Map each name that is no longer a class to the class that has its images, or to None if it was removed."""
+    known = set(existing)
+    latest = {old: meanings[0] for old, meanings in former_names(decisions).items() if old not in known}
+    return {old: new for old, new in latest.items() if new is None or new in known}
+
+
+def notes_on_labels(catalog: Catalog, existing: Sequence[str], decisions: Sequence[Decision]) -> list[str]:
+    """Return a note for each way in which the catalog's labels do not simply name their classes."""
+    labels = Counter(entry.label for entry in catalog.entries)
+    names = {clean_name(catalog.name_of(label)): count for label, count in labels.items()}
+    successors, notes = _successors(decisions, existing), []
+    followed = {name: successors[name] for name in sorted(names.keys() & successors.keys())}
+    if changes := [f"{quoted(old)} -> {quoted(new)}" for old, new in followed.items() if new is not None]:
+        notes.append(f"Labels follow the set's corrections: {some(changes)}.")
+    if removed := [old for old, new in followed.items() if new is None]:
+        images = counted(sum(names[name] for name in removed), "image")
+        notes.append(f"Left out {images} of classes that a correction removed: {some(map(quoted, removed))}.")
+    ids = [] if catalog.names or followed else sorted(label for label in labels if isinstance(label, int))
     if ids and ids[0] < len(existing) and _are_positions(ids, existing):
         return [f"Ids count through the set's classes from 0: {ids[0]} is {quoted(existing[ids[0]])}."]
-    return []
+    spellings = _number_spellings(set(names), existing)
+    if respelt := [f"{quoted(name)} -> {quoted(spellings[name])}" for name in sorted(names) if spellings[name] != name]:
+        notes.append(f"Labels that are read as the same number: {some(respelt, 3)}.")
+    return notes
+
+
+def with_classes_changed(catalog: Catalog, changes: Mapping[str, str | None]) -> Catalog:
+    """Rename, merge and remove classes in a shard set's catalog. `changes` maps a name to its new one, or to None."""
+    old = list(catalog.names.values())
+    new = [changes.get(name, name) for name in old]
+    # A class that others merge into stays in its place, and so does a renamed one, so its tars need no rewriting.
+    unchanged = set(old) - changes.keys()
+    in_place = [
+        now for was, now in zip(old, new, strict=True) if now is not None and (was == now or now not in unchanged)
+    ]
+    ids = {name: label for label, name in enumerate(dict.fromkeys(in_place))}
+    entries = [entry._replace(label=ids[name]) for entry in catalog.entries if (name := new[int(entry.label)])]
+    return replace(catalog, entries=entries, names=dict(enumerate(ids)))
 
 
 def _check_positions(catalog: Catalog, ids: Sequence[int], existing: Sequence[str]) -> None:
@@ -121,14 +149,32 @@ def _are_positions(ids: Sequence[int], existing: Sequence[str]) -> bool:
     return not _are_numbers(existing) and not set(ids) <= set(map(as_integer, existing))
 
 
-def _respelt(names: dict[int | str, str], existing: Sequence[str]) -> dict[int | str, str]:
-    """`1`, `1.0` and `001` are one class, spelt as the set first spelt it."""
+def _number_spellings(names: set[str], existing: Sequence[str]) -> dict[str, str]:
+    """Map each of a source's `names` to its spelling in the set.
+
+    `1.0` is always `1`. Leading zeros are ignored only where they are evidently padding, as when the folders `001` and
+    `002` meet the labels `1` and `2`. Otherwise they are part of a code, and `0101` is not `101`.
+    """
     known = set(existing)
-    spellings: dict[int | None, str] = {n: name for name in reversed(existing) if (n := as_integer(name)) is not None}
-    for name in sorted(set(names.values()), key=lambda name: (len(name), name)):
-        if (number := as_integer(name)) is not None:
-            spellings.setdefault(number, name)
-    return {label: name if name in known else spellings.get(as_integer(name), name) for label, name in names.items()}
+    if not any(as_integer(name) is not None for name in names - known):
+        return {name: name for name in names}
+    spelling = {_digits(name): name for name in [*sorted(names, key=len, reverse=True), *reversed(existing)]}
+    ours, theirs = ({_digits(name) for name in side if as_integer(name) is not None} for side in (names, known))
+    if _has_one_padding(ours) and _has_one_padding(theirs):
+        by_value = {int(digits): spelling[digits] for digits in theirs}
+        spelling |= {digits: by_value[int(digits)] for digits in ours if int(digits) in by_value}
+    return {name: name if name in known else spelling[_digits(name)] for name in names}
+
+
+def _digits(name: str) -> str:
+    """Return a whole number without its `+` or `.0`, and any other name unchanged."""
+    return name if as_integer(name) is None else name.partition(".")[0].removeprefix("+")
+
+
+def _has_one_padding(numbers: set[str]) -> bool:
+    """Tell whether no number has a leading zero, or else there are several and they are padded to one width."""
+    widths = {len(digits) for digits in numbers if digits != str(int(digits))}
+    return not widths or (len(numbers) > 1 and widths == {min(map(len, numbers))})
 
 
 def _are_numbers(classes: Sequence[str]) -> bool:
@@ -159,22 +205,36 @@ class Prefixed(Origin):
 
 
 def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = ()) -> Catalog:
-    """The first catalog's classes keep their ids. `names` tell apart images that have one name in two catalogs."""
+    """Join catalogs into one, in which the first catalog's classes keep their ids.
+
+    If a catalog has an image with the same name as an earlier one, all its images get its entry of `names` as a prefix.
+    """
     if len(catalogs) == 1:
         return catalogs[0]
     has_ids = any(isinstance(entry.label, int) for catalog in catalogs for entry in catalog.entries[:1])
+    decisions = combined(catalog.decisions for catalog in catalogs)
+    former = former_names(decisions)
     classes: list[str] = []
     entries: list[CatalogEntry] = []
     taken: set[str] = set()
-    renamed: list[Renamed] = []
     notes = []
     for at, catalog in enumerate(catalogs):
-        notes += catalog.notes + notes_on_labels(catalog, classes, renamed)
-        classes, ids = class_table(catalog, classes, keep_case, renamed)
-        renamed += catalog.renamed
-        own = [e._replace(label=ids[e.label] if has_ids else classes[ids[e.label]]) for e in catalog.entries]
-        while names and not taken.isdisjoint(entry.source for entry in own):
-            own = _renamed(own, f"{names[at]}:")
+        # A set knows which decisions its labels follow already. Another source's labels may date from any time.
+        to_follow = [] if catalog.sets else decisions
+        if catalog.sets:
+            catalog = _up_to_date(catalog, decisions)
+        notes += catalog.notes + notes_on_labels(catalog, classes, to_follow)
+        classes, ids = class_table(catalog, classes, keep_case, to_follow)
+        given = {label: name for label in ids if to_follow and (name := clean_name(catalog.name_of(label))) in former}
+        own = [
+            entry._replace(
+                label=ids[entry.label] if has_ids else classes[ids[entry.label]], given_label=given.get(entry.label)
+            )
+            for entry in catalog.entries
+            if entry.label in ids
+        ]
+        if names and not taken.isdisjoint(entry.source for entry in own):
+            own = _prefixed(own, f"{names[at]}:")
         taken.update(entry.source for entry in own)
         entries += own
     keys = dict.fromkeys(key for catalog in catalogs for key in catalog.reading)
@@ -189,13 +249,20 @@ def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = 
         rejected=[reject for catalog in catalogs for reject in catalog.rejected],
         rejected_earlier=[reject for catalog in catalogs for reject in catalog.rejected_earlier],
         sets=[manifest for catalog in catalogs for manifest in catalog.sets],
-        renamed=renamed,
-        corrected=[image for catalog in catalogs for image in catalog.corrected],
+        decisions=decisions,
         reading={key: "; ".join([c.reading[key] for c in catalogs if c.reading.get(key)][:3]) for key in keys},
         notes=list(dict.fromkeys(notes)),
     )
 
 
-def _renamed(entries: list[CatalogEntry], prefix: str) -> list[CatalogEntry]:
+def _up_to_date(catalog: Catalog, decisions: Sequence[Decision]) -> Catalog:
+    """Apply to a shard set's catalog the decisions about classes that were made in the other sets."""
+    names = list(catalog.names.values())
+    pending = pending_for(names, decisions, names, applied=[decision.key for decision in catalog.decisions])
+    changes = {old: new for old, new in zip(names, follow_classes(names, pending), strict=True) if new != old}
+    return with_classes_changed(catalog, changes) if changes else catalog
+
+
+def _prefixed(entries: list[CatalogEntry], prefix: str) -> list[CatalogEntry]:
     origins = {origin: Prefixed(origin, prefix) for origin in {entry.origin for entry in entries}}
     return [entry._replace(source=prefix + entry.source, origin=origins[entry.origin]) for entry in entries]

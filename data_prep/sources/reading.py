@@ -37,6 +37,7 @@ from longtail.data_prep.sources.packaged.foreign import refuse_foreign_format
 from longtail.data_prep.sources.packaged.named import NAMED_SETS
 from longtail.data_prep.sources.packaged.stored import read_set
 from longtail.data_prep.sources.query import read_query
+from longtail.data_prep.sources.reviewed_tables import read_reviewed
 from longtail.data_prep.sources.split_names import notes_on_merging, split_in
 from longtail.data_prep.sources.tables.group_columns import is_group_title
 from longtail.data_prep.sources.tables.json_files import is_json
@@ -217,7 +218,7 @@ def _read_table(table: Path | Table, out: Path, options: ReadOptions) -> Catalog
     locator = Locator(place_at(root, out), split=split_in(table.name) or options.split)
     if not isinstance(table, Table):
         table = table_of(_name(str(table)), read_bytes(table), locator, options.titles())
-    return catalog_of(table, locator, options)
+    return read_reviewed(table, lambda labelled: catalog_of(labelled, locator, options))
 
 
 def _read_folder(folder: Path, out: Path, options: ReadOptions) -> Catalog:
@@ -273,10 +274,10 @@ def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool)
         manifest = read_manifest(out)
     except UserError:  # The set is new, or it is damaged and sharding will repair or refuse it.
         manifest = Manifest()
-    classes, ids = class_table(catalog, manifest.classes, keep_case, manifest.renamed)
+    classes, ids = class_table(catalog, manifest.classes, keep_case, manifest.decisions)
     present: dict[str, set[int]] = defaultdict(set)
     unnamed = split_name(split) if split else "train"
-    for name, label in {(entry.split or unnamed, entry.label) for entry in catalog.entries}:
+    for name, label in {(entry.split or unnamed, entry.label) for entry in catalog.entries if entry.label in ids}:
         present[name].add(ids[label])
 
     def examples(labels: set[int]) -> str:
@@ -308,7 +309,7 @@ def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool)
             "--query can respell them, or take part of a cell. "
             "If it is meant to hold other classes, add it by itself under another name, such as --split novel."
         )
-    return notes_on_labels(catalog, manifest.classes, manifest.renamed) + [
+    return notes_on_labels(catalog, manifest.classes, manifest.decisions) + [
         f"{name} has {counted(len(untrained), 'class')} with no training image: {examples(untrained)}."
         for name in scored
         if (untrained := present[name] - present["train"])

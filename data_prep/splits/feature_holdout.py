@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from longtail.data_prep.dataset.shard_set import ShardSet, Split
 from longtail.data_prep.splits.graphs import components, equal_pairs
 from longtail.data_prep.splits.holdout import choose_holdout
-from longtail.data_prep.splits.leakage_groups import find_units
+from longtail.data_prep.splits.leakage_groups import leakage_groups
 from longtail.data_prep.splits.resplit import pooled
 
 QUANTILE = 0.65  # of each image's highest cosine to another class: above this, images of one class are tied
@@ -34,10 +34,13 @@ class Features(Protocol):
     def __getitem__(self, rows: np.ndarray, /) -> ArrayLike: ...
 
 
-def tied_units(split: Split, rows: np.ndarray | slice = ALL) -> np.ndarray:
-    """For each of `rows`, a number shared by copies, look-alikes, bursts and groups."""
-    ties = np.column_stack([split.index["content"], *split.groups().values()])
-    return find_units(split.labels[rows], split.signatures()[rows], ties[rows])
+def leakage_groups_of(
+    split: Split, rows: np.ndarray | slice = ALL, feature_neighbours: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the number of the leakage group of each of a stored split's `rows`."""
+    subjects = [column[rows] for column in split.groups().values()]
+    contents, signatures = split.index["content"][rows], split.signatures()[rows]
+    return leakage_groups(split.labels[rows], contents, signatures, subjects, feature_neighbours).numbers()
 
 
 def redraw_holdout(shard_set: ShardSet, features: Features, width: int = 0) -> np.ndarray:
@@ -52,10 +55,9 @@ def redraw_holdout(shard_set: ShardSet, features: Features, width: int = 0) -> n
     pool = pooled(shard_set)
     index = pool.index
     labels, contents = index["label"].tolist(), index["content"].tolist()
-    ties = equal_pairs(tied_units(pool) + 1)
-    units = components(len(index), ties, similar_pairs(features, index["label"], width))
+    groups = leakage_groups_of(pool, feature_neighbours=similar_pairs(features, index["label"], width))
     targets = {label: max(1, count) for label, count in enumerate(val.record.counts)}
-    held = choose_holdout(labels, contents, units.tolist(), targets)
+    held = choose_holdout(labels, contents, groups.tolist(), targets)
     # With everything tied together there is nothing to hold out, and a run needs a val.
     return held if held.any() else np.arange(len(index)) >= len(train)
 

@@ -12,10 +12,10 @@ import xxhash
 
 from longtail.common.errors import UserError
 from longtail.common.text import quoted, some
-from longtail.data_prep.dataset.migrations import BURST, UNKEYED, UNTITLED, old_spellings
+from longtail.data_prep.dataset.migrations import BURST, NAME_FAMILY, UNKEYED, UNTITLED, old_spellings
 from longtail.data_prep.sources.catalog import GroupId
 from longtail.data_prep.sources.tables.group_columns import BRIEF_GROUPS, family_of
-from longtail.data_prep.splits.graphs import equal_pairs
+from longtail.data_prep.splits.graphs import components, equal_pairs
 from longtail.data_prep.splits.group_key import MARK_BITS, GroupKey, marks_of
 
 IdChoice = Literal["same", "new"] | None
@@ -23,7 +23,11 @@ _IF_NEW = "If no new image belongs to one of the set's groups, say so with --gro
 
 
 class GroupIds:
-    """For each kind of group, a column with every image's keyed hash, or 0. Bursts found by EXIF are kept apart."""
+    """The groups of a job's images.
+
+    `columns` has an array for each kind of named group, with the keyed hash of each image's id, or 0 if it has none.
+    `inferred` has the same for bursts and name families, whose numbers are no secret.
+    """
 
     def __init__(self, ids: Sequence[tuple[GroupId, ...]], key_file: Path | None, out: Path) -> None:
         names: dict[str, set[str | int]] = defaultdict(set)
@@ -40,23 +44,30 @@ class GroupIds:
             for kind, value, _ in own:
                 if kind in sure:
                     self.columns[kind][row] = hashes[kind][value]
-        self.bursts = self.columns.pop(BURST, np.zeros(len(ids), np.uint64))
+        self.inferred = {kind: self.columns.pop(kind, np.zeros(len(ids), np.uint64)) for kind in (BURST, NAME_FAMILY)}
         if UNKEYED in self.columns:
             self.columns[UNTITLED] = self.columns.pop(UNKEYED) | self.columns.get(UNTITLED, np.uint64(0))
         if UNTITLED in self.columns:
             self._respell(self.columns[UNTITLED])
 
-    def pairs(self) -> list[np.ndarray]:
-        """Edges that link the rows of each group."""
-        return [equal_pairs(column) for column in self.columns.values()]
+    def numbers(self) -> np.ndarray:
+        """Number the rows so that those which share a named group, directly or through others, have one number."""
+        return components(len(self.inferred[BURST]), *map(equal_pairs, self.columns.values()))
+
+    def keep_rows(self, mask: np.ndarray) -> None:
+        self.columns = {kind: column[mask] for kind, column in self.columns.items()}
+        self.inferred = {kind: column[mask] for kind, column in self.inferred.items()}
 
     def copy_ids(self, rows: np.ndarray, to: np.ndarray) -> None:
-        """Old images that a new table lists again take the ids that it gives them."""
+        """Give old images the ids, and the bursts, that they have where a new source lists them again."""
+        bursts = self.inferred[BURST]
+        bursts[to] = np.where(bursts[rows] != 0, bursts[rows], bursts[to])
         has_ids = np.any([np.zeros(len(rows)), *(column[rows] for column in self.columns.values())], axis=0)
         rows, to = rows[has_ids], to[has_ids]
         for column in self.columns.values():
-            is_usable = marks_of(column[to]) == (self._key.mark if self._key else -1)
-            column[to] = np.where(column[rows] != 0, column[rows], column[to] * is_usable)
+            has_our_key = marks_of(column[to]) == (self._key.mark if self._key else -1)
+            kept = np.where(has_our_key, column[to], np.uint64(0))
+            column[to] = np.where(column[rows] != 0, column[rows], kept)
 
     def join_renamed_columns(self) -> None:
         """Two tables may title one column differently. Ids that occur under both titles are then given under both."""

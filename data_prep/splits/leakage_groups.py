@@ -1,11 +1,15 @@
-"""Which images must stay on one side of a holdout: copies, look-alikes, bursts and groups."""
+"""Leakage groups: images that show the same thing, and so must stay in one split.
 
-from collections.abc import Iterator
+Every holdout, every growth of a set and a run's redrawn holdout take their groups from `leakage_groups`.
+"""
+
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from longtail.data_prep.images.perceptual_hash import copies, differing_bits, records_of, sort_keys
+from longtail.data_prep.images.perceptual_hash import copies, differing_bits, in_crowds, records_of, sort_keys
 from longtail.data_prep.splits.graphs import components, equal_pairs
 
 BURST_GAP = 10  # seconds from one frame to the next
@@ -16,6 +20,67 @@ _MOST_THUMBNAIL_DISTANCE = 0.3  # relative to the thumbnails' contrast
 _MOST_DIFFERING_BITS = 36
 _TABLES, _NEIGHBOURS, _KEY_BITS = 12, 2, 24
 _ROWS_AT_ONCE = 1 << 14
+
+
+class Evidence(IntEnum):
+    """The reasons to put two images in one group, from the strongest to the weakest."""
+
+    SAME_IMAGE = 0  # equal pixels, or a resized or recompressed copy
+    SAME_SUBJECT = 1  # one named group, burst or name family
+    SIMILAR = 2  # look-alikes, or neighbours in a backbone's features
+
+
+class LeakageGroups:
+    """The links between a job's images. Each link has a kind of evidence, so that callers can ignore the weak ones."""
+
+    def __init__(self, count: int, links: list[tuple[Evidence, np.ndarray]]) -> None:
+        self._count, self._links = count, links
+
+    def numbers(self, weakest: Evidence = Evidence.SIMILAR, within: np.ndarray | None = None) -> np.ndarray:
+        """Number the images so that those that are linked, directly or through others, have the same number.
+
+        Args:
+            weakest: Links with weaker evidence than this are ignored.
+            within: If given, only images that have the same value here are linked.
+        """
+        links = [pairs for evidence, pairs in self._links if evidence <= weakest]
+        if within is not None:
+            keys = (components(self._count, pairs).astype(np.int64) * (within.max() + 1) + within for pairs in links)
+            links = [equal_pairs(key + 1) for key in keys]
+        return components(self._count, *links)
+
+
+def leakage_groups(
+    labels: np.ndarray,
+    contents: np.ndarray,
+    signatures: np.ndarray,
+    subjects: Iterable[np.ndarray] = (),
+    feature_neighbours: np.ndarray | None = None,
+    is_growing: bool = False,
+) -> LeakageGroups:
+    """Link the images that must stay in one split.
+
+    Args:
+        labels: The class id of each image.
+        contents: The hash of each image's pixels.
+        signatures: The perceptual hash of each image.
+        subjects: One column for each kind of named group, for bursts and for name families. Images that have the same
+            value in a column are linked, unless it is 0.
+        feature_neighbours: Pairs of rows (n × 2) that a pretrained backbone finds very similar.
+        is_growing: Whether a set is growing. All frames of a fixed camera pass for copies, and that must not send a new
+            class to the split of an old one, so such frames are then linked only within a class.
+    """
+    copy_pairs = copies(signatures)
+    if is_growing:
+        first, second = copy_pairs.T
+        is_frame = in_crowds(signatures, contents, copy_pairs)[first]
+        copy_pairs = copy_pairs[(labels[first] == labels[second]) | ~is_frame]
+    links = [(Evidence.SAME_IMAGE, equal_pairs(contents)), (Evidence.SAME_IMAGE, copy_pairs)]
+    links += [(Evidence.SAME_SUBJECT, equal_pairs(column)) for column in subjects]
+    links.append((Evidence.SIMILAR, look_alikes(labels, signatures)))
+    if feature_neighbours is not None:
+        links.append((Evidence.SIMILAR, feature_neighbours))
+    return LeakageGroups(len(labels), links)
 
 
 def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, seconds: np.ndarray) -> np.ndarray:
@@ -35,14 +100,6 @@ def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, s
     firsts, lengths = runs(rows, BURST_GAP)
     bursts[rows] = np.where(lengths > 1, contents[firsts], 0)
     return bursts
-
-
-def find_units(labels: np.ndarray, signatures: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """For each image, a number shared by all that are tied to it, directly or through others.
-
-    `groups` has a column for each further kind of tie, in which equal values other than 0 tie their rows.
-    """
-    return components(len(labels), look_alikes(labels, signatures), copies(signatures), *map(equal_pairs, groups.T))
 
 
 def look_alikes(labels: np.ndarray, signatures: np.ndarray) -> np.ndarray:

@@ -3,20 +3,20 @@
 from dataclasses import fields
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, is_remote, local_path, path_or_url
 from longtail.common.terminal import say, show
 from longtail.common.urls import is_url
 from longtail.common.work_shard import parse_work_shard
+from longtail.launch.options import Count, Range, checked
 
 if TYPE_CHECKING:
     from longtail.data_prep.dataset.shard_set import ShardSet
 
-_RANGES = {"holdout": (0, 0.9), "imbalance": (1, None), "short_side": (0, None), "workers": (1, None)}
 
-
+@checked
 def shard(
     *sources: AnyPath | Any,
     out: AnyPath,
@@ -30,17 +30,17 @@ def shard(
     class_depth: int | None = None,
     corrections: AnyPath | None = None,
     split: str | None = None,
-    holdout: float | None = None,
-    imbalance: float | None = None,
+    holdout: Annotated[float, Range(0, 0.9)] | None = None,
+    imbalance: Annotated[float, Range(1)] | None = None,
     format: Literal["wds", "ffcv"] | None = None,
-    short_side: int | None = None,
+    short_side: Annotated[int, Range(0)] | None = None,
     skip_bad: bool = False,
     keep_case: bool = False,
     tied_to_test: Literal["train", "test", "skip"] | None = None,
     group_ids: Literal["same", "new"] | None = None,
     group_key: AnyPath | None = None,
     first_page: bool = False,
-    workers: int | None = None,
+    workers: Count | None = None,
     part: str | None = None,
 ) -> "ShardSet | None":
     """Turn labelled images into a shard set, as `longtail shard` does. The same call continues an unfinished one.
@@ -57,13 +57,14 @@ def shard(
         path_column: The column of images, by its title or its number from 1. Default: the one that names files.
         label_column: The column of labels.
         split_column: The column of splits, or "none" to ignore the splits that the source names.
-        group_column: The column whose equal values stay on one side of the holdout, or "none".
+        group_column: The column whose equal values stay on one side of the holdout. With "none", groups are taken
+            neither from a column nor from file names.
         query: SQL (DuckDB's) that gives `path` and `label`, and perhaps `split` and `group`. Each source is a table
             of text, named after its file without the extension. docs/label-files.md has ready queries.
         class_depth: The level of folders that names the classes: 1 (the default) is the top, -1 the deepest.
             Split folders, and folders that hold all the classes, do not count.
-        corrections: A table of changes to the shard set among the sources, with the columns `source`, `label` and
-            `remove`. A source is an image as the set names it, or a class to rename, merge or remove.
+        corrections: A table of changes to the shard set among the sources, with the columns `source`, `label`,
+            `remove` and `keep`. A source is an image as the set names it, or a class to rename, merge or remove.
         split: Put all the images in this split, and make no holdout. Of several sources, those that name no split.
         holdout: The share of each class that becomes `val`, up to 0.9. Default: 0.1 of the images that name no split.
         imbalance: Cut the training images to a long tail with this ratio of largest class to smallest.
@@ -71,7 +72,8 @@ def shard(
         short_side: Shrink larger images to this; 0 for never. Default: 512, or 0 for named sets.
         skip_bad: Finish without the images that cannot be read, or that have no label or several.
         keep_case: Let "Rose" and "rose" be two classes.
-        tied_to_test: Where new images go that share a group with test images, or look like them. Default: refuse.
+        tied_to_test: What to do with new images that would link a test split to training, through a group or a
+            likeness. Default: refuse.
         group_ids: Whether the new images' group ids name the set's groups, or new ones. Default: the same, unless
             that is in doubt.
         group_key: The file of the secret with which group ids are hashed. Default: ~/.config/longtail/group.key,
@@ -90,17 +92,19 @@ def shard(
     given = dict(locals())
 
     from longtail.data_prep.sharding.job import ShardOptions, build_part, build_set
-    from longtail.data_prep.sources.catalog import ReadOptions
+    from longtail.data_prep.sources.catalog import NONE, ReadOptions
     from longtail.data_prep.sources.reading import check_sense, line, read_sources
     from longtail.data_prep.storage.buckets import explaining_stores, path_at
     from longtail.data_prep.storage.staging import open_set
 
-    _check_values(given)
     share, tell = parse_work_shard(part), show if dry_run else say
     for name in ("corrections", "group_key"):
         given[name] = None if given[name] is None else local_path(given[name], f"--{name.replace('_', '-')}")
     with explaining_stores():
         folder, reading = path_at(out, "--out", writing=True), _filled(ReadOptions, given)
+        given["name_families"] = group_column != NONE
+        if group_column == NONE:
+            reading.used.add("group_column")
         opened = _opened(sources, folder)  # a remote set's copy stays in the cache for as long as it is open
         catalog = read_sources(opened, folder, reading, tell)
         for remark in check_sense(catalog, folder, split, keep_case):
@@ -148,14 +152,3 @@ def _opened(sources: tuple[Any, ...], out: Path) -> list[Any]:
 def _filled(options: Any, given: dict[str, Any]) -> Any:
     """The dataclass `options`, with each argument that has the name of one of its fields."""
     return options(**{field.name: given[field.name] for field in fields(options) if field.name in given})
-
-
-def _check_values(given: dict[str, Any]) -> None:
-    for name, kind in shard.__annotations__.items():
-        choices = [value for part in get_args(kind) if get_origin(part) is Literal for value in get_args(part)]
-        if choices and given[name] not in (None, *choices):
-            raise UserError(f"{name} must be {' or '.join(map(repr, choices))}, not {given[name]!r}.")
-    for name, (lowest, highest) in _RANGES.items():
-        if (value := given[name]) is not None and not (lowest <= value and (highest is None or value <= highest)):
-            allowed = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
-            raise UserError(f"{name} must be {allowed}, not {value}.")

@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw
 
 from longtail.data_prep.images.decode import SUFFIXES
 from longtail.data_prep.images.perceptual_hash import copies, records_of, seen_among, signature_of
-from longtail.data_prep.splits.leakage_groups import find_units
+from longtail.data_prep.splits.leakage_groups import leakage_groups
 from tests.helpers import LONGTAIL
 from tests.samples import encoded
 
@@ -61,7 +61,7 @@ def search():
             signatures, planted = made_up_signatures(count, spread, generator)
             labels = generator.integers(0, INAT_CLASSES, count)
             started = time.process_time()
-            units = find_units(labels, signatures, np.zeros((count, 0)))
+            units = leakage_groups(labels, np.zeros(count, np.uint64), signatures).numbers()
             tied = time.process_time()
             seen = seen_among(signatures[-10 * planted :], signatures[: -10 * planted])
             print(

@@ -96,7 +96,7 @@ def test_corrections_outlast_growing_from_the_uncorrected_folder(cli, correct, t
     old, grown = images_of(tmp_path / "newer"), images_of(tmp_path / "grown")
     assert old.items() < grown.items()
     assert [(source, grown[source][1]) for source in grown.keys() - old.keys()] == [("in:bee/0050.png", "hornet")]
-    assert "2 images came again as before a correction" in said and "'bee' -> 'hornet'" in said
+    assert "Left out 1 image" in said and "corrected label of 1 image" in said and "'bee' -> 'hornet'" in said
 
 
 def test_a_models_classes_follow_only_the_renamings_that_came_after_it():

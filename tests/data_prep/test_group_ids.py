@@ -20,14 +20,14 @@ LESION_FIRST = {"lesion_id": "L{}x{month}", **PATIENT}
 
 @pytest.fixture
 def table(tmp_path, monkeypatch):
-    """Writes a table with a new image, GROUP-NUMBER.png, for each of `groups`. `columns` holds the cells' patterns."""
+    """Writes a table with a new image, GROUP+NUMBER.png, for each of `groups`. `columns` holds the cells' patterns."""
     monkeypatch.chdir(tmp_path)
     numbers = count()
 
     def write(month, groups, columns=PATIENT, splits=None):
         rows = [["path", "label", *columns, *(["split"] if splits else [])]]
         for at, (group, number) in enumerate(zip(groups, numbers, strict=False)):
-            picture(group % 2, number, (8, 8)).save(path := f"{group}-{number}.png")
+            picture(group % 2, number, (8, 8)).save(path := f"{group}+{number}.png")
             cells = [pattern.format(group, month=month, number=number) for pattern in columns.values()]
             rows.append([path, "ab"[group % 2], *cells, *([splits[at]] if splits else [])])
         return write_csv(f"{month}.csv", rows)
@@ -48,7 +48,7 @@ def as_version_2(folder, spelling):
     """With the one unkeyed hash that format 2 had for an image's group."""
     manifest = json.loads((folder / "manifest.json").read_text()) | {"version": 2}
     for name, split in manifest["splits"].items():
-        groups = [spelling.format(source.partition("-")[0]) for source in ShardSet(folder).split(name).sources()]
+        groups = [spelling.format(source.partition("+")[0]) for source in ShardSet(folder).split(name).sources()]
         hashes = [(xxhash.xxh3_64_intdigest(group.encode()), 0) for group in groups]
         np.save(folder / split["groups"]["name"], np.array(hashes, np.uint64))
         split["groups"] = stored_file(folder / split["groups"]["name"]).model_dump()
@@ -124,12 +124,15 @@ def test_a_group_that_is_in_train_and_test_already_grows_in_train(shard, table, 
     assert sizes("set") == {"train": 5, "test": 3}
 
 
-def test_a_split_that_is_added_later_is_checked_as_one_given_at_once(shard, table):
+def test_a_split_that_is_added_later_may_not_share_groups_with_train(shard, table):
     train, test = table("train", ONCE), table("test", [10, 11, 12, 13])
     remark = "test shares 2 groups with train"
     assert remark in shard(train, test, "--out", "at-once", "--holdout", 0).err
     shard(train, "--out", "later", "--holdout", 0)
-    assert remark in shard(test, "--out", "later", "--split", "test").err
+    command = [test, "--out", "later", "--split", "test"]
+    shard(*command, fails="share 2 groups")
+    shard(*command, "--tied-to-test", "skip")
+    assert sizes("later") == {"train": 12, "test": 2}
 
 
 def test_a_set_that_is_handed_on_gives_no_id_back(shard, table, tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def stored_images(folder):
 def as_version_1(folder):
     manifest = json.loads((folder / "manifest.json").read_text()) | {"version": 1}
     for split in manifest["splits"].values():
-        del split["signatures"], split["groups"], split["group_kinds"]
+        del split["signatures"], split["ids"], split["groups"], split["group_kinds"]
         split["sources"] = stored_file(folder / split["sources"]["name"]).model_dump()
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
@@ -70,8 +70,8 @@ def test_new_images_join_the_side_of_their_old_relatives(cli, tmp_path, tie):
         rows = [["path", "label", "group"]]
         for family in range(12):
             later = saved_again(scene(family), 1 / 2) if tie == "copy" else picture(family, 1)
-            (scene(family) if month == "old" else later).save(tmp_path / month / f"{family}-{month}.png")
-            rows.append([f"{family}-{month}.png", "ab"[family % 2], f"p{family}" if tie == "group" else ""])
+            (scene(family) if month == "old" else later).save(tmp_path / month / f"{family}+{month}.png")
+            rows.append([f"{family}+{month}.png", "ab"[family % 2], f"p{family}" if tie == "group" else ""])
         write_csv(tmp_path / month / "labels.csv", rows)
     cli("shard", tmp_path / "old" / "labels.csv", "--out", tmp_path / "first", "--holdout", 0.5)
     cli("shard", tmp_path / "first", tmp_path / "new" / "labels.csv", "--out", tmp_path / "set")
@@ -182,7 +182,7 @@ def test_a_split_can_be_added_to_a_set_of_version_1(cli, tmp_path):
     out = shutil.copytree(FORMAT_1, tmp_path / "set")
     cli("shard", fill(tmp_path / "in", {"a": 2, "b": 2}, first=70), "--out", out, "--split", "val")
     assert stored_images(FORMAT_1) < stored_images(out)
-    assert (ShardSet(out).manifest.version, ShardSet(out).manifest.white_level) == (3, PER_FILE)
+    assert (ShardSet(out).manifest.version, ShardSet(out).manifest.white_level) == (4, PER_FILE)
 
 
 @given(st.sampled_from(["000000001.jpg", "123456789.json"]), st.integers(0, 1 << 30))

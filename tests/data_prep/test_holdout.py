@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,18 +10,18 @@ from PIL import Image
 from longtail.data_prep.dataset.manifest import parse_manifest
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.splits.holdout import choose_holdout
-from longtail.data_prep.splits.leakage_groups import BURST_GAP, MOST_LOOK_ALIKES, find_bursts, find_units
+from longtail.data_prep.splits.leakage_groups import BURST_GAP, MOST_LOOK_ALIKES, find_bursts, leakage_groups
 from tests.data_prep.test_signatures import saved_again, scene, signatures
 from tests.helpers import ROOT
 from tests.samples import class_folders, fill, picture
 
 
 def sides(folder):
-    """The splits in which each family of files, named FAMILY-MEMBER, lies."""
+    """The splits in which each family of files, named FAMILY-MEMBER or FAMILY+MEMBER, lies."""
     found, shard_set = {}, ShardSet(folder)
     for name in shard_set.manifest.splits:
         for source in shard_set.split(name).sources():
-            found.setdefault(source.rpartition("-")[0], set()).add(name)
+            found.setdefault(re.sub(r"[-+][^-+]*$", "", source), set()).add(name)
     return found
 
 
@@ -52,7 +53,7 @@ def test_related_images_stay_on_one_side_also_when_cut_again(cli, tmp_path, writ
     for family in range(12):
         (folder := tmp_path / "in" / "ab"[family % 2]).mkdir(parents=True, exist_ok=True)
         for member in range(3):
-            write(folder / f"{family}-{member}.jpg", family, member)
+            write(folder / f"{family}+{member}.jpg", family, member)
     cli("shard", tmp_path / "in", "--out", tmp_path / "set", "--holdout", 0.5, "--workers", 1)
     cli("shard", tmp_path / "set", "--out", tmp_path / "again", "--holdout", 0.33, "--workers", 1)
     assert (sizes(tmp_path / "set")["val"], sizes(tmp_path / "again")["val"]) == (18, 12)
@@ -86,7 +87,7 @@ def test_a_stopped_clock_makes_no_burst():
 def test_a_slow_pan_does_not_become_one_unit():
     wide = scene(0, (600, 144))
     frames = signatures(wide.crop((left, 0, left + 200, 144)) for left in range(0, 400, 4))
-    units = find_units(np.zeros(len(frames), int), frames, np.zeros((len(frames), 1)))
+    units = leakage_groups(np.zeros(len(frames), int), np.zeros(len(frames), np.uint64), frames).numbers()
     assert 5 < np.bincount(units).max() <= MOST_LOOK_ALIKES
 
 

@@ -12,7 +12,7 @@ import pytest
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.images import decode as images
 from longtail.data_prep.sharding import chunks
-from longtail.data_prep.splits import growth as placing
+from longtail.data_prep.splits import holdout
 from tests.helpers import LONGTAIL, contents, run_process
 from tests.samples import COUNTS, encoded, fill, picture, write_tar
 
@@ -174,7 +174,7 @@ def test_other_images_do_not_replace_a_set_that_lost_its_manifest(cli, tmp_path)
 def test_mending_keeps_a_holdout_that_was_chosen_by_other_rules(cli, tmp_path, monkeypatch):
     command = ["shard", fill(tmp_path / "in", {"a": 12, "b": 4}), "--out", tmp_path / "set"]
     with monkeypatch.context() as patch:
-        patch.setattr(placing, "choose_holdout", lambda labels, *_: np.arange(len(labels)) % 3 == 0)
+        patch.setattr(holdout, "choose_holdout", lambda labels, *_: np.arange(len(labels)) % 3 == 0)
         cli(*command)
     whole = contents(tmp_path / "set")
     (tmp_path / "set" / "val.sources.jsonl").unlink()

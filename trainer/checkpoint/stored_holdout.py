@@ -7,7 +7,7 @@ import numpy as np
 
 from longtail.common.errors import UserError
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.data_prep.splits.feature_holdout import tied_units
+from longtail.data_prep.splits.feature_holdout import leakage_groups_of
 from longtail.data_prep.splits.resplit import POOLED, ResplitSet, pooled
 from longtail.trainer.checkpoint.identity import IDENTITY, Holdout, read_identity
 from longtail.trainer.checkpoint.resume import BEFORE_REFIT
@@ -60,7 +60,7 @@ def carried_over(shard_set: ShardSet, earlier: Sequence[Holdout], trained: Train
 
 def holdout_of(shard_set: ShardSet, is_held: np.ndarray, is_trained: np.ndarray, drawn_with: str) -> Holdout | None:
     """The `is_held` images and those tied to them, unless one of them `is_trained` or a class would lose all."""
-    units, labels = tied_units(pooled(shard_set)), _pooled(shard_set, "label")
+    units, labels = leakage_groups_of(pooled(shard_set)), _pooled(shard_set, "label")
     is_held = np.isin(units, units[is_held]) & ~np.isin(units, units[is_trained])
     is_held &= ~np.isin(units, units[~np.isin(labels, labels[~is_held])])
     contents = np.unique(_pooled(shard_set, "content")[is_held]).tolist()

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from longtail.common.errors import UserError
-from longtail.data_prep.splits.feature_holdout import tied_units
+from longtail.data_prep.splits.feature_holdout import leakage_groups_of
 from longtail.trainer.config.settings.components import register
 from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.evaluation.ood import sampled_rows
@@ -59,7 +59,10 @@ class RidgeHead(Action):
         def best() -> Candidate:
             if judges is None:
                 return Candidate(0, 0, float(np.median(self.penalties)), 10, PriorFit(slope=0))
-            values, units = judges[np.arange(len(rows))], _units(tied_units(context.images, rows), labels[rows], counts)
+            values, units = (
+                judges[np.arange(len(rows))],
+                _units(leakage_groups_of(context.images, rows), labels[rows], counts),
+            )
             return min(
                 _judged(at, penalty, scores, labels[rows], counts)
                 for at, ridge in enumerate(ridges)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from longtail.common.files import is_remote
 from longtail.data_prep.dataset.manifest import RAW, Manifest
 from longtail.data_prep.dataset.shard_set import ShardSet, Split, damaged
 from longtail.data_prep.images.decode import encode_png
+from longtail.data_prep.images.identity import ImageKeys
 from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, GroupId, Item, Origin, Stored, item_of_bytes
 from longtail.data_prep.storage.buckets import is_web, path_at, read_range, share_store
 
@@ -21,8 +22,8 @@ class StoredSplit(Origin):
 
     manifest: Manifest
 
-    def __init__(self, shard_set: ShardSet, split: Split, sources: list[str]) -> None:
-        self.split, self.manifest, self.version = split, shard_set.manifest, split.record.fingerprint
+    def __init__(self, shard_set: ShardSet, manifest: Manifest, split: Split, sources: list[str]) -> None:
+        self.split, self.manifest, self.version = split, manifest, split.record.fingerprint
         self.rows = {source: row for row, source in enumerate(sources)}
         self.location, self.tars = shard_set.location, split.shards
         if split.absent:
@@ -36,12 +37,12 @@ class StoredSplit(Origin):
         return self.tars
 
     def items(self, sources: dict[int, str]) -> Iterator[Item]:
-        split = self.split
+        split, ids = self.split, self.split.ids()
         signatures = split.signatures() if split.record.signatures else np.empty((len(split), 0))
         for position, source in sources.items():
             row = self.rows[source]
             offset, checksum, content, shard, length, _, height, width, encoding = split.index[row].item()
-            stored, tar = Stored(height, width, content, signatures[row].tobytes()), self.tars[shard]
+            stored, tar = Stored(height, width, content, signatures[row].tobytes(), int(ids[row])), self.tars[shard]
             if encoding == RAW:
                 yield item_of_bytes(position, encode_png(split.pixels(row)))._replace(stored=stored)
             else:
@@ -55,12 +56,12 @@ def _read(tar: Path, offset: int, length: int, checksum: int) -> bytes:
 
 
 def read_set(shard_set: ShardSet) -> Catalog:
-    manifest = shard_set.manifest
+    manifest = shard_set.manifest.model_copy()  # Corrections add their decisions to this copy.
     entries = []
     for name in manifest.splits:
         split = shard_set.split(name)
-        sources = _unique(split.sources())
-        origin = StoredSplit(shard_set, split, sources)
+        sources = unique_names(split.sources())
+        origin = StoredSplit(shard_set, manifest, split, sources)
         rows = zip(sources, split.labels.tolist(), stored_ids(split), strict=True)
         entries += [CatalogEntry(source, label, name, origin, ids=ids) for source, label, ids in rows]
     short_sides = [split.short_side for split in manifest.splits.values()]
@@ -73,15 +74,14 @@ def read_set(shard_set: ShardSet) -> Catalog:
         rejected_earlier=manifest.rejected,
         sets=[manifest],
         reading={"images": "a shard set", "labels": "its own", "splits": "its own"},
-        renamed=manifest.renamed,
-        corrected=manifest.corrected,
+        decisions=manifest.decisions,
     )
 
 
-def content_of(entry: CatalogEntry) -> int:
-    """The hash of the pixels of one of `read_set`'s entries."""
-    assert isinstance(entry.origin, StoredSplit)
-    return int(entry.origin.split.index["content"][entry.origin.rows[entry.source]])
+def stored_keys(catalog: Catalog) -> ImageKeys:
+    """Return the hashes of the images in a catalog that `read_set` made, in the order of its entries."""
+    origins = dict.fromkeys(entry.origin for entry in catalog.entries)
+    return reduce(ImageKeys.followed_by, (origin.split.keys() for origin in origins if isinstance(origin, StoredSplit)))
 
 
 def stored_ids(split: Split) -> list[tuple[GroupId, ...]]:
@@ -94,8 +94,8 @@ def stored_ids(split: Split) -> list[tuple[GroupId, ...]]:
     return list(map(ids_of, *(column.tolist() for column in groups.values()))) if groups else [()] * len(split)
 
 
-def _unique(sources: list[str]) -> list[str]:
-    """An old set may give two images one name."""
+def unique_names(sources: list[str]) -> list[str]:
+    """Number the repeats of a name, as in `a.png`, `a.png (2)`."""
     taken, uses = set(sources), Counter[str]()
     names = []
     for source in sources:
