@@ -105,6 +105,12 @@ class Manifest(BaseModel):
     # The value that became white in images of more than 8 bits. None: there were none. It may be PER_FILE.
     white_level: int | None = None
     decoding: Decoding = Decoding()
+    first_fingerprint: str = ""  # of the set that this one descends from. Sets before format 4 have none
+
+    @property
+    def lineage(self) -> str:
+        """A name that a set shares with every set that was grown, corrected or shrunk from it."""
+        return self.first_fingerprint or self.fingerprint
 
     @property
     def fingerprint(self) -> str:

@@ -182,6 +182,8 @@ class ShardJob:
         moves = finish_splits(tars, placement, manifest, self.out, self.conversion.short_side, signature)
         if not self.own_splits:
             self._describe_new_splits(written, placement, rejected)
+            predecessors = [before] if before.splits else self.catalog.sets
+            manifest.first_fingerprint = predecessors[0].lineage if predecessors else manifest.fingerprint
             folders = {name: self.out if name in before.splits else work for name in manifest.splits}
             manifest.duplicates = find_duplicates(manifest, folders)
         elif manifest.fingerprint != before.fingerprint:
@@ -247,8 +249,7 @@ class ShardJob:
         """Damage in a split that another command made is an error when adding a split, and a warning when mending."""
         others = [name for name in self.manifest.splits if name not in self.own_splits]
         if damaged := commit.damaged_splits(self.out, self.manifest, others, read=False):
-            message = f"The '{damaged[0]}' split of {self.out} is damaged. "
-                "The `longtail shard` command that added it mends it."
+            message = f"The '{damaged[0]}' split of {self.out} is damaged. The command that added it mends it."
             if not self.own_splits:
                 raise UserError(message)
             say(message)
