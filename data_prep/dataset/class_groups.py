@@ -7,7 +7,7 @@ TAIL_UP_TO = 20
 
 
 def class_groups(counts: np.ndarray, head_from: int = HEAD_FROM, tail_up_to: int = TAIL_UP_TO) -> dict[str, np.ndarray]:
-    """A mask over the classes for each group. A class with no training image is in none."""
+    """Return a mask over the classes for head, medium and tail. A class with no training image is in none."""
     return {
         "head": counts >= head_from,
         "medium": (counts > tail_up_to) & (counts < head_from),
@@ -18,7 +18,7 @@ def class_groups(counts: np.ndarray, head_from: int = HEAD_FROM, tail_up_to: int
 def group_support(
     counts: np.ndarray, support: np.ndarray, head_from: int, tail_up_to: int
 ) -> dict[str, dict[str, int]]:
-    """For all trained classes and for each group: its scored images, the classes that have any, and its classes."""
+    """Count the scored images, the scored classes and all classes, overall and for head, medium and tail."""
     return {
         name: {
             "images": int(support[members].sum()),

@@ -21,8 +21,8 @@ JPEG, PNG, RAW = range(3)
 INDEX_ROW = np.dtype(
     [
         ("offset", "<u8"),
-        ("checksum", "<u8"),  # of the stored bytes, to notice damage
-        ("content", "<u8"),  # of the pixels, to notice identical images
+        ("checksum", "<u8"),  # This hash of the stored bytes reveals damage.
+        ("content", "<u8"),  # This hash of the pixels reveals identical images.
         ("shard", "<u4"),
         ("length", "<u4"),
         ("label", "<i4"),
@@ -36,26 +36,28 @@ ShardFormat = Literal["wds", "ffcv"]
 
 
 class StoredFile(BaseModel):
-    # Plain names only, so that a manifest from elsewhere cannot lead a copy out of its folder.
+    # Only plain names are allowed, so that a manifest from elsewhere cannot point outside its folder.
     name: Annotated[str, StringConstraints(pattern=PLAIN_NAME)]
     bytes: int
     sha256: str
 
 
 class SplitRecord(BaseModel):
+    """What the manifest says about one split."""
+
     images: int
     counts: list[int]
     fingerprint: str
     longest_side: int
     short_side: int
-    job: str  # the source and options that made it, by which the same command knows it is done
+    job: str  # This digest of the sources and options lets the same command see that it is done.
     index: StoredFile
     sources: StoredFile
     shards: list[StoredFile]
-    signatures: StoredFile | None = None  # without this file, they are computed when needed
+    signatures: StoredFile | None = None  # Without this file, perceptual hashes are computed when needed.
     ids: StoredFile | None = None
     groups: StoredFile | None = None
-    group_kinds: list[str] = []  # of the columns of `groups`
+    group_kinds: list[str] = []  # These name the columns of the file `groups`.
 
     @property
     def files(self) -> list[StoredFile]:
@@ -64,11 +66,15 @@ class SplitRecord(BaseModel):
 
 
 class Reject(BaseModel):
+    """An image that could not be used, and the reason."""
+
     source: str
     reason: str
 
 
 class Duplicate(BaseModel):
+    """Identical images that are in two splits or have two labels."""
+
     reason: str
     copies: int
     sources: list[str]
@@ -81,13 +87,15 @@ class Relabelled(BaseModel):
 
 
 class Decoding(BaseModel, frozen=True):
-    """How image files become pixels. A set that grows, and a model that it trained, keep the set's."""
+    """How image files are turned into pixels. A grown set and a trained model inherit their set's settings."""
 
-    colour_profiles: bool = True  # convert from an embedded profile to sRGB
-    first_page: bool = False  # take a TIFF of several pages, where it would be a bad image
+    colour_profiles: bool = True  # If true, an embedded ICC profile is applied to give sRGB.
+    first_page: bool = False  # If true, a TIFF with several pages gives its first page, and is not rejected.
 
 
 class Manifest(BaseModel):
+    """The contents of `manifest.json`."""
+
     format: str = FORMAT
     version: int = VERSION
     storage: ShardFormat = "wds"
@@ -97,15 +105,16 @@ class Manifest(BaseModel):
     splits: dict[str, SplitRecord] = {}
     rejected: list[Reject] = []
     duplicates: list[Duplicate] = []
-    relabelled: list[Relabelled] = []  # when the set last grew or was corrected
+    relabelled: list[Relabelled] = []  # These changed label when the set was last grown or corrected.
     decisions: list[Decision] = []
     passed_over: int = 0
-    automatic_holdout: bool = False  # `shard` chose every image of `val`
-    name_families: bool = True  # False after `--group-column none`, which later growth obeys too
-    # The value that became white in images of more than 8 bits. None: there were none. It may be PER_FILE.
+    automatic_holdout: bool = False  # True if `shard`, and not the source, chose every image of `val`.
+    name_families: bool = True  # False after `--group-column none`. Later growth then infers no families either.
+    # This value became white in images of more than 8 bits. It is None if the set has no such images, and PER_FILE if
+    # each was scaled by itself.
     white_level: int | None = None
     decoding: Decoding = Decoding()
-    first_fingerprint: str = ""  # of the set that this one descends from. Sets before format 4 have none
+    first_fingerprint: str = ""  # This is the fingerprint of the set's earliest ancestor, if it was recorded.
 
     @property
     def lineage(self) -> str:
@@ -150,6 +159,7 @@ class Manifest(BaseModel):
 
 
 def parse_manifest(stored: object, where: str) -> Manifest:
+    """Validate a manifest of any released format. `where` names the set in an error."""
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise UserError(f"{where} is not a shard set: its {MANIFEST} was not written by longtail.")
     try:

@@ -1,4 +1,4 @@
-"""Manifests of earlier formats, brought up to today's. Nothing else asks for a set's version."""
+"""Upgrading the manifests of earlier formats. No other module looks at a set's format version."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,17 +7,18 @@ from longtail.common.formats import check_version
 from longtail.data_prep.dataset.decisions import ClassDecision, Decision, ImageDecision, extended
 
 VERSION = 4
-# Format 2 had one column of groups, with no title and no key. `shard` keys it, and it is then UNTITLED.
+# Format 2 had one column of groups, without a title, and hashed its ids without a key. Copying such a set hashes them
+# with the key, and the column is then called UNTITLED.
 UNKEYED, UNTITLED = "unkeyed group", "untitled group"
-BURST = "EXIF burst"  # the kind of group that is found from the times of photos
-NAME_FAMILY = "name family"  # the kind of group that is found from file names
-OLD_DECODING = {"colour_profiles": False, "first_page": True}  # of sets and models up to format 2
+BURST = "EXIF burst"  # This kind of group is inferred from the times at which photos were taken.
+NAME_FAMILY = "name family"  # This kind of group is inferred from file names.
+OLD_DECODING = {"colour_profiles": False, "first_page": True}  # Sets and models up to format 2 used this.
 
 
 def upgrade_manifest(stored: dict[str, Any], where: str) -> dict[str, Any]:
-    """`stored` with the old value of each key that its format lacked. `version` still says what is on disk."""
+    """Add each key that an older format lacked, with the value that it implied. `version` is left as stored."""
     version = check_version(stored.get("version"), VERSION, where, "shard")
-    with suppress(KeyError, TypeError, AttributeError):  # validation will name the damaged key
+    with suppress(KeyError, TypeError, AttributeError):  # If a key is damaged, validation names it later.
         if version < 2:
             stored = stored | {"automatic_holdout": _looks_like_a_holdout(stored["splits"]), "white_level": 0}
         if version < 3:
@@ -44,12 +45,16 @@ def _decisions_of_format_3(stored: dict[str, Any]) -> list[Decision]:
 
 
 def old_spellings(group: str) -> list[str]:
-    """From a table with several group columns, format 2 hashed an id together with the place of its column."""
+    """Return the texts that format 2 may have hashed for an id: with several group columns, it put the column's
+    number first.
+    """
     return [f"{column}:{group}" for column in range(4)]
 
 
 def _looks_like_a_holdout(splits: dict[str, Any]) -> bool:
-    """Whether one job made just train and val, and val has a tenth of most classes."""
+    """Guess whether `val` is an automatic holdout: one job made only it and `train`, and it has a tenth of most
+    classes.
+    """
     train, val = splits.get("train"), splits.get("val")
     if not train or not val or [split["job"] for split in splits.values()].count(train["job"]) != 2:
         return False

@@ -1,4 +1,9 @@
-"""Opening a shard set and reading any one image from it."""
+"""Opening a shard set, and reading any of its images by row.
+
+A `ShardSet` is a folder with a manifest, and gives each split by name. A `Split` is an `ImageStore`: tars, and an index
+with each image's tar, offset and length. Reading an image is therefore one `pread`, so a sampler can ask for images in
+any order.
+"""
 
 import json
 import os
@@ -20,20 +25,53 @@ from longtail.data_prep.storage.image_cache import AbsentTars
 from longtail.data_prep.storage.storage import ByteRange
 
 MAX_OPEN_SHARDS = max(16, os.sysconf("SC_OPEN_MAX") // 8)
+# Remote images are requested in batches of this many rows, and this many batches are prefetched.
 ROWS_PER_READING, READINGS_AHEAD = 32, 8
 
 
-def damaged(path: Path) -> UserError:
-    return UserError(
-        f"{path} is damaged or missing. Copy it again, or mend it with the `longtail shard` command that made it. "
-        "If it is in a cache, delete it: the same command fetches it again."
-    )
+class ShardSet:
+    """A shard set in a local folder. Each split is opened when it is first asked for."""
+
+    absent: AbsentTars | None = None
+
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self.manifest = read_manifest(self.folder)
+        self._splits: dict[str, Split] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.manifest.splits
+
+    @property
+    def location(self) -> str:
+        """The folder or URL from which the set can be opened again."""
+        return str(self.folder)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.manifest.classes
+
+    @property
+    def scored_split(self) -> str:
+        """The split on which results are reported: `test`, or else `val`, or else `train`."""
+        return next((name for name in ("test", "val") if name in self), "train")
+
+    def split(self, name: str) -> "Split":
+        if name not in self:
+            raise UserError(f"{self.folder} has no '{name}' split. {suggest(name, self.manifest.splits)}")
+        if name not in self._splits:
+            self._splits[name] = Split(self.folder, name, self.manifest.splits[name], self.absent)
+        return self._splits[name]
+
+    def damaged_files(self) -> list[Path]:
+        """Read every file, and return those that are missing or fail their checksum."""
+        return [self.folder / file.name for file in self.manifest.files if not is_intact(self.folder, file, read=True)]
 
 
 class ImageStore:
-    """Images that lie in shards, by their rows of the index. For one thread at a time.
+    """Random access to the images in some tars, by their row in the index. Use it from one thread at a time.
 
-    Each is one `pread` away, or one request if its shard is among the `absent`.
+    `absent` describes the tars of a remote set that are not cached. Their images are fetched by range requests.
     """
 
     def __init__(self, shards: Sequence[Path], index: np.ndarray, absent: AbsentTars | None = None) -> None:
@@ -55,10 +93,11 @@ class ImageStore:
         return self.index["label"].astype(np.int64)
 
     def read(self, row: int) -> bytes:
+        """Return the stored bytes of one image."""
         return next(self.start_reading([row])) if self.absent else self._pread(row)
 
     def read_many(self, rows: Iterable[int]) -> Iterator[bytes]:
-        """In order. With absent shards, `rows` is taken some hundreds ahead, and those are fetched meanwhile."""
+        """Yield the stored bytes of `rows`, in order. Remote images are prefetched a few hundred rows ahead."""
         if not self.absent:
             yield from map(self._pread, rows)
             return
@@ -66,7 +105,7 @@ class ImageStore:
             yield from reading
 
     def start_reading(self, rows: Sequence[int]) -> Iterator[bytes]:
-        """As `read_many` for a few rows, whose requests are all under way when it returns."""
+        """Send the requests for a few rows now, and return an iterator over their bytes."""
         if not self.absent:
             return map(self._pread, rows)
         places = [
@@ -79,6 +118,7 @@ class ImageStore:
         return (next(fetched) if place else self._pread(row) for row, place in zip(rows, places, strict=True))
 
     def _pread(self, row: int) -> bytes:
+        """Read an image from a local tar, and check its hash."""
         offset, checksum, _, shard, length, *_ = self.index[row].item()
         if shard not in self._descriptors:
             if len(self._descriptors) == MAX_OPEN_SHARDS:
@@ -90,26 +130,31 @@ class ImageStore:
         return data
 
     def pixels(self, row: int) -> np.ndarray:
-        """The image as height × width × 3 bytes."""
+        """Return the image as an array of height × width × 3 bytes."""
         return self.decoded(row, self.read(row))
 
     def all_pixels(self) -> Iterator[np.ndarray]:
         return map(self.decoded, range(len(self)), self.read_many(range(len(self))))
 
     def decoded(self, row: int, data: bytes, rows_needed: int | None = None) -> np.ndarray:
-        """`pixels`, from what was read for the row, on any thread. Below `rows_needed` it may be cut off."""
+        """Decode the bytes that were read for a row. Any thread may call this. Rows below `rows_needed` may be left
+        out.
+        """
         *_, height, width, encoding = self.index[row].item()
         if encoding == RAW:
             return np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3)
         return decode(data, rows_needed)
 
     def joined(self, other: "ImageStore") -> "ImageStore":
+        """Return a store that has these images followed by those of `other`."""
         index = np.concatenate([self.index, other.index])
         index["shard"][len(self) :] += len(self.shards)
         return ImageStore(self.shards + other.shards, index, self.absent or other.absent)
 
 
 class Split(ImageStore):
+    """One split of a shard set: its images, and the names, hashes and groups that were stored with them."""
+
     def __init__(self, folder: Path, name: str, record: SplitRecord, absent: AbsentTars | None = None) -> None:
         self.folder, self.name, self.record = folder, name, record
         self._descriptors = {}
@@ -122,7 +167,7 @@ class Split(ImageStore):
         super().__init__([folder / shard.name for shard in record.shards], index, absent)
 
     def sources(self) -> list[str]:
-        """Where each image came from, by row."""
+        """Return each image's path in the source that it was sharded from."""
         return list(self.each_source())
 
     def each_source(self) -> Iterator[str]:
@@ -130,7 +175,7 @@ class Split(ImageStore):
             yield from map(json.loads, lines)
 
     def signatures(self) -> np.ndarray:
-        """Each image's `signature_of`, as images × 64 bytes. If none were stored, every image is decoded."""
+        """Return each image's perceptual hash, as images × 64 bytes. If none were stored, every image is decoded."""
         if self.record.signatures:
             return np.load(self._checked(self.record.signatures))
         if self._signatures is None:
@@ -151,7 +196,7 @@ class Split(ImageStore):
         return ImageKeys(self.ids(), self.index["content"], self.signatures())
 
     def groups(self) -> dict[str, np.ndarray]:
-        """For each kind of group, such as "patient", a hash of each image's id. 0 stands for none."""
+        """Return, for each kind of group such as "patient", a hash of each image's group id, or 0 if it has none."""
         if not self.record.groups:
             return {}
         return dict(zip(self.record.group_kinds, np.load(self._checked(self.record.groups)).T, strict=True))
@@ -162,42 +207,15 @@ class Split(ImageStore):
         return self.folder / file.name
 
 
-class ShardSet:
-    absent: AbsentTars | None = None
-
-    def __init__(self, folder: Path | str) -> None:
-        self.folder = Path(folder)
-        self.manifest = read_manifest(self.folder)
-        self._splits: dict[str, Split] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.manifest.splits
-
-    @property
-    def location(self) -> str:
-        """The folder or URL that opens the set again."""
-        return str(self.folder)
-
-    @property
-    def classes(self) -> list[str]:
-        return self.manifest.classes
-
-    @property
-    def scored_split(self) -> str:
-        """The split that results are given on."""
-        return next((name for name in ("test", "val") if name in self), "train")
-
-    def split(self, name: str) -> Split:
-        if name not in self:
-            raise UserError(f"{self.folder} has no '{name}' split. {suggest(name, self.manifest.splits)}")
-        if name not in self._splits:
-            self._splits[name] = Split(self.folder, name, self.manifest.splits[name], self.absent)
-        return self._splits[name]
-
-    def damaged_files(self) -> list[Path]:
-        return [self.folder / file.name for file in self.manifest.files if not is_intact(self.folder, file, read=True)]
-
-
 def is_intact(folder: Path, file: StoredFile, read: bool) -> bool:
+    """Tell whether a file has its recorded size and, if `read` is true, its recorded checksum."""
     path = folder / file.name
     return path.is_file() and path.stat().st_size == file.bytes and (not read or file_sha256(path) == file.sha256)
+
+
+def damaged(path: Path) -> UserError:
+    """Return the error for a file that is missing or fails its checksum."""
+    return UserError(
+        f"{path} is damaged or missing. Copy it again, or mend it with the `longtail shard` command that made it. "
+        "If it is in a cache, delete it: the same command fetches it again."
+    )

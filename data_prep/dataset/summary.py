@@ -1,4 +1,4 @@
-"""What `inspect` says of a shard set."""
+"""The summary of a shard set that `shard` and `inspect` print."""
 
 import re
 from collections import Counter
@@ -21,6 +21,7 @@ LISTED = 10
 
 
 def summarise(manifest: Manifest) -> dict[str, Any]:
+    """Return what `inspect --json` prints."""
     summary = manifest.model_dump(exclude={"splits", "decisions"}) | {"fingerprint": manifest.fingerprint}
     summary["decisions"] = list(map(_decision_summary, manifest.decisions))
     summary["splits"] = {
@@ -77,7 +78,7 @@ def show_summary(manifest: Manifest) -> None:
 
 
 def reject_lines(rejects: Sequence[Reject], full_list: str | None = None) -> list[str]:
-    """A few of the rejects, with every kind of reason among them if there is room, and where to find the rest."""
+    """Describe a few rejects, covering as many different reasons as fit. `full_list` says where to find the rest."""
     seen: Counter[str] = Counter()
     turns = []
     for reject in rejects:
@@ -92,7 +93,7 @@ def reject_lines(rejects: Sequence[Reject], full_list: str | None = None) -> lis
 
 
 def _show_distribution(manifest: Manifest) -> None:
-    """The classes from largest to smallest; of many classes, an even sample."""
+    """Chart the class sizes from largest to smallest. If there are many classes, an evenly spaced sample is shown."""
     counts = np.array((manifest.splits.get("train") or next(iter(manifest.splits.values()))).counts)
     order = np.argsort(-counts, kind="stable")
     ranks = np.unique(np.linspace(0, len(order) - 1, CLASS_ROWS).round().astype(int))

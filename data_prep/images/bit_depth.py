@@ -1,16 +1,20 @@
-"""Images of more than 8 bits a channel, brought to 8 by one scale for a whole set."""
+"""Scaling images of more than 8 bits a channel down to 8 bits.
+
+All images of a set share one *white level*, the value that becomes 255, so that a dim image stays dimmer than a bright
+one.
+"""
 
 import io
 
 import numpy as np
 from PIL import Image, ImageOps
 
-# The largest values of sensors with 8 to 16 bits.
+# These are the largest values that sensors of 8, 10, 12, 14 and 16 bits produce.
 WHITE_LEVELS = (255, 1023, 4095, 16383, 65535)
-PER_FILE = 0  # in place of a white level: each file has its own range
-MOST_CLIPPED = 0.05  # the share of an image's values that may lie above the white level
+PER_FILE = 0  # As a white level, this means that each file is scaled by its own range.
+MOST_CLIPPED = 0.05  # At most this share of an image's values may exceed the white level.
 _MOST_HOT = 0.002
-_LEAST_SIDE_JUDGED = 8  # in a smaller image, one pixel may be the subject
+_LEAST_SIDE_JUDGED = 8  # In a smaller image, a single bright pixel may be the subject.
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
 
 
@@ -19,7 +23,7 @@ def white_level_for(peak: int) -> int:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Of an image that is not yet loaded."""
+    """Tell whether an image has more than 8 bits a channel. Call this before its pixels are loaded."""
     return image.mode.startswith(("I", "F")) or any(
         _raw_mode(tile.args).startswith("RGB") and _raw_mode(tile.args)[-4:] in _OTHER_BYTE
         for tile in getattr(image, "tile", ())
@@ -27,11 +31,11 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def deep_values(image: Image.Image, data: bytes) -> np.ndarray:
-    """The upright image's grey or RGB values at full depth. `data` is the file that it was opened from."""
+    """Return the grey or RGB values at full depth, turned upright. `data` is the file that `image` was opened from."""
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         return np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
-    # Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one.
+    # Pillow keeps only the high byte of 16-bit colour. Decoding again with the opposite byte order gives the low byte.
     with Image.open(io.BytesIO(data), formats=[str(image.format)]) as low:
         low.tile = [tile._replace(args=_with_other_byte(tile.args)) for tile in low.tile]
         ImageOps.exif_transpose(low, in_place=True)
@@ -39,7 +43,7 @@ def deep_values(image: Image.Image, data: bytes) -> np.ndarray:
 
 
 def peak_of(values: np.ndarray) -> int | None:
-    """The largest value, hot pixels aside. None for floats from 0 to 1, which have their scale already."""
+    """Return the largest value, ignoring hot pixels. Return None for floats from 0 to 1, which need no white level."""
     largest = values.max()
     if min(values.shape[:2]) >= _LEAST_SIDE_JUDGED:
         levels = (1, *WHITE_LEVELS) if values.dtype.kind == "f" else WHITE_LEVELS
@@ -52,7 +56,9 @@ def peak_of(values: np.ndarray) -> int | None:
 
 
 def _are_hot_pixels(values: np.ndarray, is_bright: np.ndarray) -> bool:
-    """Whether the bright values are a few that are stuck at the 16-bit maximum, or very few that lie apart."""
+    """Tell whether the bright values are sensor faults: a few stuck at the 16-bit maximum, or very few isolated
+    ones.
+    """
     if np.count_nonzero(is_bright) > MOST_CLIPPED * is_bright.size:
         return False
     others = is_bright & (values != WHITE_LEVELS[-1])
@@ -62,7 +68,7 @@ def _are_hot_pixels(values: np.ndarray, is_bright: np.ndarray) -> bool:
 
 
 def to_8_bits(image: Image.Image, values: np.ndarray, peak: int | None, white_level: int | None) -> Image.Image:
-    """Without a `white_level`, the image has the one that a set of it alone would have."""
+    """Scale `values` to 8 bits. Without a `white_level`, the lowest standard level that holds `peak` is used."""
     if peak is None:
         white_level = 1
     elif white_level is None:

@@ -9,11 +9,13 @@ from PIL import Image, ImageCms
 _SRGB = ImageCms.createProfile("sRGB")
 _LEVELS = np.arange(0, 256, 15, dtype=np.uint8)
 _SAMPLE_COLOURS = Image.fromarray(np.stack(np.meshgrid(_LEVELS, _LEVELS, _LEVELS), axis=-1).reshape(1, -1, 3))
-_SAME_WITHIN = 2  # levels of 255, by which the many profiles that are called sRGB differ
+_SAME_WITHIN = 2  # The many profiles that are called sRGB differ by up to this many levels of 255.
 
 
 def transform_to_srgb(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """None if the image has no profile, one that amounts to sRGB, or a broken one, which viewers ignore too."""
+    """Return the transform from the image's profile to sRGB. Return None if the profile is absent, equal to sRGB or
+    broken.
+    """
     profile = image.info.get("icc_profile")
     if not profile or not isinstance(profile, bytes):
         return None

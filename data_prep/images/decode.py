@@ -1,4 +1,4 @@
-"""Any image file into an upright, 8-bit RGB JPEG or PNG, and those back into pixels."""
+"""Converting any image file into a *regular* image, an upright 8-bit RGB JPEG or PNG, and decoding regular images."""
 
 import errno
 import importlib.util
@@ -29,10 +29,10 @@ from longtail.data_prep.images.metadata import (
 from longtail.data_prep.images.perceptual_hash import signature_of
 
 MAX_PIXELS = 250_000_000
-MAX_SIDE = 65_500  # JPEG's own limit
+MAX_SIDE = 65_500  # This is the limit of the JPEG format.
 MAX_FILE_BYTES = 1 << 30
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
-# Formats that we cannot read are here too: such a photo is reported as bad, not passed over as a non-image.
+# Formats that cannot be read are listed too, so that such a photo is reported as bad and not silently skipped.
 SUFFIXES = frozenset(
     f".{suffix}"
     for group in (
@@ -43,17 +43,17 @@ SUFFIXES = frozenset(
 )
 _HEIC_START = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
 _CORRUPT = "its JPEG data is corrupt or ends early"
-_MOST_SPARE_BYTES = 16  # that a careless encoder leaves after a JPEG's last block
+_MOST_SPARE_BYTES = 16  # Some encoders leave a few bytes after a JPEG's last block.
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-_TURNED = range(2, 9)  # the EXIF orientations of an image that is not stored upright
-_SUBFILE_TYPE, _IS_PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and its flags
+_TURNED = range(2, 9)  # These EXIF orientations mean that the image is not stored upright.
+_SUBFILE_TYPE, _IS_PREVIEW_OR_MASK = 254, 0b101  # These are a TIFF tag and two of its flags.
 _MOST_PREVIEWS = 32
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
 
 DEFAULT_DECODING = Decoding()
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, which is not used
+warnings.filterwarnings("ignore", module=r"PIL\.")  # Pillow warns about odd metadata, which is not used here.
 
 
 class BadImage(Exception):
@@ -61,19 +61,21 @@ class BadImage(Exception):
 
 
 class PassingFailure(BadImage):
-    """An image that could not be read this time, through no fault of its own."""
+    """A transient failure, such as an I/O error. The same image may be readable next time."""
 
 
 class RegularImage(NamedTuple):
+    """An image as a shard set stores it, with what was learnt while converting it."""
+
     data: bytes
     encoding: int
     height: int
     width: int
-    content: int  # a hash of the pixels
+    content: int  # This is a hash of the pixels.
     signature: bytes = b""
     shot: Shot | None = None
-    peak: int | None = None  # the largest value but for hot pixels, if the source had more than 8 bits
-    has_more: bool = False  # the source had further pages or frames
+    peak: int | None = None  # If the source had more than 8 bits, this is its largest value apart from hot pixels.
+    has_more: bool = False  # True if the source had further pages or frames.
 
 
 def is_image_file(path: Path) -> bool:
@@ -88,7 +90,7 @@ def is_image_file(path: Path) -> bool:
     except (UnidentifiedImageError, ValueError):
         return False
     except (OSError, Image.DecompressionBombError):
-        pass  # sharding will say what is wrong with it
+        pass  # Sharding will report what is wrong with the file.
     return True
 
 
@@ -117,11 +119,11 @@ def reads_heic() -> bool:
 def regularise(
     data: bytes, short_side: int, white_level: int | None = None, decoding: Decoding = DEFAULT_DECODING
 ) -> RegularImage:
-    """An image file as a person sees it, without its metadata. An ordinary JPEG or PNG is not compressed again.
+    """Convert an image file into a regular image without metadata. An ordinary JPEG or PNG is not recompressed.
 
     Args:
         data: The file's bytes.
-        short_side: A larger image is shrunk to this. 0 is for never.
+        short_side: A larger image is shrunk to this. With 0, no image is shrunk.
         white_level: The value that becomes white in an image of more than 8 bits: a set's `Manifest.white_level`.
         decoding: A set's `Manifest.decoding`.
 
@@ -135,7 +137,7 @@ def regularise(
 def regular_pixels(
     data: bytes, short_side: int, white_level: int | None, decoding: Decoding
 ) -> tuple[RegularImage, np.ndarray]:
-    """As `regularise` without the signature, and what `decode` would make of it."""
+    """Like `regularise`, but skip the perceptual hash, and also return the decoded pixels."""
     try:
         with _opened(data) as image:
             if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
@@ -152,19 +154,19 @@ def regular_pixels(
         raise BadImage("not an image in a format that can be read" if data else "empty file") from None
     except Image.DecompressionBombError:
         raise BadImage(f"over the limit of {MAX_PIXELS:,} pixels or {MAX_SIDE:,} a side") from None
-    except Exception as error:  # decoders raise many kinds of error for damaged files
+    except Exception as error:  # Decoders raise many kinds of error for damaged files.
         if _is_out_of_memory(error):
             raise PassingFailure("out of memory") from None
         raise BadImage(f"cannot be decoded: {error}") from None
 
 
 def decode(data: bytes, rows_needed: int | None = None) -> np.ndarray:
-    """The pixels of a regular image. Below `rows_needed` they may be cut off."""
+    """Decode a regular image. If `rows_needed` is given, the rows below those may be left out, which is faster."""
     if not data.startswith(JPEG_START):
         return np.array(Image.open(io.BytesIO(data), formats=["PNG"]))
     if rows_needed is None:
         return simplejpeg.decode_jpeg(data)
-    # Chroma is interpolated from the next rows, so a few more keep the needed ones exact.
+    # Chroma is interpolated from neighbouring rows, so a few extra rows keep the needed ones exact.
     return simplejpeg.decode_jpeg(_shortened(data, rows_needed + 4), strict=False)
 
 
@@ -173,7 +175,7 @@ def encode_png(pixels: np.ndarray) -> bytes:
 
 
 def _shortened(jpeg: bytes, height: int) -> bytes:
-    """A baseline JPEG whose header claims at most `height` rows, so that the decoder stops there."""
+    """Rewrite a baseline JPEG's header to claim at most `height` rows, so that the decoder stops there."""
     at = 2
     while jpeg[at] == 0xFF and 0xC0 <= jpeg[at + 1] < 0xFF:
         if jpeg[at + 1] in _FRAME_MARKERS:
@@ -198,8 +200,9 @@ def _opened(data: bytes) -> Image.Image:
 
 
 def _has_more_pictures(image: Image.Image, data: bytes) -> bool:
-    """Whether the file has further frames, or further pages that are not previews of the first."""
-    if image.format in ("MPO", "HEIF") or not getattr(image, "is_animated", False):  # those two name their main image
+    """Tell whether the file has further frames, or further pages that are not previews of the first."""
+    # MPO and HEIF files say which of their images is the main one.
+    if image.format in ("MPO", "HEIF") or not getattr(image, "is_animated", False):
         return False
     if image.format != "TIFF":
         return True
@@ -216,7 +219,8 @@ def _has_more_pictures(image: Image.Image, data: bytes) -> bool:
 def _regular(
     image: Image.Image, data: bytes, shrink_to: int, white_level: int | None, decoding: Decoding
 ) -> tuple[RegularImage, np.ndarray]:
-    deep = is_deep(image)  # before anything loads the image
+    """Convert an open image. `data` is its file, whose compressed pixels are kept if nothing needs to change."""
+    deep = is_deep(image)  # This must run before the pixels are loaded.
     shot, peak = shot_of(image), None
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     to_srgb = transform_to_srgb(image) if decoding.colour_profiles else None
@@ -251,7 +255,7 @@ def _regular(
     if shrink_to:
         size = (long_side, shrink_to) if image.width > image.height else (shrink_to, long_side)
         image = image.resize(size, Image.Resampling.BICUBIC)
-    if to_srgb:  # after shrinking, which leaves far fewer pixels to convert
+    if to_srgb:  # This comes after shrinking, which leaves far fewer pixels to convert.
         image = to_srgb.apply(image)
     if shrink_to:
         data = _saved(image, "JPEG", quality=90)
@@ -270,7 +274,10 @@ def _described(
 
 
 def _checked_pixels(jpeg: bytes, image: Image.Image) -> np.ndarray | None:
-    """The RGB pixels at `image`'s size, or None if they are left to Pillow, which fills in damage without a word."""
+    """Decode a JPEG with libjpeg-turbo, which detects damage that Pillow silently fills in.
+
+    Returns the RGB pixels at `image`'s size, or None if the file is sound but Pillow has to decode it.
+    """
     if has_wiped_sector(jpeg):
         raise BadImage(_CORRUPT)
     is_cmyk = image.mode == "CMYK"
@@ -290,7 +297,7 @@ def _is_damage(objection: str, jpeg: bytes) -> bool:
     spare = re.search(r"(\d+) extraneous bytes before marker", objection)
     if not spare:
         return bool(re.search("corrupt|premature", objection, re.IGNORECASE))
-    # Damage makes the decoder finish early, with data to spare. One byte repeated, if never reached, is only padding.
+    # Damage makes the decoder finish early, leaving data unread. A run of one repeated byte at the end is only padding.
     unpadded = jpeg[:-2].rstrip(jpeg[-3:-2])
     return abs(int(spare[1]) - (len(jpeg) - 2 - len(unpadded))) > _MOST_SPARE_BYTES or WIPED_SECTOR in unpadded
 
@@ -302,7 +309,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def _saved(image: Image.Image, file_format: str, **options: int) -> bytes:
-    image.info.clear()  # a profile or orientation of the old pixels must not be written beside the new
+    image.info.clear()  # The source's profile and orientation no longer describe these pixels.
     file = io.BytesIO()
     image.save(file, file_format, **options)
     return file.getvalue()

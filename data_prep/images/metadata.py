@@ -1,4 +1,4 @@
-"""The structure of a photo's file: taking out its metadata, finding wiped data, and reading when it was taken."""
+"""Stripping metadata from JPEG and PNG files, detecting wiped sectors, and reading when a photo was taken."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import xxhash
 from PIL import ExifTags, Image
 
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
-_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # not those that may stand inside a scan's data
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # This skips the markers that may occur inside a scan's data.
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _HUFFMAN_TABLES, _END, _SCAN, _JFIF, _ADOBE = 0xC4, 0xD9, 0xDA, 0xE0, 0xEE
 WIPED_SECTOR = bytes(512)
@@ -18,14 +18,15 @@ _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 
 
 class Shot(NamedTuple):
-    camera: int  # a hash of its make, model and serial number
+    camera: int  # This is a hash of the camera's make, model and serial number.
     second: int
 
 
 def bare_jpeg(data: bytes) -> bytes:
-    """The same compressed pixels, without EXIF, XMP, profiles, comments, thumbnails or anything after the end.
+    """Return the JPEG without EXIF, XMP, profiles, comments, thumbnails or trailing data. It is not recompressed.
 
-    The harmless slips of some cameras go too. libjpeg reports only its first objection, so they would hide damage.
+    Harmless header errors of some cameras are repaired too, because libjpeg reports only its first warning, and they
+    would hide real damage.
     """
     kept, sequential = [JPEG_START], False
     for marker, segment, coded in _segments(data):
@@ -34,7 +35,7 @@ def bare_jpeg(data: bytes) -> bytes:
             kept += [segment[:-3] + b"\0\x3f\0" if sequential else segment, coded]
         elif marker < _JFIF:
             kept.append(segment)
-        # These two say which colour space the pixels are in.
+        # The JFIF and Adobe segments are kept, because they give the colour space.
         elif marker == _JFIF and segment[4:9] == b"JFIF\0" and len(segment) >= 18:
             kept.append(b"\xff\xe0\0\x10JFIF\0\1" + segment[10:16] + b"\0\0")
         elif marker == _ADOBE and segment[4:9] == b"Adobe" and len(segment) >= 16:
@@ -43,22 +44,22 @@ def bare_jpeg(data: bytes) -> bytes:
 
 
 def has_wiped_sector(jpeg: bytes) -> bool:
-    """Whether a scan of a `bare_jpeg` holds a disk sector of zeros that no encoder would have written.
+    """Tell whether the result of `bare_jpeg` has a disk sector of zeros that no encoder would have written.
 
-    Zero bits decode as the first symbol of each Huffman table, over and over. Where those symbols mean "as the last
-    block", the run may be a flat area. Otherwise it is the same coefficient in every place of many blocks.
+    Zero bits decode as the first symbol of each Huffman table, repeatedly. If those symbols mean "no change", the zeros
+    may be a flat area of the photo. Otherwise they would give every coefficient of many blocks the same value.
     """
     if WIPED_SECTOR not in jpeg:
         return False
-    first_symbols = {}  # by the table's class (0x00 for DC, 0x10 for AC) plus its number
+    first_symbols = {}  # The key is the table's class (0x00 for DC, 0x10 for AC) plus its number.
     for marker, segment, coded in _segments(jpeg):
         at = 4
         while marker == _HUFFMAN_TABLES and at + 17 < len(segment):
             first_symbols[segment[at]] = segment[at + 17]
             at += 17 + sum(segment[at + 1 : at + 17])
-        if marker == _SCAN and WIPED_SECTOR in coded.rstrip(b"\0"):  # zeros at the end may be padding
+        if marker == _SCAN and WIPED_SECTOR in coded.rstrip(b"\0"):  # Zeros at the end may be padding.
             selectors, (first, last, approximation) = segment[6:-3:2], segment[-3:]
-            is_refinement = approximation >> 4  # it holds the DC values' next bits uncoded, and they may be zeros
+            is_refinement = approximation >> 4  # A refinement scan stores DC bits uncoded, and they may all be zero.
             tables = [selector >> 4 for selector in selectors if first == 0 and not is_refinement]
             tables += [0x10 | selector & 15 for selector in selectors if last > first]
             if any(first_symbols.get(table, 0) & 15 for table in tables):
@@ -67,7 +68,7 @@ def has_wiped_sector(jpeg: bytes) -> bool:
 
 
 def _segments(jpeg: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """Each segment's marker, the segment itself, and what follows up to the next: after a scan's header, its data."""
+    """Yield each segment's marker, its bytes, and the bytes before the next marker, which hold a scan's data."""
     found = _MARKER.search(jpeg, 2)
     while found and (marker := jpeg[found.start() + 1]) != _END:
         start, end = found.start(), found.end() + max(2, int.from_bytes(jpeg[found.end() : found.end() + 2]))
@@ -76,7 +77,7 @@ def _segments(jpeg: bytes) -> Iterator[tuple[int, bytes, bytes]]:
 
 
 def bare_png(data: bytes) -> bytes:
-    """An opaque RGB PNG with nothing but its size and compressed pixels."""
+    """Return an opaque RGB PNG with only its header and its compressed pixels."""
     kept, at = [data[:8]], 8
     while at < len(data) and (kind := data[at + 4 : at + 8]) != b"IEND":
         end = at + 12 + int.from_bytes(data[at : at + 4])
@@ -87,12 +88,12 @@ def bare_png(data: bytes) -> bytes:
 
 
 def shot_of(image: Image.Image) -> Shot | None:
-    """None unless the EXIF data gives the time of the exposure."""
+    """Return the camera and the time of the exposure, or None if the EXIF data does not give the time."""
     try:
         exif = image.getexif()
         details = exif.get_ifd(ExifTags.IFD.Exif)
         written = details.get(ExifTags.Base.DateTimeOriginal) or exif.get(ExifTags.Base.DateTimeOriginal)
-        # A plain DateTime is when the file was last saved: the time of the exposure only if no editor saved it.
+        # DateTime is when the file was last saved, which is the time of the exposure only if no editor has saved it.
         if not written and ExifTags.Base.Model in exif and ExifTags.Base.Software not in exif:
             written = exif.get(ExifTags.Base.DateTime)
         if not written:
@@ -101,7 +102,7 @@ def shot_of(image: Image.Image) -> Shot | None:
         taken = datetime(year, month, day, hour, minute, second, tzinfo=UTC)
     except MemoryError:
         raise
-    except Exception:  # damaged EXIF data raises many kinds of error, and does the picture no harm
+    except Exception:  # Damaged EXIF data raises many kinds of error, but the picture is still usable.
         return None
     camera = exif.get(ExifTags.Base.Make), exif.get(ExifTags.Base.Model), details.get(ExifTags.Base.BodySerialNumber)
     return Shot(xxhash.xxh3_64_intdigest(ascii(camera).encode()), int(taken.timestamp()))

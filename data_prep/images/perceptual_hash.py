@@ -15,7 +15,7 @@ from PIL import Image
 from longtail.data_prep.splits.graphs import components
 
 SIGNATURE_BYTES = 64
-CROWD = 4  # this many matching images of one size are taken for frames of one scene, not for copies of one photo
+CROWD = 4  # This many matching images of one size count as frames of one scene, not as copies of one photo.
 _RECORD = np.dtype(
     [
         ("grey", "u1", 36),  # 6 × 6
@@ -28,17 +28,18 @@ _RECORD = np.dtype(
 )
 _SIDE = 48
 _BITS = 56
-_FAINT = 4  # grey levels. Any stronger detail counts alike, so that an outline does not drown what is inside it
+# Detail above this many grey levels all counts the same, so that an outline does not hide what is inside it.
+_FAINT = 4
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
-# Each pixel is added to one bit's sum, or taken from it. The legacy generator's stream never changes.
+# Each pixel is added to or subtracted from the sum of one bit. NumPy keeps the legacy generator's stream fixed.
 _BIT = np.random.RandomState(0).permutation(_SIDE**2) % _BITS
 _SIGN = np.random.RandomState(1).choice([-1.0, 1.0], _SIDE**2)
 _ONES = np.unpackbits(np.arange(1 << 16, dtype=np.uint16)[:, None].view(np.uint8), axis=1).sum(1, dtype=np.uint8)
 _THUMBNAIL_TABLES, _DETAIL_TABLES = 8, 12
 _NEIGHBOURS = 3
 _ROW_BITS = 26
-_AT_ONCE = 1 << 14  # rows, few enough to stay in the processor's cache
+_AT_ONCE = 1 << 14  # This many rows fit in the processor's cache.
 
 
 def _blur(sigma: float) -> np.ndarray:
@@ -50,7 +51,7 @@ _BLURS = np.stack([_blur(3), _blur(1.3), _blur(0.6)])
 
 
 def signature_of(pixels: np.ndarray) -> np.ndarray:
-    """The 64 bytes (uint8) that stand for an image of height × width × 3 bytes."""
+    """Return the perceptual hash, 64 bytes, of an image given as height × width × 3 bytes."""
     height, width, _ = pixels.shape
     small = _thumbnail(pixels, (0, 0, width, height))
     grey = small @ _LUMA
@@ -100,7 +101,9 @@ def seen_among(
 
 
 def in_crowds(signatures: np.ndarray, contents: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """A mask of the images that their signatures do not tell apart, such as a fixed camera's. `pairs` are `copies`."""
+    """Return a mask of the images that signatures cannot tell apart, such as a fixed camera's. `pairs` come from
+    `copies`.
+    """
     clusters = components(len(signatures), pairs).astype(np.int64)
     rows = np.flatnonzero(np.bincount(clusters)[clusters] >= CROWD)
     distinct = rows[np.unique(_as_keys(signatures[rows], contents[rows]), return_index=True)[1]]
@@ -109,7 +112,7 @@ def in_crowds(signatures: np.ndarray, contents: np.ndarray, pairs: np.ndarray) -
 
 
 def _show_any(frames: np.ndarray, scenes: np.ndarray) -> np.ndarray:
-    """Whether each frame has the size of one of `scenes`, and two thirds of its thumbnail."""
+    """Tell whether each frame has the size of one of `scenes`, and shares two thirds of its thumbnail."""
     frames, shows = records_of(frames), np.zeros(len(frames), bool)
     for scene in records_of(scenes):
         rows = np.flatnonzero(frames["side"] == scene["side"])
@@ -118,7 +121,7 @@ def _show_any(frames: np.ndarray, scenes: np.ndarray) -> np.ndarray:
 
 
 def _as_keys(*columns: np.ndarray) -> np.ndarray:
-    """Each row's bytes as one value that can be sorted."""
+    """Join each row's bytes into one sortable value."""
     joined = np.hstack([np.ascontiguousarray(np.column_stack([column])).view(np.uint8) for column in columns])
     return joined.view(f"V{joined.shape[1]}")[:, 0]
 
@@ -140,7 +143,7 @@ def _matches_any(query: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def copies(signatures: np.ndarray) -> np.ndarray:
-    """Pairs of rows (n × 2) that show one image: not every such pair, but enough to link all of its copies."""
+    """Return edges (n × 2) between copies of one image. They connect all its copies, but need not list every pair."""
     records = records_of(signatures)
     pairs = np.empty(0, np.int64)
     for keys in _keys(records):
@@ -162,7 +165,9 @@ def differing_bits(detail: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Keys of up to 38 bits in order, and their rows. Sorting both as one number is far quicker than argsort."""
+    """Sort keys of up to 38 bits, and return them with their rows. Packing both in one number is faster than
+    argsort.
+    """
     if len(keys) > 1 << _ROW_BITS:
         return np.sort(keys), np.argsort(keys, kind="stable")
     packed = np.sort(keys.astype(np.uint64) << np.uint64(_ROW_BITS) | np.arange(len(keys), dtype=np.uint64))
@@ -197,7 +202,8 @@ def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _are_near(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return np.maximum(keys, others) - np.minimum(keys, others) <= 36 * 4  # one bucket, and within four grey levels
+    # The keys have the same bucket, and their brightness is within four grey levels.
+    return np.maximum(keys, others) - np.minimum(keys, others) <= 36 * 4
 
 
 def _match(records: np.ndarray, rows: np.ndarray, others: np.ndarray, other_rows: np.ndarray) -> np.ndarray:
@@ -211,7 +217,9 @@ def _match(records: np.ndarray, rows: np.ndarray, others: np.ndarray, other_rows
 
 # The limits of the next two are a little above the errors that resizing and JPEG leave in real photos.
 def _details_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """More bits flip where detail is faint or has few pixels. Without a plain background, thumbnails say enough."""
+    """Compare the detail hashes. More bits may differ where detail is faint or small, or where the subject fills
+    the image.
+    """
     side, resized = _smaller_side(one, other)
     subject_side = np.minimum(one["subject_side"], other["subject_side"]).clip(1)
     faintness = 500 / np.maximum(one["strength"][:, 1], other["strength"][:, 1]).clip(1)
@@ -244,7 +252,7 @@ def _jpeg_allowance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _smaller_side(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The smaller of two sides, and whether to allow for resizing: under 16 pixels, that would confuse digits."""
+    """Return the smaller short side, and whether to allow for resizing. Below 16 pixels, that would confuse digits."""
     side = np.minimum(one["side"], other["side"]).clip(1)
     return side, (one["side"] != other["side"]) & (side >= 16)
 
@@ -266,12 +274,12 @@ def _thumbnail(pixels: np.ndarray, box: tuple[float, float, float, float]) -> np
 
 
 def _bands(grey: np.ndarray) -> np.ndarray:
-    """Coarse and fine detail, as differences of Gaussian blurs."""
+    """Return coarse and fine detail, as differences of Gaussian blurs."""
     return np.diff(_BLURS @ grey @ _BLURS.transpose(0, 2, 1), axis=0)
 
 
 def _subject_span(detail: np.ndarray) -> tuple[float, float]:
-    """Where along one side the detail lies, from 0 to 1. It moves smoothly, so that a copy gives the same span."""
+    """Return the interval, within 0 to 1, that holds the detail along one axis. It varies smoothly, so copies agree."""
     weights = detail + 1.0
     weights /= weights.sum()
     centre = weights @ _CENTRES

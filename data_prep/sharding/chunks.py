@@ -1,4 +1,8 @@
-"""The long part of sharding: every image made regular and written to a tar, in chunks that outlast a kill."""
+"""The slow step of sharding: worker processes convert the images and write them to tars.
+
+The images are divided into *chunks*. When a chunk's tars are complete, its worker writes a small *journal* file, so a
+job that is killed or divided into parts never converts a finished chunk again.
+"""
 
 import base64
 import json
@@ -32,7 +36,7 @@ from longtail.data_prep.sources.catalog import CatalogEntry, Item, Origin, Store
 from longtail.data_prep.splits.image_table import UNDECIDED
 from longtail.data_prep.storage.buckets import REQUESTS_AT_ONCE, file_sizes, map_over, save
 
-# A worker writes a chunk by itself. Their size follows the source alone, so any workers or parts write the same.
+# The size of a chunk depends only on the source, so any number of workers or parts writes the same bytes.
 CHUNKS_WANTED = 64
 FEWEST_IMAGES, MOST_IMAGES = 16, 1000
 MOST_BYTES_HELD = 100 << 20
@@ -43,17 +47,17 @@ FACTS = np.dtype(
     [
         ("id", "<u8"),
         ("signature", "u1", SIGNATURE_BYTES),
-        ("camera", "<u8"),  # 0 if it is not known when the photo was taken
+        ("camera", "<u8"),  # This is 0 if the time of the photo is unknown.
         ("second", "<i8"),
-        ("peak", "<i8"),  # the largest value of an image of more than 8 bits, or -1
-        ("has_more", "?"),  # its file has further pages or frames
+        ("peak", "<i8"),  # This is the largest value of an image of more than 8 bits, and otherwise -1.
+        ("has_more", "?"),  # True if the file has further pages or frames.
     ]
 )
 
 
 @dataclass
 class Tar:
-    """A tar of one split. `positions` are the places of its images among the entries."""
+    """A tar whose images belong to one split. `positions` are their indices among the job's entries."""
 
     split: str
     path: Path
@@ -64,7 +68,7 @@ class Tar:
 
 
 class NewTars:
-    """A tar for each split that gets an image, named after `stem`. They are whole once `stack` has closed."""
+    """Writes one tar for each split that receives an image. The tars are complete once `stack` has closed."""
 
     def __init__(self, stem: Path, stack: ExitStack) -> None:
         self._stem, self._stack = stem, stack
@@ -92,11 +96,13 @@ class NewTars:
 
 @dataclass
 class Written:
+    """The result of one chunk or of several."""
+
     tars: list[Tar]
-    bad: dict[int, str]  # the reason, by position
-    not_read: dict[int, str]  # likewise, for failures that may pass
+    bad: dict[int, str]  # This gives the reason why each unusable image was rejected, by its position.
+    not_read: dict[int, str]  # This is the same for transient failures.
     white_level: int | None
-    inputs: str = ""  # of one chunk: the digest of all that it was made from
+    inputs: str = ""  # For a single chunk, this is a digest of everything that it was made from.
 
     @property
     def peak(self) -> int:
@@ -112,6 +118,8 @@ class Conversion(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """One image of a chunk, with what its worker needs to know about it."""
+
     item: Item
     source: str
     label: int
@@ -121,7 +129,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Chunks:
-    """Those of a job, in its folder `work`. They hold the `entries` at `positions`."""
+    """The chunks of a job. They hold the `entries` at `positions`, and are written to the folder `work`."""
 
     entries: Sequence[CatalogEntry]
     positions: np.ndarray
@@ -131,14 +139,14 @@ class Chunks:
     worker_count: int
 
     def write_all(self) -> Written:
-        """Without a white level, chunks that hold deep images are written again once their largest value is known."""
+        """Write every chunk. Those with images of more than 8 bits are written again once the white level is known."""
         written = self.write(WorkShard(0, 1))
         if self.conversion.white_level is None and written.peak >= 0 and not written.not_read:
             return self.write(WorkShard(0, 1), white_level_for(written.peak))
         return written
 
     def write(self, share: WorkShard, white_level: int | None = None) -> Written:
-        """The chunks of `share`, but for those that an earlier start or a part has written."""
+        """Write the chunks that belong to `share`, except those that an earlier start or a part has finished."""
         settings = [VERSION, repr(self.conversion), reads_heic()]
         conversion = self.conversion._replace(white_level=white_level) if white_level else self.conversion
         title = "Scaling to 8 bits" if white_level else "Sharding"
@@ -146,7 +154,7 @@ class Chunks:
         begun = [int(match[1]) for match in map(_JOURNAL.fullmatch, sizes) if match]
         earlier = self._read_journals(list(filter(share.takes, begun)))
         chunks: dict[int, Written | None] = {}
-        started: dict[int, str] = {}  # the inputs of each chunk that is written now
+        started: dict[int, str] = {}  # This holds the input digest of each chunk that is written now.
         with Workers(self.worker_count) as workers, progress(title, len(self.positions) // share.count) as advance:
             for number, items in enumerate(self._items()):
                 if not share.takes(number):
@@ -184,9 +192,10 @@ class Chunks:
         return Sample(item, entry.source, int(entry.label), entry.split or UNDECIDED, self.stamp_at(item.position))
 
     def _items(self) -> Iterator[list[Item]]:
+        """Yield the items of each chunk."""
         entries = self.entries
         size = min(MOST_IMAGES, max(FEWEST_IMAGES, len(entries) // CHUNKS_WANTED))
-        # Shuffled within a split where the origin allows, so that streaming the tars gives mixed classes.
+        # Images are shuffled within a split, if their origin allows it, so that each tar has a mix of classes.
         order = np.random.RandomState(0).permutation(self.positions).tolist()
         order.sort(key=lambda position: entries[position].split or "train")
         by_origin: dict[Origin, dict[int, str]] = defaultdict(dict)
@@ -206,12 +215,12 @@ class Chunks:
 
 
 def _still_holds(chunk: Written, samples: list[Sample], conversion: Conversion, sizes: dict[str, int]) -> bool:
-    """`sizes` are those of the files in the work folder."""
+    """Tell whether a chunk that was written earlier can be kept. `sizes` are the sizes of the work folder's files."""
     if chunk.not_read or any(sizes.get(tar.file.name) != tar.file.bytes for tar in chunk.tars):
         return False
     if chunk.peak >= 0 and conversion.white_level not in (None, chunk.white_level):
         return False
-    # Only reading tells whether a bad image without a stamp has been mended.
+    # A bad image that has no stamp must be read again to see whether it was repaired.
     for item in (sample.item for sample in samples if sample.item.position in chunk.bad and not sample.stamp):
         with suppress(BadImage):
             _regular(item.load(), item.stored, conversion)
@@ -231,7 +240,7 @@ def _read_journal(journal: Path) -> Written:
 
 
 def _write_chunk(samples: list[Sample], conversion: Conversion, journal: Path, inputs: str) -> int:
-    """A tar for each split in the chunk, and then the journal that vouches for them."""
+    """Write a tar for each split in the chunk, and then the journal that marks the chunk as finished."""
     record: dict[str, Any] = {"inputs": inputs, "white_level": conversion.white_level, "bad": [], "not_read": []}
     with ExitStack() as stack:
         new = NewTars(journal.with_suffix(""), stack)
@@ -280,7 +289,8 @@ def _loaded(item: Item) -> Callable[[], bytes]:
 
 
 def _regular(data: bytes, stored: Stored | None, conversion: Conversion) -> RegularImage:
-    # An image that was stored without a signature may also hold metadata.
+    # A stored image is copied as it is, unless it must shrink. One without a signature is from format 1, and may hold
+    # metadata.
     if stored and stored.signature and not 0 < conversion.short_side < min(stored.height, stored.width):
         encoding = JPEG if data.startswith(JPEG_START) else PNG
         return RegularImage(data, encoding, stored.height, stored.width, stored.content, stored.signature)

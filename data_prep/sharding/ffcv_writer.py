@@ -1,7 +1,7 @@
-"""A split as one FFCV `.beton` file.
+"""Writing a split as one FFCV `.beton` file.
 
-FFCV's own writer waits for ever when a worker fails, as on a full disk, and encodes every JPEG again. So its record
-types are filled in here, with the stored JPEG bytes as they are and lossless images as raw pixels.
+FFCV's own writer hangs when a worker fails, as on a full disk, and it recompresses every JPEG. So this module fills in
+FFCV's record types itself. JPEGs keep their bytes, and lossless images become raw pixels.
 """
 
 from pathlib import Path
@@ -49,7 +49,7 @@ def write_beton(images: ImageStore, path: Path) -> np.ndarray:
         offset = next_page(types.HeaderType.itemsize + descriptors.nbytes + samples.nbytes)
         for row in range(len(index)):
             data = images.read(row) if is_jpeg[row] else images.pixels(row).tobytes()
-            if offset % page + len(data) > page:  # FFCV reads by the page, so no image may straddle two
+            if offset % page + len(data) > page:  # FFCV reads whole pages, so no image may cross a page boundary.
                 offset = next_page(offset)
             file.seek(offset)
             file.write(data)

@@ -1,4 +1,4 @@
-"""The tars of a set that is a source. One whose images all stay as they are goes into the new set unchanged."""
+"""Reusing the tars of a source set. A tar whose images all stay as they are goes into the new set unchanged."""
 
 import os
 import shutil
@@ -16,8 +16,8 @@ from longtail.data_prep.storage.buckets import copy_within_store, on_disk, savin
 
 
 def unchanged_tars(entries: Sequence[CatalogEntry], short_side: int, out: Path) -> list[Tar]:
-    """The old tars whose images are all among `entries`, with their split, class id and size."""
-    found: dict[StoredSplit, np.ndarray] = {}  # for each row of a split, its position and its label now
+    """Return the source sets' tars whose images are all among `entries`, with the same split, class id and size."""
+    found: dict[StoredSplit, np.ndarray] = {}  # Each row has the image's position among the entries, and its new label.
     for position, entry in enumerate(entries):
         if isinstance(origin := entry.origin, StoredSplit) and entry.split == origin.split.name:
             if origin not in found:
@@ -28,7 +28,7 @@ def unchanged_tars(entries: Sequence[CatalogEntry], short_side: int, out: Path) 
 
 def _unchanged(origin: StoredSplit, now: np.ndarray, short_side: int, out: Path) -> list[Tar]:
     split, index, (positions, labels) = origin.split, origin.split.index, now.T
-    # Images that were stored without signatures may also hold metadata.
+    # Images without signatures are from format 1, and may hold metadata that has to be stripped.
     if origin.manifest.storage != "wds" or not split.record.signatures:
         return []
     is_same = labels == index["label"]
@@ -39,7 +39,7 @@ def _unchanged(origin: StoredSplit, now: np.ndarray, short_side: int, out: Path)
     sizes = np.bincount(index["shard"], minlength=len(split.shards))
     rows_of = np.split(np.lexsort((index["offset"], index["shard"])), sizes.cumsum()[:-1])
     index = index.copy()
-    index["shard"] = 0  # as in any other `Tar`
+    index["shard"] = 0  # The index of a `Tar` always refers to that one tar.
     return [
         Tar(split.name, path, file, positions[rows], index[rows], facts[rows])
         for path, file, rows in zip(origin.tars_for(out), split.record.shards, rows_of, strict=True)
@@ -48,7 +48,7 @@ def _unchanged(origin: StoredSplit, now: np.ndarray, short_side: int, out: Path)
 
 
 def take_over(tar: Tar, target: Path) -> None:
-    """By a copy within its store, or a hard link. Only where neither can be made are its bytes written again."""
+    """Put an old tar at `target`, if possible by a hard link or a copy within its object store."""
     if share_store(tar.path, target):
         copy_within_store(tar.path, target)
         if sha256_of(target) != tar.file.sha256:
@@ -66,6 +66,6 @@ def _link(path: Path, target: Path) -> bool:
     target.unlink(missing_ok=True)
     try:
         os.link(path, target)
-    except OSError:  # another disk, or one without hard links
+    except OSError:  # The target is on another disk, or the disk has no hard links.
         return False
     return True

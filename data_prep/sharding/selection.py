@@ -1,4 +1,4 @@
-"""Which of a catalog's images a job takes, and how that compares with a published set."""
+"""Choosing which of a catalog's images a job takes, and comparing the result with a published set."""
 
 import numpy as np
 
@@ -21,11 +21,13 @@ def long_tail_counts(largest: int, classes: int, imbalance: float) -> list[int]:
 
 
 def cut_long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
-    """The rows kept by the cut of Cui et al. (2019). Classes are ranked by falling count, ties by id."""
+    """Return the rows that the long-tail subsampling of Cui et al. (2019) keeps. Classes are ranked by size, then
+    by id.
+    """
     present, counts = np.unique(labels, return_counts=True)
     keep = np.empty_like(counts)
     keep[np.argsort(-counts, kind="stable")] = long_tail_counts(int(counts.max()), len(present), imbalance)
-    generator = np.random.RandomState(0)  # the legacy generator and this seed define the standard CIFAR-LT subsets
+    generator = np.random.RandomState(0)  # The standard CIFAR-LT subsets are defined by this generator and seed.
     kept = []
     for rows, count in zip(np.split(np.argsort(labels, kind="stable"), counts.cumsum()[:-1]), keep, strict=True):
         generator.shuffle(rows)
@@ -36,7 +38,9 @@ def cut_long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
 def chosen_entries(
     catalog: Catalog, ids: dict[int | str, int], split: str | None, holdout: float | None, imbalance: float | None
 ) -> list[CatalogEntry]:
-    """The entries with their class ids and splits, cut to a long tail if asked, in one order for any kind of source."""
+    """Give the entries their class ids and splits, apply --imbalance, and sort them in the same way for every
+    source.
+    """
     named = {entry.split for entry in catalog.entries}
     if split is not None:
         split = split_name(split)
@@ -66,7 +70,7 @@ def chosen_entries(
 
 
 def holdout_share(entries: list[CatalogEntry], asked: float | None, is_growing: bool) -> float:
-    """The share of the entries without a split that becomes val."""
+    """Return the share of the entries without a split that becomes `val`."""
     named = {entry.split for entry in entries}
     if None not in named:
         return 0
@@ -76,7 +80,9 @@ def holdout_share(entries: list[CatalogEntry], asked: float | None, is_growing: 
 
 
 def _check_imbalance(counts: np.ndarray, imbalance: float) -> None:
-    """A cut keeps the largest class whole and only takes images away, so it cannot make a set less imbalanced."""
+    """Refuse a ratio below the present one. Subsampling keeps the largest class whole, so it can only raise the
+    ratio.
+    """
     largest, smallest = counts.max(), counts.min()
     if smallest < int(largest / imbalance):
         raise UserError(
@@ -86,7 +92,7 @@ def _check_imbalance(counts: np.ndarray, imbalance: float) -> None:
 
 
 def _reopened(catalog: Catalog, named: set[str | None], holdout: float) -> tuple[str, ...]:
-    """The splits that --holdout divides anew, when every image has one already."""
+    """Return the splits that --holdout pools and divides again, for a source in which every image has a split."""
     if "train" in named and all(entry.origin.manifest for entry in catalog.entries):
         return "train", "val"
     if not holdout:
@@ -102,7 +108,8 @@ def differences_from_published(manifest: Manifest, imbalance: float | None) -> l
         return []
     classes, images = PUBLISHED[manifest.dataset]
     if manifest.dataset.startswith("cifar") and "train" in manifest.splits:
-        # Every standard cut is a published set. A copy of one no longer knows its ratio, but its counts tell.
+        # Each standard imbalance ratio gives a published set. A copied set does not record its ratio, but its counts
+        # show it.
         ratios = [imbalance] if imbalance else [1, 10, 20, 50, 100, 200]
         cuts = [long_tail_counts(images["train"] // classes, classes, ratio) for ratio in ratios]
         counts = manifest.splits["train"].counts

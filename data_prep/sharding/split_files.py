@@ -1,4 +1,4 @@
-"""From written chunks to the files of finished splits."""
+"""Turning the chunks' tars into the files of finished splits."""
 
 import hashlib
 import json
@@ -77,7 +77,7 @@ def _groups(tars: list[Tar], placement: Placement) -> list[list[Tar]]:
 
 
 def _rewritten(group: list[Tar], placement: Placement, stem: Path) -> list[Tar]:
-    """The group's images as a tar for each split."""
+    """Copy the images of these tars into one new tar for each split, with their final labels and names."""
     with ExitStack() as stack:
         new = NewTars(stem, stack)
         for tar in group:
@@ -102,7 +102,10 @@ def finish_splits(
     short_side: int,
     job: str,
 ) -> dict[str, str]:
-    """Record the tars' splits in the manifest. Returns the name in the work folder of each of their files."""
+    """Write each split's index files and add the split to the manifest.
+
+    Returns a map from each file's final name to its name in the work folder.
+    """
     moves: dict[str, str] = {}
     for split in manifest.splits.values():
         split.counts += [0] * (len(manifest.classes) - len(split.counts))
@@ -123,11 +126,13 @@ def _write_split(
     manifest: Manifest,
     work: Path,
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The fields of the split's record, and the names that its tars have in `work`."""
+    """Write one split's index files. Return the fields of its record, and its tars' names in `work` by their final
+    names.
+    """
     positions = np.concatenate([tar.positions for tar in tars])
     index = np.concatenate([tar.index for tar in tars])
     index["shard"] = np.repeat(np.arange(len(tars)), [len(tar.index) for tar in tars])
-    # The index is in the entries' order, so neither the plan nor the fingerprint depends on how images are stored.
+    # The index follows the entries' order, so neither training batches nor the fingerprint depend on the tars' layout.
     order = np.argsort(positions)
     index, facts = index[order], np.concatenate([tar.facts for tar in tars])[order]
     if manifest.storage == "ffcv":
@@ -159,7 +164,7 @@ def _write_split(
 
 
 def _saved(content: np.ndarray | Iterable[str], path: Path) -> StoredFile:
-    """An array, or the lines of a text."""
+    """Save an array, or lines of text, and return the file's record."""
     with saving(path) as temporary:
         with temporary.open("wb") as file:
             if isinstance(content, np.ndarray):

@@ -1,4 +1,4 @@
-"""One WebDataset tar, and the index rows of what is written into it."""
+"""Writing one WebDataset tar, and the index that locates each image in it."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
 
 
 def member_header(name: str, size: int) -> bytes:
-    """What `tarfile` writes for a short name, in a tenth of its time: an image has three, and may be written twice."""
+    """Return the same header as `tarfile` does for a short name, but faster. Each image needs three headers."""
     name_field, size_field = name.encode(), b"%011o" % size
     checksum = b"%06o" % (_BLANK_SUM + sum(name_field) + sum(size_field))
     return b"".join((name_field, _BLANK[len(name_field) : 124], size_field, _BLANK[135:148], checksum, _BLANK[154:]))

@@ -1,4 +1,4 @@
-"""Worker processes that end with their parent, and hold only so many bytes of waiting work."""
+"""A pool of worker processes that exit with their parent, and that limits the bytes of work waiting for them."""
 
 import multiprocessing
 import os
@@ -15,7 +15,9 @@ MAX_BYTES_HELD = 400 << 20
 
 
 class Workers:
-    """Runs tasks that each return a number of images done. One worker is this process itself."""
+    """Runs tasks, each of which returns the number of images that it finished. With one worker, they run in this
+    process.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -23,7 +25,8 @@ class Workers:
         self._pool = None
         if count > 1:
             self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _follow_parent)
-            self._pool.submit(int).result()  # fork now, before there are other threads or an archive's bytes to copy
+            # Fork now, before this process has other threads or holds an archive's bytes.
+            self._pool.submit(int).result()
 
     def __enter__(self) -> "Workers":
         return self
@@ -35,7 +38,7 @@ class Workers:
             raise UserError("A worker was killed, perhaps for memory. Run the command again, with fewer --workers.")
 
     def start(self, task: Callable[[], int], bytes_held: int, advance: Callable[[int], None]) -> None:
-        """Returns once there is room for another task."""
+        """Start a task, and block until there is room for another."""
         if self._pool is None:
             advance(task())
             return
@@ -59,5 +62,5 @@ def _follow_parent() -> None:
             parent.join()
             os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends the worker without a traceback.
     threading.Thread(target=end_with_parent, daemon=True).start()

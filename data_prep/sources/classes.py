@@ -1,4 +1,4 @@
-"""One table of classes for all the sources and splits of a set, matched by name."""
+"""Building one table of classes for all the sources and splits of a set. Classes are matched by name."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,18}(\.0+)?")
 
 
 def as_integer(written: str) -> int | None:
-    """The value of `1`, `01` or `1.0`."""
+    """Return the value of a whole number such as `1`, `01` or `1.0`, or None for any other text."""
     return int(written.partition(".")[0]) if _INTEGER.fullmatch(written) else None
 
 
@@ -128,7 +128,7 @@ def with_classes_changed(catalog: Catalog, changes: Mapping[str, str | None]) ->
 
 
 def _check_positions(catalog: Catalog, ids: Sequence[int], existing: Sequence[str]) -> None:
-    """Ids that count from 1, or in another order, would give every image another class's name."""
+    """Refuse ids that count from 1 or follow another order, since they would give images the wrong class names."""
     if ids[-1] >= len(existing):
         raise UserError(
             f"The source has class ids from {ids[0]} to {ids[-1]}, but the set's {len(existing):,} classes "
@@ -145,7 +145,7 @@ def _check_positions(catalog: Catalog, ids: Sequence[int], existing: Sequence[st
 
 
 def _are_positions(ids: Sequence[int], existing: Sequence[str]) -> bool:
-    """Whether bare ids count through the existing classes. They do not if those are numbers themselves."""
+    """Tell whether bare ids are positions among the existing classes. They are not if the class names are numbers."""
     return not _are_numbers(existing) and not set(ids) <= set(map(as_integer, existing))
 
 
@@ -182,17 +182,19 @@ def _are_numbers(classes: Sequence[str]) -> bool:
 
 
 def _is_unnamed(classes: Sequence[str]) -> bool:
+    """Tell whether the classes are simply called 0, 1, 2 and so on."""
     return all(name == str(label) for label, name in enumerate(classes))
 
 
 def _unique(names: list[str]) -> list[str]:
+    """Append its id to each name that several classes have."""
     while len(uses := Counter(names)) < len(names):
         names = [name if uses[name] == 1 else f"{name} ({label})" for label, name in enumerate(names)]
     return names
 
 
 class Prefixed(Origin):
-    """An origin whose images were renamed, since another source has images of the same names."""
+    """Wraps an origin whose image names were given a prefix, because another source uses the same names."""
 
     def __init__(self, origin: Origin, prefix: str) -> None:
         self.origin, self.prefix, self.manifest = origin, prefix, origin.manifest

@@ -1,4 +1,4 @@
-"""Identical images that a finished set has in two splits or under two labels."""
+"""Finding identical images that a finished set has in two splits or under two labels."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ SOURCES_SHOWN = 10
 
 
 def find_duplicates(manifest: Manifest, folders: dict[str, Path]) -> list[Duplicate]:
-    """`folders` says where each split's files lie."""
+    """Return the set's duplicates. `folders` gives the folder that holds each split's files."""
     names = list(manifest.splits)
     indices = [_loaded(folders[name] / split.index.name) for name, split in manifest.splits.items()]
     index = np.concatenate(indices)

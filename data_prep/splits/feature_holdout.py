@@ -1,7 +1,7 @@
-"""Drawing an automatic holdout again, so that photos of one scene or object stay on one side.
+"""Redrawing an automatic holdout with a backbone's features, so that photos of one scene or object stay on one side.
 
-Two images of one class are tied if a pretrained backbone finds them more alike than images of different classes
-usually get. Time grows with the number of images, not with its square, and features are read a block at a time.
+Two images of one class are linked if the backbone finds them more alike than images of different classes usually are.
+The time is linear in the number of images, and features are read one block at a time.
 """
 
 from collections.abc import Iterator
@@ -16,17 +16,17 @@ from longtail.data_prep.splits.holdout import choose_holdout
 from longtail.data_prep.splits.leakage_groups import leakage_groups
 from longtail.data_prep.splits.resplit import pooled
 
-QUANTILE = 0.65  # of each image's highest cosine to another class: above this, images of one class are tied
-# Where classes lie far apart, a lower limit would tie all of a class's typical images, and hold out only odd ones.
+QUANTILE = 0.65  # The cosine limit is this quantile of the images' highest cosines to another class.
+# If classes are far apart, a lower limit would link all of a class's typical images, and hold out only unusual ones.
 LEAST_COSINE = 0.65
-BLOCK = 2048  # rows that are read, and compared with each other, at once
+BLOCK = 2048  # This many rows are read and compared at once.
 ALL = slice(None)
 _TREES = 3
 _SKETCH_WIDTH = 64
 
 
 class Features(Protocol):
-    """Images × width, such as an array or a memmap. It is indexed with arrays of ascending rows."""
+    """A table of images × features, such as an array or a memmap. It is indexed with arrays of ascending rows."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -44,12 +44,12 @@ def leakage_groups_of(
 
 
 def redraw_holdout(shard_set: ShardSet, features: Features, width: int = 0) -> np.ndarray:
-    """A mask of the images to hold out, with about as many of each class as `val` has.
+    """Return a mask of the images to hold out, with about as many of each class as `val` has.
 
     Args:
         shard_set: A set with `train` and `val`.
-        features: A frozen pretrained backbone's, for train's rows and then val's. The mask has the same rows.
-        width: How many of the last columns are the backbone's own output, for which the limits hold. By default all.
+        features: A pretrained backbone's features for the rows of `train` and then `val`. The mask has the same rows.
+        width: Only this many of the last columns, the backbone's final output, are compared. By default all are.
     """
     train, val = shard_set.split("train"), shard_set.split("val")
     pool = pooled(shard_set)
@@ -58,12 +58,12 @@ def redraw_holdout(shard_set: ShardSet, features: Features, width: int = 0) -> n
     groups = leakage_groups_of(pool, feature_neighbours=similar_pairs(features, index["label"], width))
     targets = {label: max(1, count) for label, count in enumerate(val.record.counts)}
     held = choose_holdout(labels, contents, groups.tolist(), targets)
-    # With everything tied together there is nothing to hold out, and a run needs a val.
+    # If all images are linked, none can be held out. A run needs a `val`, so the stored one is kept.
     return held if held.any() else np.arange(len(index)) >= len(train)
 
 
 def similar_pairs(features: Features, labels: np.ndarray, width: int = 0) -> np.ndarray:
-    """Pairs of rows (n × 2) that link the images of one class whose cosine is above the limit."""
+    """Return edges (n × 2) that connect the images of one class whose cosine is above the limit."""
     vectors = _UnitVectors(features, width)
     limit = max(LEAST_COSINE, _cosine_between_classes(vectors, labels))
     pairs = [np.empty((0, 2), np.int64)]
@@ -71,14 +71,14 @@ def similar_pairs(features: Features, labels: np.ndarray, width: int = 0) -> np.
     for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         for rows in _neighbourhoods(vectors, members) if len(members) > 1 else ():
             block = vectors[rows]
-            ties = np.column_stack(np.divmod(np.flatnonzero(np.triu(block @ block.T > limit, 1)), len(rows)))
-            # Many ties are cut down to as few as link the same images.
-            pairs.append(rows[ties if len(ties) < len(rows) else equal_pairs(components(len(rows), ties) + 1)])
+            edges = np.column_stack(np.divmod(np.flatnonzero(np.triu(block @ block.T > limit, 1)), len(rows)))
+            # If there are many edges, reduce them to a spanning forest.
+            pairs.append(rows[edges if len(edges) < len(rows) else equal_pairs(components(len(rows), edges) + 1)])
     return np.concatenate(pairs)
 
 
 class _UnitVectors:
-    """Features standardised by a sample's mean and deviation, and scaled to length 1."""
+    """Gives features that are standardised by a sample's mean and deviation, and then scaled to length 1."""
 
     def __init__(self, features: Features, width: int) -> None:
         self.features, self.columns = features, slice(-width, None)
@@ -92,7 +92,7 @@ class _UnitVectors:
 
 
 def _cosine_between_classes(vectors: _UnitVectors, labels: np.ndarray) -> float:
-    """The QUANTILE, over the sample, of an image's highest cosine to any image of another class."""
+    """For each sampled image, find its highest cosine to an image of another class. Return the QUANTILE of those."""
     sample, highest = vectors[vectors.sample], np.full(len(vectors.sample), -1.0)
     for rows in _blocks(np.arange(len(labels))):
         cosines = sample @ vectors[rows].T
@@ -102,7 +102,9 @@ def _cosine_between_classes(vectors: _UnitVectors, labels: np.ndarray) -> float:
 
 
 def _neighbourhoods(vectors: _UnitVectors, members: np.ndarray) -> Iterator[np.ndarray]:
-    """Blocks of a class's rows in which similar images are likely to meet: the leaves of random-projection trees."""
+    """Yield blocks of a class's rows that are likely to contain each other's neighbours: leaves of random-
+    projection trees.
+    """
     if len(members) <= BLOCK:
         yield members
         return

@@ -70,7 +70,7 @@ class GroupIds:
             column[to] = np.where(column[rows] != 0, column[rows], kept)
 
     def join_renamed_columns(self) -> None:
-        """Two tables may title one column differently. Ids that occur under both titles are then given under both."""
+        """Match columns that two tables title differently: an id that occurs under both titles is copied into both."""
         for (kind, one), (other_kind, other) in combinations(self.columns.items(), 2):
             are_unlike = len({family_of(kind), family_of(other_kind)} - {None}) > 1
             if not are_unlike and not ((one != 0) & (other != 0) & (one != other)).any():
@@ -79,6 +79,7 @@ class GroupIds:
                 one[is_shared] = other[is_shared] = either[is_shared]
 
     def check_one_key(self) -> None:
+        """Refuse ids that were hashed with different keys, because they cannot be compared."""
         marks = {mark for column in self.columns.values() for mark in np.unique(marks_of(column[column != 0])).tolist()}
         if len(marks) > 1:
             cause = f"another key than {self._key.file}" if self._key else "different keys"
@@ -88,11 +89,13 @@ class GroupIds:
             )
 
     def match(self, old: np.ndarray, new: np.ndarray, choice: IdChoice) -> None:
-        """Make sure that equal ids of `old` and `new` rows mean one group, and that none is missed. Both are masks."""
+        """Refuse to grow if equal ids may name different groups, or if one side lacks ids. `old` and `new` are row
+        masks.
+        """
         counters = {kind: found for kind in self.columns if (found := self._reused_counters(kind, old, new))}
         if choice == "new":
             for column in (self.columns[kind] for kind in counters or self.columns):
-                # Any other number will do for the old group, as long as the mark of its key stays.
+                # Renumber the old groups whose ids are used again. The low bits, which mark the key, must not change.
                 column[old & (column != 0) & np.isin(column, column[new])] += np.uint64(old.sum() << MARK_BITS)
         if choice is not None:
             return
@@ -117,7 +120,11 @@ class GroupIds:
                 )
 
     def _is_needed(self, kind: str, rows: np.ndarray, shared: list[str]) -> bool:
-        """Not if such a group never comes back, or if each lies within a `shared` one, as a lesion in a patient."""
+        """Tell whether growth needs ids of this kind on both sides.
+
+        It does not if such groups are short-lived, as a video is, or if each lies within a `shared` group, as a lesion
+        lies within a patient.
+        """
         family, rows = family_of(kind), rows & (self.columns[kind] != 0)
         # A patient who has had one lesion so far may come back with another.
         wider = [other for other in shared if family != "patient" or family_of(other) in (family, None)]
@@ -132,13 +139,15 @@ class GroupIds:
         return self._key.hashed(number)
 
     def _respell(self, untitled: np.ndarray) -> None:
-        """Give the untitled groups of an old set the hashes that their ids have today."""
+        """Replace the hashes of a format 2 set's groups with the hashes that their ids have today."""
         texts = {text for own in self._texts.values() for text in own}
         today = {self._hashed("", old): self._hashed("", text) for text in texts for old in old_spellings(text)}
         untitled[:] = [today.get(value, value) for value in untitled.tolist()]
 
     def _reused_counters(self, kind: str, old: np.ndarray, new: np.ndarray) -> list[str]:
-        """The ids of both sides that look counted, as `7` or `seq_007` do. A patient's number is taken at its word."""
+        """Return the ids on both sides that look like counters, such as `7` or `seq_007`. Patient numbers are
+        trusted.
+        """
         family, column = family_of(kind), self.columns[kind]
         if family and family not in BRIEF_GROUPS:
             return []

@@ -1,4 +1,6 @@
-"""The secret with which group ids are hashed. It stays with the user, so a set that is handed on gives no id back."""
+"""The secret key with which group ids are hashed. It stays with the user, so ids cannot be recovered from a shared
+set.
+"""
 
 import hashlib
 import os
@@ -12,17 +14,18 @@ from longtail.common.errors import UserError
 from longtail.common.files import atomic_writer, is_remote
 from longtail.common.terminal import say
 
-MARK_BITS = 16  # the lowest of a hash, which tell the key that made it
+MARK_BITS = 16  # This many low bits of each hash identify the key that made it.
 _KEY_BYTES = 32
 
 
 def marks_of(hashes: np.ndarray) -> np.ndarray:
+    """Return, for each hash, the mark of the key that made it."""
     return hashes % np.uint64(1 << MARK_BITS)
 
 
 class GroupKey:
     def __init__(self, file: Path | None, out: Path) -> None:
-        """Reads `file`, by default the user's own, which is made if it does not exist."""
+        """Read the key from `file`, or from the user's default key file. A missing file is created with a new key."""
         config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
         self.file = file or config / "longtail" / "group.key"
         if not is_remote(out) and self.file.resolve().is_relative_to(out.resolve()):
@@ -47,7 +50,7 @@ class GroupKey:
 
     def _make(self) -> None:
         self.file.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(UserError):  # another job has just made it
+        with suppress(UserError):  # Another job may have just created the file.
             with atomic_writer(self.file, new=True) as opened:
                 os.fchmod(opened.fileno(), 0o600)
                 opened.write(f"{secrets.token_hex(_KEY_BYTES)}\n".encode())

@@ -12,11 +12,11 @@ from scipy.cluster.hierarchy import DisjointSet
 from longtail.data_prep.images.perceptual_hash import copies, differing_bits, in_crowds, records_of, sort_keys
 from longtail.data_prep.splits.graphs import components, equal_pairs
 
-BURST_GAP = 10  # seconds from one frame to the next
-MOST_FRAMES_A_SECOND = 30  # more than this share a time only when the camera's clock was not running
-# Likeness is not transitive: without a limit, it would chain together all the specimens on one background.
+BURST_GAP = 10  # Frames belong to one burst if they are at most this many seconds apart.
+MOST_FRAMES_A_SECOND = 30  # If more frames have the same time, the camera's clock was not running.
+# Without a limit, chains of similar images would link all the specimens that have the same background.
 MOST_LOOK_ALIKES = 30
-_MOST_THUMBNAIL_DISTANCE = 0.3  # relative to the thumbnails' contrast
+_MOST_THUMBNAIL_DISTANCE = 0.3  # This is relative to the thumbnails' contrast.
 _MOST_DIFFERING_BITS = 36
 _TABLES, _NEIGHBOURS, _KEY_BITS = 12, 2, 24
 _ROWS_AT_ONCE = 1 << 14
@@ -84,13 +84,13 @@ def leakage_groups(
 
 
 def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """For frames of one class that one camera took moments apart, a number that they share. For other images 0."""
+    """Return a shared number for the frames of one class that one camera took moments apart, and 0 for other images."""
     bursts = np.zeros(len(labels), np.uint64)
     rows = np.flatnonzero(cameras)
     rows = rows[np.lexsort((contents[rows], seconds[rows], cameras[rows], labels[rows]))]
 
     def runs(rows: np.ndarray, gap: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's run of frames at most `gap` apart, as its first row and its length."""
+        """Find runs of frames at most `gap` seconds apart. Return the first row and the length of each row's run."""
         starts = np.ones(len(rows), bool)
         starts[1:] = (np.diff(labels[rows]) != 0) | (np.diff(cameras[rows]) != 0) | (np.diff(seconds[rows]) > gap)
         run = starts.cumsum() - 1
@@ -103,7 +103,7 @@ def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, s
 
 
 def look_alikes(labels: np.ndarray, signatures: np.ndarray) -> np.ndarray:
-    """Pairs that link similar images of one class, in chains of MOST_LOOK_ALIKES at most."""
+    """Return edges between similar images of one class. No component grows beyond MOST_LOOK_ALIKES images."""
     chains, linked = DisjointSet(), []
     for pairs in _similar_pairs(labels, signatures):
         for first, second in pairs.tolist():
@@ -116,12 +116,13 @@ def look_alikes(labels: np.ndarray, signatures: np.ndarray) -> np.ndarray:
 
 
 def _similar_pairs(labels: np.ndarray, signatures: np.ndarray) -> Iterator[np.ndarray]:
-    """Pairs of rows of one class that differ by little more than a slight shift, crop or change of light.
+    """Yield pairs of rows of one class that differ only by a slight shift, crop or change of light.
 
-    Rows are sorted by which side of some random planes their thumbnails lie on, and compared with the next few.
+    This is locality-sensitive hashing: rows are sorted by random projections of their thumbnails, and each is compared
+    with the next few.
     """
     records = records_of(signatures)
-    # Small whole numbers, so that every processor gives the same sums.
+    # The values are small whole numbers, so that every processor computes exactly the same sums.
     thumbnails = records["grey"] - records["grey"].mean(1, keepdims=True).round().astype(np.float32)
     energy = np.einsum("ij,ij->i", thumbnails, thumbnails)
     usable = np.flatnonzero(records["side"] >= 16)

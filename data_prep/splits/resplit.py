@@ -1,4 +1,4 @@
-"""A set whose `train` and `val` are divided anew, without writing anything."""
+"""A view of a shard set in which `train` and `val` are divided differently. Nothing is written."""
 
 from collections.abc import Iterator
 from itertools import compress
@@ -14,7 +14,7 @@ POOLED = ("train", "val")
 
 
 class PooledSplit(Split):
-    """The `chosen` ones of a set's rows of `train`, followed by those of its `val`."""
+    """A split made of the rows of `train` followed by those of `val`, filtered by the mask `chosen`."""
 
     def __init__(self, name: str, train: Split, val: Split, chosen: np.ndarray) -> None:
         self.folder, self.name, self.parts, self._chosen = train.folder, name, (train, val), chosen
@@ -45,12 +45,14 @@ class _ResplitManifest(Manifest):
 
     @property
     def fingerprint(self) -> str:
-        """It is still the same set."""
+        """The stored set's fingerprint, since dividing a set again does not make it another set."""
         return self.stored_fingerprint
 
 
 class ResplitSet(ShardSet):
-    """`is_held` marks the new `val` among the rows of the stored `train` and `val`. Without it, all of them train."""
+    """The mask `is_held` marks the new `val` among the rows of the stored `train` and `val`. Without it, all rows
+    train.
+    """
 
     def __init__(self, shard_set: ShardSet, is_held: np.ndarray | None = None) -> None:
         self.stored: ShardSet = shard_set.stored if isinstance(shard_set, ResplitSet) else shard_set
@@ -70,5 +72,5 @@ class ResplitSet(ShardSet):
 
 
 def pooled(shard_set: ShardSet) -> Split:
-    """The stored `train` and then `val`, as one split."""
+    """Return the stored `train` followed by the stored `val`, as one split."""
     return ResplitSet(shard_set).split("train")

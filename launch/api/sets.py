@@ -105,13 +105,13 @@ def shard(
         given["name_families"] = group_column != NONE
         if group_column == NONE:
             reading.used.add("group_column")
-        opened = _opened(sources, folder)  # a remote set's copy stays in the cache for as long as it is open
+        opened = _opened(sources, folder)  # A remote set's cached copy is kept for as long as it is open.
         catalog = read_sources(opened, folder, reading, tell)
         for remark in check_sense(catalog, folder, split, keep_case):
             tell(line("note", remark))
         if dry_run:
             return None
-        # Of several sources, the reading has already given `split` to those that name none.
+        # With several sources, `read_sources` has already applied `split` to those that name none.
         given |= {"storage": format, "split": split if len(sources) == 1 or (query and not catalog.sets) else None}
         if share:
             build_part(catalog, folder, _filled(ShardOptions, given), share)
@@ -121,7 +121,7 @@ def shard(
 
 
 def _opened(sources: tuple[Any, ...], out: Path) -> list[Any]:
-    """Each source as a path, a URL, a table or a shard set."""
+    """Turn each source into a path, a URL, a table or an open shard set."""
     from longtail.data_prep.dataset.shard_set import ShardSet
     from longtail.data_prep.sources.query import table_of_frame
     from longtail.data_prep.sources.reading import is_shard_set
@@ -143,12 +143,13 @@ def _opened(sources: tuple[Any, ...], out: Path) -> list[Any]:
                 ) from None
         if not is_shard_set(path := path_at(source, "a source")):
             return source
-        return open_set(source, cache_gb=0 if share_store(path, out) else None)  # a store copies its own tars
+        # Within one object store, tars are copied by the store and need no local cache.
+        return open_set(source, cache_gb=0 if share_store(path, out) else None)
 
     frame_names = (f"frame{number if number > 1 else ''}" for number in count(1))
     return list(map(opened, sources))
 
 
 def _filled(options: Any, given: dict[str, Any]) -> Any:
-    """The dataclass `options`, with each argument that has the name of one of its fields."""
+    """Build the dataclass `options` from the arguments that have the names of its fields."""
     return options(**{field.name: given[field.name] for field in fields(options) if field.name in given})

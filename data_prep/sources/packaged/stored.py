@@ -1,4 +1,4 @@
-"""A shard set as a source."""
+"""Reading a shard set as the source of another set."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from longtail.data_prep.storage.buckets import is_web, path_at, read_range, shar
 
 
 class StoredSplit(Origin):
-    """Hands over each image with what its set knows of it, so that it need not be decoded again."""
+    """Yields a split's images with their stored sizes and hashes, so that they need not be decoded again."""
 
     manifest: Manifest
 
@@ -31,7 +31,9 @@ class StoredSplit(Origin):
             self.tars = [store / path.name if path in split.absent.paths else path for path in split.shards]
 
     def tars_for(self, out: Path) -> list[Path]:
-        """Its tars where they are nearest to `out`: in their store if that is the same, even if they are cached."""
+        """Return the paths of the split's tars. If `out` is in their object store, prefer the store's copies to
+        cached ones.
+        """
         if is_remote(out) and not is_web(self.location) and share_store(store := path_at(self.location, "a set"), out):
             return [store / path.name for path in self.tars]
         return self.tars
@@ -85,9 +87,10 @@ def stored_keys(catalog: Catalog) -> ImageKeys:
 
 
 def stored_ids(split: Split) -> list[tuple[GroupId, ...]]:
+    """Return the groups of each of a split's images, with the stored hashes in place of the ids."""
     groups = split.groups()
 
-    @cache  # the rows of one group share a tuple
+    @cache  # The rows of one group share a tuple, which saves memory.
     def ids_of(*hashes: int) -> tuple[GroupId, ...]:
         return tuple(GroupId(kind, value) for kind, value in zip(groups, hashes, strict=True) if value)
 
