@@ -18,12 +18,12 @@ SIGNATURE_BYTES = 64
 CROWD = 4  # This many matching images of one size count as frames of one scene, not as copies of one photo.
 _RECORD = np.dtype(
     [
-        ("grey", "u1", 36),  # 6 × 6
-        ("colour", "u1", 8),  # red and blue less grey, halved, in each quarter
+        ("grey", "u1", 36),  # a grey thumbnail of 6 × 6 pixels
+        ("colour", "u1", 8),  # half the difference of red and of blue from grey, in each quarter of the image
         ("side", "<u2"),  # the short side, in pixels
         ("subject_side", "<u2"),
-        ("strength", "u1", 2),  # of the subject's coarse and fine detail, from 0 to 255
-        ("detail", "u1", (2, 7)),  # a SimHash of each
+        ("strength", "u1", 2),  # the amount of the subject's coarse and fine detail, from 0 to 255
+        ("detail", "u1", (2, 7)),  # a SimHash of the coarse detail, and one of the fine
     ]
 )
 _SIDE = 48
@@ -76,7 +76,7 @@ def seen_among(
     query_contents: np.ndarray | None = None,
     known_contents: np.ndarray | None = None,
 ) -> np.ndarray:
-    """For each row of `query`, whether its image is one of `known`'s. Both hold one signature a row.
+    """Tell, for each signature in `query`, whether its image is among those of `known`.
 
     A signature that does not tell the known images apart is no evidence, so for those only equal pixels count. The
     contents are the rows' hashes of their pixels. Where a known one is missing or 0, an equal signature stands in.
@@ -175,7 +175,7 @@ def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
-    """Locality-sensitive hashing: sorted by any one of these keys, copies are likely to lie side by side.
+    """Yield locality-sensitive hashes. When rows are sorted by any one of them, copies are likely to be adjacent.
 
     A key is 24 bits of bucket above 14 bits of brightness. Only the nearest few rows are compared, so the time is that
     of sorting, however alike the images are.
@@ -215,7 +215,7 @@ def _match(records: np.ndarray, rows: np.ndarray, others: np.ndarray, other_rows
     return same
 
 
-# The limits of the next two are a little above the errors that resizing and JPEG leave in real photos.
+# The limits in the next two functions are a little above the errors that resizing and JPEG leave in real photos.
 def _details_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Compare the detail hashes. More bits may differ where detail is faint or small, or where the subject fills
     the image.

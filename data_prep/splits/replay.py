@@ -11,6 +11,7 @@ from longtail.common.text import counted, quoted, some
 from longtail.data_prep.dataset.decisions import (
     ClassDecision,
     Decision,
+    ImageDecision,
     follow_classes,
     former_names,
     standing_decisions,
@@ -71,8 +72,13 @@ class Replay:
                 say(f"Going by the images that the set knows, the label {quoted(name)} means {target}.")
 
     def apply_removals(self) -> None:
-        table = self.table
-        rows = [row for row in self._rows_of(self._removals) if self._is_pending(row, self._removals)]
+        """Leave out the images that were removed. One that an earlier set still has is left to `merge_repeats`."""
+        table, rows, retained = self.table, [], set()
+        for row in sorted(self._rows_of(self._removals), key=lambda row: table.generations[row]):
+            if not self._is_pending(row, self._removals):
+                retained.add(self.images[row])
+            elif self.images[row] not in retained:
+                rows.append(row)
         table.splits[rows] = LEFT_OUT
         if rows:
             named = (f"{table.names[row]} {id_text(table.keys.ids[row])}".strip() for row in rows)
@@ -114,8 +120,10 @@ class Replay:
         table.keys.ids[old[learns_id]] = table.keys.ids[repeats[learns_id]]
 
         is_relabelled = ~np.isin(images[old], images[new[self._shares(table.labels, new, old)]])
-        is_relabelled &= ~np.isin(images[old], list(self._labels))
-        splits = self._named_splits(old, new, has_automatic_val)
+        is_relabelled &= ~np.isin(images[old], [*self._labels, *self._removals])
+        # If one copy of an image was removed, that copy must not move the one that stayed.
+        has_removed_copy = np.isin(images[old], list(self._removals))
+        splits = np.where(has_removed_copy, table.splits[old], self._named_splits(old, new, has_automatic_val))
         leaves_test = is_test(table.splits[old]) & (splits != table.splits[old])
         changes_test = leaves_test | (is_test(splits) & is_relabelled & (table.splits[repeats] != splits))
         if changes_test.any() and choice is None:
@@ -180,10 +188,10 @@ class Replay:
                     chosen[decision.key] = self._class_ids[name]
         return chosen
 
-    def _rows_of(self, decided: dict) -> list[int]:
+    def _rows_of(self, decided: dict[int, ImageDecision]) -> list[int]:
         return np.flatnonzero(np.isin(self.images, list(decided))).tolist()
 
-    def _is_pending(self, row: int, decided: dict) -> bool:
+    def _is_pending(self, row: int, decided: dict[int, ImageDecision]) -> bool:
         return decided[self.images[row]].key not in self._applied[self.table.generations[row]]
 
     def _class_of(self, row: int) -> str:
