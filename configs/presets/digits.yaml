@@ -1,4 +1,5 @@
-# The demo's: a few hundred 8×8 digits. A mirrored digit is another sign, and every stage needs a rate that still learns.
+# For the demo's few hundred 8×8 digits. They are not mirrored, since a mirrored digit is a different sign.
+# The schedule is a cosine, since a step decay would leave the later stages too low a rate to learn.
 model: cifar_resnet8
 image_size: 8
 batch_size: 32

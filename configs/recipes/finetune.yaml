@@ -6,7 +6,7 @@ batch_size: 32
 epochs: 10
 lr: 3.0e-3
 val_every: 3
-# Adam's first steps wreck a ViT if they are large, so it gets a share of the rate, and a warm-up on the smallest set too.
+# Large first steps of Adam destroy a pretrained ViT. So the backbone gets a lower rate, and even a tiny set gets a warm-up.
 schedule: {decay: cosine, milestones: [], warmup: 1, min_warmup_steps: 30}
 optimizer: {kind: adamw, weight_decay: 0, backbone_rate: 0.1, adapter_rate: 0.7}
 # A mirrored sign or word may be another class.
@@ -21,13 +21,13 @@ stages:
     sampler: square-root
     loss: {name: logit-adjustment, tau: 0.5}
 presets:
-  # These take no adapters, and their last layer alone is a poor start. So they begin as linear-probe, and are tuned whole.
+  # A convolutional backbone cannot take adapters. It starts from a linear probe on four layers, and every layer is trained.
   convolutional:
     layers: 4
     precision: half
     lr: 0.02
     optimizer.backbone_rate: 0.015
-    optimizer.ema: 0.995  # it begins at the first weights, so a small set's few steps stay near the probe
+    optimizer.ema: 0.995  # the average starts at the initial weights, so a short run stays close to the probe
     stages.means: {action: {name: ridge, keeps_start: true}, head: linear}
     stages.tune.loss: {name: prior-smoothing, tau: 0.5}
     stages.tune.freeze: nothing

@@ -10,6 +10,13 @@ stages:
 presets:
   cifar:
     augment: {autoaugment: cifar, saturation: 0.4, contrast: 0.1, brightness: 0.05}
+  thumbnails:
+    epochs: 150
+    model_options: {expansion: 8}
+    augment: {autoaugment: imagenet, saturation: 0.3, contrast: 0.1}
+    stages:
+      tiny: {epochs: 30%, mixing: *mixing}
+      small: {epochs: 30%}
   photos:
     epochs: 90
     augment: {autoaugment: imagenet}

@@ -10,17 +10,28 @@ schedule: {decay: linear, milestones: [], warmup: 3%, hold: 30%}
 optimizer: {kind: muon, weight_decay: 0.2, min_decay_epochs: 1.5, decay_norms: false, backbone_rate: 1}
 augment: {jitter: 0, saturation: 0.3, contrast: 0.3, brightness: 0.1, cutout: 0.25}
 stages:
-  - {name: small, epochs: 60%, image_size: 75%, head: {name: cosine, scale: 16}, loss: &loss {name: prior-smoothing, epsilon: 0.15}}
+  - {name: small, epochs: 60%, image_size: 75%, head: &head {name: cosine, scale: 16}, loss: &loss {name: prior-smoothing, epsilon: 0.15}}
   - {name: full, epochs: 32%, continues: true, loss: *loss}
-  # Sharp, unchanged images to end on, as at test time. Batch norm's statistics above all need them.
+  # Training ends on sharp, unchanged images, as at test time. This matters most for batch norm's statistics.
   - name: clean
     epochs: 8%
     continues: true
     loss: *loss
-    augment: {crop: pad, padding: 0, rotation: 0, saturation: 0, contrast: 0, brightness: 0, tint: 0, cutout: 0}
+    augment: &clean {crop: pad, padding: 0, rotation: 0, saturation: 0, contrast: 0, brightness: 0, tint: 0, cutout: 0}
 presets:
   cifar:
     augment: {crop: affine, rotation: 12, saturation: 0.9, tint: 0.03}
+  thumbnails:
+    epochs: 60
+    model_options: {expansion: 8}
+    optimizer: {min_decay_epochs: 2}
+    augment: {crop: resized, min_area: 0.3, rotation: 0, saturation: 0.3, contrast: 0.2, brightness: 0.05, tint: 0, cutout: 0}
+    stages:
+      - {name: tiny, epochs: 33%, image_size: 50%, head: *head, loss: *loss}
+      - {name: small, epochs: 25%, image_size: 75%, continues: true, loss: *loss}
+      # Resampling blurs images this small. So this stage sees parts of them at full resolution, 48 of the 64 pixels a side.
+      - {name: full, epochs: 37%, image_size: 75%, continues: true, loss: *loss, augment: {crop: window, min_area: 0.5625}}
+      - {name: clean, epochs: 5%, continues: true, loss: *loss, augment: *clean}
   digits:
     batch_size: 32
     augment: {crop: affine, rotation: 12, cutout: 0}

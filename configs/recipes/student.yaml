@@ -5,11 +5,11 @@ network: plain
 image_size: 192
 epochs: 16
 optimizer.ema: null
-# The teacher labels what a smaller, tilted crop in another light still shows.
+# Strong augmentation is safe here, because the teacher labels the same crop that the student sees.
 augment: {min_area: 0.25, jitter: 0.2, rotation: 20}
 presets:
   convolutional:
     optimizer.backbone_rate: 0.01
-    stages.tune.freeze: first-layers  # their steps cost the most, and unsettle the rest
+    stages.tune.freeze: first-layers  # they cost the most to train, and changing them disturbs the later layers
 stages.tune:
   distill: {name: kd, alpha: 0.9, temperature: 3}

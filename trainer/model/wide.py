@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from longtail.trainer.model.cifar_resnet import NormLayer
 
 # The mean square of a normalised photo's 2 × 2 patches in each direction, as measured on CIFAR-100's training images.
-# Rows: brightness, red against blue, green against both. Columns: the mean, across, down, diagonal.
+# The rows are brightness, red minus blue, and green minus both. The columns are the patch's mean and its horizontal,
+# vertical and diagonal differences.
 PATCH_ENERGY = ((14, 0.4, 0.4, 0.065), (1.8, 0.03, 0.03, 0.003), (0.36, 0.008, 0.008, 0.001))
 NOISE_ENERGY = 5e-4  # keeps the faintest directions from being amplified without limit
-# By the image's side.
+# From these image sizes on, the stem has stride 2 and there is a fourth group.
 STRIDED_STEM_FROM, FOUR_GROUPS_FROM = 48, 112
-SMALLEST_MAP = 3
+SMALLEST_MAP = 3  # a group does not pool if its feature map would become smaller than this
 
 
 def whitening_filters() -> Tensor:
@@ -28,12 +29,12 @@ def whitening_filters() -> Tensor:
 
 def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
     layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-    nn.init.dirac_(layer.weight.data[:inputs])  # the first filters pass their input on
+    nn.init.dirac_(layer.weight.data[:inputs])  # the first filters start as the identity
     return layer
 
 
 class Group(nn.Module):
-    """A convolution that widens and is pooled, and then `depth` residual ones."""
+    """A convolution that adds channels, a max-pool, and then `depth` convolutions with one shortcut around them."""
 
     def __init__(self, inputs: int, width: int, depth: int, pools: bool, norm: NormLayer) -> None:
         super().__init__()
@@ -48,7 +49,7 @@ class Group(nn.Module):
 
 
 class WideNet(nn.Module):
-    """Answers to the same calls as a timm model.
+    """The `wideN` backbone, with timm's interface: `forward_features`, `forward_head` and `feature_info`.
 
     Args:
         width: The channels of the first group. Each later one has twice as many.

@@ -1,6 +1,7 @@
 """`sprint`, and the general parts that it is made of."""
 
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,12 +18,14 @@ from longtail.trainer.model.wide import whitening_filters
 from longtail.trainer.objective.losses import Batch
 from longtail.trainer.objective.softmax_losses import PriorSmoothing
 from longtail.trainer.plan.lr_schedule import lr_factor
+from tests.benchmarks.multiplications import PUBLISHED, multiply_adds
 from tests.group import FLOAT64, Fault, finish, run_group
-from tests.helpers import ACCELERATE, assert_same_weights, job, results, run_process, train
+from tests.helpers import ACCELERATE, assert_same_weights, job, results, run_process, stopping_after, train
 from tests.trainer.config.test_config import load
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 NARROW = ("model=wide8", "precision=fp32")
+THUMBNAILS = ("preset=thumbnails", "image_size=32", "epochs=8")
 COUNTS = torch.tensor([500.0, 60, 5])
 
 
@@ -167,6 +170,16 @@ def test_every_export_gives_the_runs_logits(tiny_set, tmp_path, kind):
     torch.testing.assert_close(found * metadata.temperature, network(pixels).logits, atol=1e-4, rtol=0)
 
 
+def test_on_thumbnails_it_resumes_exactly_among_its_windows(cli, tiny_set, tmp_path, sides):
+    words = ["train", "sprint", "--data", tiny_set, *NARROW, *THUMBNAILS, "batch_size=32", "--out"]
+    cli(*words, tmp_path / "unbroken")
+    assert learning(sides) == [16, 24, 32]
+    with stopping_after(13):
+        assert "Saved full at step 3" in cli(*words, tmp_path / "run").err
+    cli(*words, tmp_path / "run")
+    assert_same_weights(tmp_path / "unbroken", tmp_path / "run")
+
+
 @pytest.mark.processes
 def test_killed_in_each_stage_it_ends_bit_equal(tiny_set, tmp_path):
     work = job("sprint", tiny_set, "model=wide8", "checkpoint_steps=3")
@@ -178,8 +191,9 @@ def test_killed_in_each_stage_it_ends_bit_equal(tiny_set, tmp_path):
 
 
 @pytest.mark.processes
-def test_two_processes_give_the_weights_of_one(tiny_set, tmp_path):
-    work = job("sprint", tiny_set, *NARROW, "norm=group")
+@pytest.mark.parametrize("settings", [(), THUMBNAILS])
+def test_two_processes_give_the_weights_of_one(tiny_set, tmp_path, settings):
+    work = job("sprint", tiny_set, *NARROW, "norm=group", *settings)
     for size in (1, 2):
         finish([(work, tmp_path / str(size))], size, FLOAT64)
     assert_same_weights(tmp_path / "1", tmp_path / "2", 1e-8)
@@ -192,3 +206,10 @@ def test_it_runs_under_accelerate_launch(tiny_set, tmp_path):
     answer = run_process(*ACCELERATE, *flags, "-m", "longtail.trainer", *words)
     assert answer.returncode == 0, answer.stderr
     assert results(tmp_path)["world_size"] == 2
+
+
+@pytest.mark.parametrize(("name", "share"), [("sprint", 1 / 100), ("sprint-long", 1 / 25)])
+def test_its_arithmetic_on_tiny_imagenet_stays_within_a_share_of_the_published_baselines(name, share):
+    recipe = load(name, side=64)
+    counts = (500 * 0.01 ** (np.arange(200) / 199)).astype(int)
+    assert share / 4 < multiply_adds(replace(recipe, counts=counts)) / PUBLISHED < share
