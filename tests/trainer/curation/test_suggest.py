@@ -134,21 +134,17 @@ def test_labels_are_proposed_as_if_all_classes_were_equally_common(photo_run, pl
 
 
 def test_the_far_share_is_far_from_every_class_and_not_just_from_one(photo_run, plant, tmp_path):
-    means, outliers = read_model(photo_run).extras[MEANS], {"0507", "0513", "0521", "0534"}
-    generator = torch.Generator().manual_seed(0)
-
-    def outputs_of(stem):
-        noise = torch.nn.functional.normalize(torch.randn(means.shape[1], generator=generator), dim=0)
-        # The model takes the outliers for the commonest class, so that the rare share leaves them alone.
-        if stem in outliers:
-            return noise, 50 * torch.eye(len(COUNTS))[0]
-        return means[int(stem) % len(means)], 50 * torch.eye(len(COUNTS))[-1]
-
-    plant(outputs_of)
-    found = models.suggest(photo_run, fill(tmp_path, {"new": 40}, first=500), count=5)
-    far = {Path(row.path).stem for row in found if row.reason == FAR}
-    assert len(far) == 1
-    assert far < outliers
+    means = read_model(photo_run).extras[MEANS]
+    centred = means - means.mean(0)
+    opposite = torch.cosine_similarity(centred, centred[-1:]).argmin()
+    # The outlier is at right angles to every class. The decoy is further than that from the rarest class, from which
+    # the other images are chosen, but it lies on another class's mean.
+    outlier = means.mean(0) + torch.linalg.svd(means).Vh[-1]
+    commonest, rarest = 50 * torch.eye(len(COUNTS))[[0, -1]]
+    planted = {"0503": (means[opposite], commonest), "0507": (outlier, commonest)}
+    plant(lambda stem: planted.get(stem, (means[-1], rarest)))
+    found = models.suggest(photo_run, fill(tmp_path, {"new": 12}, first=500), count=5)
+    assert [Path(row.path).stem for row in found if row.reason == FAR] == ["0507"]
 
 
 def test_nothing_is_suggested_that_shard_would_refuse_as_a_test_leak(cli, photo_run, photo_set, photos, tmp_path):
