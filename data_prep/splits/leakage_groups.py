@@ -20,6 +20,8 @@ _MOST_THUMBNAIL_DISTANCE = 0.3  # This is relative to the thumbnails' contrast.
 _MOST_DIFFERING_BITS = 36
 _TABLES, _NEIGHBOURS, _KEY_BITS = 12, 2, 24
 _ROWS_AT_ONCE = 1 << 14
+_PAIRS_AT_ONCE = 1 << 20
+_SMALLEST_SIDE = 16  # Smaller images have too little detail to count as look-alikes.
 
 
 class Evidence(IntEnum):
@@ -115,6 +117,32 @@ def look_alikes(labels: np.ndarray, signatures: np.ndarray) -> np.ndarray:
     return np.array(linked, np.int64).reshape(-1, 2)
 
 
+def resembles_any(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return a mask of the images that are a look-alike of one of `others`, whatever their classes.
+
+    Every pair is compared, so this finds all the pairs that `look_alikes` could find once the labels are known.
+    """
+    records, other_records = records_of(signatures), records_of(others)
+    other_records = other_records[other_records["side"] >= _SMALLEST_SIDE]
+    thumbnails, other_thumbnails = _centred_thumbnails(records), _centred_thumbnails(other_records)
+    # The limit on the distance between two thumbnails is rewritten as a lower bound on their dot product.
+    weight = (2 - _MOST_THUMBNAIL_DISTANCE**2) / 4
+    bounds, other_bounds = weight * (thumbnails**2).sum(1), weight * (other_thumbnails**2).sum(1)
+    is_alike = np.zeros(len(records), bool)
+    step = max(1, _PAIRS_AT_ONCE // max(1, len(other_records)))
+    for start in range(0, len(records), step):
+        products = thumbnails[start : start + step] @ other_thumbnails.T
+        rows, other_rows = np.nonzero(products - other_bounds > bounds[start : start + step, None])
+        bits = differing_bits(records["detail"][start + rows], other_records["detail"][other_rows])
+        is_alike[start + rows[bits <= _MOST_DIFFERING_BITS]] = True
+    return is_alike & (records["side"] >= _SMALLEST_SIDE)
+
+
+def _centred_thumbnails(records: np.ndarray) -> np.ndarray:
+    """Subtract each thumbnail's mean. The values stay whole numbers, so every processor computes the same sums."""
+    return records["grey"] - records["grey"].mean(1, keepdims=True).round().astype(np.float32)
+
+
 def _similar_pairs(labels: np.ndarray, signatures: np.ndarray) -> Iterator[np.ndarray]:
     """Yield pairs of rows of one class that differ only by a slight shift, crop or change of light.
 
@@ -122,10 +150,9 @@ def _similar_pairs(labels: np.ndarray, signatures: np.ndarray) -> Iterator[np.nd
     with the next few.
     """
     records = records_of(signatures)
-    # The values are small whole numbers, so that every processor computes exactly the same sums.
-    thumbnails = records["grey"] - records["grey"].mean(1, keepdims=True).round().astype(np.float32)
+    thumbnails = _centred_thumbnails(records)
     energy = np.einsum("ij,ij->i", thumbnails, thumbnails)
-    usable = np.flatnonzero(records["side"] >= 16)
+    usable = np.flatnonzero(records["side"] >= _SMALLEST_SIDE)
     detail = records["detail"].copy()
     random = np.random.RandomState(0)
     for _ in range(_TABLES):

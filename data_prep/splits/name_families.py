@@ -60,6 +60,13 @@ def find_name_families(names: Sequence[str], labels: np.ndarray, stored: np.ndar
     return np.where(is_candidate, families, np.uint64(0))
 
 
+def in_name_families(names: Sequence[str], families: np.ndarray) -> np.ndarray:
+    """Return a mask of the paths that belong to one of `families`, which a set has stored."""
+    parts = np.fromiter(map(_name_parts, names), _PARTS, len(names))
+    folders, stems = parts["folder"], parts["stem"]
+    return (stems != 0) & (np.isin(stems, families) | np.isin(stems ^ folders >> np.uint64(1), families))
+
+
 def _name_parts(path: str) -> tuple[int, int, int, bool]:
     """Return hashes of a path's folder, family stem and last part, and whether the stem has a digit."""
     folder, _, name = _SOURCE_PREFIX.sub("", path).rpartition("/")

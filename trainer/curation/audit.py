@@ -139,7 +139,7 @@ def audit_labels(run: Path, shard_set: ShardSet, top: int | None, page: Path | N
         return [images.store.pixels(row) for row in members if row not in shown or row == members[0]]
 
     counts = dict(zip(shard_set.classes, shard_set.manifest.splits["train"].counts, strict=True))
-    html = review_page("audit", shard_set.manifest.fingerprint, summary, proposals, counts, examples_of)
+    html = review_page("audit", shard_set.manifest.lineage, summary, proposals, counts, examples_of)
     _save_page(run, page, html)
     return found
 

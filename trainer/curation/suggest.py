@@ -21,7 +21,7 @@ from longtail.data_prep.images.decode import BadImage, read_image_file, regular_
 from longtail.data_prep.images.identity import image_id
 from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES
 from longtail.trainer.curation.active_learning import Candidates, most_worth_labelling
-from longtail.trainer.curation.leakage import protected_signatures, resembles_any
+from longtail.trainer.curation.leakage import LeakageCheck, scored_only_splits
 from longtail.trainer.evaluation.ood import MEANS
 from longtail.trainer.evaluation.readout import Readout
 from longtail.trainer.evaluation.selection import TrainedImages
@@ -112,7 +112,7 @@ def suggest_images(
 
 def _page_for(proposals: list[Proposal], summary: str, shard_set: ShardSet | None, metadata: ModelMetadata) -> str:
     if shard_set:
-        project = shard_set.manifest.fingerprint
+        project = shard_set.manifest.lineage
         counts = dict(zip(shard_set.classes, shard_set.manifest.splits["train"].counts, strict=True))
     else:
         project = digest([metadata.trained_splits, metadata.classes])
@@ -134,7 +134,7 @@ class _CandidateFinder:
         metadata, device, extras = predictor.metadata, predictor.device, read_model(run).extras
         self.train_counts = np.array(metadata.train_counts)[metadata.output_ids].clip(1)
         self._decisions = shard_set.manifest.decisions if shard_set else []
-        self._test_signatures = protected_signatures(shard_set) if shard_set else None
+        self._leakage = LeakageCheck(shard_set) if shard_set and scored_only_splits(shard_set) else None
         splits = [shard_set.split(name) for name in shard_set.manifest.splits] if shard_set else []
         in_set = [TrainedImages.of(split.keys()) for split in splits]
         self._labelled = TrainedImages.union([TrainedImages.of_model(run, extras), *in_set])
@@ -169,8 +169,9 @@ class _CandidateFinder:
         """Drop the images that a person has already decided on, and those that would leak the test split."""
         chunk = self._drop(chunk, removed_among(self._decisions, chunk.keys), "removed or left out earlier")
         chunk = self._drop(chunk, self._labelled.contains(chunk.keys), "labelled already")
-        if self._test_signatures is not None:
-            chunk = self._drop(chunk, resembles_any(chunk.signatures, self._test_signatures), "too like a test image")
+        if self._leakage:
+            would_leak = self._leakage.would_leak(chunk.paths.tolist(), chunk.signatures)
+            chunk = self._drop(chunk, would_leak, "too like a test image")
         self.candidates += len(chunk)
         return chunk
 

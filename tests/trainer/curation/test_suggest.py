@@ -19,7 +19,7 @@ from longtail.trainer.curation.active_learning import FAR, RANDOM, RARE, Candida
 from longtail.trainer.evaluation.ood import MEANS
 from longtail.trainer.inference.predictor import Predictor
 from longtail.trainer.model.files import read_model
-from tests.samples import COUNTS, fill, photo_size, write_csv
+from tests.samples import COUNTS, fill, photo_size, picture, write_csv
 
 SIZES = np.array([500, 100, 4, 2])
 
@@ -139,10 +139,12 @@ def test_the_far_share_is_far_from_every_class_and_not_just_from_one(photo_run, 
     opposite = torch.cosine_similarity(centred, centred[-1:]).argmin()
     # The outlier is at right angles to every class. The decoy is further than that from the rarest class, from which
     # the other images are chosen, but it lies on another class's mean.
-    outlier = means.mean(0) + torch.linalg.svd(means).Vh[-1]
+    unused_axes = torch.linalg.svd(means).Vh[len(means) :]
+    outlier = means.mean(0) + unused_axes[-1]
     commonest, rarest = 50 * torch.eye(len(COUNTS))[[0, -1]]
     planted = {"0503": (means[opposite], commonest), "0507": (outlier, commonest)}
-    plant(lambda stem: planted.get(stem, (means[-1], rarest)))
+    spread = 0.7 * centred[-1].norm()  # This keeps the other images from being redundant with each other.
+    plant(lambda stem: planted.get(stem, (means[-1] + spread * unused_axes[int(stem) - 500], rarest)))
     found = models.suggest(photo_run, fill(tmp_path, {"new": 12}, first=500), count=5)
     assert [Path(row.path).stem for row in found if row.reason == FAR] == ["0507"]
 
@@ -160,6 +162,21 @@ def test_nothing_is_suggested_that_shard_would_refuse_as_a_test_leak(cli, photo_
     assert sum(path.stem == "0500" for path in paths) == len(COUNTS)
     labels = write_csv(tmp_path / "labels.csv", [("path", "label"), *((path, path.parent.name) for path in paths)])
     shard(photo_set, labels, out=tmp_path / "grown", workers=1)
+
+
+def test_another_frame_of_a_test_track_is_not_suggested(photo_run, tmp_path):
+    def save_track(folder, track, frames):
+        folder.mkdir(parents=True, exist_ok=True)
+        for frame in frames:
+            picture(track % 2, 100 * track + frame + 5000).save(folder / f"{track:05d}_{frame:05d}.png")
+
+    for track in range(20):
+        save_track(tmp_path / "signs" / ("test" if track < 4 else "train") / f"class{track % 2}", track, range(2))
+    signs = shard(tmp_path / "signs", out=tmp_path / "set", workers=1)
+    for track in (1, 9, 30):
+        save_track(tmp_path / "new", track, [7])
+    found = models.suggest(photo_run, tmp_path / "new", count=9, data=signs)
+    assert sorted(Path(row.path).stem for row in found) == ["00009_00007", "00030_00007"]
 
 
 def test_only_an_earlier_page_of_suggest_is_replaced(cli, photo_run, photo_set, tmp_path):

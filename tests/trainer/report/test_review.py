@@ -196,15 +196,16 @@ def test_two_projects_keep_their_own_choices_on_the_same_photos(browser, run, ti
     assert verdicts(browser) == before
 
 
-def test_a_longer_audit_keeps_the_choices(browser, run, hostile_set, tmp_path):
+def test_a_longer_audit_keeps_the_choices_even_after_the_set_has_grown(browser, run, hostile_set, tmp_path):
     run = shutil.copytree(run, tmp_path / "run")
     models.audit(run, hostile_set, top=4)
     browser.open(run / "audit.html")
     browser.press("a", "k", "x", "a")
     before = dict(zip(sources_on(browser), verdicts(browser), strict=True))
-    models.audit(run, hostile_set, top=9)
+    grown = shard(hostile_set.folder, fill(tmp_path / "new", {"new": 2}, first=100), out=tmp_path / "grown", workers=1)
+    models.audit(run, grown, top=99)
     browser.reload()
-    assert browser.texts("#tally") == ["4 of 9 decided"]
+    assert browser.texts("#tally") == ["4 of 38 decided"]
     assert before.items() < dict(zip(sources_on(browser), verdicts(browser), strict=True)).items()
 
 
