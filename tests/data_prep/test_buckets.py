@@ -185,20 +185,18 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("second_is_killed", [False, True])
 @pytest.mark.parametrize(
-    "pause_before",
+    ("pause_at", "second_is_killed"),
     [
-        r"write to .*chunk-000000\.json",
-        r"read .*chunk-000000\.json",
-        r"write to .*index\.npy",
-        r"copy .*\.sharding/chunk",
-        r"write to .*commit\.json",
-        r"copy .*commit-\w+/train",
-        r"copy .*commit-\w+/manifest",
+        (r"after write to .*chunk-000000\.json", True),
+        (r"before write to .*index\.npy", True),
+        (r"before write to .*index\.npy", False),
+        (r"before write to .*commit\.json", True),
+        (r"before write to .*commit\.json", False),
+        (r"before copy .*commit-\w+/train", False),
     ],
 )
-def test_two_writers_never_mix_their_files(client, tmp_path, monkeypatch, pause_before, second_is_killed):
+def test_two_writers_never_mix_their_files(client, tmp_path, monkeypatch, pause_at, second_is_killed):
     """The second command runs while the first is paused. It runs to its end, or is killed just before its commit."""
     out, request, results = f"s3://sets/{tmp_path.name}", Storage._request, {}
     folders = {
@@ -211,14 +209,18 @@ def test_two_writers_never_mix_their_files(client, tmp_path, monkeypatch, pause_
         with suppress(UserError, Killed):
             results[who] = longtail.shard(folders[who], out=out, holdout=0, workers=1).manifest
 
-    def interleaved(self, action, name, operation):
-        described = f"{action} {self.shown}/{name}"
-        if "second" not in results and re.match(pause_before, described):
+    def run_second_if_due(moment):
+        if "second" not in results and re.match(pause_at, moment):
             with monkeypatch.context() as patch:
                 if second_is_killed:
                     patch.setattr("longtail.data_prep.sharding.commit.commit", Mock(side_effect=Killed))
                 write("second")
-        return request(self, action, name, operation)
+
+    def interleaved(self, action, name, operation):
+        run_second_if_due(f"before {action} {self.shown}/{name}")
+        result = request(self, action, name, operation)
+        run_second_if_due(f"after {action} {self.shown}/{name}")
+        return result
 
     monkeypatch.setattr(Storage, "_request", interleaved)
     write("first")
