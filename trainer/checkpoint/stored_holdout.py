@@ -1,4 +1,4 @@
-"""A run's own holdout, which takes the place of a set's automatic `val`."""
+"""A run can store its own holdout, which replaces the set's automatic `val`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,26 +27,27 @@ class RedrawnSet(ResplitSet):
 
 
 def redrawn_with(shard_set: ShardSet) -> str | None:
-    """The backbone whose features drew this set's `val`, or None if that is the stored one."""
+    """Return the backbone whose features drew this set's `val`, or None if `val` is the set's own."""
     return shard_set.holdout.drawn_with if isinstance(shard_set, RedrawnSet) else None
 
 
 def split_as_in(run: Path, shard_set: ShardSet, trained: TrainedImages) -> ShardSet:
-    """The set as the run behind a model divided it. `trained` are that model's training images."""
+    """Return the set with the train and val of a model's run. `trained` are that model's training images."""
     holdout = carried_over(shard_set, holdouts_behind([run]), trained)
     return RedrawnSet(shard_set, holdout) if holdout else shard_set
 
 
 def holdouts_behind(models: Sequence[Path]) -> list[Holdout]:
-    """Those of the runs that these folders or model files belong to."""
+    """Return the stored holdouts of the runs that these folders or model files belong to."""
     runs = [file.parent for file in map(model_file, models) if file.name in (MODEL, BEFORE_REFIT)]
     return [holdout for run in runs if (run / IDENTITY).is_file() and (holdout := read_identity(run).holdout)]
 
 
 def carried_over(shard_set: ShardSet, earlier: Sequence[Holdout], trained: TrainedImages) -> Holdout | None:
-    """The holdout of an earlier run, for this set. None if the set has none of its images.
+    """Return an earlier run's holdout for use with this set, or None if the set has none of its images.
 
-    A set that has grown since adds its own `val`. Groups stay whole, and one with a `trained` image is not held out.
+    If the set has grown since, its new `val` images are held out too. Leakage groups stay whole, and a group with a
+    `trained` image is never held out.
     """
     if not (earlier and shard_set.manifest.automatic_holdout):
         return None
@@ -59,7 +60,11 @@ def carried_over(shard_set: ShardSet, earlier: Sequence[Holdout], trained: Train
 
 
 def holdout_of(shard_set: ShardSet, is_held: np.ndarray, is_trained: np.ndarray, drawn_with: str) -> Holdout | None:
-    """The `is_held` images and those tied to them, unless one of them `is_trained` or a class would lose all."""
+    """Hold out the `is_held` images together with the rest of their leakage groups.
+
+    A group stays in train if any of its images `is_trained`, or if holding it out would leave a class with no training
+    images.
+    """
     units, labels = leakage_groups_of(pooled(shard_set)), _pooled(shard_set, "label")
     is_held = np.isin(units, units[is_held]) & ~np.isin(units, units[is_trained])
     is_held &= ~np.isin(units, units[~np.isin(labels, labels[~is_held])])
@@ -68,6 +73,7 @@ def holdout_of(shard_set: ShardSet, is_held: np.ndarray, is_trained: np.ndarray,
 
 
 def among_pooled(shard_set: ShardSet, trained: TrainedImages) -> np.ndarray:
+    """Return a mask, over train followed by val, of the images that are in `trained`."""
     return np.concatenate([trained.among(shard_set, name) for name in POOLED])
 
 
