@@ -135,7 +135,7 @@ class Trainer:
             raise self._divergence_error(self.progress.step)
         replica = self.updater.replica
         self.progress.scaler = replica.scaler.state_dict()
-        hook_state = {}
+        hook_state: dict[str, Tensor] = {}
         for name, hook in self.updater.hooks.items():
             hook_state |= with_prefix(name, hook.state())
         optimizer_state = replica.optimizer_state()
