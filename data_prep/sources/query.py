@@ -21,7 +21,7 @@ from longtail.data_prep.sources.catalog import Catalog, ReadOptions
 from longtail.data_prep.sources.files.archives import clean_path, is_archive
 from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import Packed, Place, folder_at, place_at
-from longtail.data_prep.sources.missing_values import means_no_label, missing_values_among
+from longtail.data_prep.sources.missing_values import is_missing_mark, means_no_label, missing_values_among
 from longtail.data_prep.sources.query_columns import OmittedColumn, cells_by_path, omitted_columns, restore_columns
 from longtail.data_prep.sources.query_syntax import ParsedQuery, sql_name
 from longtail.data_prep.sources.query_tables import ALL_ROWS, combine_tables, groups_in_folder, source_tables
@@ -178,11 +178,13 @@ def _missing_marks(
     # A name that no table has is an alias, which may stand for any column.
     aliases = strings.keys() - {fold_name(title) for other in tables for title in _titles(other)}
     kept = options.known_classes.union(["."], *(strings[alias] for alias in aliases))  # `.` is also a folder.
-    return {
-        at: missing_values_among(set(table.columns[at]), kept | strings[fold_name(title)])
-        for at, title in enumerate(_titles(table))
-        if fold_name(title) in columns
-    }
+    marks = {}
+    for at, key in enumerate(map(fold_name, _titles(table))):
+        if key in columns:
+            # Other long cells play no part in the decision, and a set of them all could be large.
+            values = {cell for cell in table.columns[at] if len(cell) <= 2 or is_missing_mark(cell)}
+            marks[at] = missing_values_among(values, kept | strings[key])
+    return marks
 
 
 def _reject_images_outside(catalog: Catalog, root: Path, tables: Iterable[Table]) -> None:

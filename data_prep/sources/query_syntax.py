@@ -77,7 +77,7 @@ class ParsedQuery:
 
     def strings_by_column(self) -> dict[str, set[str]]:
         """For each column, the string literals that it is compared with or passed to a function with."""
-        strings = defaultdict(set)
+        strings: dict[str, set[str]] = defaultdict(set)
         for node in _nodes(self._tree):
             literals = [operand.get("literal", {}) for operand in _operands(node)]
             if texts := {literal["text"] for literal in literals if literal.get("kind") == "STRING"}:
