@@ -53,11 +53,11 @@ class Ridge:
         return weight, -weight @ self.moments.centre
 
     def left_out_scores(
-        self, features: Tensor, labels: np.ndarray, units: np.ndarray, penalties: Sequence[float]
+        self, features: Tensor, labels: np.ndarray, groups: np.ndarray, penalties: Sequence[float]
     ) -> Tensor:
         """Score each training image with a ridge that is fitted without the image's group.
 
-        `units` numbers the groups. The other images' weights and the feature scales stay as in the full fit.
+        `groups` numbers the groups. The other images' weights and the feature scales stay as in the full fit.
 
         Returns:
             The scores, as penalties × images × the classes that occur in `labels`.
@@ -66,7 +66,7 @@ class Ridge:
         rotated, class_rows = (features - moments.centre) @ self.axes, moments.with_labels[classes] @ self.axes
         targets = F.one_hot(torch.from_numpy(columns)).to(rotated) - 1 / len(moments.weights)
         scores = rotated.new_empty(len(penalties), *targets.shape)
-        sizes, order = np.bincount(units)[units], np.argsort(units, kind="stable")
+        sizes, order = np.bincount(groups)[groups], np.argsort(groups, kind="stable")
         for size in np.unique(sizes).tolist():
             rows = order[sizes[order] == size].reshape(-1, size)
             own, weights = rotated[rows], moments.weights[labels[rows]].to(rotated)

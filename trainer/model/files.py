@@ -55,6 +55,10 @@ def _open_with_header(path: Path) -> Iterator[tuple[Any, Settings]]:
         with safetensors.safe_open(path, "pt") as file:
             yield file, json.loads((file.metadata() or {})["longtail"])
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        if path.suffix.lower() in (".onnx", ".pt2"):
+            raise DamagedFile(
+                f"{path} is an export for another runtime. Give the run's folder, or an export in safetensors."
+            ) from None
         raise DamagedFile(f"{path} is damaged, or was not written by longtail.") from None
 
 

@@ -13,7 +13,7 @@ from longtail.data_prep.dataset.manifest import MANIFEST
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.scores import evaluate
 from longtail.sets import shard
-from longtail.trainer.evaluation.selection import COMPLETE, RECORD_FILES, SIGNATURES
+from longtail.trainer.evaluation.selection import COMPLETE, HASHES, RECORD_FILES, SIGNATURES
 from longtail.trainer.model.files import read_model, save_model
 from tests.helpers import ROOT, SMALL, metrics, need_extra, results, train
 from tests.samples import fill, picture, write_csv
@@ -95,8 +95,8 @@ def test_an_export_of_a_refitted_run_is_never_scored_on_a_corrected_val(cli, tmp
     cli("export", run, "--format", "safetensors", "--out", model := tmp_path / "model.safetensors")
     found = evaluate(model, tmp_path / "grown")
     assert (found["images"], found["left_out"]["trained_on"]) == (10, 20)
-    stored = read_model(model)
-    save_model(without_hashes := tmp_path / "older.safetensors", stored.network(), stored.metadata)
+    cli("export", run, "--format", "safetensors", "--omit-hashes", "--out", without_hashes := tmp_path / "bare")
+    assert not len(read_model(without_hashes).extras[HASHES])
     cli("eval", without_hashes, "--data", tmp_path / "grown", fails="may be in this set's val")
 
     where = ("--data", tmp_path / "set", "--out", tmp_path / "second", *SMALL, "epochs=1")

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge as TheirRidge
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.evaluation.ridge import VARIANCE_FLOOR, Moments, Ridge
-from longtail.trainer.posthoc.ridge_head import _judged, _units
+from longtail.trainer.posthoc.ridge_head import _leave_out_groups, _score_candidate
 
 WIDTHS = [3, 9]
 
@@ -72,7 +72,7 @@ def test_the_scaled_scores_are_about_as_sure_as_they_are_right(noise):
     features, labels, ridge = problem(0, (600, 300, 200, 100), noise)
     counts = np.bincount(labels)
     (scores,) = ridge.left_out_scores(torch.from_numpy(features), labels, np.arange(len(labels)), [1])
-    chosen = _judged(0, 1, scores, labels, counts)
+    chosen = _score_candidate(0, 1, scores, labels, counts)
     confidence, predicted = (chosen.scale * scores - torch.tensor(chosen.lean.prior(counts)).log()).softmax(1).max(1)
     errors = confidence.numpy() - (predicted.numpy() == labels)
     assert np.average(errors, weights=1 / counts[labels]) == pytest.approx(0, abs=0.04)
@@ -80,6 +80,6 @@ def test_the_scaled_scores_are_about_as_sure_as_they_are_right(noise):
 
 def test_a_unit_keeps_to_one_class_and_never_takes_most_of_it():
     labels, ties = np.array([0, 0, 0, 0, 1, 1, 1, 1]), np.array([7, 7, 1, 2, 7, 7, 7, 3])
-    units = _units(ties, labels, np.bincount(labels))
+    units = _leave_out_groups(ties, labels, np.bincount(labels))
     assert units[0] == units[1]
     assert len(set(units)) == 7

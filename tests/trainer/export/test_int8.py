@@ -83,8 +83,11 @@ def test_an_onnx_file_keeps_its_prior_and_takes_another(cli, tiny_set, tmp_path)
         assert (ours["per_class"], ours["prior"]) == (theirs["per_class"], theirs["prior"])
         assert confidence(ours) == pytest.approx(confidence(theirs), rel=1e-4)
 
+    cli("predict", file, tiny_set, fails="an export for another runtime")
+
     import onnx
 
+    assert (onnx.load(file).ir_version, onnx.load(file).opset_import[0].version) == (8, 18)
     foreign = onnx.load(file)
     del foreign.metadata_props[:]
     onnx.save(foreign, tmp_path / "foreign.onnx")
