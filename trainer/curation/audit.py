@@ -147,7 +147,7 @@ def audit_labels(run: Path, shard_set: ShardSet, top: int | None, page: Path | N
 def _findings(doubts: Doubts, is_confirmed: np.ndarray) -> str:
     """Say how many labels are probably wrong."""
     is_doubted, judged = doubts.doubt > LIKELY_WRONG, len(doubts.order)
-    likely = np.count_nonzero(is_doubted & ~is_confirmed)
+    likely = int(np.count_nonzero(is_doubted & ~is_confirmed))
     estimate = np.count_nonzero(~is_confirmed[doubts.order[: round(doubts.error_rate * judged)]])
     text = f"{likely:,} of {judged:,} labels are more likely wrong than right."
     if doubts.error_rate >= HIGHEST_ERROR_RATE:
