@@ -1,6 +1,7 @@
 """What earlier formats wrote must open, whole, in every later release. Never write tests/data/format-* again.
 
 The runs of format 2 were started from the finished run of format 1, which then lay at /runs/earlier.
+The set of format 3 has corrections, which tests/data_prep/test_decisions.py describes.
 """
 
 import json
@@ -24,9 +25,9 @@ from longtail.trainer.model.network import Architecture
 from tests.helpers import ROOT, assert_same_weights, contents, results
 from tests.trainer.inference.views import probabilities_of, view_of
 
-FORMAT_1, FORMAT_2 = (ROOT / "tests" / "data" / name for name in ("format-1", "format-2"))
+FORMAT_1, FORMAT_2, FORMAT_3 = (ROOT / "tests" / "data" / f"format-{version}" for version in (1, 2, 3))
 START = f"start={FORMAT_1 / 'finished'}"
-each_format = pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+each_format = pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2, FORMAT_3], ids=["1", "2", "3"])
 
 
 @each_format
@@ -50,7 +51,9 @@ def test_a_stored_model_gives_its_probabilities(cli, stored):
 
 
 @pytest.mark.parametrize(
-    ("stored", "card"), [(FORMAT_1, "6.1 to 79.2 · 3 images"), (FORMAT_2, "4.6 to 69.9 · 4 images")], ids=["1", "2"]
+    ("stored", "card"),
+    [(FORMAT_1, "6.1 to 79.2 · 3 images"), (FORMAT_2, "4.6 to 69.9 · 4 images"), (FORMAT_3, "4.6 to 69.9 · 4 images")],
+    ids=["1", "2", "3"],
 )
 def test_stored_results_give_their_report(cli, stored, card, tmp_path):
     run = shutil.copytree(stored / "finished", tmp_path / "run")
@@ -61,7 +64,11 @@ def test_stored_results_give_their_report(cli, stored, card, tmp_path):
 
 
 @pytest.mark.usefixtures("no_reports")
-@pytest.mark.parametrize(("stored", "moved", "trained"), [(FORMAT_1, (), 8), (FORMAT_2, (START,), 11)], ids=["1", "2"])
+@pytest.mark.parametrize(
+    ("stored", "moved", "trained"),
+    [(FORMAT_1, (), 8), (FORMAT_2, (START,), 11), (FORMAT_3, (), 12)],
+    ids=["1", "2", "3"],
+)
 def test_a_stored_checkpoint_continues_to_the_stored_model(cli, stored, moved, trained, tmp_path):
     run = shutil.copytree(stored / "stopped", tmp_path / "run")
     assert "at step 1." in cli("train", run / "config.yaml", *moved, "--data", stored / "set", "--out", run).err
@@ -84,7 +91,9 @@ def defaulted(settings, prefix=""):
             yield from defaulted(value, f"{prefix}{key}.")
 
 
-@pytest.mark.parametrize("run", [FORMAT_1 / "stopped", FORMAT_2 / "stopped", FORMAT_1.parent / "finetune-0.1.0"])
+@pytest.mark.parametrize(
+    "run", [FORMAT_1 / "stopped", FORMAT_2 / "stopped", FORMAT_3 / "stopped", FORMAT_1.parent / "finetune-0.1.0"]
+)
 def test_no_stored_setting_follows_a_default(run):
     """So a default may change. For a new key, add the value that old files meant to a table in migrations.py."""
     identity, harmless = read_identity(run), {*Execution.model_fields, *Reporting.model_fields}
