@@ -32,7 +32,7 @@ def trained_images(recipe: Recipe, data: RunData, stage: Stage) -> TrainedImages
 
 def _image_sources(stage: Stage) -> list[ActionStage]:
     """Return the earlier stages that generated images for this stage, or for a stage that it depends on."""
-    found = {}
+    found: dict[str, ActionStage] = {}
     for earlier in stage.needs:
         found |= {source.name: source for source in _image_sources(earlier)}
         if isinstance(earlier, ActionStage) and earlier.action.makes_images:

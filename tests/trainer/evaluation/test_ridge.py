@@ -73,7 +73,9 @@ def test_the_scaled_scores_are_about_as_sure_as_they_are_right(noise):
     counts = np.bincount(labels)
     (scores,) = ridge.left_out_scores(torch.from_numpy(features), labels, np.arange(len(labels)), [1])
     chosen = _score_candidate(0, 1, scores, labels, counts)
-    confidence, predicted = (chosen.scale * scores - torch.tensor(chosen.lean.prior(counts)).log()).softmax(1).max(1)
+    confidence, predicted = (
+        (chosen.scale * scores - torch.tensor(chosen.fitted_prior.prior(counts)).log()).softmax(1).max(1)
+    )
     errors = confidence.numpy() - (predicted.numpy() == labels)
     assert np.average(errors, weights=1 / counts[labels]) == pytest.approx(0, abs=0.04)
 
