@@ -22,7 +22,7 @@ def options(photo_run, photos, tmp_path_factory):
     ranks.write_text("animal,kind\n" + "".join(f"{name},{kind}\n" for name, kind in FAMILIES.items()))
     plain = Predictor(photo_run, "balanced", taxonomy=ranks, confidence=0.5)
     assert plain.metadata.temperature != 1
-    probabilities = plain.probabilities(np.stack([plain.view(file.read_bytes()) for file in photos]))
+    probabilities = probabilities_of(plain, np.stack([view_of(plain, file.read_bytes()) for file in photos]))
     (own, _), (summed, _) = plain.readout.best_by_rank(probabilities)
     values = torch.cat([own, summed]).sort().values
     middles = ((values[1:] + values[:-1]) / 2)[values.diff().argsort(descending=True)].tolist()
