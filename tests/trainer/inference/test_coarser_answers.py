@@ -54,7 +54,7 @@ def test_an_export_gives_what_predict_does(cli, photo_run, photos, options, tmp_
     cli("export", photo_run, "--format", kind, "--out", file, *words(options))
     if kind == "safetensors":
         exported = Predictor(file)
-        found, probabilities = [row._asdict() for row in exported.predict(photos)], exported.probabilities(views)
+        found, probabilities = [row._asdict() for row in exported.predict(photos)], probabilities_of(exported, views)
     else:
         outputs, answers = (run_onnx if kind == "onnx" else run_pt2)(file, images)
         pairs = zip(outputs["answer"], outputs["probability"], strict=True)
