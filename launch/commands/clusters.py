@@ -45,24 +45,34 @@ def submit(compare: Call, resources: Call, *, out: AnyPath, parallel: JobCount =
 
 
 @submit_options
-def submit_compare(compare: Call, resources: Call, *, parallel: JobCount = MAX_JOBS, dry_run: bool = False) -> None:
+def submit_compare(
+    compare: Call,
+    resources: Call,
+    *,
+    parallel: JobCount = MAX_JOBS,
+    at_once: Count | None = None,
+    dry_run: bool = False,
+) -> None:
     """Train a comparison as a SLURM array, with its runs spread over the jobs.
 
     Runs that have epochs in common stay in one job. A last job finishes any runs that are left and writes the tables.
 
     Args:
         parallel: The most jobs that share the runs.
+        at_once: The most of those jobs that may run at a time.
         dry_run: Check everything and print the batch scripts, without submitting them.
     """
-    _submit_comparison(compare, compare["out"], resources(), parallel, dry_run)
+    _submit_comparison(compare, compare["out"], resources(), parallel, dry_run, at_once)
 
 
-def _submit_comparison(compare: Call, out: AnyPath, resources: Resources, jobs: int, dry_run: bool) -> None:
+def _submit_comparison(
+    compare: Call, out: AnyPath, resources: Resources, jobs: int, dry_run: bool, at_once: int | None = None
+) -> None:
     from longtail.launch.slurm.submitting import submit_study
     from longtail.trainer.compare.study import plan_study
 
     study = plan_study(_words(compare), compare["table"], compare["vary"], compare["seeds"], compare["preset"])
-    submit_study(study, compare["data"], _cache(compare), local_path(out), resources, dry_run, jobs)
+    submit_study(study, compare["data"], _cache(compare), local_path(out), resources, dry_run, jobs, at_once)
 
 
 def _words(compare: Call) -> list[str]:
@@ -86,6 +96,7 @@ def _array_command(name: str, description: str) -> Function:
         *,
         context: Context,
         parts: Count,
+        at_once: Count | None = None,
         gpus_per_node: GpuCount = 0,
         cpus_per_node: Count | None = None,
         logs: AnyPath | None = None,
@@ -95,6 +106,7 @@ def _array_command(name: str, description: str) -> Function:
 
         Args:
             parts: The number of jobs in the array. Each does one work shard.
+            at_once: The most of those jobs that may run at a time.
             gpus_per_node: The number of GPUs for each job.
             cpus_per_node: The number of CPUs for each job. Default: 8, or 8 for each GPU.
             logs: The folder for scripts and logs. Default: --out with .slurm added, in the current folder for a URL.
@@ -111,7 +123,7 @@ def _array_command(name: str, description: str) -> Function:
         cpus = cpus_per_node or CPUS_PER_WORK_SHARD * max(1, gpus_per_node)
         wanted = resources(gpus_per_node=gpus_per_node, cpus_per_node=cpus, stage=False)
         folder = local_path(logs, "--logs") if logs else logs_folder(str(given["out"]))
-        submit_command([name, *context.args], parts, folder, wanted, dry_run)
+        submit_command([name, *context.args], parts, folder, wanted, dry_run, at_once)
 
     submit_array.__doc__ = f"{description}\n\nAlso give the arguments and options of `longtail {name}`, with --out."
     submit_array.context_settings = {"allow_extra_args": True, "ignore_unknown_options": True}  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.urls import is_url, without_secrets
+from longtail.launch.slurm.nodes import with_memory
 from longtail.launch.slurm.resources import Resources
 from longtail.launch.slurm.sbatch import hand_over, require_sbatch
 from longtail.launch.slurm.script import batch_script
@@ -23,7 +24,9 @@ def logs_folder(out: str) -> Path:
     return Path(f"{Path(out).resolve()}.slurm")
 
 
-def submit_command(words: Sequence[str], parts: int, folder: Path, resources: Resources, dry_run: bool) -> None:
+def submit_command(
+    words: Sequence[str], parts: int, folder: Path, resources: Resources, dry_run: bool, at_once: int | None = None
+) -> None:
     """Submit `longtail WORDS`, with its scripts and logs in `folder`. The command must be able to resume after a
     kill.
     """
@@ -34,7 +37,8 @@ def submit_command(words: Sequence[str], parts: int, folder: Path, resources: Re
             "A job can keep the password or token of one URL only. Give the others' by their store's login."
         )
     public = [without_secrets(word) if word in urls else word for word in words]
-    array = batch_script(resources, COMMAND_LINE, public, folder, None, bool(secrets), parts)
+    resources = with_memory(resources)
+    array = batch_script(resources, COMMAND_LINE, public, folder, None, bool(secrets), parts, at_once)
     join = batch_script(resources, COMMAND_LINE, public, folder, None, bool(secrets))
     if dry_run:
         print(array, join, sep="\n", end="")

@@ -37,6 +37,7 @@ def batch_script(
     done_file: str | None,
     has_secret: bool = False,
     parts: int | None = None,
+    at_once: int | None = None,
 ) -> str:
     """Return a script that runs `python -m module arguments`, and requeues itself until that is done.
 
@@ -47,44 +48,20 @@ def batch_script(
             killed at any moment. That command is done when it exits with status 0.
         has_secret: Whether the job reads a signed URL from `secret_file`.
         parts: The size of an array, whose elements each add `--part=I/N`. In `done_file`, `{part}` stands for I.
+        at_once: The most elements of the array that may run at a time.
     """
-    cpus, log = resources.cpus_per_node or 1, PART_LOG if parts else LOG
+    log = PART_LOG if parts else LOG
     # SLURM treats % and \ as patterns even in a log's folder name, so the script then redirects its own output.
     logs_itself = any(sign in str(out.resolve()) for sign in "%\\")
-    options = {
-        "job-name": "longtail-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", out.resolve().name),
-        "nodes": resources.nodes,
-        "ntasks-per-node": 1,
-        "cpus-per-task": cpus,
-        "gres": f"gpu:{resources.gpus_per_node}" if resources.gpus_per_node else None,
-        "mem": resources.memory,
-        "time": resources.time,
-        "partition": resources.partition,
-        "account": resources.account,
-        "qos": resources.qos,
-        "signal": f"B:USR1@{min(LONGEST_WARNING_SECONDS, limit_seconds(resources.time) // 4)}",
-        "output": "/dev/null" if logs_itself else log,
-        "open-mode": "append",
-    }
-    for name, value in options.items():
-        if value not in (None, log) and not re.fullmatch(r"[\w.,:@+/-]+", str(value)):
-            raise UserError(f"'{value}' cannot be SLURM's --{name}: it may hold letters, digits and .,:@+/- only.")
-    extra = [line.removeprefix("#SBATCH").strip() for line in resources.sbatch]
-    for line in extra:
-        if "\n" in line or not line.startswith("-"):
-            raise UserError(f"--sbatch takes one option at a time, such as --sbatch=--constraint=a100, not '{line}'.")
+    default_requeues = MAX_REQUEUES if done_file else MAX_REQUEUES_UNSAVED
     needs_launcher = done_file and (resources.processes > 1 or resources.zero)
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"quote": lambda value: shlex.quote(str(value)), "words": shlex.join}
     return environment.from_string((Path(__file__).parent / "job.sbatch.j2").read_text()).render(
-        directives=[
-            *(f"--{name}={value}" for name, value in options.items() if value is not None),
-            "--requeue",
-            *([f"--array=0-{parts - 1}"] if parts else []),
-            *extra,
-        ],
+        directives=_directives(resources, out, "/dev/null" if logs_itself else log, parts, at_once),
         resources=resources,
-        cpus=cpus,
+        cpus=resources.cpus_per_node or 1,
+        srun=_srun_words(resources),
         python=Path(sys.executable),
         launcher=launcher_flags(resources.processes, resources.nodes, resources.zero) if needs_launcher else None,
         program=["-m", module, *arguments],
@@ -99,11 +76,59 @@ def batch_script(
         secret_variable=SECRET_URL_VARIABLE,
         secret_file=secret_file(out) if has_secret else None,
         places={name: os.environ[name] for name in PLACE_VARIABLES if name in os.environ},
-        max_requeues=MAX_REQUEUES if done_file else MAX_REQUEUES_UNSAVED,
+        max_requeues=default_requeues if resources.max_requeues is None else resources.max_requeues,
         max_failures=MAX_FAILURES,
         retry_variable=RETRY_VARIABLE,
         variables={GPUS_VARIABLE: resources.gpus_per_node, SHUTDOWN_VARIABLE: SECONDS_TO_SAVE},
     )
+
+
+def _directives(resources: Resources, out: Path, log: str, parts: int | None, at_once: int | None) -> list[str]:
+    """Return the options of the script's #SBATCH lines."""
+    if resources.gpu_type and not resources.gpus_per_node:
+        raise UserError("--gpu-type needs --gpus-per-node 1 or more.")
+    gpus = ":".join(filter(None, ["gpu", resources.gpu_type, str(resources.gpus_per_node)]))
+    options = {
+        "job-name": "longtail-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", out.resolve().name),
+        "nodes": resources.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": resources.cpus_per_node or 1,
+        "gres": gpus if resources.gpus_per_node else None,
+        "mem": resources.memory,
+        "time": resources.time,
+        "partition": resources.partition,
+        "account": resources.account,
+        "qos": resources.qos,
+        "signal": f"B:USR1@{min(LONGEST_WARNING_SECONDS, limit_seconds(resources.time) // 4)}",
+    }
+    for name, value in options.items():
+        if value is not None and not re.fullmatch(r"[\w.,:@+/-]+", str(value)):
+            raise UserError(f"'{value}' cannot be SLURM's --{name}: it may hold letters, digits and .,:@+/- only.")
+    directives = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    directives += [f"--output={log}", "--open-mode=append"]
+    directives.append("--no-requeue" if resources.max_requeues == 0 else "--requeue")
+    if parts:
+        directives.append(f"--array=0-{parts - 1}%{at_once}" if at_once else f"--array=0-{parts - 1}")
+    for line in resources.sbatch_options:
+        if "\n" in line or not line.startswith("-"):
+            raise UserError(f"--sbatch takes one option at a time, such as --sbatch=--constraint=a100, not '{line}'.")
+        if parts and line.startswith(("--array", "-a")):  # The job that joins the array would become an array too.
+            raise UserError("This command makes its own array. To limit how many of its jobs run, use --at-once N.")
+    return [*directives, *resources.sbatch_options]
+
+
+def _srun_words(resources: Resources) -> list[str]:
+    """Return the words that run a command once on each node."""
+    for option in resources.srun:
+        if not re.fullmatch(r"--[\w-]+(=.*)?|-\w\S*", option):
+            raise UserError(f"--srun takes one option at a time, such as --srun=--cpu-bind=none, not '{option}'.")
+    try:
+        wrapper = shlex.split(resources.wrap or "")
+    except ValueError as error:
+        raise UserError(f"--wrap cannot be split into words: {error}.") from None
+    # Without --export=ALL, a step inherits sbatch's --export, and with NONE gets none of the script's variables.
+    own = ["--export=ALL", "--kill-on-bad-exit=1", f"--cpus-per-task={resources.cpus_per_node or 1}"]
+    return ["srun", *own, *resources.srun, *wrapper]
 
 
 def secret_file(out: Path) -> Path:

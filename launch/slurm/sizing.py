@@ -1,9 +1,6 @@
 """Estimating how many CPUs keep a GPU supplied with decoded images. docs/speed.md has the measurements."""
 
 import math
-import re
-import shutil
-import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from longtail.common.terminal import say
 from longtail.data_prep.dataset.manifest import Manifest
+from longtail.launch.slurm.nodes import cpus_beside_each_gpu
 from longtail.launch.slurm.resources import Resources
 from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.data.loader import MAX_WORKERS
@@ -64,20 +62,3 @@ def _forward_flops(config: Config) -> int:
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         backbone(torch.zeros(1, 3, config.image_size, config.image_size))
     return counter.get_total_flops()
-
-
-def cpus_beside_each_gpu(resources: Resources) -> int | None:
-    """Return the fewest CPUs per GPU among the nodes that could run the job, or None if SLURM does not say."""
-    if shutil.which("sinfo") is None:
-        return None
-    partitions = [f"--partition={resources.partition}"] if resources.partition else []
-    command = ["sinfo", "--noheader", "--exact", "--format=%P %c %G", *partitions]
-    answer = subprocess.run(command, capture_output=True, text=True, check=False)
-    shares: dict[bool, list[int]] = {True: [], False: []}
-    for partition, cpus, devices in re.findall(r"^(\S+) (\d+)\+? (.*)$", answer.stdout, re.MULTILINE):
-        gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", devices.strip())))
-        if gpus >= max(1, resources.gpus_per_node):
-            shares[partition.endswith("*")].append(max(1, int(cpus) // gpus))
-    # sinfo marks the default partition with a star. If that has no GPUs, all partitions with GPUs are considered.
-    likely = shares[True] + shares[False] if partitions else shares[True] or shares[False]
-    return min(likely, default=None)

@@ -11,6 +11,7 @@ from longtail.common.text import counted
 from longtail.common.urls import without_secrets
 from longtail.data_prep.storage.staging import checked_manifest, open_set
 from longtail.launch.local import COMPARER, TRAINER, study_arguments
+from longtail.launch.slurm.nodes import with_memory
 from longtail.launch.slurm.resources import Resources
 from longtail.launch.slurm.sbatch import hand_over, require_sbatch
 from longtail.launch.slurm.scaling import scaled_to_gpus
@@ -40,7 +41,7 @@ def submit_run(job: Job, out: Path, resources: Resources, dry_run: bool) -> None
     config = recipe.config
     say(f"{config.recipe} with preset {config.preset}: batch {config.batch_size} over {resources.processes} rank(s).")
     public = replace(job, data=without_secrets(job.data))
-    resources = with_cpus(resources, [config], manifest)
+    resources = with_memory(with_cpus(resources, [config], manifest))
     arguments = [*public.arguments(), f"--out={out.resolve()}"]
     script = batch_script(resources, TRAINER, arguments, out, RESULTS, has_secret=public != job)
     if dry_run:
@@ -62,18 +63,19 @@ def submit_study(
     resources: Resources,
     dry_run: bool,
     jobs: int = 1,
+    at_once: int | None = None,
 ) -> None:
     """Submit a comparison as an array of at most `jobs` work shards, and a last job that finishes what they leave."""
     study, manifests = with_sets(study, data, out), [checked_manifest(location, cache) for location in data]
     runs = check_study(study, manifests, out, resources.processes)
     recipes = [run.recipe for run in runs if run.recipe]
     heaviest = max(manifests, key=image_bytes)
-    resources = with_cpus(resources, [recipe.config for recipe in recipes], heaviest)
+    resources = with_memory(with_cpus(resources, [recipe.config for recipe in recipes], heaviest))
     public = [without_secrets(location) for location in data]
     arguments = study_arguments(out.resolve(), public, cache)
     script_for = partial(batch_script, resources, COMPARER, arguments, out, has_secret=public != list(data))
     parts = min(jobs, len(families(runs)))
-    script, array = script_for(REPORT), script_for(PART_DONE, parts=parts) if parts > 1 else None
+    script, array = script_for(REPORT), script_for(PART_DONE, parts=parts, at_once=at_once) if parts > 1 else None
     if jobs > 1:
         say(f"{counted(parts, 'job')} for {counted(len(recipes), 'run')}. Those with epochs in common share a job.")
     if dry_run:

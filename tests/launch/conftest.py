@@ -15,9 +15,10 @@ def slurm():
 
 @pytest.fixture
 def login_node(slurm, tmp_path, monkeypatch):
-    """Lets this process, which has torch already, submit. Only sbatch enters the cluster's network."""
-    (tmp_path / "sbatch").write_text(f'#!/bin/sh\nexec {" ".join(slurm.enter)} {shutil.which("sbatch")} "$@"\n')
-    (tmp_path / "sbatch").chmod(0o755)
+    """Lets this process, which has torch already, submit. Only SLURM's commands enter the cluster's network."""
+    for name in ("sbatch", "scancel", "sinfo"):
+        (tmp_path / name).write_text(f'#!/bin/sh\nexec {" ".join(slurm.enter)} {shutil.which(name)} "$@"\n')
+        (tmp_path / name).chmod(0o755)
 
     @contextmanager
     def logged_in():

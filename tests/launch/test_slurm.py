@@ -113,8 +113,8 @@ def submit_stand_in(slurm, tmp_path, monkeypatch):
     monkeypatch.setattr(script, "MAX_FAILURES", 1)
     (tmp_path / "stand_in.py").write_text(STAND_IN)
 
-    def submit_it(ending, *sbatch):
-        resources = Resources(gpus_per_node=0, time="10", sbatch=sbatch, stage=False)
+    def submit_it(ending, *sbatch, **options):
+        resources = Resources(gpus_per_node=0, time="10", sbatch=sbatch, stage=False, **options)
         (tmp_path / "job.sbatch").write_text(script.batch_script(resources, "stand_in", [ending], tmp_path, "done"))
         return slurm.run("sbatch", "--parsable", "job.sbatch", cwd=tmp_path).strip()
 
@@ -126,6 +126,23 @@ def test_only_a_lost_process_requeues_and_only_a_few_times(slurm, submit_stand_i
     ended = slurm.wait_until_over(submit_stand_in(ending))
     assert (ended["JobState"], ended["Restarts"]) == ("FAILED", restarts)
     assert not [*tmp_path.glob(".retry*"), *tmp_path.glob(".failures*")]
+
+
+def test_srun_options_and_a_wrapper_reach_the_command(slurm, submit_stand_in, tmp_path):
+    wrapper = """sh -c 'echo "$0"; exec "$@"' "wrapped $(touch escaped)" """
+    slurm.wait_until_over(submit_stand_in("refusal", srun=["--label"], wrap=wrapper))
+    assert "0: wrapped $(touch escaped)\n0: started" in log(tmp_path)
+    assert not (tmp_path / "escaped").exists()
+
+
+def test_max_requeues_also_counts_the_requeues_that_slurm_makes(slurm, submit_stand_in, tmp_path):
+    job_id = submit_stand_in("stopped", max_requeues=1)
+    for start in (1, 2):
+        wait_for(lambda start=start: log(tmp_path).count("started") == start)
+        slurm.run("scontrol", "requeue", job_id)
+    assert slurm.wait_until_over(job_id)["JobState"] == "FAILED"
+    assert log(tmp_path).count("started") == 2
+    assert "has used its 1 requeues" in log(tmp_path)
 
 
 def test_a_job_whose_node_goes_down_starts_again_on_another(slurm, submit_stand_in, tmp_path):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage.staging import SCRATCH_VARIABLE
 from longtail.launch.slurm import sizing
+from longtail.launch.slurm.nodes import cpus_beside_each_gpu, with_memory
 from longtail.launch.slurm.resources import Resources
 from longtail.launch.slurm.scaling import scaled_to_gpus
 from longtail.launch.slurm.script import batch_script, limit_seconds
@@ -96,19 +97,57 @@ def test_cpus_follow_the_stored_size_and_the_model(photo_set):
 @pytest.mark.parametrize(
     ("nodes", "partition", "share"),
     [
-        ("gpu* 64 gpu:a100:4(S:0-1)\ngpu* 96 gpu:8\nold 8 gpu:4", None, 12),
-        ("cpu* 128 (null)\ngpu 40+ gpu:v100:2(S:0,1),gpu:t4:2,mps:400", None, 10),
-        ("gpu* 64 gpu:4\nold 8 gpu:4\nold 1 gpu:1", "gpu,old", 2),
-        ("cpu* 128 (null)", None, None),
+        ("gpu* 64 1 gpu:a100:4(S:0-1)\ngpu* 96 1 gpu:8\nold 8 1 gpu:4", None, 12),
+        ("cpu* 128 1 (null)\ngpu 40+ 1+ gpu:v100:2(S:0,1),gpu:t4:2,mps:400", None, 10),
+        ("gpu* 64 1 gpu:4\nold 8 1 gpu:4\nold 1 1 gpu:1", "gpu,old", 2),
+        ("cpu* 128 1 (null)", None, None),
     ],
 )
 def test_a_gpus_share_of_the_nodes_cpus(sinfo, nodes, partition, share):
     sinfo.write_text(nodes + "\n")
-    assert sizing.cpus_beside_each_gpu(Resources(gpus_per_node=2, time="60", partition=partition)) == share
+    assert cpus_beside_each_gpu(Resources(gpus_per_node=2, time="60", partition=partition)) == share
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "memory"),
+    [
+        ("", {}, "48G"),
+        ("gpu* 64 1024000 gpu:4", {}, "48G"),
+        ("gpu* 64 102400 gpu:8", {}, "22G"),  # Two of eight GPUs come with a quarter of the node's 100 GB.
+        ("gpu* 64 102400 gpu:t4:8\ngpu* 64 102400 gpu:a100:4", {"gpu_type": "a100"}, "45G"),
+        ("cpu* 8 10240 (null)", {"gpus_per_node": 0}, "9G"),
+        ("gpu* 64 1 gpu:4", {}, None),
+        ("", {"memory": "7G"}, "7G"),
+        ("", {"memory": "default"}, None),
+        ("", {"sbatch": ["#SBATCH --mem-per-cpu=2G"]}, None),
+    ],
+)
+def test_the_default_memory_is_one_that_the_nodes_can_grant(sinfo, nodes, options, memory):
+    sinfo.write_text(nodes + "\n")
+    assert with_memory(Resources(**{"gpus_per_node": 2, "cpus_per_node": 8} | options)).memory == memory
+
+
+def test_the_options_that_admins_ask_for(cli, sinfo, tiny_set, tmp_path):
+    words = ("submit", "ce", *SMALL, "--data", tiny_set, "--out", tmp_path / "run", *NODE, "--dry-run")
+    script = cli(*words, "--gpu-type=a100", "--max-requeues=0").out
+    for line in ("gres=gpu:a100:2", "mem=48G", "no-requeue"):
+        assert f"#SBATCH --{line}\n" in script
+    cli(*words, "--gpu-type=a100", "--gpus-per-node=0", fails="--gpu-type needs")
+    cli(*words, "--srun=--cpu-bind none", fails="one option at a time")
+    cli(*words, "--wrap=apptainer exec 'image", fails="No closing quotation")
+
+
+def test_at_once_limits_the_array_and_leaves_one_job_to_join_it(cli, sinfo, tiny_set, tmp_path):
+    shard = ("shard", "photos", "--parts=3")
+    compare = ("compare", "ce", "--seeds=3", *SMALL, "--data", tiny_set, "--gpus-per-node=0")
+    for command in (shard, compare):
+        words = ("submit", *command, "--out", tmp_path / "out", "--dry-run")
+        assert re.findall(r"--array=.*", cli(*words, "--at-once=2").out) == ["--array=0-2%2"]
+        cli(*words, "--sbatch=--array=0-2%2", fails="use --at-once")
 
 
 def test_no_more_cpus_are_asked_for_than_the_nodes_have(cli, sinfo, tiny_set, tmp_path):
-    sinfo.write_text("gpu* 12 gpu:4\n")
+    sinfo.write_text("gpu* 12 1 gpu:4\n")
     words = ("submit", "ce", *SMALL, "--data", tiny_set, "--out", tmp_path / "run", *NODE, "--dry-run")
     asked = [re.search(r"cpus-per-task=(\d+)", cli(*words, *more).out)[1] for more in ((), ("--cpus-per-node=9",))]
     assert asked == ["6", "9"]
