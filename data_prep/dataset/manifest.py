@@ -91,6 +91,8 @@ class Decoding(BaseModel, frozen=True):
 
     colour_profiles: bool = True  # If true, an embedded ICC profile is applied to give sRGB.
     first_page: bool = False  # If true, a TIFF with several pages gives its first page, and is not rejected.
+    # The library that shrinks JPEGs. The two give slightly different pixels, and sets up to format 3 used Pillow.
+    resizer: Literal["torch", "pillow"] = "torch"
 
 
 class Manifest(BaseModel):

@@ -13,6 +13,7 @@ UNKEYED, UNTITLED = "unkeyed group", "untitled group"
 BURST = "EXIF burst"  # This kind of group is inferred from the times at which photos were taken.
 NAME_FAMILY = "name family"  # This kind of group is inferred from file names.
 OLD_DECODING = {"colour_profiles": False, "first_page": True}  # Sets and models up to format 2 used this.
+OLD_RESIZER = {"resizer": "pillow"}  # This is part of the decoding of sets and models up to format 3.
 
 
 def upgrade_manifest(stored: dict[str, Any], where: str) -> dict[str, Any]:
@@ -26,7 +27,8 @@ def upgrade_manifest(stored: dict[str, Any], where: str) -> dict[str, Any]:
             splits = {name: split | kinds if split.get("groups") else split for name, split in stored["splits"].items()}
             stored = stored | {"decoding": OLD_DECODING, "splits": splits, "renamed": [], "corrected": []}
         if version < 4:
-            stored = stored | {"decisions": _decisions_of_format_3(stored)}
+            decoding = OLD_RESIZER | stored["decoding"]
+            stored = stored | {"decisions": _decisions_of_format_3(stored), "decoding": decoding}
     return stored
 
 

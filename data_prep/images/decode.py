@@ -27,10 +27,12 @@ from longtail.data_prep.images.metadata import (
     shot_of,
 )
 from longtail.data_prep.images.perceptual_hash import signature_of
+from longtail.data_prep.images.resizing import resize
 
 MAX_PIXELS = 250_000_000
 MAX_SIDE = 65_500  # This is the limit of the JPEG format.
 MAX_FILE_BYTES = 1 << 30
+SHRUNK_QUALITY = 90
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 # Formats that cannot be read are listed too, so that such a photo is reported as bad and not silently skipped.
 SUFFIXES = frozenset(
@@ -170,6 +172,10 @@ def decode(data: bytes, rows_needed: int | None = None) -> np.ndarray:
     return simplejpeg.decode_jpeg(_shortened(data, rows_needed + 4), strict=False)
 
 
+def encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
+
+
 def encode_png(pixels: np.ndarray) -> bytes:
     return _saved(Image.fromarray(pixels), "PNG", compress_level=1)
 
@@ -228,14 +234,27 @@ def _regular(
     ordinary = image.mode == "RGB" and not changes
     was_lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
     long_side = round(max(image.size) * shrink_to / min(image.size))
+    by_torch = shrink_to and decoding.resizer == "torch"
+
+    def shrunk_size(width: int, height: int) -> tuple[int, int]:
+        return (long_side, shrink_to) if width > height else (shrink_to, long_side)
+
     if shrink_to:
-        image.draft(None, (2 * shrink_to, 2 * shrink_to))
+        # A JPEG is decoded at a half, a quarter or an eighth of its size, if that leaves at least this many pixels.
+        least = shrink_to if by_torch else 2 * shrink_to
+        image.draft(None, (least, least))
 
     if ordinary and image.format == "PNG":
         return _described(bare_png(data), np.asarray(image), shot)
     if image.format in ("JPEG", "MPO") and (pixels := _checked_pixels(bare := bare_jpeg(data), image)) is not None:
         if ordinary and image.format == "JPEG":
             return _described(bare, pixels, shot)
+        if by_torch:
+            width, height = shrunk_size(*image.size)
+            pixels = resize(pixels, height, width, "bicubic")
+            if not to_srgb and orientation not in _TURNED:  # Most photos need nothing more from Pillow.
+                data = encode_jpeg(pixels, SHRUNK_QUALITY)
+                return _described(data, decode(data), shot)
         image = Image.fromarray(pixels)
         image.getexif()[ExifTags.Base.Orientation] = orientation if orientation in _TURNED else 1
         ImageOps.exif_transpose(image, in_place=True)
@@ -253,12 +272,11 @@ def _regular(
     mode = to_srgb.input_mode if to_srgb else "RGB"
     image = image if image.mode == mode else image.convert(mode)
     if shrink_to:
-        size = (long_side, shrink_to) if image.width > image.height else (shrink_to, long_side)
-        image = image.resize(size, Image.Resampling.BICUBIC)
+        image = image.resize(shrunk_size(*image.size), Image.Resampling.BICUBIC)
     if to_srgb:  # This comes after shrinking, which leaves far fewer pixels to convert.
         image = to_srgb.apply(image)
     if shrink_to:
-        data = _saved(image, "JPEG", quality=90)
+        data = _saved(image, "JPEG", quality=SHRUNK_QUALITY)
     else:
         data = _saved(image, "JPEG", quality=95, subsampling=0) if was_lossy else _saved(image, "PNG", compress_level=1)
     return _described(data, decode(data), shot, peak)

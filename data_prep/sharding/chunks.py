@@ -155,7 +155,9 @@ class Chunks:
         earlier = self._read_journals(list(filter(share.takes, begun)))
         chunks: dict[int, Written | None] = {}
         started: dict[int, str] = {}  # This holds the input digest of each chunk that is written now.
-        with Workers(self.worker_count) as workers, progress(title, len(self.positions) // share.count) as advance:
+        may_shrink = conversion.short_side > 0 and len(self.positions) > 0
+        workers = Workers(self.worker_count, needs_torch=may_shrink and conversion.decoding.resizer == "torch")
+        with workers, progress(title, len(self.positions) // share.count) as advance:
             for number, items in enumerate(self._items()):
                 if not share.takes(number):
                     continue

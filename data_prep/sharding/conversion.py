@@ -28,6 +28,7 @@ def conversion_for(
     shared = Decoding(
         colour_profiles=all(one.colour_profiles for one in decodings),
         first_page=first_page or any(one.first_page for one in decodings),
+        resizer="pillow" if any(one.resizer == "pillow" for one in decodings) else "torch",
     )
     return Conversion(short_side, max(levels, default=None), shared)
 

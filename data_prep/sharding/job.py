@@ -5,7 +5,7 @@
 1. `ShardJob` gives the classes their ids and chooses the entries.
 2. Workers decode, check and shrink the images, and write them to tars in resumable chunks (chunks.py).
 3. `place_images` decides each image's split, so that nothing leaks between splits (placement.py).
-4. The tars are regrouped by split and indexed (split_files.py), and then moved into place (commit.py).
+4. The tars are regrouped by split (regrouping.py), indexed (split_files.py) and moved into place (commit.py).
 
 Nothing outside the set's work folder changes before the commit, so a killed job loses only the tars being written.
 """
@@ -40,10 +40,11 @@ from longtail.data_prep.sharding.chunks import Chunks, Tar, Written
 from longtail.data_prep.sharding.conversion import conversion_for, report_conversions
 from longtail.data_prep.sharding.ffcv_writer import require_ffcv
 from longtail.data_prep.sharding.placement import Choices, Placement, place_images, restore_holdout
+from longtail.data_prep.sharding.regrouping import tars_by_split
 from longtail.data_prep.sharding.rejects import check_rejects
 from longtail.data_prep.sharding.reused_tars import unchanged_tars
 from longtail.data_prep.sharding.selection import chosen_entries, differences_from_published, holdout_share
-from longtail.data_prep.sharding.split_files import finish_splits, tars_by_split
+from longtail.data_prep.sharding.split_files import finish_splits
 from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, file_stamp
 from longtail.data_prep.sources.classes import class_table
 from longtail.data_prep.splits.duplicates import find_duplicates
@@ -178,7 +179,7 @@ class ShardJob:
             stamps = list(map(_stamp, entries))
         signature = self._signatures(entries, stamps)[-1]
 
-        tars = tars_by_split(written.tars, placement, work, self.workers)
+        tars = tars_by_split(written.tars, placement, work, self.workers, mix=manifest.storage == "wds")
         moves = finish_splits(tars, placement, manifest, self.out, self.conversion.short_side, signature)
         if not self.own_splits:
             self._describe_new_splits(written, placement, rejected)

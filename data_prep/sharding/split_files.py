@@ -1,97 +1,25 @@
-"""Turning the chunks' tars into the files of finished splits."""
+"""Writing the index files of finished splits, and naming their tars."""
 
 import hashlib
 import json
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from longtail.common.files import file_sha256
-from longtail.common.terminal import progress
 from longtail.data_prep.dataset.manifest import WORK_FOLDER, Manifest, SplitRecord, StoredFile
 from longtail.data_prep.dataset.shard_set import ImageStore
-from longtail.data_prep.images.decode import RegularImage
-from longtail.data_prep.sharding.chunks import NewTars, Tar
-from longtail.data_prep.sharding.commit import check_replaceable, check_work_file
+from longtail.data_prep.sharding.chunks import Tar
+from longtail.data_prep.sharding.commit import check_replaceable
 from longtail.data_prep.sharding.ffcv_writer import write_beton
 from longtail.data_prep.sharding.placement import Placement
-from longtail.data_prep.sharding.reused_tars import take_over
-from longtail.data_prep.splits.image_table import LEFT_OUT
-from longtail.data_prep.storage.buckets import map_over, on_disk, saving
-
-_IMAGE_FIELDS = ["content", "height", "width", "encoding"]
+from longtail.data_prep.storage.buckets import saving
 
 
 def stored_file(path: Path) -> StoredFile:
     return StoredFile(name=path.name, bytes=path.stat().st_size, sha256=file_sha256(path))
-
-
-def tars_by_split(tars: list[Tar], placement: Placement, work: Path, threads: int) -> list[Tar]:
-    """Return tars in `work` that hold one split each. Only a tar that is divided or changed is rewritten."""
-    splits = placement.splits
-
-    def divided(numbered: tuple[int, list[Tar]]) -> list[Tar]:
-        number, group = numbered
-        first, own = group[0], set(splits[group[0].positions])
-        if not _stays_whole(first, placement):
-            pieces = _rewritten(group, placement, work / f"group-{number:06d}")
-        elif str(first.path.parent) == str(work):
-            pieces = [replace(first, split=own.pop())]
-        else:
-            take_over(first, path := work / f"old-{number:06d}.tar")
-            pieces = [replace(first, split=own.pop(), path=path)]
-        advance(sum(len(piece.index) for piece in pieces))
-        return pieces
-
-    with progress("Putting the splits together", int((splits != LEFT_OUT).sum())) as advance:
-        return list(chain.from_iterable(map_over(work, divided, enumerate(_groups(tars, placement)), threads)))
-
-
-def _stays_whole(tar: Tar, placement: Placement) -> bool:
-    return len(set(placement.splits[tar.positions])) == 1 and not placement.is_changed[tar.positions].any()
-
-
-def _groups(tars: list[Tar], placement: Placement) -> list[list[Tar]]:
-    """Group the tars that are rewritten together, so that those which lose most of their images leave no tiny tars."""
-    enough = max(len(tar.index) for tar in tars) / 2
-    groups: list[list[Tar]] = []
-    filling: list[Tar] = []
-    held = 0
-    for tar in tars:
-        own = placement.splits[tar.positions]
-        if _stays_whole(tar, placement):
-            if own[0] != LEFT_OUT:
-                groups.append([tar])
-            continue
-        if not filling or held >= enough:
-            filling, held = [], 0
-            groups.append(filling)
-        filling.append(tar)
-        held += int((own != LEFT_OUT).sum())
-    return groups
-
-
-def _rewritten(group: list[Tar], placement: Placement, stem: Path) -> list[Tar]:
-    """Copy the images of these tars into one new tar for each split, with their final labels and names."""
-    with ExitStack() as stack:
-        new = NewTars(stem, stack)
-        for tar in group:
-            with on_disk(tar.path) as path:
-                if tar.path.parent.name == WORK_FOLDER:
-                    check_work_file(tar.path, file_sha256(path), tar.file)
-                images = ImageStore([path], tar.index)
-                for row, position in enumerate(tar.positions.tolist()):
-                    if (split := placement.splits[position]) != LEFT_OUT:
-                        content, height, width, encoding = tar.index[_IMAGE_FIELDS][row].item()
-                        image = RegularImage(images.read(row), encoding, height, width, content)
-                        label, name = int(placement.labels[position]), placement.names[position]
-                        new.add(split, position, image, label, name, tar.facts[row])
-    return new.finished()
 
 
 def finish_splits(

@@ -1,8 +1,10 @@
 """A pool of worker processes that exit with their parent, and that limits the bytes of work waiting for them."""
 
+import importlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
@@ -10,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from types import TracebackType
 
 from longtail.common.errors import UserError
+from longtail.common.machine import keep_freed_memory
 
 MAX_BYTES_HELD = 400 << 20
 
@@ -17,14 +20,18 @@ MAX_BYTES_HELD = 400 << 20
 class Workers:
     """Runs tasks, each of which returns the number of images that it finished. With one worker, they run in this
     process.
+
+    If the tasks may need torch, it is imported before the fork, so that the workers share its time and memory.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, needs_torch: bool) -> None:
         self._count = count
         self._running: dict[Future[int], int] = {}
         self._pool = None
         if count > 1:
-            self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _follow_parent)
+            if needs_torch:
+                importlib.import_module("torch")
+            self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker)
             # Fork now, before this process has other threads or holds an archive's bytes.
             self._pool.submit(int).result()
 
@@ -56,11 +63,14 @@ class Workers:
             advance(task.result())
 
 
-def _follow_parent() -> None:
+def _start_worker() -> None:
     def end_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
+    keep_freed_memory()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # A forked process hangs if it uses the OpenMP threads that its parent started.
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends the worker without a traceback.
     threading.Thread(target=end_with_parent, daemon=True).start()

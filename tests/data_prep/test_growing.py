@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import tarfile
@@ -6,18 +7,21 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import longtail
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.images.bit_depth import PER_FILE
+from longtail.data_prep.images.decode import regular_pixels
 from longtail.data_prep.sharding import chunks
 from longtail.data_prep.sharding.split_files import stored_file
 from longtail.data_prep.sharding.tar_writer import member_header
+from longtail.trainer.model.files import read_metadata
 from tests.data_prep.test_holdout import sides, sizes
 from tests.data_prep.test_images import IN_P3, wide_gamut_profile, with_secrets
 from tests.data_prep.test_signatures import camera_frame, saved_again, scene
 from tests.helpers import ROOT, contents
-from tests.samples import fill, picture, write_csv
+from tests.samples import encoded, fill, picture, write_csv
 
 FORMAT_1 = ROOT / "tests" / "data" / "format-1" / "set"
 
@@ -148,6 +152,25 @@ def test_a_set_that_ignored_colour_profiles_goes_on_ignoring_them(cli, tmp_path)
     train = ShardSet(tmp_path / "set").split("train")
     assert np.array_equal(train.pixels(train.sources().index("a/phone.png")), IN_P3)
     assert not ShardSet(tmp_path / "set").manifest.decoding.colour_profiles
+
+
+def shrunk_as_in_format_3(file, size):
+    image = Image.open(file)
+    image.draft(None, (2 * min(size), 2 * min(size)))
+    return np.asarray(Image.open(io.BytesIO(encoded(image.resize(size, Image.Resampling.BICUBIC), quality=90))))
+
+
+@pytest.mark.parametrize("old", [FORMAT_1, FORMAT_1.parents[1] / "format-3" / "set"], ids=["1", "3"])
+def test_an_old_set_and_its_models_go_on_shrinking_photos_as_they_did(cli, tmp_path, old):
+    source = fill(tmp_path / "new", {"a": 1, "b": 1}, first=70)
+    scene(1, (400, 300)).save(photo := source / "a" / "large.jpg")
+    expected = shrunk_as_in_format_3(photo, (40, 30))
+    for name, sources in {"grown": [old, source], "fresh": [source]}.items():
+        cli("shard", *sources, "--out", tmp_path / name, "--short-side", 30, "--workers", 1)
+        train = ShardSet(tmp_path / name).split("train")
+        assert np.array_equal(train.pixels(train.sources().index("a/large.jpg")), expected) == (name == "grown")
+    decoding = read_metadata(old.parent / "finished").decoding
+    assert np.array_equal(regular_pixels(photo.read_bytes(), 30, None, decoding)[1], expected)
 
 
 def test_a_set_without_val_grows_without_one(cli, tmp_path):

@@ -60,6 +60,26 @@ def test_odd_kinds_look_as_a_person_sees_them(data, expected):
     assert difference(data, expected) < 3
 
 
+@given(st.integers(33, 400), st.integers(33, 400), st.sampled_from([1, 6]))
+def test_both_resizers_shrink_a_jpeg_to_one_size_and_about_equally_well(width, height, orientation):
+    upright, exif = scene(0, (width, height)), Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(upright.transpose(STORED_TURNED[6]) if orientation == 6 else upright, quality=95, exif=exif)
+    fast, old = (decode(regularise(data, 32, None, Decoding(resizer=name)).data) for name in ("torch", "pillow"))
+    assert sorted(fast.shape[:2]) == sorted(old.shape[:2]) == [32, round(32 * max(width, height) / min(width, height))]
+
+    def error(pixels):
+        return np.abs(pixels.astype(int) - upright.resize(pixels.shape[1::-1], Image.Resampling.LANCZOS)).mean()
+
+    assert error(fast) < 1.5 * error(old)
+
+
+def test_shrinking_does_not_alias():
+    stripes = np.tile(np.array([0, 255], np.uint8), (61, 31))[:, :61]
+    pixels = decode(regularise(encoded(Image.fromarray(stripes).convert("RGB"), quality=100), 32).data)
+    assert np.abs(pixels[:, 2:-2].astype(int) - 128).max() < 8
+
+
 def test_an_ordinary_jpeg_keeps_its_bytes_unless_it_is_too_large():
     data = encoded(UPRIGHT)
     assert regularise(data, 32).data == data

@@ -4,10 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from PIL import Image
 
+from longtail.data_prep.images.resizing import resize
 from longtail.trainer.config.settings.images import Preprocessing
 from longtail.trainer.data.crops import regions
 
@@ -28,7 +27,7 @@ def centre_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> 
     """Fit a height × width × 3 image into size × size × 3, by cropping, padding or squashing."""
     if preprocessing.fit == "crop":
         return _crops(pixels, size, preprocessing, [CENTRE])[0]
-    resized = _by_torch if preprocessing.resizer == "torch" else _by_pillow
+    resized = resize if preprocessing.resizer == "torch" else _by_pillow
     if preprocessing.fit == "squash":
         return resized(pixels, size, size, preprocessing.interpolation)
     height, width = (max(1, round(side * size / max(pixels.shape[:2]))) for side in pixels.shape[:2])
@@ -55,7 +54,7 @@ def draw_box(pixels: np.ndarray, box: list[int], square: np.ndarray, preprocessi
     shape = square[target].shape
     if shape != square.shape:
         square[:] = np.tile(np.array(preprocessing.mean_colour, np.uint8), (len(square), 1))
-    square[target] = _by_torch(pixels[source], shape[0], shape[1], "bilinear")
+    square[target] = resize(pixels[source], shape[0], shape[1], "bilinear")
 
 
 def _short_side(size: int, preprocessing: Preprocessing) -> int:
@@ -71,7 +70,7 @@ def _crops(pixels: np.ndarray, size: int, preprocessing: Preprocessing, places: 
     new_height, new_width = (short * side // min(height, width) for side in (height, width))
     corners = [(round((new_height - size) * above), round((new_width - size) * before)) for above, before in places]
     if preprocessing.resizer == "torch" and max(new_height, new_width) <= MAX_TORCH_ASPECT * short:
-        whole = _by_torch(pixels, new_height, new_width, preprocessing.interpolation)
+        whole = resize(pixels, new_height, new_width, preprocessing.interpolation)
         return [whole[top : top + size, left : left + size] for top, left in corners]
     boxes = [
         (
@@ -87,9 +86,3 @@ def _crops(pixels: np.ndarray, size: int, preprocessing: Preprocessing, places: 
 
 def _by_pillow(pixels: np.ndarray, height: int, width: int, interpolation: str, box: Any = None) -> np.ndarray:
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling[interpolation.upper()], box))
-
-
-def _by_torch(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
-    # Torch's vectorised antialiasing needs contiguous channels-last bytes. Any other layout is three times slower.
-    packed = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    return F.interpolate(packed, (height, width), mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
