@@ -1,5 +1,10 @@
 """The `longtail` command. `--help` must not import torch, so the commands import it only when they run."""
 
+from typing import Annotated
+
+import typer
+
+import longtail
 from longtail.launch.app import new_app, run_app
 from longtail.launch.commands import bench, clusters, models, sets, training
 
@@ -32,6 +37,19 @@ app = new_app(help="Train image classifiers on long-tailed data, from a laptop t
 for heading, commands in COMMANDS.items():
     for name, command in commands.items():
         app.command(name, rich_help_panel=heading, context_settings=getattr(command, "context_settings", None))(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"longtail {longtail.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from longtail.trainer.evaluation.results import Refit, Results
 from longtail.trainer.evaluation.scores import accuracies
 from longtail.trainer.model.files import MODEL, load_model, read_metadata
 from longtail.trainer.tracking.log import RunLog
+from longtail.trainer.tracking.software import record_start
 from longtail.trainer.workflow.choose_holdout import ChooseHoldout, split_for_run
 from longtail.trainer.workflow.failures import explaining_failures
 from longtail.trainer.workflow.final_model import save_final_model
@@ -66,6 +67,7 @@ def run_recipe(
             session = Session(recipe, shard_set, group, folder, stop)
             with closing(session.log), explaining_failures(recipe, group.size):
                 try:
+                    record_start(session.log, group)
                     session.data = RunData(split_for_run(session, choose_holdout), recipe.config, group, folder)
                     _describe_run(session.log, recipe, session.data, group)
                     if not group.on_main(lambda: has_begun(folder)):

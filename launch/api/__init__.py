@@ -56,6 +56,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("longtail")
     if name not in _HOMES:
         raise AttributeError(f"module 'longtail' has no attribute '{name}'")
     return getattr(importlib.import_module(f"longtail.{_HOMES[name]}"), name)

@@ -72,6 +72,8 @@ def pretend_gpu():
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
+        "get_device_name": lambda *_: "Pretend GPU",
+        "get_device_capability": lambda *_: (9, 0),
         "is_bf16_supported": lambda **_: True,
         "is_current_stream_capturing": lambda: False,
         "Stream": Stream,

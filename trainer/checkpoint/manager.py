@@ -10,13 +10,31 @@ import torch
 
 from longtail.common.files import UNFINISHED_SUFFIX
 from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.model.checkpoint_layout import (
+    AVERAGE,
+    CHECKPOINTS,
+    HOOKS,
+    OPTIMIZER,
+    WEIGHTS,
+    with_prefix,
+    without_prefix,
+)
 from longtail.trainer.model.checksums import tensors_checksum
-from longtail.trainer.model.files import DamagedFile, Tensors, read_tensors, restore_network, write_tensors
+from longtail.trainer.model.files import (
+    EXTRAS,
+    DamagedFile,
+    Tensors,
+    checkpoint_weights,
+    read_tensors,
+    restore_network,
+    with_extras,
+    write_tensors,
+)
+from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.migrations import CLASS_DRAWS, migrated_draws
 from longtail.trainer.model.network import Architecture, Network
 
 MID_STAGE_CHECKPOINTS_KEPT = 2
-AVERAGE = "ema"
 
 
 @dataclass
@@ -65,65 +83,63 @@ class Draws(NamedTuple):
 
 @dataclass
 class Checkpoint:
-    """Everything that a stage needs to resume. It holds no random state, because that follows from the step."""
+    """Everything that a stage needs to resume. It holds no random state, because that follows from the step.
+
+    Attributes:
+        hooks: Each hook's tensors, prefixed with its name.
+        metadata, extras: What a model's file holds beside its weights. With them, the checkpoint serves as a model.
+    """
 
     architecture: Architecture
     weights: Tensors
     optimizer: Tensors
     draws: Draws
     progress: Progress
-    hooks: Tensors = field(default_factory=dict)  # Each hook's tensors are prefixed with its name.
+    hooks: Tensors = field(default_factory=dict)
+    metadata: ModelMetadata | None = None
+    extras: Tensors = field(default_factory=dict)
 
     def network(self, averaged: bool = True) -> Network:
         """Rebuild the network. With `averaged` it gets the moving-average weights, if the stage kept an average."""
-        return restore_network(self.architecture, self._averaged_weights() if averaged else self.weights)
-
-    def _averaged_weights(self) -> Tensors:
-        return self.weights | without_prefix(self.hooks, AVERAGE)
+        average = without_prefix(self.hooks, AVERAGE) if averaged else {}
+        return restore_network(self.architecture, self.weights | average)
 
     def save(self, path: Path, base: Path | None = None, frozen: Sequence[str] = ()) -> None:
         """Write the file atomically. The `frozen` weights are left out if `base`, a file in the same folder, has
         them.
         """
-        description = {"architecture": self.architecture.model_dump(mode="json"), "progress": asdict(self.progress)}
+        description = {
+            "architecture": self.architecture.model_dump(mode="json"),
+            "progress": asdict(self.progress),
+            "metadata": self.metadata.model_dump(mode="json") if self.metadata else None,
+        }
         weights = dict(self.weights)
         if base and frozen:
             checksum = tensors_checksum({name: weights.pop(name) for name in frozen})
             description["frozen"] = {"file": base.name, "names": list(frozen), "checksum": checksum}
         tensors = (
-            with_prefix("model", weights) | with_prefix("optimizer", self.optimizer) | with_prefix("hooks", self.hooks)
+            with_prefix(WEIGHTS, weights) | with_prefix(OPTIMIZER, self.optimizer) | with_prefix(HOOKS, self.hooks)
         )
-        write_tensors(path, tensors | {CLASS_DRAWS: torch.from_numpy(np.stack(self.draws))}, description)
+        tensors[CLASS_DRAWS] = torch.from_numpy(np.stack(self.draws))
+        write_tensors(path, with_extras(tensors, self.extras), description)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
         """Read and verify a file. This raises `DamagedFile` if it, or the file with its frozen weights, is damaged."""
         tensors, description = read_tensors(path)
         architecture, progress = Architecture(**description["architecture"]), Progress(**description["progress"])
-        weights, optimizer, hooks = (without_prefix(tensors, prefix) for prefix in ("model", "optimizer", "hooks"))
-        if frozen := description.get("frozen"):
-            base = cls.load(path.with_name(frozen["file"]))._averaged_weights()
-            borrowed = {name: base[name] for name in frozen["names"] if name in base}
-            if tensors_checksum(borrowed) != frozen["checksum"]:  # The parent stage has been trained again since.
-                raise DamagedFile(f"{path} was not made from the weights that {frozen['file']} now holds.")
-            weights |= borrowed
+        weights = checkpoint_weights(path, tensors, description, averaged=False)
+        optimizer, hooks, extras = (without_prefix(tensors, prefix) for prefix in (OPTIMIZER, HOOKS, EXTRAS))
+        metadata = ModelMetadata.model_validate(description["metadata"]) if description["metadata"] else None
         draws = Draws(*migrated_draws(tensors, len(progress.epochs)).numpy())
-        return cls(architecture, weights, optimizer, draws, progress, hooks)
-
-
-def with_prefix(prefix: str, tensors: Tensors) -> Tensors:
-    return {f"{prefix}/{name}": value for name, value in tensors.items()}
-
-
-def without_prefix(tensors: Tensors, prefix: str) -> Tensors:
-    return {name.partition("/")[2]: value for name, value in tensors.items() if name.startswith(f"{prefix}/")}
+        return cls(architecture, weights, optimizer, draws, progress, hooks, metadata, extras)
 
 
 class CheckpointManager:
     """Names, saves, finds and deletes the files in a run's `checkpoints` folder. Only rank 0 may change them."""
 
     def __init__(self, run: Path, stage_names: list[str]) -> None:
-        self.folder = run / "checkpoints"
+        self.folder = run / CHECKPOINTS
         self._prefixes = {name: f"{number:02d}-{name}" for number, name in enumerate(stage_names, start=1)}
 
     def stage_end_path(self, stage: str) -> Path:

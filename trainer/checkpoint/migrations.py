@@ -11,7 +11,7 @@ from longtail.common.formats import check_version
 from longtail.data_prep.dataset.class_groups import group_support
 from longtail.trainer.config.settings.base import Settings
 
-VERSION = 3
+VERSION = 4
 ADDED_TO_RESULTS_IN_3: Settings = {"cpu_seconds": None, "holdout_redrawn_with": None, "correct_at_start": None}
 ADDED_TO_RESULTS_IN_3 |= {"taxonomy_checksum": None, "taxonomy": {}, "answers": [], "test_mixes": {}}
 

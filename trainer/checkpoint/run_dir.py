@@ -19,6 +19,7 @@ from longtail.trainer.checkpoint.identity import (
     write_identity,
 )
 from longtail.trainer.checkpoint.results_file import RESULTS, results_if_whole
+from longtail.trainer.config.recipe.model_paths import BORROWED
 from longtail.trainer.distributed.stopping import STOP, Stopped
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def check_unused(folder: Path, expected: str) -> None:
     """Raise a UserError unless the folder is missing, empty, or holds only what an interrupted start leaves behind."""
 
     def is_left_over(file: Path) -> bool:
-        return file.name in (LOCK, STOP) or file.suffix == UNFINISHED_SUFFIX
+        return file.name in (LOCK, STOP, BORROWED) or file.suffix == UNFINISHED_SUFFIX
 
     if folder.exists() and not (folder.is_dir() and all(map(is_left_over, folder.iterdir()))):
         raise UserError(
@@ -101,9 +102,9 @@ def release_on_failure(folder: Path, trackers: Sequence[str]) -> Iterator[None]:
         metrics = folder / "metrics.jsonl"
         has_trained = (folder / "checkpoints").exists() or (metrics.exists() and metrics.stat().st_size)
         if is_new and not has_trained:
-            for name in (*trackers, "generated"):
+            for name in (*trackers, "generated", BORROWED):
                 shutil.rmtree(folder / name, ignore_errors=True)
-            for name in (metrics.name, "train.log", "trackers.json", CONFIG, IDENTITY):
+            for name in (metrics.name, "train.log", "trackers.json", "starts.jsonl", CONFIG, IDENTITY):
                 (folder / name).unlink(missing_ok=True)
         raise
 

@@ -12,6 +12,7 @@ from longtail.data_prep.splits.resplit import POOLED, ResplitSet, pooled
 from longtail.trainer.checkpoint.identity import IDENTITY, Holdout, read_identity
 from longtail.trainer.checkpoint.resume import BEFORE_REFIT
 from longtail.trainer.evaluation.selection import TrainedImages
+from longtail.trainer.model.checkpoint_layout import CHECKPOINTS, run_folder
 from longtail.trainer.model.files import MODEL, model_file
 
 
@@ -38,8 +39,9 @@ def split_as_in(run: Path, shard_set: ShardSet, trained: TrainedImages) -> Shard
 
 
 def holdouts_behind(models: Sequence[Path]) -> list[Holdout]:
-    """Return the stored holdouts of the runs that these folders or model files belong to."""
-    runs = [file.parent for file in map(model_file, models) if file.name in (MODEL, BEFORE_REFIT)]
+    """Return the stored holdouts of the runs that these folders, model files or checkpoints belong to."""
+    files = map(model_file, models)
+    runs = [run_folder(file) for file in files if file.name in (MODEL, BEFORE_REFIT) or file.parent.name == CHECKPOINTS]
     return [holdout for run in runs if (run / IDENTITY).is_file() and (holdout := read_identity(run).holdout)]
 
 

@@ -79,6 +79,11 @@ def planned_runs(study: Study, manifests: Sequence[Manifest], out: Path, process
                 check_division(recipe.config, recipe.stages, processes)
                 if recipe.time_limit:
                     raise UserError("With minutes, a row's length would depend on the machine's load. Give epochs.")
+                if source := next(iter(recipe.checkpoints_used), None):
+                    raise UserError(
+                        f"All runs of a comparison must learn from the same weights, and {source} is not a finished "
+                        "model. Give a file from `longtail export --format safetensors` in its place."
+                    )
             except UserError as error:
                 runs.append((0, PlannedRun(column, row, folder / name, None, str(error))))
                 continue

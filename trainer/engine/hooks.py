@@ -11,11 +11,11 @@ import torch
 
 from longtail.common.errors import UserError
 from longtail.common.terminal import say
-from longtail.trainer.checkpoint.manager import with_prefix, without_prefix
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.config.settings.components import Component
 from longtail.trainer.config.settings.user_code import short_name
 from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.model.checkpoint_layout import with_prefix, without_prefix
 from longtail.trainer.model.files import Tensors
 from longtail.trainer.model.network import Network
 from longtail.trainer.model.patch_drop import DROPS_UNTIL, PatchDrop

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
-from longtail.trainer.checkpoint.manager import AVERAGE, with_prefix
 from longtail.trainer.config.recipe.stages import TrainingStage
 from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.config.settings.user_code import short_name
@@ -19,6 +18,7 @@ from longtail.trainer.engine.cuda_graph import Backward, GraphedBackward
 from longtail.trainer.engine.gradients import GradientAccumulator, NetworkWithLoss, restoring, snapshot
 from longtail.trainer.engine.hooks import Hook, LossState, PatchSchedule, WeightAverage
 from longtail.trainer.engine.optimizers import build_optimizer, trained_parameters
+from longtail.trainer.model.checkpoint_layout import AVERAGE, with_prefix
 from longtail.trainer.model.network import Network
 from longtail.trainer.model.patch_drop import PatchDrop
 from longtail.trainer.objective.losses import Gather, Loss, alone

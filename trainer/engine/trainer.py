@@ -11,7 +11,7 @@ from torch import Tensor
 
 from longtail.common.errors import UserError
 from longtail.common.terminal import progress as progress_bar
-from longtail.trainer.checkpoint.manager import Checkpoint, Draws, Progress, with_prefix, without_prefix
+from longtail.trainer.checkpoint.manager import Checkpoint, Draws, Progress
 from longtail.trainer.config.recipe.stages import Stage, TrainingStage
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.data.transfer import to_device
@@ -22,6 +22,7 @@ from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.setup import build_objective
 from longtail.trainer.engine.step import LOSS, Updater
 from longtail.trainer.engine.throughput import ThroughputMeter
+from longtail.trainer.model.checkpoint_layout import with_prefix, without_prefix
 from longtail.trainer.model.network import Network
 from longtail.trainer.objective import terms
 from longtail.trainer.plan.plan import Step
@@ -47,6 +48,7 @@ class Trainer:
         resumed: The checkpoint to continue from, or None to begin the stage.
         shared: Where a comparison keeps the epochs that its runs have in common.
         validate: Returns a network's scores on `val`, which go into the epoch's record.
+        describe: Returns a checkpoint with the metadata that makes it a model. Only rank 0 calls it.
     """
 
     def __init__(
@@ -56,10 +58,11 @@ class Trainer:
         resumed: Checkpoint | None,
         shared: SharedEpochs | None = None,
         validate: Callable[[Network], Settings] | None = None,
+        describe: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint,
     ) -> None:
         config, group, counts = session.config, session.group, session.data.counts
         self.session, self.stage, self.config, self.group = session, stage, config, group
-        self._shared, self._validate = shared, validate
+        self._shared, self._validate, self._describe = shared, validate, describe
         self.plan = stage.plan(session.data.pool(stage.generated), config)
 
         if resumed:
@@ -147,7 +150,8 @@ class Trainer:
         parent = self.stage.parent.name if self.stage.parent else None
         backbone = self.network.backbone.named_parameters("backbone")
         frozen = [name for name, parameter in backbone if not parameter.requires_grad]
-        self.group.on_main(lambda: self.session.checkpoints.save(self.stage.name, checkpoint, parent, frozen))
+        checkpoints = self.session.checkpoints
+        self.group.on_main(lambda: checkpoints.save(self.stage.name, self._describe(checkpoint), parent, frozen))
         self._saved_at = time.monotonic()
 
     def _train_step(self, step: Step, views: list[Tensor]) -> None:

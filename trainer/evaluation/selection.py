@@ -16,8 +16,9 @@ from longtail.data_prep.images.perceptual_hash import SIGNATURE_BYTES, seen_amon
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.data.generated import COMPLETE as GENERATION_COMPLETE
 from longtail.trainer.data.generated import GeneratedImages
+from longtail.trainer.model.checkpoint_layout import run_folder
 from longtail.trainer.model.checksums import tensors_checksum
-from longtail.trainer.model.files import Tensors, model_file, read_tensors, write_tensors
+from longtail.trainer.model.files import MODEL, Tensors, read_tensors, write_tensors
 
 SIGNATURES, CONTENTS, COMPLETE = "trained_images", "trained_images_contents", "trained_images_complete"
 HASHES = "trained_images_hashes"
@@ -56,13 +57,13 @@ class TrainedImages:
 
     @classmethod
     def of_model(cls, model: Path, extras: Tensors) -> "TrainedImages":
-        """Read the record beside the model. Without that file, use what the model's own `extras` hold."""
-        model = model_file(model).resolve()
-        if RECORD in extras and (file := _record_file(model.parent, extras[RECORD])).exists():
+        """Read the record in the model's folder. Without that file, use what the model's own `extras` hold."""
+        folder = run_folder((model / MODEL if (model / MODEL).is_file() else model).resolve())
+        if RECORD in extras and (file := _record_file(folder, extras[RECORD])).exists():
             extras = read_tensors(file)[0]
         record = cls._from_tensors(extras)
         if record.complete and HASHES not in extras:  # Records without hashes also omit a student's unlabelled images.
-            return cls.union([record, *map(cls.of_generated, model.parent.glob("generated/*"))])
+            return cls.union([record, *map(cls.of_generated, folder.glob("generated/*"))])
         return record
 
     @classmethod

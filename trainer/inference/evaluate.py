@@ -1,4 +1,4 @@
-"""`longtail eval`: scoring a finished model on a shard set, or on labelled images that it shards temporarily."""
+"""`longtail eval`: scoring a model on a shard set, or on labelled images that it shards temporarily."""
 
 import signal
 import sys
@@ -27,8 +27,10 @@ from longtail.data_prep.sources.reading import is_shard_set, read_sources
 from longtail.data_prep.sources.tables.per_class import matching_classes
 from longtail.data_prep.storage.staging import DataSource
 from longtail.trainer.checkpoint.results_file import results_if_whole
+from longtail.trainer.checkpoint.run_dir import CONFIG
 from longtail.trainer.checkpoint.stored_holdout import redrawn_with, split_as_in
-from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.config.recipe.documents import read_document
+from longtail.trainer.config.settings.base import Settings, validated
 from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.evaluator import Evaluator
@@ -38,6 +40,7 @@ from longtail.trainer.evaluation.scores import evaluation
 from longtail.trainer.evaluation.selection import UNKNOWN, TrainedImages, select
 from longtail.trainer.inference.loading import BATCH_SIZE, loader_for, open_model, placed
 from longtail.trainer.inference.onnx_network import OnnxNetwork, is_onnx
+from longtail.trainer.model.checkpoint_layout import run_folder
 from longtail.trainer.model.class_mapping import current_class_names, merge_values, rename_classes
 from longtail.trainer.model.files import model_file
 from longtail.trainer.model.metadata import ModelMetadata
@@ -71,7 +74,7 @@ def evaluate_run(
         onnx_file: An export of `run` to score in its place, on the images that `run` would be scored on.
         also_trained: Further images to leave out, such as those that calibrated `onnx_file`.
     """
-    group, groups = ProcessGroup(), _class_groups(run)
+    group = ProcessGroup()
     network, metadata, trained = _load(run, onnx_file, group.device)
     chosen_prior = choose_prior(prior, metadata)
     metadata = answering(metadata, taxonomy, confidence, needs_confidence=False)
@@ -109,7 +112,8 @@ def evaluate_run(
         "fingerprint": manifest.fingerprint,
         **manifest.model_dump(include={"dataset", "differences", "automatic_holdout"}),
         "holdout_redrawn_with": redrawn_with(shard_set),
-        **evaluation(predictions, groups),
+        "checkpoint": metadata.checkpoint.model_dump() if metadata.checkpoint else None,
+        **evaluation(predictions, _class_groups(run, metadata)),
         "unknown_classes": [manifest.classes[at] for at in np.flatnonzero(is_present & (class_ids == UNKNOWN))],
     }
 
@@ -154,7 +158,10 @@ def _class_ids(names: list[str], metadata: ModelMetadata) -> np.ndarray:
     return np.array([ids[found[0]] if len(found) == 1 else UNKNOWN for found in matches])
 
 
-def _class_groups(run: Path) -> ClassGroups:
+def _class_groups(run: Path, metadata: ModelMetadata) -> ClassGroups:
+    """Return the limits of head and tail that the model's run reports with, or else the default ones."""
+    if metadata.checkpoint and (config := run_folder(run) / CONFIG).is_file():
+        return validated(ClassGroups, read_document(config).get("groups", {}), f"{config}: groups")
     results = results_if_whole(run)
     return ClassGroups(**results["groups"]) if results else ClassGroups()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from longtail.common.machine import usable_cores
+from longtail.common.terminal import say
 from longtail.data_prep.dataset.shard_set import ImageStore
 from longtail.trainer.data.loader import MAX_WORKERS, Loader
 from longtail.trainer.inference.migrations import migrated_model
@@ -15,7 +16,11 @@ BATCH_SIZE = 64
 
 
 def open_model(run: Path) -> StoredModel:
-    return migrated_model(read_model(run), model_file(run))
+    """Read a model for inference. If its weights are a checkpoint's, say from which step they are."""
+    stored = migrated_model(read_model(run), model_file(run))
+    if position := stored.metadata.checkpoint:
+        say(f"{run} gives the weights at {position}. Only a run's final model is calibrated.")
+    return stored
 
 
 def placed(stored: StoredModel, device: torch.device) -> Network:

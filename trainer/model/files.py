@@ -2,10 +2,11 @@
 
 import errno
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import safetensors.torch
 import torch
@@ -14,19 +15,32 @@ from torch import Tensor
 from longtail.common.errors import UserError
 from longtail.common.files import atomic_path, file_sha256
 from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.model.checkpoint_layout import (
+    AVERAGE,
+    HOOKS,
+    WEIGHTS,
+    checkpoint_files,
+    with_prefix,
+    without_prefix,
+)
 from longtail.trainer.model.checksums import tensors_checksum
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.migrations import VERSION, migrated_description
 from longtail.trainer.model.network import Architecture, Network
 
-EXTRAS_PREFIX = "longtail/"
+EXTRAS = "longtail"  # This prefixes the tensors that describe a model, but are not its weights.
 TRAINED_HEAD_PREFIX = "trained_head/"  # among the extras
 MODEL = "model.safetensors"
 Tensors = dict[str, Tensor]
+Result = TypeVar("Result")
 
 
 class DamagedFile(UserError):
     pass
+
+
+class NotAModel(UserError):
+    """The checkpoint is whole, but it cannot name any image's class."""
 
 
 def write_tensors(path: Path, tensors: Tensors, description: Settings) -> None:
@@ -79,24 +93,82 @@ def is_whole(path: Path) -> bool:
     return True
 
 
+def checkpoint_weights(path: Path, tensors: Tensors, description: Settings, averaged: bool) -> Tensors:
+    """Return the network's weights among a checkpoint's tensors, with the frozen ones from the file that holds those.
+
+    With `averaged` they are the moving-average weights, if the stage kept an average.
+    """
+    weights = without_prefix(tensors, WEIGHTS)
+    if frozen := description.get("frozen"):
+        if not (base_file := path.with_name(frozen["file"])).is_file():
+            raise DamagedFile(f"{path} reads its frozen weights from {frozen['file']}, which must lie beside it.")
+        base = checkpoint_weights(base_file, *read_tensors(base_file), averaged=True)
+        borrowed = {name: base[name] for name in frozen["names"] if name in base}
+        if tensors_checksum(borrowed) != frozen["checksum"]:  # The parent stage has been trained again since.
+            raise DamagedFile(f"{path} was not made from the weights that {frozen['file']} now holds.")
+        weights |= borrowed
+    return weights | without_prefix(without_prefix(tensors, HOOKS), AVERAGE) if averaged else weights
+
+
 def model_file(run: Path) -> Path:
-    """Return the model file in a run's folder, or the path itself if it is a file."""
+    """Return a finished run's model file, an unfinished run's latest checkpoint, or the path itself if it is a file."""
+    return _model_files(run)[0]
+
+
+def _model_files(run: Path) -> list[Path]:
+    """Return the files that may stand for `run`, the best first."""
     if run.is_file():
-        return run
+        return [run]
+    # A run deletes checkpoints once it has written its model, so they are listed before the model is looked for.
+    checkpoints = checkpoint_files(run)
     if (run / MODEL).is_file():
-        return run / MODEL
+        return [run / MODEL]
     if not run.exists():
-        raise UserError(f"{run} does not exist. Give the folder of a finished run.")
-    raise UserError(f"{run} has no {MODEL}. If the run is unfinished, its command continues it.")
+        raise UserError(f"{run} does not exist. Give a run's folder, a checkpoint or a model's file.")
+    if not checkpoints:
+        raise UserError(
+            f"{run} has no {MODEL} and no checkpoint. A run saves its first after checkpoint_minutes, or when it stops."
+        )
+    return checkpoints
+
+
+def read_latest(
+    run: Path, read: Callable[[Path], Result], files: Callable[[Path], list[Path]] = _model_files
+) -> Result:
+    """Call `read` on the first of the run's `files` that it can use. This changes nothing, so the run may be live."""
+    while True:
+        errors: list[UserError] = []
+        for file in files(run):
+            try:
+                return read(file)
+            except (UserError, OSError, RuntimeError) as error:
+                if not os.path.lexists(file):  # A live run has replaced it with a later one, so the list is old.
+                    break
+                if not isinstance(error, DamagedFile | NotAModel):
+                    raise
+                errors.append(error)
+        else:
+            raise errors[0]
+
+
+def is_checkpoint(run: Path) -> bool:
+    """Return whether `run` is a checkpoint, or a run that has only checkpoints so far."""
+    return "progress" in read_latest(run, read_description)
+
+
+def read_description(file: Path) -> Settings:
+    """Read a file's description without its tensors, and therefore without verifying its checksum."""
+    with _open_with_header(file) as (_, header):
+        return migrated_description(header, file)
 
 
 def is_saved_model(path: Path) -> bool:
     """Return whether this is a run's folder or a longtail model, rather than another library's weights."""
     try:
-        with _open_with_header(model_file(path)):
-            return True
+        read_latest(path, read_description)
     except DamagedFile:
         return path.is_dir()
+    return True
 
 
 def weights_checksum(file: Path) -> str:
@@ -125,42 +197,63 @@ class StoredModel(NamedTuple):
 
 def model_bytes(network: Network, metadata: ModelMetadata, extras: Tensors | None = None) -> bytes:
     return safetensors.torch.save(
-        *_prepare_for_saving(_model_tensors(network, extras), metadata.model_dump(mode="json"))
+        *_prepare_for_saving(with_extras(network.state_dict(), extras or {}), metadata.model_dump(mode="json"))
     )
 
 
 def save_model(path: Path, network: Network, metadata: ModelMetadata, extras: Tensors | None = None) -> None:
-    write_tensors(path, _model_tensors(network, extras), metadata.model_dump(mode="json"))
+    write_model(path, StoredModel(metadata, network.state_dict(), extras or {}))
 
 
-def _model_tensors(network: Network, extras: Tensors | None) -> Tensors:
-    return network.state_dict() | {EXTRAS_PREFIX + name: value for name, value in (extras or {}).items()}
+def write_model(path: Path, model: StoredModel) -> None:
+    write_tensors(path, with_extras(model.weights, model.extras), model.metadata.model_dump(mode="json"))
+
+
+def with_extras(tensors: Tensors, extras: Tensors) -> Tensors:
+    return tensors | with_prefix(EXTRAS, extras)
 
 
 def read_model(run: Path) -> StoredModel:
-    tensors, description = read_tensors(model_file(run))
-    names = [name for name in tensors if name.startswith(EXTRAS_PREFIX)]
-    extras = {name.removeprefix(EXTRAS_PREFIX): tensors.pop(name) for name in names}
-    return StoredModel(_metadata(description, run), tensors, extras)
+    """Read and verify the model of a finished or unfinished run, a checkpoint, or a model's file."""
+
+    def read(file: Path) -> StoredModel:
+        tensors, description = read_tensors(file)
+        metadata, extras = _metadata(description, file), without_prefix(tensors, EXTRAS)
+        if "progress" in description:
+            return StoredModel(metadata, checkpoint_weights(file, tensors, description, averaged=True), extras)
+        weights = {name: value for name, value in tensors.items() if not name.startswith(f"{EXTRAS}/")}
+        return StoredModel(metadata, weights, extras)
+
+    return read_latest(run, read)
 
 
 def read_extras(run: Path) -> Tensors:
     """Read a model's extras without its weights, and therefore without verifying the file's checksum."""
-    with _open_with_header(model_file(run)) as (file, _):
-        names = [name for name in file.keys() if name.startswith(EXTRAS_PREFIX)]  # noqa: SIM118 (not a dictionary)
-        return {name.removeprefix(EXTRAS_PREFIX): file.get_tensor(name).clone() for name in names}
+
+    def read(path: Path) -> Tensors:
+        with _open_with_header(path) as (file, _):
+            names = [name for name in file.keys() if name.startswith(f"{EXTRAS}/")]  # noqa: SIM118 (not a dictionary)
+            return without_prefix({name: file.get_tensor(name).clone() for name in names}, EXTRAS)
+
+    return read_latest(run, read)
 
 
 def read_metadata(run: Path) -> ModelMetadata:
     """Read a model's metadata without reading its tensors."""
-    with _open_with_header(file := model_file(run)) as (_, header):
-        return _metadata(migrated_description(header, file), run)
+    return read_latest(run, lambda file: _metadata(read_description(file), file))
 
 
-def _metadata(description: Settings, run: Path) -> ModelMetadata:
-    if "classes" not in description:
-        raise UserError(f"{run} is a checkpoint, not a model. Give the run's folder.")
-    return ModelMetadata.model_validate(description)
+def _metadata(description: Settings, file: Path) -> ModelMetadata:
+    if "classes" in description:
+        return ModelMetadata.model_validate(description)
+    if "progress" not in description:
+        raise NotAModel(f"{file} is neither a model nor a checkpoint. Give the run's folder.")
+    if description["metadata"] is None:
+        raise NotAModel(
+            f"{file} names no classes: its stage learns another task, or a release before 0.4 saved it. "
+            "Continue the run, and use a later checkpoint."
+        )
+    return ModelMetadata.model_validate(description["metadata"])
 
 
 def load_model(run: Path) -> tuple[Network, ModelMetadata]:

@@ -50,6 +50,16 @@ class Taxonomy(Strict):
     ranks: list[Rank]  # The most specific rank comes first.
 
 
+class TrainingPosition(Strict):
+    """The point in a run at which a checkpoint was saved."""
+
+    stage: str
+    step: int  # This counts the steps of the stage that were done.
+
+    def __str__(self) -> str:
+        return f"step {self.step:,} of stage '{self.stage}'"
+
+
 class ModelMetadata(Strict):
     """Everything besides the weights that is needed to use a model.
 
@@ -66,6 +76,7 @@ class ModelMetadata(Strict):
         white_level: The value that the set mapped to white in images of more than 8 bits.
         decoding: How the set turned image files into pixels.
         trained_head: The settings of the user's own head, if it was folded into a linear layer for storage.
+        checkpoint: Where in its run the model was taken from, or None for a run's final model.
     """
 
     architecture: Architecture
@@ -83,6 +94,7 @@ class ModelMetadata(Strict):
     white_level: int | None = None
     decoding: Decoding = Decoding()
     trained_head: Settings | None = None
+    checkpoint: TrainingPosition | None = None
 
     @property
     def output_ids(self) -> np.ndarray:

@@ -25,11 +25,12 @@ ADDED_TO_MODEL: Added = {
     2: {"white_level": 0, "trained_head": None},
     3: {"prior_fit": None, "prior_is_checked": False, "trained_splits": [], "decoding": OLD_DECODING}
     | {"temperature": 1.0, "taxonomy": None, "confidence": None},
-    4: {"decoding": OLD_RESIZER, "class_decisions": None},
+    4: {"decoding": OLD_RESIZER, "class_decisions": None, "checkpoint": None},
 }
 ADDED_TO_CHECKPOINT: Added = {
     2: {"progress": {"scored_on": ""}},
     3: {"progress": {"cpu_seconds": None, "terms": {}}},
+    4: {"metadata": None},
 }
 
 
@@ -38,6 +39,8 @@ def migrated_description(header: Settings, where: object) -> Settings:
     if "architecture" in description:  # Cached features and records of training images have none.
         add_old_values(description["architecture"], version, ADDED_TO_ARCHITECTURE)
         add_old_values(description, version, ADDED_TO_MODEL if "classes" in description else ADDED_TO_CHECKPOINT)
+        if description.get("metadata"):  # A checkpoint holds a model's description within its own.
+            description["metadata"] = migrated_description(header | {"description": description["metadata"]}, where)
     return description
 
 

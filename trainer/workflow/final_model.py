@@ -1,22 +1,25 @@
-"""Calibrating a run's final network and saving it as the run's model."""
+"""Making models of a run's networks: describing its checkpoints, and calibrating and saving its final network."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from longtail.common.text import counted
+from longtail.trainer.checkpoint.manager import Checkpoint
 from longtail.trainer.config.recipe.resolve import Recipe
-from longtail.trainer.config.recipe.stages import Stage
+from longtail.trainer.config.recipe.stages import Stage, TrainingStage
 from longtail.trainer.config.settings.user_code import is_user_code
 from longtail.trainer.engine.run_data import RunData
 from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.evaluation.ood import IMAGES_FOR_PIXELS, fit_familiarity, pixel_statistics, sampled_rows
 from longtail.trainer.evaluation.priors import IMAGES_FOR_FIT, calibrate
 from longtail.trainer.model.files import TRAINED_HEAD_PREFIX, Tensors, save_model
-from longtail.trainer.model.metadata import ModelMetadata, ValFit
+from longtail.trainer.model.metadata import ModelMetadata, TrainingPosition, ValFit
 from longtail.trainer.model.network import Architecture, Network
 from longtail.trainer.model.surgery import folded
 from longtail.trainer.workflow.trained_images import held_out, trained_images, trained_splits
@@ -43,6 +46,37 @@ def model_metadata(
         white_level=manifest.white_level,
         decoding=manifest.decoding,
     )
+
+
+@dataclass
+class CheckpointDescriber:
+    """Adds to each of a stage's checkpoints what it needs to serve as a model. Only rank 0 may call it."""
+
+    recipe: Recipe
+    data: RunData
+    stage: Stage
+    folder: Path
+
+    def __call__(self, checkpoint: Checkpoint) -> Checkpoint:
+        stage, progress = self.stage, checkpoint.progress
+        if not stage.task.predicts_classes:
+            return checkpoint
+        metadata = model_metadata(self.recipe, self.data, stage, checkpoint.architecture)
+        changes: dict[str, object] = {"checkpoint": TrainingPosition(stage=stage.name, step=progress.step)}
+        if progress.scores is None and self._has_moving_prior():
+            changes["prior"] = None
+        return replace(checkpoint, metadata=metadata.model_copy(update=changes), extras=self._record)
+
+    @cached_property
+    def _record(self) -> Tensors:
+        """Write the record of the stage's training images once, and return the extras that refer to it."""
+        return trained_images(self.recipe, self.data, self.stage).write(self.folder)
+
+    def _has_moving_prior(self) -> bool:
+        """Return whether the sampler changes as the stage goes on. The stage's prior then holds only at its end."""
+        assert isinstance(self.stage, TrainingStage)
+        halfway, at_end = (self.stage.sampler.probabilities(self.data.counts, progress) for progress in (0.5, 1))
+        return not np.array_equal(halfway, at_end)
 
 
 def save_final_model(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from longtail.data_prep.dataset.manifest import Manifest
+from longtail.trainer.checkpoint.borrowed_models import borrow_models
 from longtail.trainer.checkpoint.identity import IDENTITY, identity, read_identity
 from longtail.trainer.checkpoint.run_dir import check_owner, has_begun, lock_run_dir, release_on_failure, store_recipe
 from longtail.trainer.config.recipe.checks import check_division, check_zero
@@ -36,7 +37,7 @@ def prepare_run(
     Collective: call on all ranks.
 
     Args:
-        requested: The recipe as the command gave it.
+        requested: The recipe as the command gave it, resolved with `folder` as its `run_dir`.
         processes: The number of ranks that will train.
         zero: The ZeRO stage that they will use, if any.
         fit_time_limit: Times this machine, and returns the recipe with a size and a length that fit `minutes=N`.
@@ -47,6 +48,8 @@ def prepare_run(
     with ExitStack() as stack:
         on_main(lambda: stack.enter_context(lock_run_dir(folder, identity(recipe, manifest))))
         on_main(lambda: stack.enter_context(release_on_failure(folder, recipe.config.trackers)))
+        if on_main(lambda: borrow_models(requested.checkpoints_used, folder)):
+            recipe = check_run(requested.revised(), manifest, folder, processes, zero, on_main)
         if requested.time_limit and fit_time_limit and not on_main(lambda: has_begun(folder)):
             recipe = fit_time_limit()
         on_main(lambda: store_recipe(folder, recipe, manifest))
@@ -73,6 +76,6 @@ def check_run(
     recipe, limit = requested, requested.time_limit
     if limit and (stored := on_main(lambda: read_identity(folder) if (folder / IDENTITY).is_file() else None)):
         chosen = ["epochs", "epoch_images", "image_size"] if limit.is_size_open else ["epochs", "epoch_images"]
-        recipe = limit.revised({key: stored.settings[key] for key in chosen})
+        recipe = requested.revised({key: stored.settings[key] for key in chosen})
     on_main(lambda: check_owner(folder, identity(recipe, manifest)))
     return recipe

@@ -18,7 +18,7 @@ from longtail.trainer.model.network import Network
 from longtail.trainer.plan.seeds import Purpose
 from longtail.trainer.posthoc.action import ActionContext
 from longtail.trainer.report.formatting import score_line
-from longtail.trainer.workflow.final_model import model_metadata
+from longtail.trainer.workflow.final_model import CheckpointDescriber, model_metadata
 from longtail.trainer.workflow.trained_images import held_out
 
 
@@ -53,6 +53,7 @@ class StageRunner:
     def run(self, stage: Stage) -> None:
         """Bring a stage to its end. A finished stage is only scored again, and only if its scores are out of date."""
         session = self.session
+        describe = CheckpointDescriber(session.recipe, session.data, stage, session.folder)
         newest = self.group.on_main(lambda: session.checkpoints.find_latest(stage.name, self.say))
         checkpoint = Checkpoint.load(newest) if newest else None
         if checkpoint and checkpoint.progress.scores is not None:
@@ -62,8 +63,11 @@ class StageRunner:
             self._score(stage, self.group.place(checkpoint.network(), session.config), checkpoint.progress)
         else:
             session.stop_if_asked()
-            checkpoint = self._train(stage, checkpoint) if isinstance(stage, TrainingStage) else self._run_action(stage)
-        self.group.on_main(lambda: session.checkpoints.save(stage.name, checkpoint))
+            if isinstance(stage, TrainingStage):
+                checkpoint = self._train(stage, checkpoint, describe)
+            else:
+                checkpoint = self._run_action(stage)
+        self.group.on_main(lambda: session.checkpoints.save(stage.name, describe(checkpoint)))
         if scores := checkpoint.progress.scores:
             self.say(f"{stage.name} ended: {self.split} {score_line(scores)}")
 
@@ -121,7 +125,7 @@ class StageRunner:
         no_draws = Draws.none(len(data.counts))
         return Checkpoint(network.architecture, network.state_dict(), {}, no_draws, progress)
 
-    def _train(self, stage: TrainingStage, resumed: Checkpoint | None) -> Checkpoint:
+    def _train(self, stage: TrainingStage, resumed: Checkpoint | None, describe: CheckpointDescriber) -> Checkpoint:
         if resumed:
             self.say(f"Resuming {stage.name} at step {resumed.progress.step}.")
         if self.shared:
@@ -134,7 +138,7 @@ class StageRunner:
             on_val = self.predict(stage, network, "val")
             return accuracies(on_val, self.session.config.groups)
 
-        trainer = Trainer(self.session, stage, resumed, self.shared, validate if has_val else None)
+        trainer = Trainer(self.session, stage, resumed, self.shared, validate if has_val else None, describe)
         try:
             trainer.run()
             checkpoint = trainer.checkpoint()

@@ -39,7 +39,7 @@ def fit_time_limit(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup) -> 
 
     @cache
     def cost_at(size: int) -> Cost:
-        resized = limit.revised({"image_size": size})
+        resized = recipe.revised({"image_size": size})
         with explaining_failures(resized, group.size), trial_session(resized, shard_set, group) as session:
             return estimate_cost(resized, shard_set, measure_rates(session, timed_seconds))
 
@@ -58,7 +58,7 @@ def fit_time_limit(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup) -> 
     chosen = {"image_size": size} | length
     if group.is_main:
         say(f"For minutes={limit.minutes:g}, chose {' '.join(f'{key}={value}' for key, value in chosen.items())}.")
-    return limit.revised(chosen)
+    return recipe.revised(chosen)
 
 
 def _candidate_sizes(config: Config, shard_set: ShardSet) -> list[int]:

@@ -6,7 +6,7 @@ from longtail.common.formats import check_version
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.model.migrations import ADDED_TO_ARCHITECTURE, Added, add_old_values
 
-VERSION = 3
+VERSION = 4
 # The keys that each format added, with the value that older runs meant. ADDED_TO_ARCHITECTURE has the rest. Stages
 # inherit these keys from the run, so they need no entries.
 ADDED_TO_SETTINGS: Added = {

@@ -32,6 +32,7 @@ from longtail.trainer.config.recipe.layers import (
 )
 from longtail.trainer.config.recipe.linking import link_stages
 from longtail.trainer.config.recipe.migrations import VERSION, migrated_recipe
+from longtail.trainer.config.recipe.model_paths import with_borrowed_models
 from longtail.trainer.config.recipe.shorthands import SHORTHANDS, expand_shorthands
 from longtail.trainer.config.recipe.stages import ActionStage, Stage, TrainingStage
 from longtail.trainer.config.settings import user_code
@@ -39,7 +40,7 @@ from longtail.trainer.config.settings.base import Settings, validated
 from longtail.trainer.config.settings.schema import Config, StageConfig
 from longtail.trainer.evaluation.class_tables import read_taxonomy
 from longtail.trainer.model.backbones import is_timm_convnet, pretrained_settings, sized_options
-from longtail.trainer.model.files import model_file, read_metadata, weights_checksum
+from longtail.trainer.model.files import is_checkpoint, read_latest, read_metadata, weights_checksum
 from longtail.trainer.model.metadata import Taxonomy
 from longtail.trainer.model.weights import source_model, source_settings
 
@@ -55,7 +56,6 @@ class TimeLimit:
 
     minutes: float
     is_size_open: bool
-    revised: Callable[[Settings], "Recipe"]  # resolves the recipe again with the chosen size and length
     started: float = field(default_factory=time.monotonic)
 
 
@@ -66,6 +66,8 @@ class Recipe:
     counts: np.ndarray  # the number of images in each class that has training images
     checksums: dict[str, str]  # checksums of the user's files and code that the run depends on
     imports: dict[str, str]  # checksums of the modules that those files import from their own folders
+    revised: Callable[..., "Recipe"]  # calls `load_recipe` again, and takes its arguments from `chosen` on
+    checkpoints_used: tuple[Path, ...]  # the starting model and teachers that are checkpoints or unfinished runs
     taxonomy: Taxonomy | None = None
     time_limit: TimeLimit | None = None
 
@@ -88,9 +90,7 @@ class Recipe:
         needed = {stage.name} if stage else {stage.name for stage in self.stages}
         for earlier in reversed(self.stages):
             needed |= {other.name for other in earlier.needs if earlier.name in needed}
-        source = source_model(self.config.start, self.config.pretrained)
-        teachers = _outside_teachers([stage for stage in self.stages if stage.name in needed])
-        return tuple(dict.fromkeys([source, *teachers] if source else teachers))
+        return _stored_models(self.config, [stage for stage in self.stages if stage.name in needed])
 
     def to_yaml(self) -> str:
         document = {"version": VERSION} | self.settings()
@@ -124,6 +124,7 @@ def load_recipe(
 
     Overrides apply in this order: `overrides`, which are KEY=VALUE texts; `values`, which are already parsed; and
     `chosen`, the size and length picked for a time limit. Give `run_dir` if the recipe may continue a run there.
+    The recipe then uses that run's default preset, and the copies that it keeps of other runs' checkpoints.
     """
     revised = partial(load_recipe, name, manifest, preset, overrides, values, run_dir=run_dir)
     if "train" not in manifest.splits:
@@ -137,11 +138,11 @@ def load_recipe(
     presets = lineage("preset", preset)
 
     blocks, last = _block_names([file.stem for file, _ in presets], counts), [changes, chosen or {}]
-    written, settings, own = _layered(presets, recipes, blocks, last)
+    written, settings, own = _layered(presets, recipes, blocks, last, run_dir)
     if any(CONVOLUTIONAL in document.get("presets", {}) for _, document in recipes) and is_timm_convnet(
         settings.get("model")
     ):
-        written, settings, own = _layered(presets, recipes, [*blocks, CONVOLUTIONAL], last)
+        written, settings, own = _layered(presets, recipes, [*blocks, CONVOLUTIONAL], last, run_dir)
     code = _run_user_files(written)  # a file that only a stored model names is never executed
     if not settings.get("stages"):
         raise UserError(f"{name} has no 'stages'. List them, or start from a built-in recipe with 'extends: NAME'.")
@@ -169,8 +170,11 @@ def load_recipe(
     if minutes and not any(stage.epochs for stage in linked):
         raise UserError(f"{config.recipe} has no epochs for minutes={minutes:g} to choose. Leave it out.")
     is_size_open = not any(layer.get(key) for layer in own[:-1] for key in ("image_size", "start"))
-    limit = TimeLimit(minutes, is_size_open, revised) if minutes else None
-    recipe = Recipe(config, linked, counts, _checksums(config, linked), imports, _taxonomy(config, manifest), limit)
+    limit = TimeLimit(minutes, is_size_open) if minutes else None
+    checksums, checkpoints = _checksums(config, linked), tuple(filter(is_checkpoint, _stored_models(config, linked)))
+    recipe = Recipe(
+        config, linked, counts, checksums, imports, revised, checkpoints, _taxonomy(config, manifest), limit
+    )
     if unknown:
         raise _unknown_key(next(iter(unknown)), recipe)
     _check_against_set(recipe, manifest)
@@ -178,7 +182,7 @@ def load_recipe(
 
 
 def _layered(
-    presets: Documents, recipes: Documents, blocks: list[str], last: list[Settings]
+    presets: Documents, recipes: Documents, blocks: list[str], last: list[Settings], run_dir: Path | None
 ) -> tuple[Settings, Settings, list[Settings]]:
     """Merge all layers of settings.
 
@@ -188,16 +192,16 @@ def _layered(
     recipe_layers = [layer for file, document in recipes for layer in _layers(document, file, blocks)]
     shipped = [layer for layer in recipe_layers if layer[1].is_relative_to(CONFIGS)]
     own = [*recipe_layers[len(shipped) :], *((layer, Path()) for layer in last)]
-    written = settings = _merged([*preset_layers, *shipped, *own])
+    written = settings = _merged([*preset_layers, *shipped, *own], run_dir)
     # Later layers win. A pretrained backbone's preprocessing overrides the preset. A stored model's settings also
     # override a built-in recipe.
     if source := source_model(written.get("start"), written.get("pretrained")):
         is_start = bool(written.get("start"))
         taken = source_settings(source, is_start) | ({"pretrained": False} if is_start else {})
-        settings = _merged([*preset_layers, *shipped, (taken, Path()), *own])
+        settings = _merged([*preset_layers, *shipped, (taken, Path()), *own], run_dir)
     elif written.get("pretrained"):
         taken = pretrained_settings(str(written.get("model")))
-        settings = _merged([*preset_layers, (taken, Path()), *shipped, *own])
+        settings = _merged([*preset_layers, (taken, Path()), *shipped, *own], run_dir)
     return written, settings, [layer for layer, _ in own]
 
 
@@ -225,6 +229,11 @@ def _check_against_set(recipe: Recipe, manifest: Manifest) -> None:
         check_recipe(config, recipe.stages, counts[counts > 0], classes, manifest)
     for model in recipe.stored_models():
         read_metadata(model).check_white_level(manifest.white_level, model)
+
+
+def _stored_models(config: Config, stages: list[Stage]) -> tuple[Path, ...]:
+    source, teachers = source_model(config.start, config.pretrained), _outside_teachers(stages)
+    return tuple(dict.fromkeys([source, *teachers] if source else teachers))
 
 
 def _outside_teachers(stages: list[Stage]) -> list[Path]:
@@ -256,7 +265,7 @@ def _run_user_files(settings: Settings) -> list[str]:
 
 def _checksums(config: Config, stages: list[Stage]) -> dict[str, str]:
     starts = [Path(path) for path in (config.start, config.pretrained) if isinstance(path, str)]
-    found = {str(file): weights_checksum(file) for file in map(model_file, [*starts, *_outside_teachers(stages)])}
+    found = dict(read_latest(path, _with_checksum) for path in (*starts, *_outside_teachers(stages)))
     for name in (
         config.model,
         config.network["name"],
@@ -267,6 +276,10 @@ def _checksums(config: Config, stages: list[Stage]) -> dict[str, str]:
     for stage in stages:
         found |= stage.action.checksums() if isinstance(stage, ActionStage) else {}
     return found
+
+
+def _with_checksum(file: Path) -> tuple[str, str]:
+    return str(file), weights_checksum(file)
 
 
 def _block_names(presets: list[str], counts: np.ndarray) -> list[str]:
@@ -293,11 +306,11 @@ def _layers(document: Settings, file: Path, wanted: list[str]) -> list[Layer]:
     return [(layer, file.parent) for layer in (document, *chosen)]
 
 
-def _merged(layers: list[Layer]) -> Settings:
+def _merged(layers: list[Layer], run_dir: Path | None) -> Settings:
     settings: Settings = {"schedule": {"length": "100%"}}
     for layer, folder in layers:
         apply_layer(settings, layer, folder)
-    return settings
+    return with_borrowed_models(settings, run_dir) if run_dir else settings
 
 
 def _stage_config(stage: Settings) -> StageConfig:
