@@ -1,1 +1,1 @@
-"""Loading and augmenting images: from the rows of a batch plan to uint8 tensors on the device."""
+"""Loading and augmenting images: turns the image indices of each batch into uint8 tensors on the device."""

@@ -21,7 +21,7 @@ HEADER_BYTES = 8
 
 
 class ArrayCache:
-    """Caches one uint8 array for each row of a store, as far as `limit` bytes allow.
+    """Caches one uint8 array for each image (row) of an `ImageStore`, up to `limit` bytes in total.
 
     The kernel's page cache keeps the file in memory and gives that memory back under pressure. Writing stops once half
     of the disk space that was free at the start is gone. The last process to close the file deletes it.
@@ -30,7 +30,7 @@ class ArrayCache:
         name: Identifies the contents. Processes that give the same name, shapes and order share one file.
         shapes: The shape of each row's array.
         keys: A 64-bit key for each row. A slot is valid only for the key that it was written with.
-        order: The rows in the order in which they get slots, until `limit` is reached.
+        order: The rows, sorted by priority. They get cache slots in this order until `limit` is reached.
         limit: The most bytes that the file may hold.
 
     Raises:
@@ -43,7 +43,7 @@ class ArrayCache:
         ends = lengths.cumsum()
         self._offsets = np.empty(len(shapes), np.int64)
         self._offsets[order] = np.where(ends <= limit, ends - lengths, -1)
-        # Reading into one buffer is faster than allocating, since it stays in the processor's cache.
+        # Reusing one read buffer is faster than allocating a new one each time, since it stays in the CPU's cache.
         self._buffer = np.empty(lengths[ends <= limit].max(initial=0), np.uint8)
         self.path = _private_folder() / name
         self._descriptor = _open_shared(self.path)
@@ -54,13 +54,16 @@ class ArrayCache:
         return bool(self._offsets[row] >= 0)
 
     def is_written(self, row: int) -> bool:
-        """Return whether anything was written to the row's slot. This is cheap, and `read` may still miss."""
+        """Return whether anything was written to the row's slot.
+
+        This is a cheap check that skips the checksum, so `read` may still return None.
+        """
         with suppress(OSError):
             return self.has_slot(row) and any(os.pread(self._descriptor, HEADER_BYTES, self._offsets[row]))
         return False
 
     def read(self, row: int) -> np.ndarray | None:
-        """Return the row's array, or None on a miss. The next `read` overwrites the array."""
+        """Return the row's array, or None on a cache miss. The array's memory is reused by the next `read`."""
         shape = self._shapes[row].tolist()
         header, array = bytearray(HEADER_BYTES), self._buffer[: math.prod(shape)].reshape(shape)
         with suppress(OSError):
@@ -70,7 +73,7 @@ class ArrayCache:
         return None
 
     def write(self, row: int, array: np.ndarray) -> None:
-        """Store the array of a row that has a slot. If the write fails, the row simply stays a miss."""
+        """Write `array` to the row's slot, which must exist. A failed write is ignored, and leaves the row uncached."""
         with suppress(OSError):
             if os.fstatvfs(self._descriptor).f_bavail > self._blocks_to_keep_free:
                 array = np.ascontiguousarray(array)
@@ -91,7 +94,10 @@ def _private_folder() -> Path:
 
 
 def _open_shared(path: Path) -> int:
-    """Open `path` with a shared lock, which marks it as in use, and delete the files that killed runs left behind."""
+    """Open the cache file `path` with a shared lock, which marks it as in use.
+
+    Also delete the unlocked files in the same folder, which killed runs have left behind.
+    """
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         # Lock the folder, so that no other process deletes our file between opening it and locking it.
@@ -109,7 +115,7 @@ def _open_shared(path: Path) -> int:
 
 def _close(descriptor: int, path: Path, opener: int) -> None:
     os.close(descriptor)
-    if os.getpid() == opener:  # forked workers leave the file to their parent
+    if os.getpid() == opener:  # only the process that opened the file deletes it, not its forked workers
         _delete_if_unused(path)
 
 

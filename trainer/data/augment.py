@@ -27,8 +27,8 @@ def augmented(
 ) -> Tensor:
     """Augment this rank's images, which are the slice `local` of a global batch of `total` images.
 
-    They come in as images × side × side × 3, may be changed in place, and are returned channels first. Corners that a
-    rotation uncovers are filled with `background`, or with black for `crop: pad`.
+    The input is a uint8 tensor of images × side × side × 3, and may be changed in place. The result is channels first.
+    Corners that a rotation uncovers are filled with `background`, or with black for `crop: pad`.
     """
 
     def uniform(columns: int) -> np.ndarray:

@@ -22,10 +22,10 @@ BATCHES_PER_PASS = 256
 
 
 class PlannedCrop(ResizedCropRGBImageDecoder):
-    """An FFCV decoder that takes its crop boxes from us.
+    """An FFCV decoder that crops the boxes that we pass in, instead of drawing random boxes itself.
 
-    In place of each sample index, it gets the index followed by the sample's boxes (top, left, height, width). The
-    views of one sample are stacked vertically in its output image.
+    Where FFCV normally passes a sample index, this decoder gets the index followed by one box (top, left, height,
+    width) for each view. The crops of one sample are stacked vertically in its output image.
     """
 
     get_crop_generator = None
@@ -69,7 +69,7 @@ class BetonReader:
             pipelines={"image": [PlannedCrop((views * size, size))], "label": None},
             drop_last=False,
         )
-        torch.set_num_threads(torch_threads)  # FFCV sets it to its own number
+        torch.set_num_threads(torch_threads)  # FFCV's Loader changes torch's thread count, so restore it
         sys.unraisablehook = _ignoring_numba(sys.unraisablehook)
 
     def decoded(self, requests: Iterable[Request]) -> Iterator[Tensor]:
@@ -91,14 +91,14 @@ class BetonReader:
                     for row in request.rows.tolist():
                         self.store.read(row)  # This verifies the checksum. FFCV would decode damaged bytes silently.
                     views = batch[: len(request.rows)].reshape(-1, self.views, self.size, self.size, 3).swapaxes(0, 1)
-                    yield torch.from_numpy(views.copy())  # FFCV will write over its buffer
+                    yield torch.from_numpy(views.copy())  # copy, because FFCV reuses its buffer
             finally:
                 batches.close()
                 batches.join()
 
 
 def _ignoring_numba(hook: Callable[[Any], Any]) -> Callable[[Any], None]:
-    """Wrap an unraisable hook to ignore the harmless KeyErrors that Numba raises when a pipeline is freed."""
+    """Wrap `sys.unraisablehook` to ignore the harmless KeyErrors that Numba raises when a pipeline is freed."""
 
     def filtered(event: Any) -> None:
         files = [frame.filename for frame in traceback.extract_tb(event.exc_traceback)]

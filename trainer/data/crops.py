@@ -24,10 +24,12 @@ def random_boxes(
 ) -> np.ndarray:
     """Draw a box (top, left, height, width) for each image, distributed as in torchvision's RandomResizedCrop.
 
-    If `fit` is "pad" or "squash", the box is drawn on the padded or squashed square and converted back to the image's
-    pixels. A padded image's box may therefore reach past the image's edges.
+    If `fit` is "pad" or "squash", the image is treated as if it were padded or squashed to a square. The box is drawn
+    on that square, and converted back to the image's coordinates. With "pad", it may therefore extend past the image's
+    edges.
 
-    With `is_window`, only the position is random. The box is a square that covers `min_area` of the largest square.
+    With `is_window`, only the position is random. The box is then a square, and its area is `min_area` times that of
+    the largest square that fits.
     """
     sides = np.stack([heights, widths]).astype(np.int64)
     canvas = sides if fit == "crop" else np.broadcast_to(sides.max(0), sides.shape)
@@ -67,19 +69,21 @@ def _span(start: int, length: int, side: int, size: int) -> tuple[slice, slice]:
 class BatchCropper:
     """Crops and resizes a batch of small images with two matrix products, bit-identical to `draw_box`.
 
-    The results are exact because torch resizes bytes with 16-bit fixed-point weights, which float32 sums without error.
+    It matches bit for bit because torch resizes uint8 images with 16-bit fixed-point weights, and float32 can sum such
+    products without rounding error.
     """
 
     def __init__(self, side: int, size: int, device: torch.device) -> None:
         table = np.zeros((side + 1, size, 2 * side), np.float32)
         for length in range(1, side + 1):
             table[length, :, side : side + length] = _weights(length, size)
-        # Indexed by a box's length and its distance from the far edge. Each entry is a size × side matrix.
+        # The resize matrices (size × side), indexed by a box's length along one axis and by the distance from the box's
+        # start to the image's far edge.
         self._weights = to_device(table, device).unfold(2, side, 1).transpose(1, 2)
         self.side, self.size = side, size
 
     def __call__(self, images: Tensor, boxes: np.ndarray) -> Tensor:
-        """Crop one box from each of images × side × side × 3 bytes, and return images × size × size × 3 bytes."""
+        """Crop one box from each uint8 image (images × side × side × 3), and return images × size × size × 3."""
         count, side, size = len(images), self.side, self.size
         lengths, distances = to_device(np.stack([boxes[:, 2:].T, side - boxes[:, :2].T]), images.device)
         down, across = self._weights[lengths, distances]
@@ -90,7 +94,7 @@ class BatchCropper:
 
 
 def _weights(length: int, size: int) -> np.ndarray:
-    """Return the size × length matrix of antialiased bilinear resizing, rounded as torch rounds it for bytes."""
+    """Return the size × length matrix for antialiased bilinear resizing, rounded like torch's weights for uint8."""
     scale = length / size
     distances = np.arange(length) + 0.5 - scale * (np.arange(size)[:, None] + 0.5)
     weights = np.maximum(0, 1 - np.abs(distances) / max(scale, 1))

@@ -1,7 +1,7 @@
-"""The decoded cache, which spares a node from decoding the same JPEG in every epoch.
+"""A cache of decoded images, so that a node does not decode the same JPEG again in every epoch.
 
-Training images are cached as whole decoded images, because each epoch crops them differently. Validation images are
-cached as the finished square views. Either way the network gets exactly the pixels that it would get without a cache.
+Training images are cached whole, because each epoch crops them differently. Validation images are cached after resizing
+and cropping. Either way the network gets exactly the pixels that it would get without a cache.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,14 +23,14 @@ from longtail.trainer.data.decoding import Decoder, Request
 from longtail.trainer.data.views import centre_view
 
 AUTO_SHARE_OF_MEMORY = 0.5
-# Another version of these libraries might give slightly different pixels, so it gets a file of its own.
+# These versions are part of the cache file's name, because another version might give slightly different pixels.
 LIBRARY_VERSIONS = [simplejpeg.__version__, PIL.__version__, str(torch.__version__)]
 
 
 def cache_limit(gigabytes: float | str, device: torch.device) -> int:
     """Return the bytes that the setting `decoded_cache_gb` allows on a node.
 
-    `auto` turns the cache on only for a GPU. On a CPU the model is far slower than decoding.
+    `auto` turns the cache on only when training on a GPU. On a CPU, decoding takes a negligible share of the time.
     """
     if gigabytes != "auto":
         return int(float(gigabytes) * 1e9)
@@ -38,28 +38,30 @@ def cache_limit(gigabytes: float | str, device: torch.device) -> int:
 
 
 class DecodedCache:
-    """Divides a node's cache between one run's validation views and its training images.
+    """Divides a node's cache space between a run's validation crops and its training images.
 
-    The views come first, since each one saves a resize as well as a decode. The training images get the rest.
+    Validation crops have priority, since caching one saves a resize as well as a decode. The training images get the
+    remaining space.
 
     Args:
         limit: The most bytes to cache on the node.
-        val: The images that are validated on in every epoch, if there are any.
-        size: The side of their views.
+        val: The validation images, if the run has any.
+        size: The side of a validation crop, in pixels.
     """
 
     def __init__(self, limit: int, val: ImageStore | None = None, size: int = 0) -> None:
         self._val = val
         self._view_limit = min(limit, len(val) * (HEADER_BYTES + 3 * size**2)) if val else 0
         self._image_limit = limit - self._view_limit
-        # Only the latest file of each kind is kept open, so a stage with other images frees the earlier file.
+        # The open cache file for each kind ("images" or "views"). When a stage trains on different images, its file
+        # replaces the previous one, which frees that disk space.
         self._latest: dict[str, tuple[str, ArrayCache | None]] = {}
 
     def for_training(self, decoder: Decoder) -> Decoder:
         """Return a decoder like `decoder` that caches whole images, beginning with those of the rarest classes.
 
-        A class-aware sampler draws an image more often the smaller its class is. Instance sampling draws all images
-        equally often, so this one order suits every stage.
+        Class-aware samplers draw the images of small classes most often, so those are the most useful to cache.
+        Instance sampling draws all images equally often, so the order does not matter to it.
         """
         index, labels = decoder.store.index, decoder.store.labels
         shapes = np.column_stack([index["height"], index["width"], np.full(len(index), 3)])
@@ -68,7 +70,7 @@ class DecodedCache:
         return _ImageCachingDecoder(decoder, cache) if cache else decoder
 
     def for_evaluation(self, decoder: Decoder) -> Decoder:
-        """Return a decoder like `decoder` that caches centre views, if its store is the validation split."""
+        """Return a decoder that caches centre crops if `decoder` reads the validation split, or else `decoder`."""
         if decoder.store is not self._val:
             return decoder
         rows, size = len(decoder.store), decoder.size
@@ -93,7 +95,7 @@ class DecodedCache:
 
 
 class _CachingDecoder(Decoder):
-    """A decoder that does not read the stored bytes of cached rows. For those rows it passes on empty bytes."""
+    """A decoder that skips reading the image file of any row that is cached, and yields `b""` in its place."""
 
     def __init__(self, plain: Decoder, cache: ArrayCache) -> None:
         super().__init__(plain.store, plain.size, plain.preprocessing)
@@ -109,7 +111,7 @@ class _CachingDecoder(Decoder):
         return chain.from_iterable(drawn_ahead(readings, READINGS_AHEAD if self.store.absent else 0))
 
     def cached(self, row: int, data: bytes, transform: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Return `transform` of the row's decoded image: from the cache, or computed and then cached."""
+        """Return `transform(decoded image)` for this row. Read it from the cache, or else compute it and cache it."""
         if not data and (array := self.cache.read(row)) is not None:
             return array
         array = transform(self.store.decoded(row, data or self.store.read(row)))
@@ -126,7 +128,7 @@ class _ImageCachingDecoder(_CachingDecoder):
 
 
 class _ViewCachingDecoder(_CachingDecoder):
-    """Answers requests for the centre view only."""
+    """A decoder that caches each image's centre crop. It cannot serve random crops."""
 
     def fill(self, batch: np.ndarray, request: Request, files: Iterable[bytes]) -> None:
         for at, (row, data) in enumerate(zip(request.rows.tolist(), files, strict=True)):

@@ -1,4 +1,4 @@
-"""Reading images and decoding each one once into all of its views, on the CPU or the GPU."""
+"""Reading and decoding images, on the CPU or the GPU. Each image is decoded once, however many crops it needs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, islice, tee
@@ -20,11 +20,14 @@ FIVE_CROPS = 5
 
 
 class Request(NamedTuple):
-    """Rows of a store, and the views wanted of each. The answer has views × rows × size × size × 3 bytes."""
+    """A request to decode some images (`rows` of an `ImageStore`), and the crops (views) to take from each.
+
+    The result is a uint8 tensor of views × rows × size × size × 3.
+    """
 
     rows: np.ndarray
-    boxes: np.ndarray | None = None  # views × rows × 4
-    fixed: int = 0  # the number of fixed views after the crops: 0, 1 for the centre, or FIVE_CROPS
+    boxes: np.ndarray | None = None  # the random crop boxes, as views × rows × 4
+    fixed: int = 0  # how many evaluation crops follow the random crops: 0, 1 (the centre) or FIVE_CROPS
 
     @property
     def views(self) -> int:
@@ -35,7 +38,10 @@ class Request(NamedTuple):
 
 
 class Decoder:
-    """Answers requests on the CPU. Its data is in NumPy arrays, so forked workers share it without copying."""
+    """Decodes and crops the images of each `Request` on the CPU.
+
+    It keeps its data in NumPy arrays, so that forked workers share the data without copying it.
+    """
 
     def __init__(self, store: ImageStore, size: int, preprocessing: Preprocessing) -> None:
         self.store, self.size, self.preprocessing = store, size, preprocessing
@@ -53,7 +59,7 @@ class Decoder:
         return self.store.decoded(row, data, rows_needed)
 
     def with_files(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Iterator[bytes]]]:
-        """Pair each request with its images' stored bytes. Consume those before taking the next request."""
+        """Pair each request with an iterator over its encoded images. Exhaust it before taking the next pair."""
         requests, ahead = tee(requests)
         files = self.read_many(row for request in ahead for row in request.rows.tolist())
         return ((request, islice(files, len(request.rows))) for request in requests)
@@ -77,7 +83,7 @@ class Decoder:
 
 
 def decoded_on_device(decoder: Decoder, requests: Iterable[Request], device: torch.device) -> Iterator[Tensor]:
-    """Answer each request for crops with one call to nvJPEG, so that the CPU only has to read the files."""
+    """Decode each request's JPEGs in one nvJPEG call and crop them on the GPU. The CPU only reads the files."""
     from torchvision.io import ImageReadMode, decode_jpeg
 
     store = decoder.store

@@ -1,4 +1,4 @@
-"""Images that a run generates for itself, such as CAM's. They are stored as tars in the run's folder."""
+"""Training images that a run generates, as in CAM-based sampling. They are stored as tars in the run's folder."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +24,7 @@ class GeneratedImages:
         return self._path(part, "npy").exists()
 
     def write(self, part: int, images: Iterable[tuple[RegularImage, int, str]]) -> None:
-        """Write one tar of images with their class ids and sources. The index comes last, to mark it complete."""
+        """Write one tar of (image, class id, source) samples. Its index is written last, and marks it as complete."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with tar_writer(self._path(part, "tar")) as writer:
             for key, (image, label, source) in enumerate(images):

@@ -1,7 +1,7 @@
 """The data loader: one rank's batches for training and for evaluation, as uint8 tensors on its device.
 
-The loader makes no choices of its own. The batch plan says which rows a step has, and the step's generators give the
-crops and augmentations. So the pixels are the same for any number of ranks and workers, and after resuming.
+The loader draws no random numbers of its own. Each `Step` lists its images, and supplies the random generators for
+their crops and augmentations. So the pixels are the same for any number of ranks and workers, and after resuming.
 """
 
 import math
@@ -29,16 +29,16 @@ from longtail.trainer.plan.plan import Step
 from longtail.trainer.plan.seeds import Purpose
 
 MAX_WORKERS = 16
-# Images up to this side stay on the device, if together they take no more than RESIDENT_BYTES.
+# Images of at most RESIDENT_SIDE pixels a side are kept in device memory, if they total at most RESIDENT_BYTES.
 RESIDENT_SIDE = 64
 RESIDENT_BYTES = 2 << 30
 
-# A source turns requests into views × rows × size × size × 3 bytes on the device.
+# A function that decodes each request into a uint8 tensor of views × rows × size × size × 3 on the device.
 Source = Callable[[Iterable[Request]], Generator[Tensor]]
 
 
 class Loader:
-    """Loads batches of a store's images.
+    """Loads batches of images from an `ImageStore`.
 
     Photos are decoded and cropped on the CPU, in `workers` processes and through the decoded `cache` if there is one.
     Small images, such as CIFAR's, are decoded once and stay resident on the device.
@@ -63,11 +63,11 @@ class Loader:
     def views(
         self, steps: Iterable[Step], local: slice, augments: Sequence[Augment]
     ) -> Generator[tuple[Step, list[Tensor]]]:
-        """Yield each step with this rank's training images: one tensor of images × 3 × size × size for each augment.
+        """Yield each step with this rank's training images, as one images × 3 × size × size tensor per `Augment`.
 
         `local` is this rank's slice of the global batch.
         """
-        # A view starts from a random resized crop, or else from the centre view.
+        # The base image of each augmented view is either a random resized crop or the centre crop.
         resized = {view: augment for view, augment in enumerate(augments) if augment.draws_box}
         needs_centre = len(resized) < len(augments)
 
@@ -95,7 +95,8 @@ class Loader:
             for one in streams:
                 stack.callback(one.close)
             for step, *answers in zip(steps, *streams, strict=True):
-                plain = [images for answer in answers for images in answer]  # the crops, and then the centre
+                # the random crops, followed by the centre crop
+                plain = [images for answer in answers for images in answer]
                 views = []
                 for view, augment in enumerate(augments):
                     images = plain.pop(0) if view in resized else plain[-1].clone()
@@ -104,7 +105,7 @@ class Loader:
                 yield step, views
 
     def evaluation(self, batches: Iterable[np.ndarray]) -> Generator[Tensor]:
-        """Yield each batch as `predict` sees it: centre views, or images × 5 × 3 × size × size for five crops."""
+        """Yield each batch preprocessed as in `predict`: centre crops, or images × 5 × 3 × size × size (five-crop)."""
         if not self.preprocessing.five_crops:
             yield from self.centres(batches)
             return
@@ -131,7 +132,7 @@ class Loader:
 
     @property
     def _centre_source(self) -> Source:
-        """Centre views never come from FFCV or nvJPEG, so that evaluation and `predict` see the same pixels."""
+        """The source of centre crops. It is never FFCV or nvJPEG, so that evaluation matches `predict` exactly."""
         return self._from_resident_centres if self._can_hold(self.size) else self._from_cpu
 
     @property
@@ -186,7 +187,7 @@ class Loader:
         threads = torch.get_num_threads()
         from longtail.trainer.data.beton import BetonReader
 
-        torch.set_num_threads(threads)  # importing FFCV sets it to one
+        torch.set_num_threads(threads)  # importing FFCV sets torch's thread count to 1
 
         def decoded(pieces: Iterator[Request]) -> Generator[Tensor]:
             if (first := next(pieces, None)) is not None:
@@ -198,7 +199,7 @@ class Loader:
         yield from self._in_pieces(requests, decoded)
 
     def _in_pieces(self, requests: Iterable[Request], decoded: Callable[..., Generator[Tensor]]) -> Generator[Tensor]:
-        """Decode each request in pieces of up to MAX_VIEWS views, and join the pieces on the device."""
+        """Split each request into pieces of at most MAX_VIEWS crops, decode them, and concatenate on the device."""
         piece_counts: deque[int] = deque()
 
         def pieces() -> Iterator[Request]:

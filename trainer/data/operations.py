@@ -1,4 +1,4 @@
-"""The operations of RandAugment and AutoAugment, and colour changes, on batches of images × 3 × side × side bytes.
+"""The RandAugment, AutoAugment and colour operations, on uint8 batches of images × 3 × side × side.
 
 They give the same pixels as torchvision. All images that get the same kind of operation are processed together, and the
 host never waits for the device.
@@ -14,11 +14,12 @@ from torch import Tensor
 from longtail.trainer.data.transfer import to_device
 from longtail.trainer.data.warps import WARPS, matrices, warped
 
-CPU_CHUNK_BYTES = 1 << 19  # this many bytes of images fit a core's cache, even after conversion to floats
+CPU_CHUNK_BYTES = 1 << 19  # a chunk of this many bytes fits in a core's cache, even after conversion to floats
 GREY = 128
 VALUES = np.arange(256)
 BLUR = np.tile(np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]]) / 13, (3, 1, 1, 1)).astype(np.float32)
-# Operations that are look-up tables. Each function maps a column of amounts to one table of 256 values per image.
+# The operations that can be done with a look-up table. Each function takes the strength for each image (images × 1),
+# and returns a table of 256 output values for each image.
 TABLES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "brightness": lambda factor: np.minimum(255, VALUES.astype(np.float32) * factor.astype(np.float32)),
     "posterize": lambda bits: VALUES & -(1 << 8 - bits.astype(int)),
@@ -31,7 +32,7 @@ HUE_OFFSETS = np.array([5, 3, 1], np.float32)
 
 
 def change_rows(images: Tensor, rows: np.ndarray, change: Callable[[Tensor, np.ndarray], Tensor]) -> None:
-    """Replace `images[rows]` with `change(images[rows], rows)`. A CPU works on a few images at a time."""
+    """Replace `images[rows]` with `change(images[rows], rows)`. On a CPU, this is done in cache-sized chunks."""
     packed, on_cpu = images.permute(0, 2, 3, 1), images.device.type == "cpu"
     at_once = max(1, CPU_CHUNK_BYTES // images.shape[1:].numel() if on_cpu else len(rows))
     for start in range(0, len(rows), at_once):
@@ -74,7 +75,7 @@ def _look_up(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
 
 
 def _blend_with_grey(images: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
-    """Saturation blends a pixel with its own grey, and contrast with the image's mean grey."""
+    """Adjust saturation (blend each pixel with its grey value) or contrast (blend it with the image's mean grey)."""
     red, green, blue = images.split(1, dim=1)
     grey = red.mul(0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114).floor_()
     own, other, by_mean = _for_each_image(images, amounts, 1 - amounts, names == "contrast")
@@ -120,7 +121,7 @@ KERNELS: dict[tuple[str, ...], Callable[[Tensor, np.ndarray, np.ndarray], Tensor
 
 
 def jittered(images: Tensor, amounts: np.ndarray) -> Tensor:
-    """Scale brightness, contrast and saturation by three columns of `amounts`. A fourth column rotates the hue."""
+    """Scale brightness, contrast and saturation by columns 0 to 2 of `amounts`. Column 3, if any, rotates the hue."""
     brightness, contrast, saturation = to_device(amounts.T[:3], images.device)[:, :, None, None, None]
     colour = images.contiguous().mul(brightness).clamp_(0, 255)
     colour = torch.lerp(_grey(colour).mean((2, 3), keepdim=True), colour, contrast).clamp_(0, 255)
@@ -132,7 +133,7 @@ def recoloured(images: Tensor, saturation: np.ndarray, contrast: np.ndarray, off
     """Scale each image's saturation and contrast and add its three `offsets`, as one affine colour transform."""
     to_grey = np.tile(LUMA, (3, 1))
     mixing = contrast[:, None, None] * (to_grey + saturation[:, None, None] * (np.eye(3) - to_grey))
-    shift = offsets + 127.5 * (1 - contrast[:, None]) + 0.5  # adding 0.5 makes the later truncation round
+    shift = offsets + 127.5 * (1 - contrast[:, None]) + 0.5  # with 0.5 added, the cast to uint8 rounds to nearest
     affine = to_device(np.dstack([mixing, shift]).astype(np.float32), images.device)
     planes = images.to(torch.float32, memory_format=torch.contiguous_format).flatten(2)
     return torch.baddbmm(affine[:, :, 3:], affine[:, :, :3], planes).clamp_(0, 255).to(torch.uint8).view(images.shape)

@@ -7,11 +7,11 @@ import numpy as np
 
 from longtail.trainer.config.settings.images import MAX_MAGNITUDE
 
-# For each image, the name of an operation and its amount.
+# One round of augmentation, as two arrays: the name of each image's operation, and its strength.
 Round = tuple[np.ndarray, np.ndarray]
 
-# Each function converts a level from -1 to 1 into the operation's amount, for images of a given side. RandAugment picks
-# operations by their position here, so the order must not change.
+# Each function converts a level from -1 to 1 into the operation's argument (such as degrees or pixels), given the image
+# size. RandAugment picks operations by their position in this dictionary, so the order must not change.
 AMOUNTS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
     "identity": lambda level, side: level,
     "shear_x": lambda level, side: 0.3 * level,
@@ -59,8 +59,8 @@ def randaugment(choices: np.ndarray, magnitudes: np.ndarray | float, side: int) 
 def autoaugment(choices: np.ndarray, policy: str, side: int) -> Iterator[Round]:
     """Draw the two rounds of AutoAugment (Cubuk et al. 2019).
 
-    `choices` has five uniform random numbers for each image. The first picks the sub-policy. Then each round has one
-    that decides whether it applies, and one for its sign.
+    `choices` has five uniform random numbers for each image. The first picks the sub-policy. The other four are two for
+    each round: whether its operation is applied, and the sign of its magnitude.
     """
     all_names, probabilities, levels = _policy(policy)
     picks = (choices[:, 0].astype(float) * len(all_names)).astype(int)

@@ -21,11 +21,11 @@ class AugmentationContext:
 
     Attributes:
         labels: Each image's class id, on the host.
-        counts: The training images of each class, on the host.
+        counts: The number of training images in each class, on the host.
         noise: `noise_columns` uniform random numbers in [0, 1) for each image, on the images' device.
-        seeds: A seed for each image. Like its noise, it does not depend on the number of processes.
-        view: Which of the stage's views these are, counted from 0.
-        position: The step's `epoch` (from 1), the schedule's `epochs`, their ratio `progress`, and its `step`.
+        seeds: A random seed for each image. Like `noise`, it does not depend on the number of processes.
+        view: Which augmented view this is, counted from 0, in a stage that makes several views of each image.
+        position: The progress of training: `epoch` (from 1), total `epochs`, their ratio `progress`, and `step`.
     """
 
     labels: np.ndarray
@@ -37,9 +37,10 @@ class AugmentationContext:
 
 
 class Augmentation(Component):
-    """A random change to training images. Subclass it, declare its settings as fields, and write `one` or `many`.
+    """A random change to training images. Subclass it, declare settings as fields, and implement `one` or `many`.
 
-    It acts on every view, on the device, after the stage's `augment` and before any mixing.
+    It is applied on the device to every view of an image, after the stage's built-in `augment` and before any mixing
+    such as mixup.
 
     Class attributes:
         noise_columns: How many random numbers `many` gets for each image.
@@ -48,14 +49,14 @@ class Augmentation(Component):
     noise_columns: ClassVar[int] = 0
 
     def one(self, image: Tensor, label: int) -> Tensor:
-        """Augment one image of 3 × side × side bytes, and return it in the same shape and type.
+        """Augment one uint8 image of 3 × side × side, and return a tensor of the same shape and dtype.
 
         Torch's CPU generator is seeded for this image, so torchvision's transforms can be used as they are.
         """
         raise NotImplementedError
 
     def many(self, images: Tensor, context: AugmentationContext) -> Tensor:
-        """Augment images × 3 × side × side bytes at once, which is faster than `one`.
+        """Augment a whole uint8 batch of images × 3 × side × side. This is faster than calling `one` per image.
 
         Take every random number from `context`, so that the result does not depend on the number of ranks.
         """

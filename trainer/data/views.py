@@ -13,7 +13,8 @@ from longtail.trainer.data.crops import regions
 # The position of a crop, as the fractions of the spare height and width that lie above it and to its left.
 CENTRE = (0.5, 0.5)
 CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
-MAX_TORCH_ASPECT = 3  # Longer images go to Pillow, which can resize just the crop. Torch has to resize the whole image.
+# More elongated images are resized by Pillow, which can resize just the crop. Torch has to resize the whole image.
+MAX_TORCH_ASPECT = 3
 
 
 def evaluation_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> np.ndarray:
@@ -38,7 +39,10 @@ def centre_view(pixels: np.ndarray, size: int, preprocessing: Preprocessing) -> 
 
 
 def describe_preprocessing(size: int, preprocessing: Preprocessing) -> dict[str, Any]:
-    """Describe `evaluation_view` and the normalisation as plain JSON. docs/images.md reproduces it with Pillow."""
+    """Return the settings of evaluation's resizing, cropping and normalisation as plain JSON.
+
+    docs/images.md shows how to reproduce the preprocessing from them with Pillow.
+    """
     particular: dict[str, dict[str, Any]] = {
         "crop": {"resize_short_side": _short_side(size, preprocessing)},
         "pad": {"crop_fraction": 1.0, "fill": list(preprocessing.mean_colour)},

@@ -20,12 +20,15 @@ from longtail.common.errors import UserError
 from longtail.common.terminal import say
 from longtail.trainer.data.decoding import Decoder, Request
 
-REQUESTS_AHEAD = 4  # for each worker
-MAX_VIEWS = 64  # the most views in one request; it is small so that all workers share a large batch
-LOCKS_PER_WORKER = 8  # Torch needs 3 for each worker and 8 more. The rest allows for a second loader at the same time.
-# A slot, a request, and the rows of the same worker's next requests, which it can prefetch.
+REQUESTS_AHEAD = 4  # how many requests are queued for each worker
+MAX_VIEWS = 64  # the most crops in one request; it is small so that a large batch is spread over all workers
+# Torch's DataLoader needs 3 locks per worker, plus 8. The surplus lets a second loader run at the same time.
+LOCKS_PER_WORKER = 8
+# A worker's task: the index of the buffer (slot) to fill, the request to decode, and the rows of that worker's upcoming
+# requests, so that it can prefetch them.
 Order = tuple[int, Request, list[np.ndarray]]
-Answer = tuple[int, tuple[int, ...]] | UserError  # a slot and the shape of the batch in it, or an error
+# a worker's reply: the buffer it filled and the batch's shape, or an error
+Answer = tuple[int, tuple[int, ...]] | UserError
 
 
 class _Slots(Dataset):
@@ -53,13 +56,13 @@ class _Slots(Dataset):
             }
             self.decoder.fill(self.batch(slot, shape), request, self._readings.pop(request.rows.tobytes()))
         except UserError as error:
-            return error  # if the worker raised it, torch would wrap it in a traceback
+            return error  # returned, not raised, since torch would add the worker's traceback to the message
         return slot, shape
 
 
 @cache
 def affordable_workers(wanted: int) -> int:
-    """Return how many of the `wanted` workers /dev/shm has room for. Each lock of their queues is a file there."""
+    """Return how many of the `wanted` workers can start. Their queues need locks, which take space in /dev/shm."""
     locks: list[object] = []
     try:
         while wanted and len(locks) < LOCKS_PER_WORKER * (wanted + 1):
@@ -75,8 +78,11 @@ def affordable_workers(wanted: int) -> int:
 
 
 def decoded_by_workers(decoder: Decoder, requests: Iterable[Request], workers: int, pin: bool) -> Generator[Tensor]:
-    """Yield the answer to each request in order, in pinned memory if `pin`. A request has at most MAX_VIEWS views."""
-    # A slot for each request under way, and one for the answer that is being copied out.
+    """Decode the requests in worker processes, and yield the batches in order, in pinned memory if `pin`.
+
+    A request may ask for at most MAX_VIEWS crops.
+    """
+    # There is one buffer for each request in flight, plus one for the batch that is being copied out.
     slots = _Slots(decoder, workers * REQUESTS_AHEAD + 1)
     answers = _started(slots, _orders(requests, len(slots.memory), workers, bool(decoder.store.absent)), workers)
     try:
@@ -92,7 +98,10 @@ def decoded_by_workers(decoder: Decoder, requests: Iterable[Request], workers: i
 
 
 def _orders(requests: Iterable[Request], slots: int, workers: int, look_ahead: bool) -> Iterator[Order]:
-    """Give each request a slot. Workers take turns, so we know each one's next rows and it can prefetch them."""
+    """Assign each request a shared buffer (slot), and list the rows that its worker should prefetch.
+
+    The DataLoader hands out requests round-robin, so each worker's upcoming requests are known in advance.
+    """
     remaining, waiting = iter(requests), deque[Request]()
     requests_ahead = workers * REQUESTS_AHEAD if look_ahead else 0
     for slot in cycle(range(slots)):
@@ -116,7 +125,8 @@ def _started(slots: _Slots, orders: Iterable[Order], workers: int) -> Iterator[A
             worker_init_fn=_ignore_signals,
             multiprocessing_context="fork",
         )
-        # A worker that collected its parent's garbage could free CUDA objects, which aborts a forked process.
+        # Freeze the garbage collector while forking. Otherwise a worker could collect CUDA objects that it inherited,
+        # and freeing those aborts a forked process.
         gc.freeze()
         try:
             return iter(loader)
@@ -125,8 +135,9 @@ def _started(slots: _Slots, orders: Iterable[Order], workers: int) -> Iterator[A
 
 
 def _ignore_signals(worker: int) -> None:
-    """Ignore the signals that SLURM or a terminal sends to all processes. The trainer needs its workers until it
-    has saved.
+    """Ignore the stop signals that SLURM or a terminal sends to all processes.
+
+    The trainer needs its workers to keep running until it has saved a checkpoint.
     """
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
 """Backbones, heads and the files they are stored in."""
 
-# Importing a module registers its parts.
+# These imports register the components that each module defines, so that recipes can name them.
 from longtail.trainer.model import adapters  # noqa: F401

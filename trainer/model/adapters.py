@@ -49,8 +49,8 @@ class Bottleneck(nn.Module):
 class AdaptedMlp(nn.Module):
     """A block's MLP with a bottleneck beside it.
 
-    It takes over the block's norm and layer scale, because the bottleneck reads the tokens before the norm, and its
-    output is added after the layer scale.
+    The block's norm and layer scale are moved into this module, because the bottleneck needs the tokens from before the
+    norm, and its output is added after the layer scale.
     """
 
     def __init__(self, block: Any, rank: int) -> None:
@@ -72,7 +72,7 @@ class AdaptedMlp(nn.Module):
 
 
 class LowRank(nn.Module):
-    """LoRA's change to one projection. It starts at zero."""
+    """LoRA's low-rank update to one linear projection. Its output is zero at initialisation."""
 
     def __init__(self, inputs: int, outputs: int, rank: int) -> None:
         super().__init__()
@@ -84,7 +84,10 @@ class LowRank(nn.Module):
 
 
 class AdaptedLinear(nn.Module):
-    """An attention's linear layer with LoRA on the queries and values. `projections` names its outputs, as "qkv"."""
+    """An attention layer's linear projection, with LoRA added to the queries and values.
+
+    `projections` has one letter for each part of the layer's output: "qkv" for a fused layer, or "q" or "v".
+    """
 
     def __init__(self, linear: nn.Linear, projections: str, rank: int) -> None:
         super().__init__()
@@ -109,10 +112,10 @@ class AdaptedLinear(nn.Module):
 
 
 class Adapters(Structure):
-    """Adds a module of `rank` to every transformer block.
+    """Adds an adapter with bottleneck width `rank` to every transformer block.
 
-    Without a `rank`, it is LIFT's (Shi et al. 2024): the largest power of two that keeps the adapters about as small
-    as the head. `classes` records the number of classes for that rule, so that a stored model gets the same rank.
+    The default `rank` follows LIFT (Shi et al. 2024): the largest power of two for which the adapters have about as few
+    parameters as the head. The number of classes is saved in `classes`, so that a reloaded model gets the same rank.
     """
 
     rank: Annotated[int, Field(ge=1, le=MAX_RANK)] | None = None
@@ -134,7 +137,7 @@ class Adapters(Structure):
         raise NotImplementedError
 
     def check(self, config: Config) -> None:
-        # The user's own function may be slow or load weights, so it is checked later, in `build`.
+        # A user-defined backbone may be slow to build or may load weights, so it is not checked until `build`.
         if not user_code.is_user_code(config.model) and not _takes_adapters(config.model, config.image_size):
             raise self._unfit(config.model)
 
@@ -147,7 +150,7 @@ class Adapters(Structure):
 
 @register("adaptformer")
 class AdaptFormer(Adapters):
-    """AdaptFormer (Chen et al. 2022) as LIFT has it: a norm, a bottleneck and a learnt scale beside each MLP."""
+    """AdaptFormer (Chen et al. 2022) as used in LIFT: a norm, a bottleneck and a learnt scale beside each MLP."""
 
     def insert(self, block: nn.Module, rank: int) -> None:
         AdaptedMlp.insert(block, rank)
@@ -155,7 +158,7 @@ class AdaptFormer(Adapters):
 
 @register("lora")
 class Lora(Adapters):
-    """LoRA (Hu et al. 2022) as LIFT has it: a change of low rank to the queries and to the values."""
+    """LoRA (Hu et al. 2022) as used in LIFT: a low-rank update to the query and value projections."""
 
     def insert(self, block: nn.Module, rank: int) -> None:
         AdaptedLinear.insert(block, rank)

@@ -1,4 +1,4 @@
-"""Backbones by name: the CIFAR ResNets, the wide ones, ResNet-10 and 50, any of timm's, and a user's own."""
+"""Building a backbone from its name: CIFAR ResNets, `wideN`, ResNet-10 and -50, timm's models, or a user's own."""
 
 import re
 from collections.abc import Iterable
@@ -22,11 +22,14 @@ RESNETS: dict[str, tuple[str, Settings]] = {
     "resnet50": ("resnet50", {}),
 }
 NORM_GROUPS = 8
-RESIZABLE_TRANSFORMERS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")  # timm's modules
-LARGEST_OWN_SIZE = 384  # DINOv2's 518 pixels cost five times as much as 224, for little
+# The modules of `timm.models` whose transformers accept `dynamic_img_size`.
+RESIZABLE_TRANSFORMERS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")
+# A model pretrained above this size defaults to USUAL_SIZE. DINOv2's 518 pixels cost five times as much as 224, and
+# gain little.
+LARGEST_OWN_SIZE = 384
 USUAL_SIZE = 224
 SMALLEST_STEP = 8
-FITS = {"center": "crop", "border": "pad", "squash": "squash"}  # by timm's crop_mode
+FITS = {"center": "crop", "border": "pad", "squash": "squash"}  # maps timm's `crop_mode` to our `fit`
 
 
 class Backbone(nn.Module):
@@ -57,11 +60,12 @@ class Backbone(nn.Module):
             net.eval()
             feature_map = self.forward(probe)
             *self._earlier_widths, own_width = (layer.shape[1] for layer in self.layer_features(feature_map))
-        net.train().eval()  # drops what layers cached from these weights, such as TinyViT's attention biases
+        # switching modes clears values that layers cached in the probe, such as TinyViT's attention biases
+        net.train().eval()
         self.width: int = sum(self._earlier_widths) + own_width
-        is_grid = isinstance(feature_map, Tensor) and feature_map.ndim == 4  # CrossViT's, for one, is a list
+        is_grid = isinstance(feature_map, Tensor) and feature_map.ndim == 4  # CrossViT, for example, returns a list
         self.is_convolutional = is_grid and getattr(net, "output_fmt", "NCHW") == "NCHW"
-        # This goes by the network's type, since a numerical test would make the answer depend on the weights.
+        # Decide this from the network's class. A numerical test could give different answers for different weights.
         self.pools_by_mean = isinstance(net, CifarResNet) or type(net).__name__ == "ResNet"
 
     def forward(self, images: Tensor) -> Tensor:
@@ -76,7 +80,7 @@ class Backbone(nn.Module):
 
     @property
     def widths(self) -> list[int]:
-        """How many of the features come from each layer. The last layer is the network's own output."""
+        """The number of features from each layer that `pool` concatenates. The final layer comes last."""
         return [*self._earlier_widths, self.width - sum(self._earlier_widths)]
 
     @torch.no_grad()
@@ -108,7 +112,7 @@ def check_backbone(model: str, norm: str) -> None:
 
 
 def sized_options(model: str, image_size: int, is_resized: bool) -> Settings:
-    """The `model_options` that follow from the images' size, and from whether stages change it."""
+    """Return the `model_options` needed for this image size. `is_resized` says whether stages change the size."""
     if _wide_width(model):
         return {"side": image_size}
     if is_resized and model.startswith("timm/") and _timm_defaults(model):
@@ -211,7 +215,7 @@ def _timm_defaults(model: str) -> Any:
     try:
         if timm.is_model(name):
             return timm.models.get_pretrained_cfg(name)
-    except RuntimeError:  # the architecture exists, but not that tag
+    except RuntimeError:  # timm knows the architecture, but not this pretrained tag
         pass
     known = [*timm.list_models(), *timm.list_models(pretrained=True)]
     hint = suggest(name, known)

@@ -1,4 +1,4 @@
-"""Multiplying many rows by all classes' weights, in blocks, so that memory does not grow with the rows."""
+"""Computing `features @ class_weights.T` in blocks of rows, so that memory use does not grow with the row count."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ def rows_per_block(classes: int, width: int = ROWS_FOR_WIDE_WEIGHTS) -> int:
 
 
 def products(values: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield slices of rows, and those rows of `values @ weight.T`. Each block overwrites the previous one."""
+    """Compute `values @ weight.T` in blocks of rows, and yield (row slice, block). All blocks share one buffer."""
     size = rows_per_block(*weight.shape)
     block = weight.new_empty(min(size, len(values)), len(weight))
     for start in range(0, len(values), size):

@@ -1,6 +1,7 @@
 """ResNets whose last layers are duplicated: BBN's two branches, and RIDE's experts.
 
-The copies' feature maps are joined along the channels, so the result is still one backbone with one vector of features.
+The copies' feature maps are concatenated along the channels, so the result is still one backbone with one feature
+vector.
 """
 
 import copy
@@ -20,11 +21,14 @@ from longtail.trainer.model.backbones import RESNETS, Backbone, inspect_backbone
 from longtail.trainer.model.cifar_resnet import WIDTHS, CifarResNet, NormLayer, residual_stage
 from longtail.trainer.model.structures import Structure
 
-CHANNEL_MULTIPLE = 8  # group norm needs it, and it suits tensor cores
+CHANNEL_MULTIPLE = 8  # channel counts are rounded to a multiple of this, for group norm and tensor cores
 
 
 class Fork(nn.Module):
-    """Several branches on one input. With `unit_features`, each branch's pooled features have length 1."""
+    """Runs parallel branches on one input, and concatenates their feature maps.
+
+    With `unit_features`, each map is scaled so that its pooled features have unit norm.
+    """
 
     def __init__(self, branches: Iterable[nn.Module], unit_features: bool = False) -> None:
         super().__init__()
@@ -82,7 +86,9 @@ class Experts(ForkedResNet):
     needs_head = "experts"
     replaced_stages = 2
     count: Annotated[int, Field(ge=2, le=16)] = 3
-    width: Annotated[float, Field(ge=0.5, le=1)] = 0.75  # at 1, each expert starts from the backbone's own weights
+    # An expert's channels, as a fraction of the original stages'. At 1, each expert is initialised with the backbone's
+    # weights.
+    width: Annotated[float, Field(ge=0.5, le=1)] = 0.75
 
     def build(self, backbone: Backbone) -> Backbone:
         net, (*shared, first, last) = backbone.net, backbone.stage_names

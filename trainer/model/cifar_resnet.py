@@ -24,7 +24,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        if self.stride == 2:  # pooling subsamples here, since slicing would lose channels-last in the backward pass
+        # Subsample with a 1 × 1 pool, since strided slicing would lose the channels-last layout in the backward pass.
+        if self.stride == 2:
             x = F.pad(F.avg_pool2d(x, 1, 2), (0, 0, 0, 0, self.new_channels // 2, self.new_channels // 2))
         return residual.add_(x).relu_()
 

@@ -29,7 +29,8 @@ from longtail.trainer.model.migrations import VERSION, migrated_description
 from longtail.trainer.model.network import Architecture, Network
 
 EXTRAS = "longtail"  # This prefixes the tensors that describe a model, but are not its weights.
-TRAINED_HEAD_PREFIX = "trained_head/"  # among the extras
+# the prefix of the extra tensors that hold a head's weights from before it was folded
+TRAINED_HEAD_PREFIX = "trained_head/"
 MODEL = "model.safetensors"
 Tensors = dict[str, Tensor]
 Result = TypeVar("Result")
@@ -163,7 +164,7 @@ def read_description(file: Path) -> Settings:
 
 
 def is_saved_model(path: Path) -> bool:
-    """Return whether this is a run's folder or a longtail model, rather than another library's weights."""
+    """Return whether `path` is a run's folder or a longtail model file, rather than another library's weights."""
     try:
         read_latest(path, read_description)
     except DamagedFile:
@@ -172,7 +173,7 @@ def is_saved_model(path: Path) -> bool:
 
 
 def weights_checksum(file: Path) -> str:
-    """Return a checksum of a weights file. A longtail model has one in its header, which is verified on loading."""
+    """Return a checksum of a weights file. For a longtail model, this is the checksum stored in its header."""
     if not is_saved_model(file):
         return file_sha256(file)
     with _open_with_header(file) as (_, header):
@@ -182,13 +183,13 @@ def weights_checksum(file: Path) -> str:
 class StoredModel(NamedTuple):
     metadata: ModelMetadata
     weights: Tensors
-    extras: Tensors  # These tensors describe the model, but are not weights.
+    extras: Tensors  # further tensors that are stored with the model, but are not network weights
 
     def network(self) -> Network:
         return restore_network(self.metadata.architecture, self.weights)
 
     def trained_head(self) -> tuple[Settings, Tensors]:
-        """Return the head's settings and weights as they were trained, before it was folded into a linear layer."""
+        """Return the head's settings and weights from before it was converted (folded) into one linear layer."""
         own = self.metadata.trained_head
         tensors, prefix = (self.extras, TRAINED_HEAD_PREFIX) if own else (self.weights, "head.")
         weights = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
@@ -228,7 +229,7 @@ def read_model(run: Path) -> StoredModel:
 
 
 def read_extras(run: Path) -> Tensors:
-    """Read a model's extras without its weights, and therefore without verifying the file's checksum."""
+    """Read only a model's extra (non-weight) tensors. The checksum covers the whole file, so it is not verified."""
 
     def read(path: Path) -> Tensors:
         with _open_with_header(path) as (file, _):

@@ -1,4 +1,4 @@
-"""Classifiers on a backbone's features. Each can fold itself into one matrix and bias."""
+"""Classifier heads on a backbone's features. Each can be reduced (folded) to one weight matrix and a bias."""
 
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
@@ -34,7 +34,8 @@ class Output(NamedTuple):
 class Classifier(nn.Module):
     """The module that a `Head` builds, which turns features into logits.
 
-    Subclass it and write `folded`. Also write `forward` if training needs more than that one linear layer gives.
+    Subclass it and implement `folded`, which returns the equivalent linear layer. Also override `forward` if the head
+    must compute something else during training.
 
     Class attributes:
         unit_features: Whether the features are scaled to length 1 before the linear layer.
@@ -51,7 +52,8 @@ class Classifier(nn.Module):
     def forward(self, features: Tensor, feature_map: Tensor) -> Output:
         """Classify `features` (images × width). `feature_map` is images × width × rows × columns.
 
-        The map is the features as 1 × 1 images, unless `reads_map` is set and the backbone pools by averaging.
+        `feature_map` is the real map before pooling only if `reads_map` is set and the backbone uses average pooling.
+        Otherwise it is `features` reshaped to images × width × 1 × 1.
         """
         logits = F.linear(F.normalize(features) if self.unit_features else features, *self.folded())
         return Output(logits, features, logits[None])
@@ -83,7 +85,7 @@ class CosineClassifier(Classifier):
 
 
 class ScaledClassifier(Classifier):
-    """Learns one scale for each class of a linear classifier that stays as it is."""
+    """Learns one scale for each class, on top of a frozen linear classifier."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
@@ -105,7 +107,10 @@ class ChannelAffine(nn.Module):
 
 
 class ThreeHeadClassifier(Classifier):
-    """Three batch norms that share a linear layer. If the backbone has no batch norm, each only scales and shifts."""
+    """Three heads, each a batch norm followed by a linear layer, which they share if `shared` is set.
+
+    If the backbone has no batch norm, a per-channel scale and shift replaces each batch norm.
+    """
 
     reads_map = True
 
@@ -130,7 +135,7 @@ class ThreeHeadClassifier(Classifier):
 
 
 class ExpertsClassifier(Classifier):
-    """The mean of one cosine classifier for each expert. The backbone gives each expert's features length 1."""
+    """Averages the logits of one cosine classifier per expert. Each expert's features already have unit norm."""
 
     def __init__(self, experts: int, width: int, outputs: int, scale: float) -> None:
         super().__init__()
@@ -148,7 +153,7 @@ class ExpertsClassifier(Classifier):
 
 
 class HardAndSoftClassifier(Classifier):
-    """Two linear layers: the hard one learns the labels, and the soft one learns from a teacher and predicts."""
+    """Two linear layers. `hard` is trained on the labels. `soft` is trained on a teacher, and gives the logits."""
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
@@ -163,7 +168,7 @@ class HardAndSoftClassifier(Classifier):
 
 
 class Head(Component):
-    """The settings of a classifier, as a stage's `head` gives them. Subclass it and write `build`.
+    """The settings of a classifier head, from a stage's `head` key. Subclass it and implement `build`.
 
     Class attributes:
         keeps_previous_weights: Whether it starts from the previous head, so that no loss may set its biases.
@@ -174,20 +179,20 @@ class Head(Component):
     needs_network: ClassVar[str | None] = None
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
-        """A new classifier. Its weights may be drawn from torch's generator, which is seeded.
+        """Build a new classifier. It may initialise its weights from torch's global generator, which is seeded.
 
         Args:
-            backbone: The backbone before it, whose features are images × `backbone.width`.
+            backbone: The backbone that feeds the head. Its features are images × `backbone.width`.
             outputs: The number of classes.
-            previous: The head that the stage starts from. None in a new network, and when a model is loaded.
+            previous: The network's head at the start of the stage. None for a new network, or when loading a model.
 
         Returns:
-            A module whose `Output` has images × `outputs` logits, and whose `folded` gives the same as one matrix.
+            A module that outputs images × `outputs` logits. Its `folded` method gives the equivalent linear layer.
         """
         raise NotImplementedError
 
     def check(self, previous: "Head | None") -> None:
-        """Raise a UserError if this head cannot follow `previous`."""
+        """Raise a UserError if this head cannot replace `previous`, the head of the stage before."""
 
 
 @register("linear")
@@ -247,7 +252,7 @@ class ExpertHeads(Head):
 
 @register("hard-and-soft")
 class HardAndSoft(Head):
-    """SSD's head (Li et al. 2021): one linear layer for the labels, and one for the teacher that then predicts."""
+    """SSD's head (Li et al. 2021): one linear layer learns the labels; a second learns from a teacher and predicts."""
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
         return HardAndSoftClassifier(backbone.width, outputs)

@@ -19,7 +19,7 @@ SILENCE_SECONDS = 10.0
 
 
 def fetch_weights(model: str) -> Path:
-    """The file of pretrained weights of `timm/NAME`. The network is used only if the file is not in the cache.
+    """Return the path of the pretrained weights for `timm/NAME`, downloading them only if they are not cached.
 
     Raises:
         UserError: timm publishes no weights for the model, or they cannot be fetched.
@@ -45,7 +45,7 @@ def _from_hub(model: str, source: Any) -> Path:
 
     repository, _, revision = source.hf_hub_id.partition("@")
     pickled = source.hf_hub_filename or "pytorch_model.bin"
-    # As timm does, prefer the safetensors file beside a pickle.
+    # Like timm, prefer the safetensors version of the weights to the pickled version.
     safe = pickled.replace("pytorch_model.bin", "model.bin").replace(".bin", ".safetensors")
 
     def download(local_files_only: bool) -> Path:
@@ -58,7 +58,8 @@ def _from_hub(model: str, source: Any) -> Path:
         return download(local_files_only=True)
     cache = Path(hub.constants.HF_HUB_CACHE)
     cache.mkdir(parents=True, exist_ok=True)
-    with locked(cache / f".longtail-{os.getuid()}.lock", busy="", patience=math.inf):  # one process fetches for all
+    # Take a lock, so that one process downloads the file while the others wait.
+    with locked(cache / f".longtail-{os.getuid()}.lock", busy="", patience=math.inf):
         with suppress(EntryNotFoundError):
             return download(local_files_only=True)
         _announce(model, url := hub.hf_hub_url(repository, safe, revision=revision or None))
@@ -69,7 +70,8 @@ def _from_hub(model: str, source: Any) -> Path:
 
 
 def _from_url(model: str, url: str) -> Path:
-    file = Path(torch.hub.get_dir(), "checkpoints", urlsplit(url).path.rpartition("/")[2])  # where timm keeps it
+    # The same path that timm uses for its own downloads.
+    file = Path(torch.hub.get_dir(), "checkpoints", urlsplit(url).path.rpartition("/")[2])
     if not file.exists():
         _announce(model, url)
         urlopen(url, timeout=SILENCE_SECONDS).close()

@@ -22,7 +22,8 @@ class SeveralLayers(Backbone):
         self.is_convolutional = self.pools_by_mean = False  # these features come from several maps
 
     def forward(self, images: Tensor) -> Any:
-        layout = "NLC" if self.is_vision_transformer else "NCHW"  # with patches dropped, the tokens form no grid
+        # tokens cannot be reshaped to a grid if patches are dropped
+        layout = "NLC" if self.is_vision_transformer else "NCHW"
         last, earlier = self.net.forward_intermediates(images, indices=self._earlier, norm=True, output_fmt=layout)
         return last, [layer.float().mean(1 if layout == "NLC" else (2, 3)) for layer in earlier]
 
@@ -33,7 +34,10 @@ class SeveralLayers(Backbone):
 
 @torch.no_grad()
 def with_layers(backbone: Backbone, count: int, image_size: int) -> Backbone:
-    """The backbone with features from up to `count` evenly spaced depths. This needs a model from timm."""
+    """Return a backbone that concatenates features from up to `count` evenly spaced depths.
+
+    A backbone without timm's `forward_intermediates` is returned unchanged.
+    """
     if count == 1 or not hasattr(backbone.net, "forward_intermediates"):
         return backbone
     depth = len(backbone.net.forward_intermediates(torch.zeros(1, 3, image_size, image_size))[1])

@@ -1,6 +1,7 @@
 """Upgrading the headers of models and checkpoints from earlier formats.
 
-For each key that an old file lacks, a migration writes the value that the file implied. Defaults can therefore change.
+When an old file lacks a key, the migration fills in the value that applied when the file was written. Changing a
+default therefore never changes the meaning of an old file.
 """
 
 from copy import deepcopy
@@ -14,9 +15,10 @@ from longtail.trainer.config.settings.base import Settings
 
 VERSION = 4
 CLASS_DRAWS = "class_draws"
-Added = dict[int, Settings]  # This maps a format to the keys that it added, and their values for earlier files.
+# maps a format version to the keys that it added, with the values that older files should get
+Added = dict[int, Settings]
 
-# These keys are also settings of a run.
+# These keys also appear in a run's settings, so the migration of those settings reuses this table.
 ADDED_TO_ARCHITECTURE: Added = {
     2: {"network": {"name": "plain"}, "preprocessing": {"fit": "crop", "five_crops": False, "resizer": "pillow"}},
     3: {"model_options": {}, "layers": 1},
@@ -36,7 +38,7 @@ ADDED_TO_CHECKPOINT: Added = {
 
 def migrated_description(header: Settings, where: object) -> Settings:
     version, description = check_version(header["version"], VERSION, where, "model"), deepcopy(header["description"])
-    if "architecture" in description:  # Cached features and records of training images have none.
+    if "architecture" in description:  # Files of cached features or of trained-image records have no architecture.
         add_old_values(description["architecture"], version, ADDED_TO_ARCHITECTURE)
         add_old_values(description, version, ADDED_TO_MODEL if "classes" in description else ADDED_TO_CHECKPOINT)
         if description.get("metadata"):  # A checkpoint holds a model's description within its own.
@@ -45,9 +47,9 @@ def migrated_description(header: Settings, where: object) -> Settings:
 
 
 def migrated_draws(tensors: dict[str, Tensor], epochs_ended: int) -> Tensor:
-    """Return how often each class was drawn in the stage and in the current epoch.
+    """Return how often each class was sampled, as two rows: in the whole stage, and in the current epoch.
 
-    Formats 1 and 2 stored the draws of every epoch instead.
+    Checkpoints of formats 1 and 2 stored one row for each epoch, so their rows are summed here.
     """
     if CLASS_DRAWS in tensors:
         return tensors[CLASS_DRAWS]
@@ -55,7 +57,7 @@ def migrated_draws(tensors: dict[str, Tensor], epochs_ended: int) -> Tensor:
 
 
 def add_old_values(stored: Settings, version: int, added: Added) -> None:
-    """Give `stored`, which is of format `version`, the keys that later formats added."""
+    """Add to `stored`, which was written in format `version`, the keys that later formats introduced."""
     for later, values in added.items():
         if later > version:
             _fill(stored, deepcopy(values))

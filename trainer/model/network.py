@@ -17,8 +17,9 @@ from longtail.trainer.model.heads import Classifier, Head, Output
 from longtail.trainer.model.layers import with_layers
 from longtail.trainer.model.structures import Structure
 
-BRANCHES = "branches"  # BBN mixes here: after an image and its partner have each passed through their own branch
-LARGEST_UNFUSED_SIDE = 256  # above it, keeping each block's attention map takes too much memory
+# the place where BBN mixes: after an image and its partner have each passed through their own branch
+BRANCHES = "branches"
+LARGEST_UNFUSED_SIDE = 256  # above this image size, unfused attention takes too much memory for its attention maps
 
 
 class Architecture(Strict):
@@ -34,12 +35,12 @@ class Architecture(Strict):
 
 
 class Blend(NamedTuple):
-    """Applies a mixing, such as mixup, to the activations at `place`. Rows 2i and 2i+1 always form a pair."""
+    """Applies a mixing function, such as mixup, to the activations at `place`. Rows 2i and 2i+1 are mixed."""
 
     place: str
     mix: Callable[[Tensor, Tensor, Tensor], Tensor]
     choices: Tensor
-    is_mutual: bool = True  # if true, a pair gives two mixed rows, and otherwise one
+    is_mutual: bool = True  # if true, each row of a pair is mixed with the other; if false, the pair becomes one row
 
     def __call__(self, values: Tensor) -> Tensor:
         if self.is_mutual:
@@ -48,7 +49,10 @@ class Blend(NamedTuple):
 
 
 class StageBlender:
-    """A forward hook for manifold mixup. It is never removed, since a compiled backbone ignores changes to hooks."""
+    """A forward hook for manifold mixup, which does nothing while `blend` is None.
+
+    It stays registered, because a compiled backbone does not notice when hooks are added or removed.
+    """
 
     blend: Blend | None = None
 
@@ -82,10 +86,14 @@ class Network(nn.Module):
         return cls(architecture, backbone, head)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        """Normalise pixels of 0 to 255. The network does this, so that a teacher can share the student's batch."""
+        """Normalise pixel values in 0 to 255 by the mean and standard deviation.
+
+        This is done here and not in the loader, so that a teacher with other statistics can use the student's batch.
+        """
         images = pixels.to(self.gain.dtype, memory_format=torch.channels_last, copy=True)
         size = images.shape[-1]
-        # This works on whole rows of pixels, since a CPU is several times slower at broadcasting over three channels.
+        # Flatten the width and channel dimensions first, since a CPU is several times slower at broadcasting over a
+        # last dimension of size 3.
         rows = images.permute(0, 2, 3, 1).flatten(2).mul_(self.gain.repeat(size)).add_(self.shift.repeat(size))
         return rows.unflatten(2, (size, 3)).permute(0, 3, 1, 2)
 
@@ -98,7 +106,7 @@ class Network(nn.Module):
         return self(pixels, blend)
 
     def forward(self, inputs: Tensor, blend: Blend | None = None) -> Output:
-        """`inputs` are pixels, several crops of each image to average over, or features from this backbone."""
+        """Classify images (4-D), several crops per image to average over (5-D), or precomputed features (2-D)."""
         if inputs.ndim == 5:
             crops, by_image = self(inputs.flatten(0, 1)), (-1, inputs.shape[1])
             logits, features = (values.unflatten(0, by_image).mean(1) for values in (crops.logits, crops.features))
@@ -125,7 +133,8 @@ class Network(nn.Module):
             output = self.head(features, at("features", feature_map).to(features.dtype))
         else:
             output = self.head(features, features[:, :, None, None])
-        if not self.training:  # a user's head may return other features for its loss, but evaluation needs these
+        # A user's head may return its own features for the loss, but evaluation needs the backbone's features.
+        if not self.training:
             output = output._replace(features=features)
         if blend and blend.place == "logits":
             return output._replace(
@@ -134,13 +143,16 @@ class Network(nn.Module):
         return output
 
     def features(self, pixels: Tensor) -> Tensor:
-        """Images × width, without running the head."""
+        """Return the backbone's pooled features (images × width), without running the head."""
         with self._backbone_precision(pixels):
             return self.backbone.pool(self.backbone(self.normalised(pixels))).to(self.gain.dtype)
 
     def _backbone_precision(self, pixels: Tensor) -> AbstractContextManager[object]:
-        """The head and the loss stay in float32. Casts are not cached, since a CUDA graph cannot hold them."""
-        # On a CPU in bf16, torch's fused attention takes two to six times as long as two plain products.
+        """Return the autocast context for the backbone. The head and the loss run outside it, in float32.
+
+        Autocast's weight cache is turned off, because it does not work with CUDA graphs.
+        """
+        # On a CPU in bf16, torch's fused attention takes two to six times as long as two plain matrix multiplications.
         is_slower = self.autocast is not None and pixels.is_cpu and pixels.shape[-1] <= LARGEST_UNFUSED_SIDE
         for attention in self._attentions:
             attention.fused_attn = not is_slower
@@ -149,7 +161,10 @@ class Network(nn.Module):
         )
 
     def _features_by_branch(self, images: Tensor) -> Tensor:
-        """Row i takes branch i mod 2. Each branch has a pass of its own, and so its own statistics in batch norm."""
+        """Run even rows through branch 0 and odd rows through branch 1, and return the features in row order.
+
+        Each branch gets a separate forward pass, so batch norm computes separate statistics for each.
+        """
         features = []
         for branch in range(2):
             with self._forks[0].only(branch):
@@ -189,8 +204,9 @@ def exact_float32(network: Network) -> Iterator[None]:
         restore.callback(setattr, network, "autocast", network.autocast)
         for operation in operations:
             restore.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
-        # Torch also has older TF32 flags, and reading one raises if it disagrees with `fp32_precision`. So each flag
-        # that agrees now is changed too, which keeps it readable for other code.
+        # Torch also has legacy TF32 flags, and reading such a flag raises an error if it disagrees with
+        # `fp32_precision`. So set the legacy flags too, unless they already disagree, to keep them readable for other
+        # code.
         with suppress(RuntimeError):
             restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
             backends.cudnn.allow_tf32 = False

@@ -1,4 +1,4 @@
-"""Training a vision transformer on some of its patches, which takes less time in proportion."""
+"""Patch dropout: training a vision transformer on a random subset of its patches, to save time."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ DROPS_UNTIL = 0.8  # after this fraction of the schedule, the network sees all p
 class PatchDrop(nn.Module):
     """Takes the place of timm's `patch_drop`.
 
-    A whole batch keeps the same patches, so the result does not depend on how processes share it.
+    All images of a batch keep the same patch positions, so the result does not depend on the number of ranks.
     """
 
     kept: Tensor

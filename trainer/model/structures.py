@@ -1,4 +1,4 @@
-"""What a recipe's `network` builds around the backbone that `model` names."""
+"""Modifications to a backbone, such as adapters or experts. A recipe selects one with its `network` key."""
 
 from functools import partial
 from typing import ClassVar
@@ -15,9 +15,9 @@ from longtail.trainer.model.backbones import Backbone
 class Structure(Component):
     """A change to a backbone, such as adapters or experts. The base class changes nothing.
 
-    Subclass it, declare its settings as fields, and write `build`. The settings are stored with the model, which is
-    built again from them when it is loaded. Parameters whose names contain `adapter` are trained under every `freeze`
-    but `backbone`.
+    Subclass it, declare its settings as fields, and implement `build`. The settings are saved with the model, and are
+    used to rebuild it on loading. Parameters with `adapter` in their name stay trainable under every `freeze` setting
+    except `freeze: backbone`.
 
     Class attributes:
         needs_head: The head that a stage gets unless it, or its loss, names another.
@@ -30,15 +30,15 @@ class Structure(Component):
     replaced_stages: ClassVar[int] = 0
 
     def for_classes(self, classes: int) -> "Structure":
-        """Return this part with any settings that depend on the number of classes filled in. The model stores them."""
+        """Return this structure with the settings that depend on the number of classes filled in."""
         return self
 
     def build(self, backbone: Backbone) -> Backbone:
         """Return the backbone to train. New weights may be drawn from torch's generator, which is seeded.
 
         Args:
-            backbone: The one that `model` names, with its starting weights. It may be changed in place. Its `net` has
-                timm's `forward_features` and `forward_head`.
+            backbone: The backbone that the `model` setting names, with its initial weights. It may be changed in place.
+                Its `net` has timm's `forward_features` and `forward_head`.
 
         Returns:
             A backbone that turns normalised images × 3 × side × side into a feature map, whose `pool` turns that into
@@ -51,14 +51,14 @@ class Structure(Component):
         return {name for name, _ in network.named_parameters() if "adapter" in name}
 
     def notice(self, backbone: Backbone) -> str | None:
-        """Return a message about the built backbone, if there is one. It is printed when a new network starts."""
+        """Return a message to print when a new network is built with this backbone, or None."""
         return None
 
     def check(self, config: Config) -> None:
         """Raise a UserError if this cannot be built around `config.model`."""
 
     def check_pretrained(self, config: Config) -> None:
-        """Raise a UserError if `build` would discard trained weights. It is called if the backbone has any."""
+        """Raise a UserError if `build` would discard trained weights. Called only for a pretrained backbone."""
         if config.start and not self.keeps_features:
             raise UserError(
                 f"network={self.name} gives other features than the head of {config.start} reads. "
@@ -68,7 +68,7 @@ class Structure(Component):
 
 @register("standardised")
 class Standardised(Structure):
-    """Standardises the pooled features. Otherwise their common mean would dominate a cosine head's similarities."""
+    """Standardises the pooled features, so that the mean that all images share does not dominate a cosine head."""
 
     keeps_features = False
 

@@ -1,4 +1,4 @@
-"""Changing a trained head: fitting it to other classes for `start=RUN`, and folding it into one linear layer."""
+"""Changing a trained head: adapting it to new classes for `start=RUN`, and converting it to one linear layer."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ CLASSES_FOR_MARGIN = 2048  # a sample of this size is enough to estimate the med
 
 
 class ClassFeatures(NamedTuple):
-    """Statistics of the features of the new set's training images."""
+    """Statistics of the backbone's features on the training images of the new data set."""
 
     directions: Tensor  # classes × width: each class's mean feature, scaled to length 1
     lengths: Tensor  # each class's mean feature norm
@@ -32,8 +32,8 @@ def take_over_rows(
 ) -> None:
     """Initialise `head` from the trained classifier `theirs`, which may have other classes.
 
-    A class in `their_rows` copies its trained row. The row of a new class points at that class's mean feature.
-    `features` costs a pass over the images, and is called only if it is needed.
+    A class that is listed in `their_rows` gets a copy of its trained weight row. A new class gets a row in the
+    direction of its mean feature. Calling `features` costs a pass over the images, so it is called only when needed.
     """
     known = torch.tensor([name in their_rows for name in classes])
     rows = [their_rows[name] for name in classes if name in their_rows]
@@ -57,10 +57,14 @@ def take_over_rows(
 
 
 def _winning_logits(centres: Tensor, weight: Tensor, bias: Tensor | float, known: Tensor) -> Tensor:
-    """The logit that each new class needs at its mean feature, to win there by the known classes' median margin.
+    """Return the target logit for each new class, at that class's mean feature.
 
-    `centres` holds every class's mean feature. `weight` and `bias` cover the known classes. Without this correction, a
-    row that is just a class mean would be close to every image's features, and would beat the trained rows everywhere.
+    The target is the best logit of any known class there, plus the median margin by which known classes win at their
+    own mean features.
+
+    `centres` holds every class's mean feature, while `weight` and `bias` cover only the known classes. Without this
+    target, a weight row that is just a class mean would be similar to every image's features, and would beat the
+    trained rows everywhere.
     """
     sample = torch.randperm(len(weight), generator=torch.Generator().manual_seed(0))[:CLASSES_FOR_MARGIN, None]
     margins, to_beat = weight.new_empty(len(sample)), weight.new_empty(len(known) - len(weight))
@@ -73,7 +77,11 @@ def _winning_logits(centres: Tensor, weight: Tensor, bias: Tensor | float, known
 
 
 def _cosine_rows(weight: Tensor, means: Tensor, known: Tensor) -> Tensor:
-    """Rows for new classes. A cosine head has no bias, so each is rotated until it gives its `_winning_logits`."""
+    """Return the weight rows of the new classes in a cosine head.
+
+    A cosine head has no bias to adjust, so each row is rotated away from its class's mean feature until its cosine with
+    that mean equals the target from `_winning_logits`.
+    """
     wanted = _winning_logits(means, F.normalize(weight[known]), 0.0, known).clamp(-1, 1)[:, None]
     new, shared = means[~known], means.mean(0)
     away = F.normalize(new * (new @ shared)[:, None] - shared)
@@ -93,7 +101,7 @@ def _rows_for(head: Classifier, theirs: Classifier, features: Callable[[], Class
 
 
 def with_linear_head(network: Network, weight: Tensor, bias: Tensor) -> Network:
-    """The same backbone with a linear head, which normalises the features if the present head does."""
+    """Return a network with the same backbone and a linear head. It normalises features if the old head did."""
     unit_features = network.head.unit_features
     head = LinearClassifier(weight.shape[1], len(weight), unit_features).to(weight)
     head.load_state_dict({"weight": weight, "bias": bias})
@@ -110,7 +118,8 @@ def folded(network: Network) -> Network | None:
     except NotImplementedError:
         return None
     plain = with_linear_head(network, weight, bias)
-    # A user's head may inherit `folded` and change `forward`, so the two are compared.
+    # A user's head may override `forward` but inherit a `folded` that no longer matches it. So compare the logits of
+    # the two networks on random images.
     size = network.architecture.image_size
     probe = torch.randint(256, (2, 3, size, size), generator=torch.Generator().manual_seed(0))
     with exact_float32(network):

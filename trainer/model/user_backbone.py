@@ -1,4 +1,4 @@
-"""Wraps a user's own module as a backbone, and registers the user's code that a stored model may run."""
+"""Wrapping a user's module as a backbone, and declaring which user code a saved model is allowed to run."""
 
 import copy
 import inspect
@@ -16,7 +16,10 @@ from longtail.trainer.model.checksums import tensors_checksum
 
 
 class UserBackbone(nn.Module):
-    """Gives timm's methods to a module that turns images into features, or into a feature map to average."""
+    """Adds timm's `forward_features` and `forward_head` to a user's module.
+
+    The module may return feature vectors, or a feature map, which is then average-pooled.
+    """
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         super().__init__()
@@ -44,13 +47,13 @@ def add_module(module: nn.Module) -> str:
     """Register a module instance as a backbone, and return its name. Training works on a copy of it."""
     original = copy.deepcopy(module).cpu()
     kinds = dict.fromkeys(map(type, original.modules()))
-    layers = re.sub(r"0x[0-9a-f]+", "", repr(original))  # without addresses in memory
+    layers = re.sub(r"0x[0-9a-f]+", "", repr(original))  # strip memory addresses, which vary between runs
     contents = [layers, tensors_checksum(original.state_dict()), *map(user_code.source_of, kinds)]
     return user_code.add_object(lambda: copy.deepcopy(original), contents, type(module).__name__)
 
 
 def allow_code(code: Iterable[user_code.Code]) -> None:
-    """Let stored models use these files, classes, functions or modules."""
+    """Allow saved models to run this user code when they are loaded: files, classes, functions or modules."""
     for item in [code] if isinstance(code, str | os.PathLike) else code:
         if isinstance(item, str | os.PathLike):
             user_code.run_file(Path(item))

@@ -41,7 +41,7 @@ def source_model(start: str | None, pretrained: object) -> Path | None:
 
 
 def source_settings(source: Path, with_head: bool) -> Settings:
-    """The settings that a run takes over from the model that it begins from."""
+    """Return the settings that a new run inherits from `source`, the model that initialises it."""
     architecture = read_metadata(source).architecture
     kept = {"model", "model_options", "norm", "image_size", "preprocessing"}
     if fixes_layers(source, with_head):
@@ -52,7 +52,10 @@ def source_settings(source: Path, with_head: bool) -> Settings:
 
 
 def fixes_layers(source: Path, with_head: bool) -> bool:
-    """Whether the run must keep the source's `layers`, because it reuses weights that read the pooled features."""
+    """Return whether a run that is initialised from the model `source` must use the same `layers` setting.
+
+    It must if it reuses weights that take the pooled features as input, since `layers` changes their width.
+    """
     network = read_metadata(source).architecture.network
     if with_head or user_code.is_user_code(network["name"]):
         return True
@@ -90,7 +93,7 @@ def head_misfit(source: Path, head: str) -> UserError:
 def initial_backbone(
     config: Config, classes: int, read: Callable[[Path], StoredModel] = read_model
 ) -> tuple[Backbone, Settings]:
-    """The backbone of a new network, and the settings of the structure that is built around it."""
+    """Return the backbone of a new network, and the settings of its `Structure` (adapters, experts and so on)."""
     if source := source_model(config.start, config.pretrained):
         stored = read(source)
         architecture = stored.metadata.architecture.model_copy(update={"model_options": config.model_options})
@@ -124,7 +127,8 @@ def _from_file(config: Config, file: Path) -> Backbone:
     backbone = _built(config)
     net = getattr(backbone.net, "module", backbone.net)
     weights = _unwrapped(_read_weights(file), net.state_dict().keys(), file)
-    if config.model.startswith("timm/"):  # timm renames and resizes the tensors, but does not report missing ones
+    # timm renames and resizes the tensors as it loads them, but does not report missing keys, so we collect them.
+    if config.model.startswith("timm/"):
         with _missing_keys() as reports:
             overlay = {"state_dict": weights, "custom_load": False}
             backbone = _built(config, pretrained=True, pretrained_cfg_overlay=overlay)
@@ -143,7 +147,9 @@ def _from_file(config: Config, file: Path) -> Backbone:
 
 
 def _read_weights(file: Path) -> Tensors:
-    """Read safetensors or a pickle. The format is told from the content, since the hub's cache drops suffixes."""
+    """Read a safetensors or pickle file. The format is detected from the content, since files in the Hugging Face cache
+    have no extension.
+    """
     import timm
 
     with file.open("rb") as opened:
@@ -192,7 +198,10 @@ def _missing_keys() -> Iterator[list[list[str]]]:
 
 
 def _resize(backbone: Backbone, config: Config) -> None:
-    """A transformer's position embeddings are resampled; a convolutional network takes any size as it is."""
+    """Adapt a trained backbone to `config.image_size`, by resampling a transformer's position embeddings.
+
+    A convolutional network needs no change.
+    """
     if getattr(backbone.net, "pretrained_cfg", {}).get("fixed_input_size"):
         if not hasattr(backbone.net, "set_input_size"):
             raise UserError(f"A trained {config.model} cannot change its image size. Leave image_size out.")
@@ -200,5 +209,5 @@ def _resize(backbone: Backbone, config: Config) -> None:
 
 
 def _family(model: str) -> str:
-    """The architecture's name, without timm's tag for the weights or the folder of the user's file."""
+    """Return the architecture's name, without timm's pretrained tag or the folder of a user's file."""
     return user_code.short_name(model) if user_code.is_user_code(model) else model.partition(".")[0]

@@ -1,4 +1,4 @@
-"""A wide, shallow network that pools early, after those of the CIFAR-10 speed records (Jordan 2024)."""
+"""A wide, shallow network that pools early, modelled on the CIFAR-10 speedrun networks (Jordan 2024)."""
 
 import math
 
@@ -8,18 +8,18 @@ from torch import Tensor, nn
 
 from longtail.trainer.model.cifar_resnet import NormLayer
 
-# The mean square of a normalised photo's 2 × 2 patches in each direction, as measured on CIFAR-100's training images.
-# The rows are brightness, red minus blue, and green minus both. The columns are the patch's mean and its horizontal,
-# vertical and diagonal differences.
+# The mean square of the 2 × 2 patches of normalised photos along 12 basis directions, measured on CIFAR-100's training
+# images. The rows are colour directions: brightness, red minus blue, and green minus the other two. The columns are
+# spatial directions: the patch's mean, and its horizontal, vertical and diagonal differences.
 PATCH_ENERGY = ((14, 0.4, 0.4, 0.065), (1.8, 0.03, 0.03, 0.003), (0.36, 0.008, 0.008, 0.001))
-NOISE_ENERGY = 5e-4  # keeps the faintest directions from being amplified without limit
-# From these image sizes on, the stem has stride 2 and there is a fourth group.
+NOISE_ENERGY = 5e-4  # added to each energy, so that whitening does not blow up the weakest directions
+# The smallest image sizes at which the stem gets stride 2, and at which a fourth group of layers is added.
 STRIDED_STEM_FROM, FOUR_GROUPS_FROM = 48, 112
-SMALLEST_MAP = 3  # a group does not pool if its feature map would become smaller than this
+SMALLEST_MAP = 3  # a group of layers skips its max-pool if the feature map would become smaller than this
 
 
 def whitening_filters() -> Tensor:
-    """24 filters of 3 × 2 × 2: the principal directions of photos' patches at unit variance, and their negatives."""
+    """Return 24 filters of 3 × 2 × 2: twelve that whiten the 2 × 2 patches of photos, and their negatives."""
     colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
     haar = F.normalize(torch.tensor([[1.0, 1], [1, -1]]))
     directions = torch.einsum("kc,iy,jx->kijcyx", colours, haar, haar).reshape(12, 3, 2, 2)
@@ -52,11 +52,11 @@ class WideNet(nn.Module):
     """The `wideN` backbone, with timm's interface: `forward_features`, `forward_head` and `feature_info`.
 
     Args:
-        width: The channels of the first group. Each later one has twice as many.
+        width: The number of channels in the first group of layers. Each later group doubles it.
         norm: Makes a normalising layer for a number of channels.
-        side: The image size that its strides and number of groups suit. It runs on smaller and larger images too.
-        depth: The residual convolutions in each group.
-        expansion: By how much a last 1 × 1 convolution widens the features. With 0 there is none.
+        side: The image size for which the strides and the number of groups are chosen. Other sizes also work.
+        depth: The number of residual convolutions in each group.
+        expansion: The factor by which a final 1 × 1 convolution multiplies the channels. 0 leaves it out.
     """
 
     stem: Tensor

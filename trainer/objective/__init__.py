@@ -1,6 +1,6 @@
 """What training minimises: losses, mixing such as mixup, and distillation."""
 
-# Importing a module registers its parts.
+# These imports register the components that each module defines, so that recipes can name them.
 from longtail.trainer.objective import (  # noqa: F401
     contrastive,
     expert_losses,

@@ -17,7 +17,7 @@ from longtail.trainer.objective.softmax_losses import LogitAdjustment
 
 
 class Contrastive(LogitAdjustment):
-    """Logit adjustment on the first view, plus a contrastive loss on the embeddings of two more views."""
+    """Logit-adjusted cross-entropy on an image's first augmented view, plus a contrastive loss on two more views."""
 
     needs_views = 3
     hidden: PositiveInt = 2048
@@ -36,7 +36,11 @@ class Contrastive(LogitAdjustment):
         return nn.Sequential(nn.Linear(width, hidden), norm, nn.ReLU(), nn.Linear(hidden, self.dimensions))
 
     def embeddings(self, projection: nn.Module, batch: Batch) -> tuple[Tensor, ...]:
-        """Embed the second and third views. The first is projected too, because the authors' batch norm sees it."""
+        """Return the normalised embeddings of the second and third views.
+
+        The first view also goes through the projection head, so that its batch norm sees the same batch as in the
+        authors' code.
+        """
         return F.normalize(projection(torch.cat([view.features for view in batch.views]))).chunk(3)[1:]
 
 

@@ -16,10 +16,10 @@ from longtail.trainer.objective.three_head import ThreeHeadLoss
 
 
 class Distillation(Component):
-    """The base of every distillation: `alpha` times T² times the KL divergence from a target to the student.
+    """Base class of distillation losses: `alpha` × T² × KL(target ‖ student), where T is the temperature.
 
-    Subclass it, declare its settings as fields, and write `target`. The teacher is frozen, in evaluation mode, and sees
-    the student's first view, mixed in the same way.
+    Subclass it, declare its settings as fields, and implement `target`. The teacher is frozen and in evaluation mode.
+    It gets the same input as the student: the first augmented view, with the same mixup or other mixing.
 
     Attributes:
         teacher: An earlier stage's name, or a finished run's folder.
@@ -39,11 +39,11 @@ class Distillation(Component):
 
     @property
     def label_weight(self) -> float:
-        """What the student's own loss is multiplied by."""
+        """The factor on the student's ordinary loss, which is computed from the labels."""
         return 1.0
 
     def for_labels(self, output: Output) -> Output:
-        """Return the part of the student's output that its loss on the labels is computed from."""
+        """Return the part of the student's output that goes into its ordinary loss on the labels."""
         return output
 
     def target(self, softened: Tensor, counts: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Distillation(Component):
 
         Args:
             softened: The teacher's logits divided by the temperature. The last dimension is the classes.
-            counts: The training images of each class, as floats.
+            counts: The number of training images in each class, as floats.
 
         Returns:
             Logits of the same shape, not normalised.
@@ -63,11 +63,11 @@ class Distillation(Component):
         return self.alpha * self.temperature**2 * kl_divergence(target, logits / self.temperature)
 
     def numerators(self, labels: Tensor, batch: Batch, teacher: Output, loss: Loss) -> Tensor:
-        """Return terms × images, like `Loss.numerators`. `loss` is the student's loss on the labels."""
+        """Return the per-image distillation loss as terms × images. `loss` is the student's loss on the labels."""
         return self.divergence(batch.output.logits, teacher.logits, batch.counts)[None]
 
     def denominators(self, labels: Tensor, counts: Tensor, loss: Loss) -> Tensor:
-        """Return each image's weight in each term, as terms × images. `labels` covers the whole global batch."""
+        """Return each image's weight in each loss term, as terms × images. `labels` covers the global batch."""
         return torch.ones_like(counts)[labels][None]
 
     def check(self, loss: Loss, teacher_head: str) -> None:
@@ -76,7 +76,7 @@ class Distillation(Component):
 
 @register("kd")
 class Plain(Distillation):
-    """Knowledge distillation (Hinton et al. 2015), in which `alpha` moves weight from the labels to the teacher."""
+    """Knowledge distillation (Hinton et al. 2015). The teacher's term has weight `alpha`, the labels' 1 - `alpha`."""
 
     alpha: Proportion = 0.5
     power: PositiveFloat = 1.0
@@ -91,7 +91,7 @@ class Plain(Distillation):
 
 @register("dive")
 class Dive(Plain):
-    """DiVE (He et al. 2021): the teacher's probabilities are flattened by a power."""
+    """DiVE (He et al. 2021): the teacher's probabilities are raised to `power`, which flattens them."""
 
     power: PositiveFloat = 0.5
 
@@ -109,7 +109,7 @@ class Balanced(Distillation):
 
 @register("ssd")
 class SoftHead(Distillation):
-    """SSD's distillation (Li et al. 2021): the predicting head learns from the teacher, a second from labels."""
+    """SSD's distillation (Li et al. 2021): the head that predicts learns from the teacher, the other from labels."""
 
     needs_head = "hard-and-soft"
     alpha: PositiveFloat = 1.0

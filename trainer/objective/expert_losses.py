@@ -1,4 +1,4 @@
-"""The losses of a network of experts, each of which has its own logits in `output.heads`."""
+"""Losses for a network with several experts. `output.heads` holds each expert's logits."""
 
 import torch
 from pydantic import NonNegativeFloat
@@ -34,13 +34,16 @@ class Ride(Ldam):
 
 @register("mdcs")
 class Mdcs(Loss):
-    """MDCS (Zhao et al. 2023): each expert aims at its own prior, and distils a weak view into a strong one."""
+    """MDCS (Zhao et al. 2023): each expert is trained for a different class prior, with self-distillation.
+
+    An expert's prediction on a weakly augmented view is the target for its prediction on a strongly augmented view.
+    """
 
     needs_head = "experts"
     needs_views = 2
     balances = True
     follows_progress = True
-    # Each expert's logits gain a multiple of the log class sizes. The multiples are evenly spaced between these two.
+    # λ × log(class size) is added to each expert's logits. The experts' λ values are evenly spaced over this range.
     lambdas: tuple[float, float] = (-0.5, 2.5)
     consistency: NonNegativeFloat = 0.6
     ramp: Proportion = 0.05  # `consistency` rises from zero over this fraction of the schedule (20 epochs of 400)
@@ -51,8 +54,9 @@ class Mdcs(Loss):
         weak, strong = (view.heads + lambdas[:, None, None] * counts.log() for view in batch.views)
         supervised = torch.stack([cross_entropy(logits, labels) for logits in (*weak, *strong)]).sum(0) / 2
 
-        # The consistency term is averaged over the images that an expert classifies correctly. A denominator may depend
-        # only on labels, so the numerators are divided by the correct fraction of this micro-batch across all ranks.
+        # The consistency term must be averaged over only the images that an expert classifies correctly. `denominators`
+        # cannot do that, because it sees only the labels. So the term is divided here by the expert's accuracy on this
+        # micro-batch, measured over all ranks.
         is_right = (weak.argmax(2) == labels).to(counts.dtype)
         sums = batch.sum_over_processes(torch.cat([is_right, torch.ones_like(is_right[:1])]).sum(1))
         weights = is_right * (sums[-1] / sums[:-1].clamp_min(1))[:, None]

@@ -23,7 +23,7 @@ class _Partners(Sampler):
 
 @register("glmc")
 class GlobalAndLocal(Mixup):
-    """GLMC's mixing (Du et al. 2023): mixup of the first view and CutMix of the second, with one partner and one λ."""
+    """GLMC's mixing (Du et al. 2023): mixup on the first view and CutMix on the second, with the same partner and λ."""
 
     power: NonNegativeFloat = 0.0  # an image is drawn as a partner with weight (class size) ** -power
 
@@ -36,13 +36,16 @@ class GlobalAndLocal(Mixup):
         return self.mix, pasted
 
     def choose(self, random: np.random.Generator, position: Position, side: int) -> tuple[float, ...]:
-        lam = self.draw(random)  # λ weights the labels in both views, even where the box is clipped
+        lam = self.draw(random)  # λ weights the labels of both views, even if the CutMix box is clipped at the edge
         return lam, *random_box(lam, random, side)
 
 
 @register("glmc")
 class MixtureConsistency(Loss):
-    """GLMC's loss (Du et al. 2023): training shifts from a plain classifier to a re-weighted one, which predicts."""
+    """GLMC's loss (Du et al. 2023), for two classifiers: one with plain and one with class-weighted cross-entropy.
+
+    Over the schedule, the weight of the loss moves from the first to the second, which makes the predictions.
+    """
 
     needs_head = "hard-and-soft"
     needs_views = 2
@@ -62,7 +65,8 @@ class MixtureConsistency(Loss):
             torch.stack([cross_entropy(view.heads[head], labels) for view in batch.views]).sum(0) for head in range(2)
         )
         weights = batch.counts**-self.power
-        weighted = weighted * (weights / weights.mean())[labels]  # not divided by the weights' sum, as published
+        # As in the published method, this is not normalised by the sum of the batch's weights.
+        weighted = weighted * (weights / weights.mean())[labels]
         projected = batch.state["projection"](torch.stack([view.features for view in batch.views]))
         agreement = F.cosine_similarity(batch.state["predictor"](projected), projected.detach().flip(0), dim=2).sum(0)
         for name, values in (("plain", plain), ("weighted", weighted), ("agreement", agreement)):

@@ -25,29 +25,30 @@ ALL = slice(None)
 
 
 def alone(own: Tensor) -> Tensor:
-    """The all-gather of a single process, which already holds the whole batch."""
+    """Stand in for all-gather when there is only one process, by returning the tensor unchanged."""
     return own
 
 
 @dataclass(frozen=True)
 class Batch:
-    """What a loss may use beside logits and labels. It covers one micro-batch of one process.
+    """The context that a loss gets along with logits and labels, for one micro-batch on one rank.
 
-    For a loss that `needs_whole_batch`, it covers all that process's micro-batches.
+    If the loss sets `needs_whole_batch`, it covers all of that rank's micro-batches together.
 
     Attributes:
-        counts: The training images of each class, as floats.
+        counts: The number of training images in each class, as floats.
         output: The network's `logits` and `features` for the first view of each image.
-        noise: Images × classes, uniform in [0, 1), if the loss sets `needs_noise`.
-        views: The output for every view, if the stage has further `views`. The first is `output`.
+        noise: Uniform random numbers in [0, 1), as images × classes. None unless the loss sets `needs_noise`.
+        views: The network's output for each augmented view of the images. `views[0]` is `output`.
         state: The module that the loss's `build` returned.
-        position: The step's `epoch` (from 1), the schedule's `epochs`, their ratio `progress`, and its `step`.
+        position: The progress of training: `epoch` (from 1), total `epochs`, their ratio `progress`, and `step`.
         sum_over_processes: All-reduces a tensor by summing, without gradient. Collective: call it on all ranks.
         gather: All-gathers a tensor with one row per local image into one with a row per image of the global batch.
             Gradients flow back to every rank. Collective: call it on all ranks. Set `needs_whole_batch` to use it.
-        own: Where these images lie in the global batch, so that `gather(x)[own]` is `x`.
-        rows: Each image's index in the training set, for a loss that keeps state per image. Generated images come
-            after the originals. When the loss is called with the partners' labels, these are the partners' indices.
+        own: This rank's slice of the global batch, so that `gather(x)[own]` is `x`.
+        rows: Each image's index in the training set, for a loss that keeps state per image. Generated images come after
+            the originals. Under mixing, the loss is called a second time with the labels of the mixed-in images, and
+            `rows` then holds their indices.
         head: The network's classifier.
         log: `log(name, values)` takes one value per image, and logs their mean over the epoch as `loss_NAME`.
     """
@@ -67,10 +68,10 @@ class Batch:
 
 
 class Loss(Component):
-    """The base of every loss. Subclass it, declare its settings as fields, and write `per_sample`.
+    """The base class of losses. Subclass it, declare its settings as fields, and implement `per_sample`.
 
-    The engine reduces over the global batch, so the gradient is the same on any number of processes and micro-batches,
-    as long as an image's loss reads other images only through `batch.gather`.
+    The trainer averages the loss over the global batch, so the gradient is the same for any number of ranks and
+    micro-batches. To keep that true, a loss that compares images with each other must get them from `batch.gather`.
 
     Class attributes:
         needs_head: The head that the loss needs, such as "cosine".
@@ -89,7 +90,10 @@ class Loss(Component):
     balances: ClassVar[bool] = False
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
-        """The loss of each image. Under mixing it is called twice: with each image's label, and with its partner's.
+        """Return the loss of each image.
+
+        With mixup or other mixing, this is called twice: with the images' own labels, and with the labels of the images
+        that were mixed in.
 
         Args:
             logits: Images × classes, in float32.
@@ -102,7 +106,7 @@ class Loss(Component):
         raise NotImplementedError
 
     def class_weights(self, counts: Tensor) -> Tensor:
-        """A weight for each class, given its training images. The loss is the mean under these weights."""
+        """Return a weight for each class, given the class sizes. The batch's loss is a mean with these weights."""
         return torch.ones_like(counts)
 
     def prepare_views(self, views: list[Tensor], noise: Tensor | None) -> list[Tensor]:
@@ -116,11 +120,12 @@ class Loss(Component):
     def build(self, counts: Tensor, width: int) -> nn.Module | None:
         """Build a module for the loss's own parameters and buffers. `per_sample` receives it as `batch.state`.
 
-        It is made anew for each run. Its parameters are optimised with the network's, and they and its buffers are
-        checkpointed. It carries over into a stage that `continues` with the same loss.
+        The module's parameters are optimised together with the network's, and its parameters and buffers are saved in
+        checkpoints. Each run builds a new module. A stage that `continues` the previous stage with the same loss keeps
+        it.
 
         Args:
-            counts: The training images of each class.
+            counts: The number of training images in each class.
             width: The number of features that the backbone gives.
         """
         return None
@@ -136,26 +141,31 @@ class Loss(Component):
         """
 
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
-        """Return terms × images. Override this and `denominators` if the loss's terms are averaged differently.
+        """Return the per-image values of each term of the loss, as terms × images.
+
+        Override this and `denominators` if the loss has several terms that are averaged with different weights.
 
         A term's value is the sum of its numerators over the global batch, divided by the sum of its denominators.
         """
         return (self.class_weights(batch.counts)[labels] * self.per_sample(batch.output.logits, labels, batch))[None]
 
     def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:
-        """Return each image's weight in each term, as terms × images. `labels` covers the whole global batch."""
+        """Return each image's weight in each loss term, as terms × images. `labels` covers the global batch."""
         return self.class_weights(counts)[labels][None]
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray | None:
-        """Return, for each class, the prior of a model that minimises this loss divided by the sampler's frequency.
+        """Return the factor by which this loss scales each class's prior.
 
-        Define it only if it is exact, since `--prior` relies on it. With None, the prior is fitted on `val`. A subclass
-        that overrides `per_sample` or `numerators` does not inherit it.
+        A model that minimises the loss learns a prior proportional to this factor times the class's sampling frequency.
+        For weighted cross-entropy, for example, the factor is the class weight.
+
+        Define this method only if the factor is exact, since `--prior` relies on it. If it returns None, the prior is
+        estimated on `val` instead. A subclass that overrides `per_sample` or `numerators` must define it again.
         """
         return None
 
     def exact_prior_shift(self, counts: np.ndarray) -> np.ndarray | None:
-        """Return `prior_shift`, or None if a subclass has changed the loss's formula without redefining it."""
+        """Return `prior_shift`, or None if a subclass changed the loss's formula but did not override `prior_shift`."""
         for cls in type(self).__mro__:
             if "prior_shift" in vars(cls):
                 return self.prior_shift(counts)
@@ -164,7 +174,7 @@ class Loss(Component):
         return None
 
     def corrects_imbalance(self, counts: np.ndarray) -> bool:
-        """Whether the loss weights or shifts the classes unequally."""
+        """Return whether the loss treats classes differently by size, through class weights or logit shifts."""
         if self.balances:
             factors = counts
         elif (shift := self.prior_shift(counts)) is not None:
@@ -174,7 +184,7 @@ class Loss(Component):
         return bool(np.ptp(np.log(factors)) > 1e-9)
 
     def initial_bias(self, classes: int) -> float | None:
-        """Return an initial value for a new head's biases, if the loss needs one. They then get no weight decay."""
+        """Return the initial value of a new head's biases, or None. Biases set this way get no weight decay."""
         return None
 
     def check(self, counts: np.ndarray) -> None:
@@ -185,7 +195,7 @@ def class_weights(counts: Tensor, kind: Weighting, power: float, beta: float) ->
     if kind == "cs":
         return (counts.min() / counts) ** power
     if kind == "cb":
-        inverse_effective = 1 / torch.expm1(counts * math.log(beta))  # 1 - β^n loses its digits in float32
+        inverse_effective = 1 / torch.expm1(counts * math.log(beta))  # expm1, since 1 - β^n loses precision in float32
         return inverse_effective / inverse_effective.mean()
     return torch.ones_like(counts)
 
@@ -194,8 +204,8 @@ class WeightedLoss(Loss):
     """A loss with optional class weights.
 
     Attributes:
-        weights: "cs" (cost-sensitive) weights each class by its size to the power of minus `power`. "cb"
-            (class-balanced) weights it by the inverse of its effective number of images, which depends on `beta`.
+        weights: "cs" (cost-sensitive) weights each class by (class size) ** -`power`. "cb" (class-balanced) weights it
+            by the inverse of its effective number of images, which depends on `beta`.
     """
 
     weights: Weighting = "none"

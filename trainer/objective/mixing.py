@@ -1,4 +1,7 @@
-"""Mixing each image with a partner: its neighbour in the batch, or an image that a second sampler draws."""
+"""Mixup, CutMix and related methods, which mix each image with a partner image.
+
+The partner is the image's neighbour in the batch, or is drawn by a second sampler.
+"""
 
 import math
 from collections.abc import Callable
@@ -20,17 +23,17 @@ from longtail.trainer.model.structures import Structure
 from longtail.trainer.plan.plan import Position
 from longtail.trainer.plan.samplers import Reversed, Sampler
 
-# The authors' code decays the weight over 100 or 200 epochs when it trains for 90 or 180.
+# For runs of 90 or 180 epochs, BBN's published code computes the mixing weight as if there were 100 or 200.
 BBN_HORIZONS = {90: 100, 180: 200}
 Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @register("none")
 class Mixing(Component):
-    """How each image is combined with a partner. The base class leaves the images as they are.
+    """How each image is mixed with a partner image, as in mixup. The base class does no mixing.
 
-    Subclass it, set `pairs_images`, and write `draw` for another distribution of λ, or `choose` and `mix` for another
-    operation. The loss is then λ times that of the image's label, plus 1 - λ times that of its partner's.
+    Subclass it and set `pairs_images`. Override `draw` to change the distribution of the mixing weight λ, or `choose`
+    and `mix` to change the operation. The loss is λ × loss(image's label) + (1 - λ) × loss(partner's label).
 
     Class attributes:
         pairs_images: Whether it mixes at all.
@@ -47,12 +50,15 @@ class Mixing(Component):
 
     @property
     def partner_sampler(self) -> Sampler | None:
-        """A sampler that draws one extra image as each image's partner. With None, images 2i and 2i+1 are paired."""
+        """The sampler that draws an extra image to mix with each image. If None, images 2i and 2i+1 are mixed."""
         return None
 
     @property
     def view_mixes(self) -> tuple[Mix, ...]:
-        """The mixing functions: one for all views, or one per view. Then each view gets its own forward pass."""
+        """The mixing functions: either one for all augmented views, or one per view.
+
+        With one function per view, each view gets a separate forward pass.
+        """
         return (self.mix,)
 
     def draw(self, random: np.random.Generator) -> float:
@@ -64,7 +70,7 @@ class Mixing(Component):
 
         Args:
             random: The step's generator, which is the same in every process.
-            position: The step's `epoch` and the schedule's `epochs`. Set `follows_progress` if you read the latter.
+            position: The current `epoch` and the total `epochs`. If you use `epochs`, set `follows_progress`.
             side: The images' side in pixels.
 
         Returns:
@@ -77,18 +83,21 @@ class Mixing(Component):
 
         Args:
             values: The activations at `place`. At the input they are normalised images × 3 × side × side.
-            partners: The same for each image's partner.
-            choices: Images × the numbers from `choose`.
+            partners: The activations of each image's partner, in the same shape.
+            choices: The numbers that `choose` returned, repeated in one row for each image.
         """
         return torch.lerp(partners, values, choices[:, 0].to(values.dtype).view(-1, *[1] * (values.ndim - 1)))
 
     def label_shares(self, lam: float, counts: np.ndarray, partner_counts: np.ndarray) -> np.ndarray:
-        """The weight of each image's own label, given the sizes of its class and its partner's (one for each image)."""
+        """Return the weight of each image's own label in the loss. The partner's label gets the rest.
+
+        `counts` and `partner_counts` hold, for each image, the size of its class and of its partner's class.
+        """
         return np.full(len(counts), lam)
 
     @property
     def keeps_prior(self) -> bool:
-        """Whether mixing keeps the sampler's class frequencies. If not, the model's prior is fitted on `val`."""
+        """Whether the mixed labels keep the sampler's class frequencies. If not, the prior is estimated on `val`."""
         return not (self.balances or self.partner_sampler) and type(self).label_shares is Mixing.label_shares
 
     def check(self, config: Config) -> None:
@@ -127,7 +136,7 @@ class ManifoldMixup(Mixup):
 
 @register("remix")
 class Remix(Mixup):
-    """Remix (Chou et al. 2020): mixup in which a much rarer class takes the whole label."""
+    """Remix (Chou et al. 2020): mixup in which the whole label can go to the image whose class is much rarer."""
 
     kappa: Annotated[float, Field(ge=1)] = 3.0
     tau: Proportion = 0.5
@@ -154,7 +163,7 @@ def pasted(values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
 
 @register("cutmix")
 class CutMix(Mixup):
-    """CutMix (Yun et al. 2019): a box of the partner is pasted in, and the labels count by area."""
+    """CutMix (Yun et al. 2019): a box from another image is pasted in, and the labels are weighted by area."""
 
     probability: Proportion = 1.0  # the probability that a batch is mixed
 
@@ -177,7 +186,8 @@ class MinorityOversampling(CutMix):
     follows_progress = True
     probability: Proportion = 0.5
     partners: Literal["class-balanced", "square-root", "reversed"] = "class-balanced"
-    # The fractions of the schedule that are not mixed. Of 200 epochs, they are the first four and the last three.
+    # Mixing is off for these fractions at the start and the end of the schedule. With 200 epochs, the defaults skip the
+    # first four and the last three.
     skip_first: Proportion = 0.02
     skip_last: Proportion = 0.015
 
@@ -213,7 +223,7 @@ class CumulativeLearning(Mixing):
         return (1 - ((position.epoch - 1) / BBN_HORIZONS.get(position.epochs, position.epochs)) ** 2,)
 
     def mix(self, values: Tensor, partners: Tensor, choices: Tensor) -> Tensor:
-        # The weights are doubled, so that equal weights give the features that evaluation sees.
+        # Double the weights, so that λ = 0.5 gives the unscaled concatenation that is used in evaluation.
         return torch.cat([2 * choices * values, 2 * (1 - choices) * partners], dim=1)
 
     def check(self, config: Config) -> None:

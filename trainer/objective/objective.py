@@ -1,7 +1,8 @@
 """Combines a stage's task, mixing, loss and distillation into the value that a step minimises.
 
-Each term is a sum of numerators divided by a sum of denominators. The denominators depend only on the global batch's
-labels, so the gradient is the same however the batch is split over ranks and micro-batches.
+Each loss term is a weighted mean: a sum of per-image numerators divided by a sum of per-image denominators. The
+denominators depend only on the global batch's labels, so the gradient is the same however the batch is split over ranks
+and micro-batches.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,8 +23,9 @@ from longtail.trainer.objective.terms import LoggedTerms
 from longtail.trainer.plan.plan import Position, Step
 from longtail.trainer.plan.seeds import Purpose, uniform_rows
 
-# Each tensor has one row per image. There are always "labels" and "rows". Mixing adds "partners", "partner_rows",
-# "label_shares" and "choices". A loss may ask for "noise", which covers only this rank's images.
+# The per-image inputs of the loss, each a tensor with one row per image of the global batch. "labels" and "rows"
+# (indices in the training set) are always present. Mixing adds "partners", "partner_rows", "label_shares" and
+# "choices". A loss may ask for "noise", which has rows for this rank's images only.
 Targets = dict[str, Tensor]
 Model = Callable[[Tensor, Blend | None], Output]
 START = Position()
@@ -47,12 +49,12 @@ class Objective:
 
     def __post_init__(self) -> None:
         self.host_counts = self.counts.cpu().numpy()
-        # With a partner sampler, two images are loaded for each target.
+        # If mixing partners are sampled separately, each training sample consists of two loaded images.
         self.branches = 2 if self.mixing.partner_sampler else 1
         self.logged = LoggedTerms()
 
     def targets(self, step: Step, local: slice = ALL) -> Targets:
-        """The targets of a whole global batch."""
+        """Return the labels, mixing choices and other per-image inputs of the loss, for the whole global batch."""
         random = step.random(Purpose.TARGETS)
         columns = self._labels(step, random)
         if self.loss.needs_noise:
@@ -60,7 +62,11 @@ class Objective:
         return {name: to_device(column, self.counts.device) for name, column in columns.items()}
 
     def trained_classes(self, step: Step) -> np.ndarray:
-        """One class per image of the global batch. Separately sampled partners count in proportion to their weight."""
+        """Return the class that each sample of the global batch counts towards, for the class statistics.
+
+        If mixing partners are sampled separately, the fraction of samples that count towards the partner's class equals
+        the partner's weight in the loss.
+        """
         if step.branches == 1:
             return step.labels
         columns = self._labels(step, step.random(Purpose.TARGETS))
@@ -68,15 +74,15 @@ class Objective:
         return np.where((np.arange(len(shares)) + 0.5) / len(shares) < shares, columns["labels"], columns["partners"])
 
     def micro_batch(self, targets: Targets, local: slice, rows: slice) -> Targets:
-        """Select a micro-batch's targets: `local` is this rank's slice of the batch, and `rows` a slice of that."""
+        """Select a micro-batch's targets. `local` is this rank's slice of the global batch; `rows` slices `local`."""
         return {name: column[ALL if name == "noise" else local][rows] for name, column in targets.items()}
 
     def rows_of(self, images: slice) -> slice:
-        """The loaded rows that hold this slice of the batch, including any separately sampled partners."""
+        """Convert a slice of samples to a slice of loaded images. A sample has two if its partner is loaded too."""
         return slice(self.branches * images.start, self.branches * images.stop)
 
     def denominators(self, targets: Targets) -> Tensor:
-        """Each term's denominator over the global batch. A term without images gets 1, to avoid dividing by zero."""
+        """Return each loss term's total weight over the global batch. A total of 0 becomes 1, to allow dividing."""
 
         def of(labels: Tensor, is_partner: bool) -> Tensor:
             own = self.loss.denominators(labels, self.counts)
@@ -88,7 +94,7 @@ class Objective:
     def numerators(
         self, output: Output, targets: Targets, teacher: Output | None = None, position: Position = START
     ) -> Tensor:
-        """Each term's numerator, summed over these images. In `output`, the views follow one another."""
+        """Return each loss term summed over these images. `output` holds all augmented views, concatenated."""
         count = len(targets["labels"])
         views = tuple(output.rows(slice(start, start + count)) for start in range(0, len(output.logits), count))
 
@@ -129,7 +135,7 @@ class Objective:
         return model(torch.cat(views) if len(views) > 1 else views[0], blend(mixes[0], len(views))), teacher
 
     def forward(self, model: Model, views: Sequence[Tensor], targets: Targets, position: Position = START) -> Tensor:
-        """The numerators of a micro-batch."""
+        """Run the forward pass on a micro-batch, and return each loss term summed over its images."""
         output, teacher = self.outputs(model, views, targets)
         return self.numerators(output, targets, teacher, position)
 
@@ -151,7 +157,7 @@ class Objective:
 
 
 def _summed(of: Callable[[Tensor, bool], Tensor], targets: Targets) -> Tensor:
-    """Sum `of(labels, is_partner)` over the images. Under mixing, each image's two labels count by their weights."""
+    """Sum `of(labels, is_partner)` over the images. With mixing, take a weighted mean over each image's two labels."""
     values = of(targets["labels"], False)
     if "partners" in targets:
         values = torch.lerp(of(targets["partners"], True), values, targets["label_shares"].to(values.dtype))

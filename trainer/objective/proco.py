@@ -33,8 +33,8 @@ def log_bessel(squared: Tensor, dimensions: int) -> Tensor:
 class ClassDistributions(nn.Module):
     """The projection head, and running statistics of each class's embeddings.
 
-    A row of `fresh` holds the sum of a class's embeddings in this epoch, followed by their count. `active` has the same
-    layout, and also includes the previous epoch.
+    Row c of `fresh` holds the sum of class c's embeddings in this epoch, with their count in the last column. `active`
+    has the same layout, but covers both this epoch and the previous one.
     """
 
     active: Tensor
@@ -63,20 +63,23 @@ class ClassDistributions(nn.Module):
         """Each class's mean direction, and its concentration κ in float64."""
         sums, counts = self.active[:, :-1], self.active[:, -1:]
         means = torch.where(counts > 0, sums / counts.clamp_min(1), UNSEEN_LENGTH * F.normalize(self.directions))
-        lengths = means.norm(dim=1).double().clamp_max(1)  # at 1, κ would be infinite, so it is capped below
+        lengths = means.norm(dim=1).double().clamp_max(1)  # a length of 1 gives an infinite κ, which the next line caps
         return F.normalize(means), (self.dimensions * lengths / (1 - lengths**2)).clamp_max(MAX_CONCENTRATION)
 
     def logits(self, embeddings: Tensor, temperature: float) -> Tensor:
-        """Images × classes: the log of the expected exp(similarity / temperature) with an embedding of the class."""
+        """Return log E[exp(similarity / temperature)] for each image and class, over the class's embeddings."""
         directions, kappa = self.estimate()
-        # Both terms reach 1e5 and their difference is about 10, so float32 would be off by 0.01.
+        # Use float64: the two log-Bessel values reach 1e5 but differ by about 10, so float32 would be off by 0.01.
         squared = kappa**2 + 2 * kappa * (embeddings @ directions.T).double() / temperature + temperature**-2
         return (log_bessel(squared, self.dimensions) - log_bessel(kappa**2, self.dimensions)).to(embeddings.dtype)
 
 
 @register("proco")
 class ProCo(Contrastive):
-    """ProCo (Du et al. 2024): logit adjustment on the first view, and on the contrastive logits of two more."""
+    """ProCo (Du et al. 2024): a logit-adjusted loss on the classifier's logits and on contrastive logits.
+
+    The classifier sees the first augmented view of each image. The contrastive logits come from two more views.
+    """
 
     dimensions: Annotated[int, Field(ge=MIN_DIMENSIONS)] = 1024
 
@@ -98,7 +101,7 @@ class ProCo(Contrastive):
         return torch.stack(terms)
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray:
-        return super().prior_shift(counts)  # the contrastive terms do not reach the classifier
+        return super().prior_shift(counts)  # unchanged, since the contrastive terms do not train the classifier
 
     def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:
         return super().denominators(labels, counts).expand(3, -1)

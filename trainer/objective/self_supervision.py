@@ -11,7 +11,7 @@ from longtail.trainer.objective.tasks import Rotation
 
 @register("ce-and-rotation")
 class WithRotation(Loss):
-    """SSD's first loss (Li et al. 2021): cross-entropy, plus predicting the rotation of a second view."""
+    """The first-stage loss of SSD (Li et al. 2021): cross-entropy, plus predicting the rotation of a second view."""
 
     needs_views = 2
     needs_noise = True

@@ -17,8 +17,8 @@ class Focal(WeightedLoss):
     """The focal loss (Lin et al. 2017): easy images count less."""
 
     gamma: NonNegativeFloat = 2.0
-    # With many classes the first steps diverge unless every sigmoid starts near 1/C.
-    # By default, they start there if there are more than 100 classes.
+    # Whether to initialise the biases so that every sigmoid starts near 1 / classes. With many classes, training
+    # diverges in the first steps without this. The default is true for more than 100 classes.
     prior_bias: bool | None = None
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:

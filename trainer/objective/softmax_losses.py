@@ -1,4 +1,4 @@
-"""Cross-entropy, re-weighted or with its logits or targets changed."""
+"""Variants of softmax cross-entropy, which weight the classes, adjust the logits or smooth the targets."""
 
 import math
 from typing import Literal
@@ -111,7 +111,8 @@ class PriorSmoothing(LogitAdjustment):
         return torch.lerp(surprise.gather(1, labels[:, None])[:, 0], surprise @ adjustment.softmax(0), self.epsilon)
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray:
-        return super().prior_shift(counts)  # the smoothing is the same for every class once the prior is taken out
+        # Smoothing towards the prior favours no class, so the shift is the same as for plain logit adjustment.
+        return super().prior_shift(counts)
 
 
 @register("label-smoothing")

@@ -13,14 +13,14 @@ from longtail.trainer.config.settings.components import Component, register
 class Task(Component):
     """What a stage's network predicts for each image. The base class predicts the image's class.
 
-    For a pretext task, subclass it, set `predicts_classes = False` and write all three methods. The stage then trains
-    with cross-entropy and is not scored, and the next stage gets a new head.
+    For a pretext task, subclass it, set `predicts_classes = False`, and implement `counts`, `labels` and `images`. The
+    stage then trains with cross-entropy and is not evaluated, and the next stage gets a new head.
     """
 
     predicts_classes: ClassVar[bool] = True
 
     def counts(self, class_counts: np.ndarray) -> np.ndarray:
-        """How common each of the network's outputs is, given the training images of each class."""
+        """Return the relative frequency of each of the task's labels, given the number of images in each class."""
         return class_counts
 
     def labels(self, classes: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -37,7 +37,7 @@ class Task(Component):
 
         Args:
             images: The augmented uint8 images on the device, as images × 3 × side × side.
-            labels: These images' targets, from the method `labels`.
+            labels: These images' targets, as returned by the `labels` method.
         """
         return images
 

@@ -13,11 +13,11 @@ Totals = dict[str, list[float]]  # maps a term's name to the sum of its values a
 
 class LoggedTerms:
     def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}  # changed only in place, so that a CUDA graph keeps adding to them
+        self.sums: dict[str, Tensor] = {}  # updated in place, so that a replayed CUDA graph still adds to these tensors
 
     @torch.no_grad()
     def add(self, name: str, values: Tensor, shares: Tensor) -> None:
-        """Add one value per image, weighted by `shares`. Under mixing, a share is the weight of the image's label."""
+        """Add one value per image to the term `name`. `shares` weights the images, and is below 1 under mixing."""
         if name not in self.sums:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,50}", name):
                 raise UserError(f"batch.log takes a name of up to 50 letters, digits, _ and -, not {name!r}.")
@@ -44,6 +44,6 @@ def added(*several: Totals) -> Totals:
 
 
 def means(totals: Totals) -> dict[str, float | None]:
-    """The terms' means for the epoch's log. One that is not finite becomes None, since JSON cannot hold it."""
+    """Return each logged term's mean for the epoch. NaN and infinity become None, since JSON cannot hold them."""
     found = {name: total / images for name, (total, images) in totals.items() if images}
     return {f"loss_{name}": mean if math.isfinite(mean) else None for name, mean in found.items()}

@@ -1,4 +1,4 @@
-"""The loss of three heads. The first learns all classes, the second the medium and tail, and the third the tail."""
+"""The loss for three heads, which learn from all classes, from medium and tail classes, and from tail classes."""
 
 from typing import Literal
 
@@ -28,7 +28,7 @@ class ThreeHeadLoss(Loss):
         return self.cuts or (35 * classes // 100, 70 * classes // 100)
 
     def ownership(self, labels: Tensor, counts: Tensor) -> Tensor:
-        """Heads × images: 1 where the head learns from the image."""
+        """Return a heads × images mask, which is 1 where the image's class is one that the head is trained on."""
         ranks = counts.argsort(descending=True, stable=True).argsort()[labels]
         return torch.stack([ranks >= cut for cut in (0, *self.rank_cuts(len(counts)))]).to(counts.dtype)
 

@@ -19,10 +19,10 @@ class CallbackContext:
 
     Attributes:
         network: The network in training, with its `backbone` and its `head`.
-        optimizer: Its optimiser. Each group's `lr` is set anew before `before_step`.
-        position: The step's `epoch` (from 1), the schedule's `epochs`, their ratio `progress`, and its `step`.
-        counts: The training images of each class.
-        random: A generator for this call. Use no other, or processes and resumed runs will disagree.
+        optimizer: The torch optimiser. Each parameter group's `lr` is overwritten just before `before_step`.
+        position: The progress of training: `epoch` (from 1), total `epochs`, their ratio `progress`, and `step`.
+        counts: The number of training images in each class.
+        random: A seeded generator. Take all random numbers from it, so that ranks and resumed runs agree.
         folder: The run's folder.
         is_main: Whether this is rank 0. Write files only on that rank.
     """
@@ -66,6 +66,6 @@ class Callback(Component):
             record: The epoch's record for `metrics.jsonl`, with keys such as `loss`, and `val_top1` if validated.
 
         Returns:
-            Further numbers for that record and for the trackers, by name. Only rank 0's are kept.
+            Extra metrics by name, to add to `record` and send to the trackers. Only rank 0's values are used.
         """
         return None

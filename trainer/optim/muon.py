@@ -15,8 +15,8 @@ ADAMW_BETA2 = 0.999
 def orthogonalise(stacks: list[Tensor], steps: int, dtype: torch.dtype) -> None:
     """Move the singular values of every matrix close to 1, in place, computing in `dtype`.
 
-    Each stack is matrices × rows × columns. The matrices of all stacks must have one shape, or its transpose, so that
-    they can go through the iteration as one batch.
+    Each stack is a tensor of matrices × rows × columns. All matrices must have the same shape, up to a transpose, so
+    that the Newton-Schulz iteration can process them as one batch.
     """
     wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
     counts = [len(stack) for stack in wide]
@@ -32,9 +32,10 @@ def orthogonalise(stacks: list[Tensor], steps: int, dtype: torch.dtype) -> None:
 
 
 def _stacked_like(parameters: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
-    """Allocate one matrix for each parameter, in stacks of equal shape.
+    """Allocate an update matrix for each parameter. Matrices of the same shape share one 3-D tensor (a stack).
 
-    Returns a view of each matrix in its parameter's shape, and the stacks in the groups that `orthogonalise` takes.
+    Returns two lists. The first has a view of each matrix, shaped like its parameter. The second has the stacks,
+    grouped by shape up to a transpose, so that each group can be passed to `orthogonalise`.
     """
     positions = defaultdict(list)
     for position, parameter in enumerate(parameters):
@@ -50,9 +51,10 @@ def _stacked_like(parameters: list[Tensor]) -> tuple[list[Tensor], list[list[Ten
 
 
 class Muon(torch.optim.Optimizer):
-    """Muon for the groups marked `orthogonal`, and AdamW for the others. Weight decay is decoupled in both.
+    """Muon for the parameter groups marked `orthogonal`, and AdamW for the others. Both use decoupled weight decay.
 
-    Torch's Muon does not accept convolutions. Both it and timm's always use bfloat16, which most CPUs only emulate.
+    We do not use torch's Muon or timm's. Torch's does not accept convolution weights, and both always compute in
+    bfloat16, which most CPUs only emulate.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class Muon(torch.optim.Optimizer):
             (self._orthogonal_step if group["orthogonal"] else self._adamw_step)(parameters, group)
 
     def _orthogonal_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        """Step all matrices together, because a GPU would spend most of its time launching kernels for each."""
+        """Apply Muon's update to all matrices in batches. One at a time, kernel launches would dominate on a GPU."""
         if not parameters:
             return
         for parameter in parameters:

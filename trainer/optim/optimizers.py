@@ -22,10 +22,11 @@ class OptimizerContext:
     """The settings that `Optimizer.build` gets along with the parameters.
 
     Attributes:
-        lr: The stage's base rate. Before each step, a group's `lr` is set to the scheduled rate times its `lr_factor`.
+        lr: The stage's base learning rate. Before each step, each parameter group's `lr` is set to the scheduled rate
+            times the group's `lr_factor`.
         momentum: The recipe's `optimizer.momentum`.
         nesterov: The recipe's `optimizer.nesterov`.
-        fused: Whether to step in one kernel. Only ever set for an optimiser that `can_fuse`.
+        fused: Whether to use a fused kernel. Always False unless the optimiser's class sets `can_fuse`.
         autocast: The 16-bit type that the network computes in, if any.
     """
 
@@ -37,9 +38,10 @@ class OptimizerContext:
 
 
 class Optimizer(Component):
-    """How gradients change the weights. Subclass it, declare its `optimizer.options` as fields, and write `build`.
+    """The base class of optimisers. Subclass it, declare its `optimizer.options` as fields, and implement `build`.
 
-    A subclass of `torch.optim.Optimizer` can also be named directly. Checkpoints store its `state_dict`.
+    A recipe can also name a subclass of `torch.optim.Optimizer` directly. Checkpoints store the torch optimiser's
+    `state_dict`.
 
     Class attributes:
         is_elementwise: Whether each weight's step depends on that weight's gradients alone. ZeRO needs that, since it
@@ -56,7 +58,7 @@ class Optimizer(Component):
         Args:
             groups: Torch's parameter groups, each with `params`, `param_names`, `weight_decay` and `lr_factor`. They
                 may be split further, but each must keep an `lr_factor`.
-            context: The rate, the momentum and the precision.
+            context: The learning rate, the momentum and the precision.
         """
         raise NotImplementedError
 

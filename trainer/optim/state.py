@@ -1,4 +1,4 @@
-"""Converting an optimiser's state to and from unsharded tensors named `kind/parameter`.
+"""Converting an optimiser's state to and from unsharded tensors, with keys such as `exp_avg/head.weight`.
 
 In this form a checkpoint loads with any backend and on any number of ranks.
 """
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
 Parameters = dict[str, nn.Parameter]
-# State that is not a tensor is serialised under one of these kinds: a parameter's, a group's (named after its first
-# parameter), or the whole optimiser's.
+# State that is not a tensor is serialised to bytes, and stored under one of these key prefixes: "other" for a
+# parameter's state, "group" for a parameter group's (keyed by its first parameter), and "own" for the optimiser's.
 OTHER_STATE, GROUP_STATE, OWN_STATE = "other", "group", "own"
 # These keys of a parameter group are not stored, since the recipe and the device set them at each start.
 GROUP_SETTINGS = {"params", "param_names", "lr", "fused", "foreach", "capturable"}
@@ -57,7 +57,7 @@ def load_state_tensors(optimizer: torch.optim.Optimizer, parameters: Parameters,
 
 
 def by_name(tensors: Tensors) -> dict[str, Tensors]:
-    """Regroup stored tensors by parameter name, and then by kind."""
+    """Regroup `{"kind/name": tensor}` as `{name: {kind: tensor}}`, where a kind is, for example, `exp_avg`."""
     found: dict[str, Tensors] = {}
     for key, value in tensors.items():
         kind, _, name = key.partition("/")

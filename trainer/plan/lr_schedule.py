@@ -10,7 +10,7 @@ def lr_factor(schedule: Schedule, epochs_done: int, part_of_epoch: float, total_
 
     `part_of_epoch` says where the middle of the step lies within its epoch, from 0 to 1.
     """
-    # These decays change at every step, so that even a schedule of a few epochs is a smooth curve.
+    # Linear and cosine decay change the rate at every step, so that even a short schedule is a smooth curve.
     if schedule.decay != "step":
         time = epochs_done + part_of_epoch
         warm = min(1, time / schedule.warmup) if schedule.warmup else 1
@@ -21,7 +21,7 @@ def lr_factor(schedule: Schedule, epochs_done: int, part_of_epoch: float, total_
     epoch = epochs_done + 1
     start = schedule.warmup_from
     warm = start + (1 - start) * epoch / schedule.warmup if epoch < schedule.warmup else 1
-    # Warm up within the first epoch, or a short run would begin at the full rate.
+    # A one-epoch warm-up from zero rises step by step. Computed per epoch, it would start at the full rate.
     if epoch == schedule.warmup == 1 and start == 0:
         warm = part_of_epoch
     return warm * schedule.factor ** sum(epoch > milestone for milestone in schedule.milestones)

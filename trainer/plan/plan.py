@@ -31,7 +31,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """One global batch: the rows of all ranks, their labels and the learning rate.
+    """One global batch: the indices (`rows`) of its images on all ranks, their labels and the learning rate.
 
     Random values are drawn for the whole global batch and then sliced, so they do not depend on the number of ranks.
     With two `branches`, `rows` is twice as long: each image is followed by its mixing partner.
@@ -40,13 +40,15 @@ class Step:
     rows: np.ndarray
     labels: np.ndarray
     lr: float
-    address: tuple[int, int, int]  # the run's seed, the network's RNG stream, and the epoch counted over all its stages
+    # Seeds the step's generators: the run's seed, the network's RNG stream (a teacher and its student have different
+    # streams), and the epoch, counted over all of the network's stages.
+    address: tuple[int, int, int]
     number: int  # the step's index within its epoch
     position: Position = Position()  # noqa: RUF009 (immutable)
     branches: int = 1  # row i belongs to branch i % branches
 
     def random(self, purpose: Purpose, view: int = 0) -> np.random.Generator:
-        """Return this step's random generator for one purpose. Each view of the images has its own."""
+        """Return this step's random generator for `purpose`. Each augmented view gets a different generator."""
         return generator(*self.address, purpose, self.number + (view << 32))
 
 
@@ -65,7 +67,7 @@ class Plan:
     epochs_before: int  # the epochs for which earlier stages have trained these weights
     base_lr: float
     schedule: Schedule
-    clock_start: int  # the epochs of this schedule that earlier stages have used up
+    clock_start: int  # the epoch of the learning-rate schedule at which this stage starts
     clock_length: int
 
     @property

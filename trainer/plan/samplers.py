@@ -11,9 +11,9 @@ from longtail.trainer.config.settings.components import Component, register
 
 
 class Pool:
-    """The rows that a sampler draws from, indexed by class.
+    """The indices (rows) of the training images that a sampler draws from, grouped by class.
 
-    Generated images come after the original rows, and are not included in `counts`.
+    Images that the run has generated, as in CAM-based sampling, follow the originals and are not in `counts`.
     """
 
     def __init__(self, labels: np.ndarray, counts: np.ndarray) -> None:
@@ -27,7 +27,7 @@ class Pool:
         return np.split(self._rows, self._starts[1:])
 
     def draw(self, probabilities: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-        """Draw `size` rows with replacement: each time a class by `probabilities`, then one of its rows."""
+        """Draw `size` rows with replacement. Each draw picks a class by `probabilities`, then a row of that class."""
         classes = np.repeat(np.arange(len(self.counts)), random.multinomial(size, probabilities / probabilities.sum()))
         return random.permutation(self._rows[self._starts[classes] + random.integers(self._sizes[classes])])
 
@@ -35,8 +35,9 @@ class Pool:
 class Sampler(Component):
     """Which images an epoch holds, and in which order.
 
-    Subclass it, declare its settings as fields, and write `weights`: each draw then picks a class, and one of its
-    images. For anything else, also write `length` and `draw`. Every rank draws the whole epoch and takes its own slice.
+    Subclass it, declare its settings as fields, and implement `weights`. Each draw then picks a class by those weights,
+    and a random image of that class. To sample in any other way, also override `length` and `draw`. Every rank draws
+    the whole epoch and takes its own slice.
 
     Class attributes:
         draws_by_class: Whether it draws from each class's rows in the pool, which include generated images.
@@ -45,10 +46,12 @@ class Sampler(Component):
     draws_by_class: ClassVar[bool] = True
 
     def weights(self, counts: np.ndarray, progress: float) -> np.ndarray:
-        """Return the relative probability of drawing each class. `--prior` corrects for those of the last epoch.
+        """Return the relative probability of drawing each class.
+
+        The weights of the last epoch determine the model's class prior, which `--prior` corrects for.
 
         Args:
-            counts: The training images of each class.
+            counts: The number of training images in each class.
             progress: The current epoch, counted from 1, divided by the number of epochs in the schedule.
 
         Returns:
@@ -71,7 +74,7 @@ class Sampler(Component):
         Args:
             pool: The `labels` of all rows, the `counts` of the classes, and the rows `by_class()`.
             progress: As for `weights`.
-            random: The epoch's generator. Use no other, or ranks and resumed runs will disagree.
+            random: A seeded generator. Take all random numbers from it, so that ranks and resumed runs agree.
 
         Returns:
             `length(pool.counts)` rows of the pool, in the order of training.
