@@ -10,6 +10,12 @@ import numpy as np
 from PIL import Image
 
 COUNTS = {"ant": 30, "bee": 16, "cat": 9, "dog": 5, "eel": 3, "fox": 2}
+ANIMALS = [
+    ["animal", "kind", "kingdom"],
+    *([name, "insect", "Animalia"] for name in ("ant", "bee")),
+    *([name, "mammal", "Animalia"] for name in ("cat", "dog", "fox")),
+    ["eel", "fish", "Animalia"],
+]
 TEST_IMAGES = 2
 
 

@@ -107,7 +107,7 @@ def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | N
 
     # 3. Score the model. The last stage's predictions serve only if no calibration or taxonomy changes them.
     calibration = group.on_main(lambda: read_metadata(model_path).val_fit)
-    if calibration or config.taxonomy or not predictions:
+    if calibration or recipe.taxonomy or not predictions:
         predictions = runner.predict(last_stage, network, session.scored_split, calibration, recipe.taxonomy)
 
     # 4. With `refit=true`, train again on train and val together. That model replaces the first.

@@ -11,6 +11,7 @@ from longtail.common.errors import UserError
 from longtail.common.files import digest, read_json
 from longtail.data_prep.dataset.decisions import Decision, class_decisions, follow_classes, pending_for
 from longtail.data_prep.dataset.migrations import VERSION, upgrade_manifest
+from longtail.data_prep.dataset.taxonomy import Taxonomy
 
 FORMAT = "longtail-shard-set"
 MANIFEST = "manifest.json"
@@ -104,6 +105,7 @@ class Manifest(BaseModel):
     dataset: str | None = None
     differences: list[str] = []
     classes: list[str] = []
+    taxonomy: Taxonomy | None = None
     splits: dict[str, SplitRecord] = {}
     rejected: list[Reject] = []
     duplicates: list[Duplicate] = []

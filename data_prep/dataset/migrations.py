@@ -28,7 +28,7 @@ def upgrade_manifest(stored: dict[str, Any], where: str) -> dict[str, Any]:
             stored = stored | {"decoding": OLD_DECODING, "splits": splits, "renamed": [], "corrected": []}
         if version < 4:
             decoding = OLD_RESIZER | stored["decoding"]
-            stored = stored | {"decisions": _decisions_of_format_3(stored), "decoding": decoding}
+            stored = stored | {"taxonomy": None, "decisions": _decisions_of_format_3(stored), "decoding": decoding}
     return stored
 
 

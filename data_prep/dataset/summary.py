@@ -57,6 +57,8 @@ def show_summary(manifest: Manifest) -> None:
             show(f"  {name} ({bound} images): {members}")
         if untrained := manifest.splits["train"].counts.count(0):
             show(f"  no training image, so never predicted: {counted(untrained, 'class')}")
+    if manifest.taxonomy:
+        show(f"Taxonomy: {', '.join(f'{rank.title} ({len(rank.names):,})' for rank in manifest.taxonomy.ranks)}")
     if manifest.passed_over:
         show(f"Passed over {manifest.passed_over:,} hidden, system or non-image files.")
     for difference in manifest.differences:

@@ -35,6 +35,7 @@ from longtail.data_prep.dataset.manifest import (
     read_manifest,
 )
 from longtail.data_prep.dataset.summary import reject_lines
+from longtail.data_prep.dataset.taxonomy import Lineages
 from longtail.data_prep.sharding import commit
 from longtail.data_prep.sharding.chunks import Chunks, Tar, Written
 from longtail.data_prep.sharding.conversion import conversion_for, report_conversions
@@ -69,6 +70,7 @@ class ShardOptions:
     group_ids: IdChoice = None
     group_key: Path | None = None
     name_families: bool = True
+    lineages: Lineages | None = None  # `choose_taxonomy` gives these.
     # `eval` sets these two, to read a folder's files in the way that the model's training set did.
     white_level: int | None = None
     decoding: Decoding | None = None
@@ -173,6 +175,7 @@ class ShardJob:
         """Write the splits' files and the manifest, and commit them."""
         manifest, before = self.manifest, self.manifest.model_copy(deep=True)
         manifest.classes, manifest.decoding = placement.classes, self.conversion.decoding
+        manifest.taxonomy = self.options.lineages.taxonomy(manifest.classes) if self.options.lineages else None
         entries, stamps = self.entries, self.stamps
         if manifest.classes != self.classes:  # The next start of this command will number the classes differently.
             entries = self._classes_and_entries()[1]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.files import is_remote
@@ -14,6 +14,9 @@ from longtail.data_prep.dataset.decisions import Decision
 from longtail.data_prep.dataset.manifest import Manifest, Reject, Relabelled
 from longtail.data_prep.images.decode import read_image_file
 from longtail.data_prep.storage.buckets import path_at, remote_stamp
+
+if TYPE_CHECKING:
+    from longtail.data_prep.sources.tables.table import Table
 
 NONE = "none"  # As the value of --split-column or --group-column, it means "no such column".
 _COLUMNS = ("path_column", "label_column", "split_column", "group_column")
@@ -130,6 +133,7 @@ class Catalog:
     labels_from: Literal["title", "column", "folders"] = "title"
     # This says why a table that was read for its splits and groups gave no labels.
     label_fault: UserError | None = None
+    categories: "Table | None" = None  # This has the ranks of the classes, if the source gives them.
 
     def name_of(self, label: int | str) -> str:
         return label if isinstance(label, str) else self.names.get(label, str(label))

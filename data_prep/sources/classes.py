@@ -37,7 +37,7 @@ def class_table(
         The class names by id, and the id of each label. A label that names a removed class has no id.
     """
     labels = {entry.label for entry in catalog.entries}
-    successors = _successors(decisions, existing)
+    successors = successors_of(decisions, existing)
     names: dict[int | str, str]
     if all(isinstance(label, int) for label in labels):
         ids = sorted(map(int, labels))
@@ -86,7 +86,7 @@ def _check_near_namesakes(
             )
 
 
-def _successors(decisions: Sequence[Decision], existing: Sequence[str]) -> dict[str, str | None]:
+def successors_of(decisions: Sequence[Decision], existing: Sequence[str]) -> dict[str, str | None]:
     """Map each name that is no longer a class to the class that has its images, or to None if it was removed."""
     known = set(existing)
     latest = {old: meanings[0] for old, meanings in former_names(decisions).items() if old not in known}
@@ -97,7 +97,7 @@ def notes_on_labels(catalog: Catalog, existing: Sequence[str], decisions: Sequen
     """Return a note for each way in which the catalog's labels do not simply name their classes."""
     labels = Counter(entry.label for entry in catalog.entries)
     names = {clean_name(catalog.name_of(label)): count for label, count in labels.items()}
-    successors, notes = _successors(decisions, existing), []
+    successors, notes = successors_of(decisions, existing), []
     followed = {name: successors[name] for name in sorted(names.keys() & successors.keys())}
     if changes := [f"{quoted(old)} -> {quoted(new)}" for old, new in followed.items() if new is not None]:
         notes.append(f"Labels follow the set's corrections: {some(changes)}.")
@@ -246,6 +246,7 @@ def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = 
         names=dict(enumerate(classes)) if has_ids else {},
         empty_classes=() if has_ids else classes,
         dataset=None,
+        categories=next((catalog.categories for catalog in catalogs if catalog.categories), None),
         published_ids=all(catalog.published_ids for catalog in catalogs),
         passed_over=sum(catalog.passed_over for catalog in catalogs),
         rejected=[reject for catalog in catalogs for reject in catalog.rejected],

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, cast
@@ -74,8 +73,7 @@ def read_sources(given: Sequence[Source], out: Path, options: ReadOptions, tell:
     is_queried = bool(options.query and others)
     alone = sets if is_queried else [*sets, *others]
     sources = list(map(_name, alone))
-    with suppress(UserError):  # `out` need not be a set yet.
-        options.known_classes.update(read_manifest(out).classes)
+    options.known_classes.update(manifest_so_far(out).classes)
     catalogs = []
     for source in alone:
         catalogs.append(read_source(source, options.root, out, options))
@@ -268,12 +266,16 @@ def _files_matching(pattern: str, path: Path) -> list[Path]:
     return list(dict.fromkeys(map(named, chain(*matches.values()))))
 
 
-def check_sense(catalog: Catalog, out: Path, split: str | None, keep_case: bool) -> list[str]:
-    """Refuse a catalog that was most likely misread. Return notes about anything that is merely unusual."""
+def manifest_so_far(out: Path) -> Manifest:
+    """Return what `out` holds already. It is empty for a new set, and for one that sharding will repair or refuse."""
     try:
-        manifest = read_manifest(out)
-    except UserError:  # The set is new, or it is damaged and sharding will repair or refuse it.
-        manifest = Manifest()
+        return read_manifest(out)
+    except UserError:
+        return Manifest()
+
+
+def check_sense(catalog: Catalog, manifest: Manifest, split: str | None, keep_case: bool) -> list[str]:
+    """Refuse a catalog that was most likely misread. Return notes about anything that is merely unusual."""
     classes, ids = class_table(catalog, manifest.classes, keep_case, manifest.decisions)
     present: dict[str, set[int]] = defaultdict(set)
     unnamed = split_name(split) if split else "train"

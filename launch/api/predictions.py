@@ -37,7 +37,7 @@ def predict(
         top_k: How many classes to give for each image.
         prior: The class distribution to assume: "balanced", "train", or a table of class names and counts. In Python,
             it may also be a dictionary. Default: the model's own.
-        taxonomy: A table with a row for each class and a column for each coarser rank.
+        taxonomy: A table with a row for each class and a column for each coarser rank. Default: the model's own.
         confidence: Answer at the deepest rank whose probability reaches this, or not at all.
         precision: "half" runs the backbone in 16 bits where that is faster, which can change nearly tied answers.
         processes: Divide the images among this many processes, each with one GPU if there are any. "all" starts one

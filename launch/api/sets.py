@@ -29,6 +29,7 @@ def shard(
     query: str | None = None,
     class_depth: int | None = None,
     corrections: AnyPath | None = None,
+    taxonomy: AnyPath | None = None,
     split: str | None = None,
     holdout: Annotated[float, Range(0, 0.9)] | None = None,
     imbalance: Annotated[float, Range(1)] | None = None,
@@ -65,6 +66,8 @@ def shard(
             Split folders, and folders that hold all the classes, do not count.
         corrections: A table of changes to the shard set among the sources, with the columns `source`, `label`,
             `remove` and `keep`. A source is an image as the set names it, or a class to rename, merge or remove.
+        taxonomy: A table with a row for each class and a column for each coarser rank. The set keeps it, and so do
+            its runs and models. Default: that of a set among the sources, or iNaturalist's own categories.
         split: Put all the images in this split, and make no holdout. Of several sources, those that name no split.
         holdout: The share of each class that becomes `val`, up to 0.9. Default: 0.1 of the images that name no split.
         imbalance: Cut the training images to a long tail with this ratio of largest class to smallest.
@@ -93,12 +96,13 @@ def shard(
 
     from longtail.data_prep.sharding.job import ShardOptions, build_part, build_set
     from longtail.data_prep.sources.catalog import NONE, ReadOptions
-    from longtail.data_prep.sources.reading import check_sense, line, read_sources
+    from longtail.data_prep.sources.reading import check_sense, line, manifest_so_far, read_sources
+    from longtail.data_prep.sources.set_taxonomy import choose_taxonomy
     from longtail.data_prep.storage.buckets import explaining_stores, path_at
     from longtail.data_prep.storage.staging import open_set
 
     share, tell = parse_work_shard(part), show if dry_run else say
-    for name in ("corrections", "group_key"):
+    for name in ("corrections", "taxonomy", "group_key"):
         given[name] = None if given[name] is None else local_path(given[name], f"--{name.replace('_', '-')}")
     with explaining_stores():
         folder, reading = path_at(out, "--out", writing=True), _filled(ReadOptions, given)
@@ -107,8 +111,10 @@ def shard(
             reading.used.add("group_column")
         opened = _opened(sources, folder)  # A remote set's cached copy is kept for as long as it is open.
         catalog = read_sources(opened, folder, reading, tell)
-        for remark in check_sense(catalog, folder, split, keep_case):
+        earlier = manifest_so_far(folder)
+        for remark in check_sense(catalog, earlier, split, keep_case):
             tell(line("note", remark))
+        given["lineages"] = lineages = choose_taxonomy(catalog, earlier, given["taxonomy"], keep_case, tell)
         if dry_run:
             return None
         # With several sources, `read_sources` has already applied `split` to those that name none.
@@ -116,7 +122,12 @@ def shard(
         if share:
             build_part(catalog, folder, _filled(ShardOptions, given), share)
             return None
-        build_set(catalog, folder, _filled(ShardOptions, given))
+        made = build_set(catalog, folder, _filled(ShardOptions, given))
+    if taxonomy and lineages and made.taxonomy != lineages.taxonomy(made.classes):
+        raise UserError(
+            f"{out} was finished without this taxonomy. To make a copy that has it: "
+            f"longtail shard {out} --taxonomy {taxonomy} --out NEW-SET"
+        )
     return open_set(str(out) if is_remote(folder) else str(folder), splits=())
 
 

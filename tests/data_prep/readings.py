@@ -4,7 +4,7 @@ from pathlib import Path
 
 from longtail.data_prep.sources.catalog import ReadOptions
 from longtail.data_prep.sources.classes import class_table
-from longtail.data_prep.sources.reading import check_sense, read_sources
+from longtail.data_prep.sources.reading import check_sense, manifest_so_far, read_sources
 
 
 class Reading:
@@ -12,7 +12,7 @@ class Reading:
         printed = []
         options = ReadOptions(root=root and Path(root), **options)
         self.catalog = read_sources(sources, Path("set"), options, printed.append)
-        printed += check_sense(self.catalog, Path("set"), options.split, options.keep_case)
+        printed += check_sense(self.catalog, manifest_so_far(Path("set")), options.split, options.keep_case)
         self.printed = "\n".join(printed)
         self.classes, ids = class_table(self.catalog, [], options.keep_case)
         self.labels = {entry.source: self.classes[ids[entry.label]] for entry in self.catalog.entries}

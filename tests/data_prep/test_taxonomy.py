@@ -39,8 +39,13 @@ def read(tmp_path):
     return read
 
 
+def grouping(table):
+    classes = list(table.lineages.by_class)
+    return table.lineages.taxonomy(classes).grouping_ranks(len(classes))
+
+
 def ranks_of(table):
-    return [(rank.names, rank.parents) for rank in table.ranks]
+    return [(rank.names, rank.parents) for rank in grouping(table)]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +78,7 @@ def test_a_workbook(tmp_path):
 def test_a_first_row_of_another_class_is_not_the_header(read, others):
     rows = [[f"Sorex n{n}", *ROWS[0][1:]] for n in range(others)] + ROWS[1:]
     table = read(text(rows))
-    assert [rank.title for rank in table.ranks] == ["column 2", "column 3", "column 4"]
+    assert [rank.title for rank in grouping(table)] == ["column 2", "column 3", "column 4"]
     assert ranks_of(table) == RANKS
 
 
@@ -128,8 +133,10 @@ def test_random_trees_with_homonyms_are_recovered(read, seed):
     order = rng.sample(range(4), 4)
     rows = [("name", "kingdom", "family", "genus"), *((n, *own) for n, own in zip(classes, lineages, strict=True))]
     table = read(text([row[at] for at in order] for row in rows), classes)
-    assert [groups(rank.parents) for rank in table.ranks] == [groups(own[:n] for own in lineages) for n in (3, 2, 1)]
-    assert all(len(set(rank.names)) == len(rank.names) for rank in table.ranks)
+    assert [groups(rank.parents) for rank in grouping(table)] == [
+        groups(own[:n] for own in lineages) for n in (3, 2, 1)
+    ]
+    assert all(len(set(rank.names)) == len(rank.names) for rank in grouping(table))
 
 
 def test_the_taxonomy_of_inaturalist(read, real_data):
@@ -137,8 +144,8 @@ def test_the_taxonomy_of_inaturalist(read, real_data):
     categories = json.loads(content)
     table = read(content, [category["name"] for category in categories], "categories.json")
     titles = ["genus", "family", "order", "class", "phylum", "kingdom"]
-    assert [rank.title for rank in table.ranks] == titles
-    for at, rank in enumerate(table.ranks):
+    assert [rank.title for rank in grouping(table)] == titles
+    for at, rank in enumerate(grouping(table)):
         keys = (c["id"] if c[rank.title] == "NA" else tuple(c[title] for title in titles[at:]) for c in categories)
         assert groups(rank.parents) == groups(keys)
-    assert {"Prunella (Animalia)", "Prunella (Plantae)"} <= set(table.ranks[0].names)
+    assert {"Prunella (Animalia)", "Prunella (Plantae)"} <= set(grouping(table)[0].names)

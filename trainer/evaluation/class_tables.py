@@ -3,16 +3,17 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import compress
 from numbers import Real
 from pathlib import Path
 
 from longtail.common.errors import UserError, suggest
 from longtail.common.terminal import say
 from longtail.common.text import fold_name, quoted
+from longtail.data_prep.dataset.taxonomy import Taxonomy
 from longtail.data_prep.sources.tables.per_class import matching_classes, read_per_class_table
 from longtail.data_prep.sources.tables.table import Table
 from longtail.data_prep.sources.tables.taxonomy import read_taxonomy_table
-from longtail.trainer.model.metadata import Rank, Taxonomy
 
 TOTALS = ("total", "grand total", "sum")
 _AMOUNT_TITLES = ("count", "counts", "share", "weight", "prior", "percent")
@@ -23,15 +24,9 @@ _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 def read_taxonomy(file: Path, all_classes: Sequence[str], train_counts: Sequence[int]) -> Taxonomy:
     """Read the taxonomy of a model's classes. A class without training images needs no row."""
-    trained = [label for label, count in enumerate(train_counts) if count]
-    table = read_taxonomy_table(file, [all_classes[label] for label in trained])
-    say(f"Taxonomy: {table.reading}")
-    ranks = []
-    for rank in table.ranks:
-        parent_of = dict(zip(trained, rank.parents, strict=True))
-        parents = [parent_of.get(label, 0) for label in range(len(all_classes))]
-        ranks.append(Rank(title=rank.title, names=rank.names, parents=parents))
-    return Taxonomy(class_title=table.class_title, ranks=ranks)
+    lineages, reading = read_taxonomy_table(file, list(compress(all_classes, train_counts)))
+    say(f"Taxonomy: {reading}")
+    return lineages.taxonomy(all_classes).of_trained(train_counts)
 
 
 def read_weights(file: Path, classes: Sequence[str]) -> dict[str, float]:

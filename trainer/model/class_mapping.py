@@ -96,9 +96,7 @@ def rename_classes(network: Network, metadata: ModelMetadata, names: Sequence[st
     taxonomy = metadata.taxonomy
     if taxonomy:  # A merged class takes the ancestors of its largest member.
         largest = {names[at]: at for at in np.argsort(metadata.train_counts, kind="stable")}
-        parents = ([rank.parents[largest[name]] for name in classes] for rank in taxonomy.ranks)
-        ranks = [rank.model_copy(update={"parents": own}) for rank, own in zip(taxonomy.ranks, parents, strict=True)]
-        taxonomy = taxonomy.model_copy(update={"ranks": ranks})
+        taxonomy = taxonomy.of_classes([largest[name] for name in classes]).of_trained(counts)
     prior = merge_values(metadata.prior, names) if metadata.prior else None
     changes = {"classes": classes, "train_counts": counts, "prior": prior, "taxonomy": taxonomy}
     return metadata.model_copy(update=changes | {"architecture": network.architecture})

@@ -7,6 +7,7 @@ import numpy as np
 
 from longtail.common.errors import UserError
 from longtail.data_prep.dataset.manifest import Decoding
+from longtail.data_prep.dataset.taxonomy import Rank, Taxonomy
 from longtail.trainer.config.settings.base import Settings, Strict
 from longtail.trainer.model.network import Architecture
 
@@ -37,19 +38,6 @@ class ValFit(NamedTuple):
     prior: PriorFit | None  # This is None if the model's prior is known exactly.
 
 
-class Rank(Strict):
-    """A level of a taxonomy that is coarser than the classes, such as the genus."""
-
-    title: str
-    names: list[str]
-    parents: list[int]  # This gives a position in `names` for each class id.
-
-
-class Taxonomy(Strict):
-    class_title: str  # This names the classes' own rank, such as "species".
-    ranks: list[Rank]  # The most specific rank comes first.
-
-
 class TrainingPosition(Strict):
     """The point in a run at which a checkpoint was saved."""
 
@@ -67,7 +55,7 @@ class ModelMetadata(Strict):
         prior: The class distribution that its probabilities assume, by class id. It is None if that is unknown.
         prior_fit: The fit that gave `prior`, or None if `prior` follows from the objective.
         temperature: The logits are divided by this to calibrate the probabilities.
-        taxonomy: The coarser ranks at which the model may answer.
+        taxonomy: The higher taxa of the classes that have training images. The model may answer with one of them.
         confidence: The probability that an answer must reach. With None, the answer is the likeliest class.
         prior_is_checked: False for formats 1 and 2, which guessed a prior for methods without an exact one.
         trained_splits: The fingerprints of the splits that trained the model, in whole or in part.
@@ -108,7 +96,7 @@ class ModelMetadata(Strict):
 
     @property
     def coarser_ranks(self) -> list[Rank]:
-        return self.taxonomy.ranks if self.taxonomy else []
+        return self.taxonomy.grouping_ranks(len(self.trained_classes)) if self.taxonomy else []
 
     @property
     def rank_titles(self) -> list[str]:

@@ -40,6 +40,7 @@ def model_metadata(
         prior=None if prior is None else prior.tolist(),
         prior_fit=prior_fit,
         temperature=temperature,
+        taxonomy=manifest.taxonomy.of_trained(data.train.record.counts) if manifest.taxonomy else None,
         trained_splits=trained_splits(recipe, data, stage),
         class_decisions=manifest.class_decision_keys,
         short_side=data.train.record.short_side,

@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 from longtail.common.files import digest
+from longtail.data_prep.dataset.taxonomy import Taxonomy
 from longtail.trainer.checkpoint.manager import Checkpoint, Draws, Progress
 from longtail.trainer.config.recipe.stages import ActionStage, Stage, TrainingStage
 from longtail.trainer.config.settings.base import Settings
@@ -13,7 +14,7 @@ from longtail.trainer.engine.setup import stage_generator
 from longtail.trainer.engine.trainer import SharedEpochs, Trainer
 from longtail.trainer.evaluation.predictions import Predictions
 from longtail.trainer.evaluation.scores import accuracies
-from longtail.trainer.model.metadata import Taxonomy, ValFit
+from longtail.trainer.model.metadata import ValFit
 from longtail.trainer.model.network import Network
 from longtail.trainer.plan.seeds import Purpose
 from longtail.trainer.posthoc.action import ActionContext

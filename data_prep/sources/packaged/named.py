@@ -14,7 +14,7 @@ from longtail.data_prep.sources.catalog import NONE, Catalog, CatalogEntry, Held
 from longtail.data_prep.sources.classes import class_id
 from longtail.data_prep.sources.files.archives import Archive, clean_path
 from longtail.data_prep.sources.files.places import decode, read_bytes
-from longtail.data_prep.sources.tables.json_files import category_names, parse_json
+from longtail.data_prep.sources.tables.json_files import category_names, parse_json, ranked_categories
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, table_of
 
 LISTS_HOME = "https://github.com/facebookresearch/classifier-balancing (under data/)"
@@ -39,7 +39,8 @@ def read_inat2018(root: Path) -> Catalog:
             )
         _add_split(catalog, file, origin, split)
     if file := _find(root, "categories.json", "categories.json.tar.gz"):
-        names = category_names(str(file), parse_json(str(file), decode(str(file), read_bytes(file))))
+        categories = parse_json(str(file), decode(str(file), read_bytes(file)))
+        names, catalog.categories = category_names(str(file), categories), ranked_categories(str(file), categories)
         catalog.names |= {class_id(key, str(file)): name for key, name in names.items()}
     else:
         catalog.notes.append(f"{root} has no categories.json (from {INAT_HOME}), so the classes lack their real names.")

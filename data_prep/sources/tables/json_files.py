@@ -12,6 +12,7 @@ from longtail.common.text import quoted
 from longtail.data_prep.sources.classes import MAX_CLASS_ID, as_integer, class_id
 from longtail.data_prep.sources.files.places import JSON_SUFFIXES, decode, is_image_name, text_lines
 from longtail.data_prep.sources.split_names import split_names_among, words_of
+from longtail.data_prep.sources.tables.label_columns import RANK_TITLES
 from longtail.data_prep.sources.tables.path_columns import PATH_TITLES
 from longtail.data_prep.sources.tables.sheets import cell_text
 from longtail.data_prep.sources.tables.table import SEVERAL, NoLabels, Table, check_cells, columns_of, title_key
@@ -191,6 +192,7 @@ def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
     if paths := table.titled("filename", "fpath"):
         table.roles["path"] = paths[0]
     categories = category_names(name, document.get("categories", []))
+    table.categories = ranked_categories(name, document.get("categories", []))
     numbers = {int(key) for key in categories if key.isdecimal() and int(key) <= MAX_CLASS_ID}
     if len(numbers) == len(categories):
         count = class_id(document.get("num_classes", 0), f"{name}, num_classes")
@@ -205,6 +207,14 @@ def category_names(name: str, categories: object) -> dict[str, str]:
     if any(names.values()) and (unnamed := [key for key in names if names[key] is None]):
         raise UserError(f"{name}: the category with the id {quoted(unnamed[0])} has no 'name'.")
     return {key: key if own is None else str(own) for key, own in names.items()}
+
+
+def ranked_categories(name: str, categories: list[Record]) -> Table | None:
+    """Return the categories' names and Linnaean ranks as a table, if they have ranks as iNaturalist's do."""
+    if not categories or not {"name", "genus", "family"} <= categories[0].keys():
+        return None
+    ranked = ({"species": own.get("name")} | {rank: own.get(rank) for rank in RANK_TITLES} for own in categories)
+    return records_table(name, ranked, range(len(categories)), "categories[{}]")
 
 
 def _id(value: Any) -> str:

@@ -20,7 +20,7 @@ from longtail.data_prep.sources.tables.table import BY_QUERY, SEVERAL, NoLabels,
 
 _PLAIN_TITLES = ("labels", "class", "classname", "category", "species", "scientificname")
 _SPECIES_TITLES = ("species", "scientificname", "speciesname", "taxonname", "binomial")
-_RANK_TITLES = ("kingdom", "phylum", "order", "family", "genus")
+RANK_TITLES = ("kingdom", "phylum", "class", "order", "family", "genus")
 _LABEL_WORDS = word_set(
     "label labels class classes category categories species target targets taxon breed diagnosis dx cls"
 )
@@ -128,7 +128,7 @@ def _usual_label_columns(table: Table, free: list[int]) -> list[int]:
     titled = table.titled(*_PLAIN_TITLES, among=free)
     for column in table.titled("class", among=titled):
         species = table.titled(*_SPECIES_TITLES, among=free)
-        is_taxonomy = bool(table.titled(*_RANK_TITLES))
+        is_taxonomy = bool(set(table.titled(*RANK_TITLES)) - set(table.titled("class")))
         if species and (is_taxonomy or table.divides(species[0], column)):
             return species
         names = (at for at in free if _may_be_label(table, at) and _is_text(table, at) and _repeats(table, at))

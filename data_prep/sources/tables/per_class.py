@@ -15,7 +15,7 @@ from longtail.data_prep.sources.tables.headers import ClassNames
 from longtail.data_prep.sources.tables.table import NoLabels, Table, title_key
 from longtail.data_prep.sources.tables.to_catalog import table_of
 
-_CLASS_TITLES = ("class", "classname", "name", "label", "category", "species", "scientificname")
+CLASS_TITLES = ("class", "classname", "name", "label", "category", "species", "scientificname")
 _NEAR_MATCHES_SHOWN = 3
 _MOST_NAMES_COMPARED = 50_000
 
@@ -46,15 +46,16 @@ def matching_classes(names: Iterable[str], classes: Sequence[str]) -> list[list[
     return list(map(_ClassIndex(classes).find, names))
 
 
-def read_per_class_table(file: Path, classes: Sequence[str], usual_titles: Collection[str]) -> PerClassTable:
-    """Read `file` as a label file is read. The class column is the one that names the most of `classes`.
+def read_per_class_table(source: Path | Table, classes: Sequence[str], usual_titles: Collection[str]) -> PerClassTable:
+    """Read `source` as a label file is read. The class column is the one that names the most of `classes`.
 
     A row above the data that has some of `usual_titles` is the header.
     """
     find = cache(_ClassIndex(classes).find)
-    problem = f"{file} names none of the model's classes, such as {quoted(classes[0])}."
+    file, titles = source.name if isinstance(source, Table) else str(source), [*CLASS_TITLES, *usual_titles]
+    problem = f"{file} names none of the classes, such as {quoted(classes[0])}."
     try:
-        table = table_of(str(file), read_bytes(file), ClassNames(find), [*_CLASS_TITLES, *usual_titles])
+        table = source if isinstance(source, Table) else table_of(file, read_bytes(source), ClassNames(find), titles)
     except NoLabels as error:
         raise UserError(f"{problem} {error}") from None
     table.titles = list(map(clean_name, table.titles))

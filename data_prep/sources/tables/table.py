@@ -87,6 +87,7 @@ class Table:
     is_nested: bool = False  # If true, a title such as `outer.inner` names a nested field.
     splits_optional: bool = False  # If true, the holdout decides the split of a row whose split cell is empty.
     notes: list[str] = field(default_factory=list)
+    categories: "Table | None" = None  # These are a COCO-style file's categories, if they have taxonomic ranks.
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.text import clean_name, fold_name, quoted, some, without_apostrophe
+from longtail.data_prep.dataset.taxonomy import Lineages, Rank, Taxonomy
 from longtail.data_prep.sources.classes import as_integer
 from longtail.data_prep.sources.missing_values import missing_values_among
 from longtail.data_prep.sources.split_names import word_set, words_of
 from longtail.data_prep.sources.tables.per_class import PerClassTable, near_matches, read_per_class_table
-from longtail.data_prep.sources.tables.table import title_key
+from longtail.data_prep.sources.tables.table import Table, title_key
 
 # The Linnaean ranks, from the finest to the coarsest.
 _LINNAEAN_RANKS = [
@@ -31,20 +32,11 @@ _UNKNOWN_TAXA = frozenset(("none", "unknown", "unassigned", "not assigned", "unc
 # Homonyms, such as the bird and the herb Prunella, give a few taxa several parents in a real taxonomy.
 _MAX_SHARE_OF_HOMONYMS = 0.05
 
-Lineage = tuple[str, ...]  # The keys of a taxon's ancestors, coarsest first. An unknown ancestor is "".
-
-
-class RankColumn(NamedTuple):
-    """One rank of a taxonomy."""
-
-    title: str
-    names: list[str]  # These are its taxa. A class whose taxon is unknown is a taxon by itself.
-    parents: list[int]  # For each class, the position of its taxon in `names`.
+Ancestry = tuple[str, ...]  # The keys of a taxon's ancestors, coarsest first. An unknown ancestor is "".
 
 
 class TaxonomyTable(NamedTuple):
-    class_title: str
-    ranks: list[RankColumn]  # The finest rank comes first.
+    lineages: Lineages
     reading: str  # This tells the user which columns were used, and why the others were not.
 
 
@@ -54,51 +46,50 @@ class _Column(NamedTuple):
     keys: list[str]  # These are the cells in the form in which they are compared.
 
 
-def read_taxonomy_table(file: Path, classes: Sequence[str]) -> TaxonomyTable:
-    """Read the ranks that group some of `classes`, but not all of them. Every class needs a row."""
-    found = read_per_class_table(file, classes, _LINNAEAN_RANKS)
-    rows_of_class = _rows_of_classes(file, found, classes)
-    written = found.table.titles
+def read_taxonomy_table(source: Path | Table, classes: Sequence[str], needs_every_class: bool = True) -> TaxonomyTable:
+    """Read the lineages of `classes`. A class needs a row, unless it is a higher taxon of classes that have one."""
+    found = read_per_class_table(source, classes, _LINNAEAN_RANKS)
+    file, written, rows_of_class = found.table.name, found.table.titles, _rows_of_classes(found, classes)
     titles = [title or f"column {at + 1}" for at, title in enumerate(written)]
     titles = [f"{title} (column {at + 1})" if title in titles[:at] else title for at, title in enumerate(titles)]
     columns = [_column(title, cells) for title, cells in zip(titles, found.table.columns, strict=True)]
     others = [column for at, column in enumerate(columns) if at != found.column and any(column.cells)]
     hierarchy, unused = _find_hierarchy(file, others, columns[found.column])
 
-    for name, rows in zip(classes, rows_of_class, strict=True):
+    for name, rows in rows_of_class.items():
         if any(len({column.keys[row] for row in rows}) > 1 for column in hierarchy):
             raise UserError(f"{file} has two different rows for {quoted(name)}. Keep one.")
-    ranks = []
-    for at, column in enumerate(hierarchy):
-        rank = _rank(column, hierarchy[at + 1 :][::-1], [rows[0] for rows in rows_of_class], classes)
-        if 1 < len(rank.names) < len(classes):
-            ranks.append(rank)
-        else:
-            unused[column.title] = "groups no classes or all"
-    not_used = ", ".join(f"{title} ({reason})" for title, reason in unused.items())
-    not_used = f" Not used: {not_used}." if unused else ""
-    if not ranks:
-        raise UserError(f"{file} has no coarser rank, which must group some of the classes but not all.{not_used}")
-    reading = f"classes in {quoted(titles[found.column])}; coarser ranks: {', '.join(rank.title for rank in ranks)}."
-    if not any(written):
-        reading += " The file has no header."
+    listed, first_rows = list(rows_of_class), [rows[0] for rows in rows_of_class.values()]
+    ranks = [_rank(column, hierarchy[at + 1 :][::-1], first_rows, listed) for at, column in enumerate(hierarchy)]
     # The JSON reader calls the keys of an object `path`.
     class_title = "class" if written[found.column] in ("", "path") else titles[found.column]
-    return TaxonomyTable(class_title, ranks, reading + not_used)
-
-
-def _rows_of_classes(file: Path, found: PerClassTable, classes: Sequence[str]) -> list[list[int]]:
-    rows: list[list[int]] = [[] for _ in classes]
-    for row, labels in enumerate(found.matches):
-        if len(labels) == 1:
-            rows[labels[0]].append(row)
-    if missing := [name for name, own in zip(classes, rows, strict=True) if not own]:
+    lineages = Lineages.of(Taxonomy(class_title=class_title, ranks=ranks), listed)
+    if needs_every_class and (missing := [name for name in classes if lineages.find(name) is None]):
         spare = (name for name, labels in zip(found.names, found.matches, strict=True) if not labels)
         advice = near_matches(missing, spare) or "Add them; a rank that is not known may stay empty."
         raise UserError(
-            f"{file} has no row for {len(missing):,} of the model's classes: {some(map(quoted, missing))}. {advice}"
+            f"{file} has no row for {len(missing):,} of the classes: {some(map(quoted, missing))}. {advice}"
         )
-    return rows
+
+    grouping = [rank.title for rank in lineages.taxonomy(classes).grouping_ranks(len(classes))]
+    unused |= {title: "groups no classes or all" for title in lineages.titles if title not in grouping}
+    not_used = ", ".join(f"{title} ({reason})" for title, reason in unused.items())
+    not_used = f" Not used: {not_used}." if unused else ""
+    if not grouping:
+        raise UserError(f"{file} has no coarser rank, which must group some of the classes but not all.{not_used}")
+    reading = f"classes in {quoted(titles[found.column])}; coarser ranks: {', '.join(grouping)}."
+    if not any(written):
+        reading += " The file has no header."
+    return TaxonomyTable(lineages, reading + not_used)
+
+
+def _rows_of_classes(found: PerClassTable, classes: Sequence[str]) -> dict[str, list[int]]:
+    """Return the rows of each class that has any."""
+    rows = defaultdict(list)
+    for row, labels in enumerate(found.matches):
+        if len(labels) == 1:
+            rows[classes[labels[0]]].append(row)
+    return {name: rows[name] for name in classes if name in rows}
 
 
 def _column(title: str, cells: Sequence[str]) -> _Column:
@@ -113,7 +104,7 @@ def _column(title: str, cells: Sequence[str]) -> _Column:
     return _Column(title, [names[cell] for cell in cells], [keys[cell] for cell in cells])
 
 
-def _find_hierarchy(file: Path, columns: list[_Column], names: _Column) -> tuple[list[_Column], dict[str, str]]:
+def _find_hierarchy(file: str, columns: list[_Column], names: _Column) -> tuple[list[_Column], dict[str, str]]:
     """Return the columns that are ranks, finest first, and the reason why each other column is not a rank.
 
     A Linnaean rank is trusted. Any other column must nest with the rest: each of its values lies within one value of
@@ -159,7 +150,7 @@ def _with_ancestors(column: _Column, ancestors: list[_Column]) -> _Column:
     return column._replace(keys=["/".join(row) if row[0] else "" for row in rows])
 
 
-def _without_crossing_columns(file: Path, columns: list[_Column]) -> list[_Column]:
+def _without_crossing_columns(file: str, columns: list[_Column]) -> list[_Column]:
     """Drop the columns that cut across the others. Refuse if it is unclear which of two to drop."""
     crossing = [
         (one, other) for one, other in combinations(range(len(columns)), 2) if not _nest(columns[one], columns[other])
@@ -227,7 +218,7 @@ def _lies_within(finer: _Column, coarser: _Column) -> bool:
     return rows_of_homonyms <= _MAX_SHARE_OF_HOMONYMS * rows_that_repeat
 
 
-def _rank(column: _Column, ancestors: list[_Column], rows: list[int], classes: Sequence[str]) -> RankColumn:
+def _rank(column: _Column, ancestors: list[_Column], rows: list[int], classes: Sequence[str]) -> Rank:
     """Group the classes by their taxon in `column`. Taxa with the same name and different `ancestors` stay apart."""
     lineages = [tuple(ancestor.keys[row] for ancestor in ancestors) for row in rows]
     by_name = defaultdict(list)
@@ -249,10 +240,10 @@ def _rank(column: _Column, ancestors: list[_Column], rows: list[int], classes: S
                 name += f" ({', '.join(spellings[ancestor] or 'unknown' for ancestor in telling)})"
             names.append(name)
         parents.append(positions[taxon])
-    return RankColumn(column.title, names, parents)
+    return Rank(title=column.title, names=names, parents=parents)
 
 
-def _complete_lineages(lineages: list[Lineage]) -> dict[Lineage, Lineage]:
+def _complete_lineages(lineages: list[Ancestry]) -> dict[Ancestry, Ancestry]:
     """Map the lineages under which one name appears to their taxa. A gap is filled if only one taxon fits it."""
     taxa: list[list[str]] = []
     taxon_of = {}
@@ -267,7 +258,7 @@ def _complete_lineages(lineages: list[Lineage]) -> dict[Lineage, Lineage]:
     return {lineage: tuple(taxon) for lineage, taxon in taxon_of.items()}
 
 
-def _distinguishing_ancestors(lineage: Lineage, homonyms: set[Lineage]) -> list[str]:
+def _distinguishing_ancestors(lineage: Ancestry, homonyms: set[Ancestry]) -> list[str]:
     """The coarsest ancestors that tell a taxon from the others of its name."""
     ancestors, others = [], homonyms - {lineage}
     for at, ancestor in enumerate(lineage):

@@ -67,7 +67,7 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
     else:
         origin, images, where = source, list(table.columns[paths]), ""
     free = [at for at in free if at not in splits.columns]
-    catalog = Catalog([], notes=list(table.notes))
+    catalog = Catalog([], notes=list(table.notes), categories=table.categories)
     try:
         labels = find_labels(table, free, images, options)
     except UserError as error:

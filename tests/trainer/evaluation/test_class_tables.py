@@ -43,7 +43,7 @@ def test_a_workbook(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "none of the model's classes"),
+        ("", "none of the classes"),
         ("anr,3\nhoney bee,1", "Did you mean 'ant'"),
         ("ant,3\nuntrained,1", "no class 'untrained'"),
         ("ant,3\nAnt,1", "twice"),

@@ -109,8 +109,8 @@ def test_each_coarser_rank_is_scored(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "none of the model's classes"),
-        ("Gala,apple\nFuji,apple\n", "no row for 2 of the model's classes: 'Lime' and 'Leek'"),
+        ("", "none of the classes"),
+        ("Gala,apple\nFuji,apple\n", "no row for 2 of the classes: 'Lime' and 'Leek'"),
         ("Gala,a\nFuji,a\nLime,b\nLeek,c\nGala,b\n", "two different rows for 'Gala'"),
         ("Gala,a,food\nFuji,b,food\nLime,c,food\nLeek,d,food\n", "no coarser rank"),
         ("Gala,Fuji\nFuji,Gala\nLime,Lime\nLeek,Leek\n", "could each be the class"),

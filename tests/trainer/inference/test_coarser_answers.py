@@ -8,11 +8,11 @@ import torch
 from scipy.special import softmax
 
 from longtail import Predictor, UserError, evaluate
-from tests.helpers import need_extra
-from tests.samples import COUNTS
+from tests.helpers import need_extra, results
+from tests.samples import ANIMALS
 from tests.trainer.inference.views import probabilities_of, view_of
 
-FAMILIES = dict(zip(COUNTS, ["insect", "insect", "mammal", "mammal", "fish", "mammal"], strict=True))
+FAMILIES = {name: kind for name, kind, _ in ANIMALS[1:]}
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +84,13 @@ def test_options_that_would_have_no_effect_are_refused(photo_run, photos, option
         Predictor(photo_run, taxonomy=options["taxonomy"])
     with pytest.raises(UserError, match="one answer"):
         Predictor(photo_run, confidence=0.5).predict(photos, top_k=2)
+
+
+def test_a_sets_taxonomy_goes_on_into_its_runs_and_models(cli, ranked_run, photo_run, photo_set, photos, options):
+    assert results(ranked_run)["taxonomy"] == evaluate(photo_run, photo_set, taxonomy=options["taxonomy"])["taxonomy"]
+    assert list(results(ranked_run)["taxonomy"]) == ["kind"]
+    cli("export", ranked_run, "--format", "safetensors", "--out", file := options["taxonomy"].with_name("exported"))
+    expected = [(row.label, row.rank) for row in Predictor(photo_run, **options).predict(photos)]
+    for model in (ranked_run, file):
+        rows = Predictor(model, "balanced", confidence=options["confidence"]).predict(photos)
+        assert [(row.label, row.rank) for row in rows] == expected

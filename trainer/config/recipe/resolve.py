@@ -14,6 +14,7 @@ import yaml
 
 from longtail.common.errors import UserError, suggest
 from longtail.data_prep.dataset.manifest import Manifest
+from longtail.data_prep.dataset.taxonomy import Taxonomy
 from longtail.trainer.config.recipe.checks import check_recipe
 from longtail.trainer.config.recipe.documents import (
     CONFIGS,
@@ -41,7 +42,6 @@ from longtail.trainer.config.settings.schema import Config, StageConfig
 from longtail.trainer.evaluation.class_tables import read_taxonomy
 from longtail.trainer.model.backbones import is_timm_convnet, pretrained_settings, sized_options
 from longtail.trainer.model.files import is_checkpoint, read_latest, read_metadata, weights_checksum
-from longtail.trainer.model.metadata import Taxonomy
 from longtail.trainer.model.weights import source_model, source_settings
 
 CIFAR_SIDE, TINY_SIDE = 32, 64  # the longest sides for which the presets cifar and thumbnails are the default
@@ -206,12 +206,14 @@ def _layered(
 
 
 def _taxonomy(config: Config, manifest: Manifest) -> Taxonomy | None:
-    if config.taxonomy is None:
-        return None
+    """Return the taxonomy by which the run is scored: that of `taxonomy=`, or else the set's."""
     trained = [
         split.counts for name, split in manifest.splits.items() if name == "train" or (config.refit and name == "val")
     ]
-    return read_taxonomy(Path(config.taxonomy), manifest.classes, np.sum(trained, axis=0).tolist())
+    counts = np.sum(trained, axis=0).tolist()
+    if config.taxonomy:
+        return read_taxonomy(Path(config.taxonomy), manifest.classes, counts)
+    return manifest.taxonomy.of_trained(counts) if manifest.taxonomy else None
 
 
 def _check_against_set(recipe: Recipe, manifest: Manifest) -> None:
