@@ -68,9 +68,9 @@ def _check_workers_can_read(options: Mapping[str, Any]) -> None:
     listing, code = options["listing"], options["code"]
     if listing and not Path(listing).is_file():
         raise UserError(f"Each of several processes reads --list, and {listing} is no file. Save it as one.")
-    files = [options["prior"] or "", *(code if isinstance(code, list) else [code])]
+    files = [options["prior"] or "", options["only"] or "", *(code if isinstance(code, list) else [code])]
     if not all(isinstance(file, str | os.PathLike) for file in files):
-        raise UserError("Other processes cannot see objects from Python. Give code and prior as files.")
+        raise UserError("Other processes cannot see objects from Python. Give code, prior and only as files.")
 
 
 def _run_workers(count: int, within: WorkShard | None, paths: Sequence[str], run: AnyPath, **options: Any) -> None:

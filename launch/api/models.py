@@ -1,6 +1,6 @@
 """Exporting a trained model, checking a set's labels with it, and choosing what to label next."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from os import PathLike
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -26,6 +26,7 @@ def export(
     prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
+    only: AnyPath | Collection[str] | None = None,
     int8: bool = False,
     data: AnyPath | ShardSet | None = None,
     code: Iterable[Code] = (),
@@ -33,13 +34,13 @@ def export(
 ) -> str:
     """Write a model as one file, with its class names and preprocessing.
 
-    The prior, taxonomy and confidence are built into the file.
+    The prior, checklist, taxonomy and confidence are built into the file.
 
     Args:
         run: As for `predict`.
         format: onnx loads in an ONNX runtime, pt2 with torch alone, and safetensors in longtail.
         out: The file to write. It must not exist.
-        prior, taxonomy, confidence, code: As for `predict`.
+        prior, taxonomy, confidence, only, code: As for `predict`.
         int8: Quantise an ONNX file's backbone, and print its size, speed and accuracy beside the float model's.
         data: The shard set, or its URL, on which an int8 file is calibrated and scored.
         omit_hashes: Store no hashes of the training images. Nobody can then test whether a file trained the model,
@@ -59,7 +60,7 @@ def export(
         raise UserError("--int8 calibrates on the set that --data names. Give both, or neither.")
     int8_data = None if data is None else set_location(data)
     model = local_path(run, "The run")
-    return export_run(model, format, local_path(out), prior, taxonomy, confidence, int8_data, omit_hashes)
+    return export_run(model, format, local_path(out), prior, taxonomy, confidence, int8_data, omit_hashes, only)
 
 
 @checked

@@ -1,6 +1,6 @@
 """Predicting in bulk, into a file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +21,7 @@ def predict(
     prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
+    only: AnyPath | Collection[str] | None = None,
     precision: Literal["fp32", "half"] = "fp32",
     processes: int | str | None = None,
     part: str | None = None,
@@ -39,6 +40,8 @@ def predict(
             it may also be a dictionary. Default: the model's own.
         taxonomy: A table with a row for each class and a column for each coarser rank. Default: the model's own.
         confidence: Answer at the deepest rank whose probability reaches this, or not at all.
+        only: A checklist: a file with a species or a higher taxon on each line. No other class is predicted. In
+            Python, it may also be a list of names.
         precision: "half" runs the backbone in 16 bits where that is faster, which can change nearly tied answers.
         processes: Divide the images among this many processes, each with one GPU if there are any. "all" starts one
             for each GPU.

@@ -1,6 +1,6 @@
 """Scoring a model from Python."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from longtail.common.errors import UserError
@@ -19,6 +19,7 @@ def evaluate(
     prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
+    only: AnyPath | Collection[str] | None = None,
     root: AnyPath | None = None,
     path_column: str | int | None = None,
     label_column: str | int | None = None,
@@ -36,7 +37,7 @@ def evaluate(
         run: A finished run's folder, or a model in safetensors or ONNX.
         data: A shard set or its URL, class folders, a label file, or tars. Classes are matched by name.
         split: The split to score, or "all". Default: test, or else val, or else all the images.
-        prior: As for `predict`.
+        prior, only: As for `predict`.
         taxonomy: A table with a row for each class and a column for each coarser rank. Each rank is scored too.
         confidence: The probability that an answer must reach. The scores then count the answers at each rank.
         root, path_column, label_column, split_column, query, class_depth: As for `shard`.
@@ -68,4 +69,4 @@ def evaluate(
     columns: dict[str, Any] = {"path_column": path_column, "label_column": label_column, "split_column": split_column}
     root_location = None if root is None else path_or_url(root, "--root")
     reading = ReadOptions(root=root_location, **columns, query=query, class_depth=class_depth, keep_case=True)
-    return evaluate_run(model, EvalData(source, reading, split, skip_bad), prior, taxonomy, confidence)
+    return evaluate_run(model, EvalData(source, reading, split, skip_bad), prior, taxonomy, confidence, only)

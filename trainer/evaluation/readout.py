@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path
+from longtail.trainer.evaluation.checklist import Checklist, listed_classes
 from longtail.trainer.evaluation.class_tables import read_taxonomy
 from longtail.trainer.evaluation.priors import NO_SHARE, PRIORS, Prior, distribution
 from longtail.trainer.model.metadata import ModelMetadata
 
+NEVER = -1e4  # A class that cannot be the answer gets this logit, which is finite in half precision.
 SAME_WITHIN = 0.05  # Two priors count as the same if no log probability differs by more than this.
 
 
@@ -26,7 +28,7 @@ NO_ANSWER = Answer("", "none")
 
 
 class Readout(nn.Module):
-    """Applies the temperature, changes the class prior by Bayes' rule, and sums probabilities over a taxonomy.
+    """Applies, in this order, the temperature, the class prior, the checklist and the taxonomy.
 
     Attributes:
         metadata: The metadata of a model that has this temperature and prior folded into its weights.
@@ -35,6 +37,7 @@ class Readout(nn.Module):
     """
 
     shift: Tensor
+    is_unlisted: Tensor | None
     members: Tensor  # For each taxonomic rank and output, this gives the position of the output's ancestor.
 
     def __init__(self, metadata: ModelMetadata, prior: Prior | None = None) -> None:
@@ -47,16 +50,22 @@ class Readout(nn.Module):
             built_in |= {"prior": distribution(metadata, prior).tolist(), "prior_fit": None}
         self.metadata = metadata.model_copy(update=built_in)
         self.register_buffer("shift", torch.from_numpy(shift).float())
-        self.possible_classes = int((np.array(self.metadata.prior or metadata.train_counts) > 2 * NO_SHARE).sum())
+        is_listed = np.array(metadata.checklist or metadata.train_counts, bool)
+        self.register_buffer("is_unlisted", torch.from_numpy(~is_listed[outputs]) if metadata.checklist else None)
+        has_share = np.array(self.metadata.prior or metadata.train_counts) > 2 * NO_SHARE
+        self.possible_classes = int((has_share & is_listed).sum())
+        if not self.possible_classes:
+            raise UserError("The prior gives no share to any class on the checklist, so no answer is left.")
         members = [torch.tensor(rank.parents)[outputs] for rank in metadata.coarser_ranks]
         self.register_buffer("members", torch.stack(members) if members else None)
         self._sizes = [len(outputs), *(len(rank.names) for rank in metadata.coarser_ranks)]
 
     def forward(self, logits: Tensor) -> Tensor:
-        return logits / self.temperature + self.shift
+        logits = logits / self.temperature + self.shift
+        return logits if self.is_unlisted is None else logits.masked_fill(self.is_unlisted, NEVER)
 
     def after(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """Fold the temperature and the prior into a linear layer, and return its new weight and bias."""
+        """Fold the temperature, the prior and the checklist into a linear layer. Return its new weight and bias."""
         return weight / self.temperature, self(bias)
 
     def best_by_rank(self, probabilities: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -88,19 +97,26 @@ class Readout(nn.Module):
 
 
 def answering(
-    metadata: ModelMetadata, taxonomy: AnyPath | None, confidence: float | None, needs_confidence: bool = True
+    metadata: ModelMetadata,
+    taxonomy: AnyPath | None,
+    confidence: float | None,
+    only: Checklist | None = None,
+    needs_confidence: bool = True,
 ) -> ModelMetadata:
-    """Return the metadata with the user's `--taxonomy` and `--confidence` in place of any that it had."""
+    """Return the metadata with the user's `--taxonomy` and `--confidence` in place of any that it had.
+
+    `only` can narrow an export's checklist, but not widen it.
+    """
     if confidence is not None:
         if not isinstance(confidence, Real) or not 0 < confidence < 1:
             raise UserError(f"--confidence is a probability between 0 and 1, such as 0.8, not {confidence!r}.")
         metadata = metadata.model_copy(update={"confidence": float(confidence)})
-    if taxonomy is None:
-        return metadata
-    if needs_confidence and metadata.confidence is None:
-        raise UserError("--taxonomy needs --confidence, the probability that an answer must reach, such as 0.8.")
-    ranks = read_taxonomy(local_path(taxonomy, "--taxonomy"), metadata.classes, metadata.train_counts)
-    return metadata.model_copy(update={"taxonomy": ranks})
+    if taxonomy is not None:
+        if needs_confidence and metadata.confidence is None and only is None:
+            raise UserError("--taxonomy needs --confidence, the probability that an answer must reach, such as 0.8.")
+        ranks = read_taxonomy(local_path(taxonomy, "--taxonomy"), metadata.classes, metadata.train_counts)
+        metadata = metadata.model_copy(update={"taxonomy": ranks})
+    return metadata if only is None else metadata.model_copy(update={"checklist": listed_classes(only, metadata)})
 
 
 def _log_ratio(metadata: ModelMetadata, prior: Prior) -> np.ndarray:

@@ -42,7 +42,7 @@ def evaluation(predictions: Predictions, groups: ClassGroups) -> Evaluation:
         )
     support, correct = predictions.support_and_correct()
     predicted = np.bincount(predictions.predicted, minlength=len(support))
-    has_top5 = len(metadata.trained_classes) > TOP
+    has_top5 = np.count_nonzero(metadata.checklist or metadata.train_counts) > TOP
     estimates = _accuracies(predictions, groups) | {
         "top5": _accuracy((predictions.ranked == predictions.labels[:, None]).any(1)) if has_top5 else None,
         "macro_precision": _class_mean(correct / np.maximum(predicted, 1), support, support > 0),

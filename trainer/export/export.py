@@ -13,11 +13,12 @@ from longtail.common.errors import UserError, suggest
 from longtail.common.files import AnyPath, check_new, write_new
 from longtail.common.terminal import say
 from longtail.trainer.data.views import describe_preprocessing
+from longtail.trainer.evaluation.checklist import Checklist
 from longtail.trainer.evaluation.ood import Familiarity
 from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
-from longtail.trainer.evaluation.readout import Readout, answering
+from longtail.trainer.evaluation.readout import NEVER, Readout, answering
 from longtail.trainer.evaluation.selection import TrainedImages
-from longtail.trainer.export.exported_model import NEVER, ExportedModel
+from longtail.trainer.export.exported_model import ExportedModel
 from longtail.trainer.export.int8_export import calibration_sample, write_int8
 from longtail.trainer.export.onnx_file import onnx_model, write_onnx
 from longtail.trainer.inference.loading import open_model
@@ -40,6 +41,7 @@ def export_run(
     confidence: float | None = None,
     int8_data: str | None = None,
     omit_hashes: bool = False,
+    only: Checklist | None = None,
 ) -> str:
     """Write the export, and return the name of the prior that it assumes.
 
@@ -51,7 +53,7 @@ def export_run(
         raise UserError(f"--int8 is for --format onnx, not {file_format}.")
     check_new(out)
     stored = open_model(run)
-    metadata, network = answering(stored.metadata, taxonomy, confidence), stored.network()
+    metadata, network = answering(stored.metadata, taxonomy, confidence, only), stored.network()
     readout, familiarity = Readout(metadata, choose_prior(choice, metadata)), Familiarity.stored_in(stored.extras)
     if familiarity:
         familiarity = without_single_images(familiarity, metadata.train_counts)

@@ -5,10 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longtail.trainer.evaluation.ood import Familiarity
-from longtail.trainer.evaluation.readout import Readout
+from longtail.trainer.evaluation.readout import NEVER, Readout
 from longtail.trainer.model.network import Network
-
-NEVER = -1e4  # A class without training images gets this logit, which is finite in half precision.
 
 
 class _FromNormalised(Network):

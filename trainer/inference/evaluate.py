@@ -17,7 +17,7 @@ import torch
 from longtail.common.errors import UserError, suggest
 from longtail.common.files import AnyPath
 from longtail.common.terminal import say
-from longtail.common.text import some
+from longtail.common.text import counted, some
 from longtail.common.urls import is_url
 from longtail.data_prep.dataset.manifest import Manifest
 from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
@@ -33,6 +33,7 @@ from longtail.trainer.config.recipe.documents import read_document
 from longtail.trainer.config.settings.base import Settings, validated
 from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.evaluation.checklist import Checklist
 from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.evaluation.priors import ClassMix, PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import answering
@@ -65,6 +66,7 @@ def evaluate_run(
     prior: PriorChoice = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
+    only: Checklist | None = None,
     onnx_file: Path | None = None,
     also_trained: TrainedImages | None = None,
 ) -> Settings:
@@ -77,7 +79,7 @@ def evaluate_run(
     group = ProcessGroup()
     network, metadata, trained = _load(run, onnx_file, group.device)
     chosen_prior = choose_prior(prior, metadata)
-    metadata = answering(metadata, taxonomy, confidence, needs_confidence=False)
+    metadata = answering(metadata, taxonomy, confidence, only, needs_confidence=False)
 
     location = data.source.location
     is_stored = is_url(location) or is_shard_set(Path(location))
@@ -101,6 +103,8 @@ def evaluate_run(
             _refuse_trained_splits(run, metadata, shard_set.manifest, splits)
         if trained.is_empty and "val" in splits:
             _refuse_automatic_val(run, metadata, shard_set.manifest)
+        if metadata.checklist and (unlisted := np.count_nonzero(~np.array(metadata.checklist)[selection.labels])):
+            say(f"The checklist lacks the class of {counted(unlisted, 'scored image')}. Each counts as a mistake.")
         stores: list[ImageStore] = [shard_set.split(name) for name in splits]
         loader = loader_for(network, reduce(ImageStore.joined, stores), group.device)
         predictions = Evaluator(group, BATCH_SIZE).predictions(network, metadata, loader, selection, prior=chosen_prior)

@@ -21,6 +21,7 @@ from longtail.trainer.config.settings.user_code import Code
 from longtail.trainer.data.views import evaluation_view
 from longtail.trainer.distributed.devices import use_cuda
 from longtail.trainer.distributed.precision import faster_half_type
+from longtail.trainer.evaluation.checklist import Checklist
 from longtail.trainer.evaluation.ood import Familiarity
 from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import Readout, answering
@@ -102,8 +103,9 @@ class Predictor:
             your own. A file is run.
         precision: "fp32" gives what `eval` scores and exports compute. "half" runs the backbone in 16 bits where
             that is faster, and pads every batch to its full size, so it suits many images at a time.
-        taxonomy: A table with a row for each class and a column for each coarser rank. It needs `confidence`.
+        taxonomy: A table with a row for each class and a column for each coarser rank. By default the model's own.
         confidence: Answer at the deepest rank whose probability reaches this, or not at all.
+        only: The path of a checklist of species or higher taxa, or a list of their names. No other class is predicted.
 
     Attributes:
         columns: The columns of an output file, each an attribute of `Prediction`.
@@ -125,6 +127,7 @@ class Predictor:
         precision: str = "fp32",
         taxonomy: AnyPath | None = None,
         confidence: float | None = None,
+        only: Checklist | None = None,
     ) -> None:
         if precision not in ("fp32", "half"):
             raise UserError(f"precision must be 'fp32' or 'half', not {precision!r}.")
@@ -133,7 +136,8 @@ class Predictor:
         self.device = _usable_device(device or ("cuda" if use_cuda() else "cpu"))
         allow_code(code)
         stored = open_model(local_path(run, "The run"))
-        self.metadata, self.classes = answering(stored.metadata, taxonomy, confidence), stored.metadata.output_classes
+        self.metadata = answering(stored.metadata, taxonomy, confidence, only)
+        self.classes = stored.metadata.output_classes
         self.readout = Readout(self.metadata, choose_prior(prior, self.metadata)).to(self.device)
         self.prior = self.readout.prior_name
         self.network = placed(stored, self.device)
@@ -202,7 +206,9 @@ class Predictor:
             "precision": self.precision,
         }
         # Settings at their defaults are left out, so that adding one does not invalidate existing files.
-        used = metadata.model_dump(include={"temperature", "taxonomy", "confidence"}, exclude_defaults=True)
+        used = metadata.model_dump(
+            include={"temperature", "taxonomy", "confidence", "checklist"}, exclude_defaults=True
+        )
         return identity | {name: digest(value) for name, value in used.items()}
 
     def outputs(self, inputs: Iterable[Input], bulk: bool = False, signed: bool = True) -> Iterator[Outputs]:

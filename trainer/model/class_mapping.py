@@ -59,7 +59,7 @@ def current_class_names(metadata: ModelMetadata, manifest: Manifest) -> list[str
 
 def check_teacher_classes(teacher: Path, metadata: ModelMetadata, names: Sequence[str], classes: Sequence[str]) -> None:
     """Raise a UserError unless the teacher, whose classes are now called `names`, knows all of `classes`."""
-    known = set(compress(names, metadata.train_counts))
+    known = set(compress(names, metadata.checklist or metadata.train_counts))
     if lacking := [f"'{name}'" for name in classes if name not in known]:
         raise UserError(
             f"the teacher {teacher} was trained on other classes than this set's. It lacks {some(lacking)}."
@@ -99,4 +99,5 @@ def rename_classes(network: Network, metadata: ModelMetadata, names: Sequence[st
         taxonomy = taxonomy.of_classes([largest[name] for name in classes]).of_trained(counts)
     prior = merge_values(metadata.prior, names) if metadata.prior else None
     changes = {"classes": classes, "train_counts": counts, "prior": prior, "taxonomy": taxonomy}
-    return metadata.model_copy(update=changes | {"architecture": network.architecture})
+    checklist = list(map(bool, merge_values(metadata.checklist, names))) if metadata.checklist else None
+    return metadata.model_copy(update=changes | {"checklist": checklist, "architecture": network.architecture})

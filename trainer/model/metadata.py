@@ -57,6 +57,7 @@ class ModelMetadata(Strict):
         temperature: The logits are divided by this to calibrate the probabilities.
         taxonomy: The higher taxa of the classes that have training images. The model may answer with one of them.
         confidence: The probability that an answer must reach. With None, the answer is the likeliest class.
+        checklist: For each class id, whether `--only` allows it. With None, every class is allowed.
         prior_is_checked: False for formats 1 and 2, which guessed a prior for methods without an exact one.
         trained_splits: The fingerprints of the splits that trained the model, in whole or in part.
         class_decisions: The keys of the set's class decisions at training time, or None if they were not recorded.
@@ -75,6 +76,7 @@ class ModelMetadata(Strict):
     temperature: float = 1.0
     taxonomy: Taxonomy | None = None
     confidence: float | None = None
+    checklist: list[bool] | None = None
     prior_is_checked: bool = True
     trained_splits: list[str] = []
     class_decisions: list[str] | None = None

@@ -1,6 +1,7 @@
 """Reads a table that has a row for each class, such as a taxonomy or the counts of a prior."""
 
 import difflib
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.text import clean_name, fold_name, quoted, some, without_apostrophe
+from longtail.data_prep.dataset.taxonomy import spelling_key
 from longtail.data_prep.sources.files.places import read_bytes
 from longtail.data_prep.sources.tables.headers import ClassNames
 from longtail.data_prep.sources.tables.table import NoLabels, Table, title_key
@@ -18,6 +20,8 @@ from longtail.data_prep.sources.tables.to_catalog import table_of
 CLASS_TITLES = ("class", "classname", "name", "label", "category", "species", "scientificname")
 _NEAR_MATCHES_SHOWN = 3
 _MOST_NAMES_COMPARED = 50_000
+# This is a scientific name that is followed by its author, or by a subspecies or variety.
+_LONGER_SCIENTIFIC_NAME = re.compile(r"([A-Z][a-z]+ [a-z-]+) (\(|[^\Wa-z\d]|(subsp|ssp|var|f)\. )")
 
 
 class PerClassTable(NamedTuple):
@@ -39,6 +43,21 @@ class _ClassIndex:
         name = clean_name(without_apostrophe(written))
         labels = self._ids.get(fold_name(name), [])
         return [label for label in labels if self._classes[label] == name] or labels
+
+
+class SpeciesIndex(_ClassIndex):
+    """Also finds `Quercus_robur` under `Quercus robur L.`, for long lists of names that others have written."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        super().__init__(classes)
+        self._by_spelling = defaultdict(list)
+        for label, name in enumerate(classes):
+            self._by_spelling[spelling_key(name)].append(label)
+
+    def find(self, written: str) -> list[int]:
+        longer = _LONGER_SCIENTIFIC_NAME.match(clean_name(written))
+        keys = map(spelling_key, [written, longer[1]] if longer else [written])
+        return super().find(written) or next((self._by_spelling[key] for key in keys if key in self._by_spelling), [])
 
 
 def matching_classes(names: Iterable[str], classes: Sequence[str]) -> list[list[int]]:

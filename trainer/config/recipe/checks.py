@@ -130,6 +130,8 @@ def _check_network(config: Config) -> None:
 
 def _check_starting_head(source: Path, head: Head, classes: list[str], manifest: Manifest) -> None:
     metadata = read_metadata(source)
+    if metadata.checklist:
+        raise UserError(f"{source} was exported with --only, which overwrote the other classes' biases. Give its run.")
     names = manifest.current_names(metadata.classes, metadata.class_decisions)
     theirs = [names[label] for label in metadata.output_ids], metadata.trained_head or metadata.architecture.head
     if not isinstance(head, Linear | Cosine) and theirs != (classes, head.model_dump(mode="json")):
