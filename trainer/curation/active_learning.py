@@ -12,22 +12,22 @@ from longtail.data_prep.splits.graphs import components
 
 RARE, FAR, RANDOM = "probably of a rare class", "far from all that is labelled", "drawn at random"
 FAR_SHARE, RANDOM_SHARE = 0.2, 0.1
-LEAST_DOUBT = 0.03  # Without this floor, a rare class that the model is sure of would never be chosen.
-REDUNDANT_COSINE = 0.9  # Two images whose features are more similar than this teach the model much the same.
+LEAST_DOUBT = 0.03  # The minimum uncertainty. Without it, confident predictions of a rare class would never be chosen.
+REDUNDANT_COSINE = 0.9  # Labelling two images is redundant if their features' cosine exceeds this.
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """What is kept of each unlabelled image, as arrays with one row per image.
+    """A summary of unlabelled images, as arrays with one row per image.
 
     Attributes:
         paths: The image's file.
         ids: The hash of that file.
         contents: The hash of its pixels.
         signatures: Its perceptual hash.
-        classes: The model's likeliest few outputs under the balanced prior.
-        probabilities: The probabilities of those outputs under the training prior.
-        doubt: One minus the highest probability under the balanced prior.
+        classes: The model's few likeliest outputs, if all classes were equally common.
+        probabilities: The probabilities of those outputs, if classes were as common as in training.
+        doubt: One minus the top probability, if all classes were equally common.
         nearness: The cosine of its features to the nearest class mean.
         directions: Its features, projected to a short unit vector.
     """
@@ -61,9 +61,10 @@ class Candidates:
 def most_worth_labelling(
     chunks: Iterator[Candidates], count: int, train_counts: np.ndarray, seed: int
 ) -> tuple[Candidates | None, list[str]]:
-    """Return up to `count` images, and the reason for each.
+    """Choose up to `count` images to label, and return them with the reason why each was chosen.
 
-    The images that have been chosen so far compete again with each further chunk, so only one chunk is in memory.
+    The selection is repeated for each chunk, on that chunk plus the images chosen so far. So only one chunk is in
+    memory at a time.
     """
     chosen, reasons = None, {}
     for chunk in filter(len, chunks):
@@ -74,7 +75,7 @@ def most_worth_labelling(
 
 
 def _choose_greedily(candidates: Candidates, count: int, train_counts: np.ndarray, seed: int) -> dict[int, str]:
-    """Choose one row at a time, each as the best addition to those before it. Return the reason for each row."""
+    """Choose `count` candidates greedily, one at a time. Return a map from each chosen row to the reason for it."""
     at_random, far = round(RANDOM_SHARE * count), round(FAR_SHARE * count)
     plan = [RANDOM] * at_random + [RARE] * (count - at_random - far) + [FAR] * far
     priority = _random_priority(candidates.contents, seed)
@@ -92,10 +93,10 @@ def _choose_greedily(candidates: Candidates, count: int, train_counts: np.ndarra
         if reason == RANDOM:
             worth = priority
         elif reason == RARE:
-            # This is the fraction by which labelling the image is expected to enlarge its class.
+            # The expected relative growth of the image's class if it is labelled: the sum of probability / class size.
             growth = (candidates.probabilities / class_sizes[candidates.classes]).sum(1)
             worth = growth * informativeness
-            # No worth exceeds 1, so this ranks the redundant images after all the others.
+            # `worth` is at most 1, so subtracting 1 ranks near-duplicates of chosen images below all other images.
             worth[cosine_to_chosen > REDUNDANT_COSINE] -= 1
         else:
             worth = -np.maximum(candidates.nearness, cosine_to_chosen)
@@ -108,16 +109,16 @@ def _choose_greedily(candidates: Candidates, count: int, train_counts: np.ndarra
 
 
 def _random_priority(contents: np.ndarray, seed: int) -> np.ndarray:
-    """Return a random number from 0 to 1 for each image. It is made from the image's hash, so chunks do not matter."""
+    """Return a random number in [0, 1] for each image. It depends only on the seed and the image's pixel hash."""
     odd_multiplier = np.random.default_rng(seed).integers(2**63, dtype=np.uint64) | np.uint64(1)
     return (contents * odd_multiplier) / 2**64
 
 
 def _copy_groups(candidates: Candidates) -> np.ndarray:
-    """Number the images so that copies of one photo share a number.
+    """Return a group number for each image, such that copies of one photo get the same number.
 
-    All the frames of a fixed camera have matching perceptual hashes, so those count as copies only if their pixels
-    are identical.
+    Frames from a fixed camera all have matching perceptual hashes without being copies. So such frames count as copies
+    only if their pixels are identical.
     """
     pairs = copies(candidates.signatures)
     same_pixels = np.unique(candidates.contents, return_inverse=True)[1]

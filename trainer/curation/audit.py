@@ -1,4 +1,4 @@
-"""`longtail audit`: the labels of a set that a model's features suggest are wrong."""
+"""`longtail audit`: finding the labels in a data set that are probably wrong, judging by a model's features."""
 
 from collections import Counter
 from functools import partial, reduce
@@ -33,7 +33,7 @@ from longtail.trainer.report.review import (
 )
 
 PAGE = "audit.html"
-LIKELY_WRONG = 0.5  # A label with more doubt than this is listed by default.
+LIKELY_WRONG = 0.5  # By default, a label is listed if its probability of being wrong exceeds this.
 
 
 class DoubtfulLabel(NamedTuple):
@@ -41,7 +41,7 @@ class DoubtfulLabel(NamedTuple):
 
     Attributes:
         source: Where the image came from, as its set records it.
-        label: The class that it has.
+        label: Its current label.
         suggested: The likeliest other class.
         doubt: The estimated probability that `label` is wrong.
     """
@@ -53,18 +53,18 @@ class DoubtfulLabel(NamedTuple):
 
 
 class _AuditedImages:
-    """The images of a set that an audit checks, joined into one store.
+    """The images that an audit checks, collected from all splits into one `ImageStore`.
 
-    These are all that trained the run, and all that could train the next one: `train`, and an automatic `val`,
-    which a run may draw again.
+    These are the images that the model was trained on, plus those that a future run could train on. That means all of
+    `train`, and also `val` if it was split off automatically, since a run may choose that split again.
 
     Attributes:
         store: The images.
         keys: Their hashes.
         sources: Their names in the set.
         splits: The split that each is stored in.
-        unchecked: For each split, how many of its images are not among them.
-        trained_elsewhere: How many of the run's training images the set does not have.
+        unchecked: For each split, the number of its images that the audit does not check.
+        trained_elsewhere: The number of the model's training images that are not in this data set.
     """
 
     def __init__(self, run: Path, model: StoredModel, shard_set: ShardSet) -> None:
@@ -93,9 +93,11 @@ class _AuditedImages:
 
 
 def audit_labels(run: Path, shard_set: ShardSet, top: int | None, page: Path | None) -> list[DoubtfulLabel]:
-    """Return the `top` most doubtful labels, or those that are more likely wrong than right, and write their page.
+    """Return the `top` most doubtful labels, and write an HTML page for reviewing them.
 
-    A label that a person has kept or chosen in an earlier round is not listed again.
+    Without `top`, return every label that is more likely wrong than right.
+
+    A label that a person confirmed or corrected in an earlier review is not listed again.
     """
     if page:
         check_page_path(page, "audit")
@@ -134,7 +136,7 @@ def audit_labels(run: Path, shard_set: ShardSet, top: int | None, page: Path | N
     least_doubted_first = np.concatenate([doubts.order[::-1], np.setdiff1d(np.arange(len(labels)), doubts.order)])
 
     def examples_of(name: str) -> list[np.ndarray]:
-        """Load a class's least doubted images. One that is under review is shown only if it is the very least."""
+        """Load a class's most trusted images. Skip those under review, except for the most trusted of all."""
         members = least_doubted_first[labels[least_doubted_first] == names.index(name)][:EXAMPLES_PER_CLASS].tolist()
         return [images.store.pixels(row) for row in members if row not in shown or row == members[0]]
 
@@ -145,7 +147,7 @@ def audit_labels(run: Path, shard_set: ShardSet, top: int | None, page: Path | N
 
 
 def _findings(doubts: Doubts, is_confirmed: np.ndarray) -> str:
-    """Say how many labels are probably wrong."""
+    """Return a summary of how many labels are probably wrong."""
     is_doubted, judged = doubts.doubt > LIKELY_WRONG, len(doubts.order)
     likely = int(np.count_nonzero(is_doubted & ~is_confirmed))
     estimate = np.count_nonzero(~is_confirmed[doubts.order[: round(doubts.error_rate * judged)]])
@@ -160,7 +162,7 @@ def _findings(doubts: Doubts, is_confirmed: np.ndarray) -> str:
 
 
 def _coverage(doubts: Doubts, images: _AuditedImages) -> str:
-    """Say which images were checked, and which were not."""
+    """Return a summary of which images were checked, and which were not."""
     checked = some(f"{count:,} of {name}" for name, count in Counter(images.splits).items())
     text = f"Images checked: {checked}."
     if unchecked := [f"{count:,} of {name}" for name, count in images.unchecked.items() if count]:
@@ -173,7 +175,7 @@ def _coverage(doubts: Doubts, images: _AuditedImages) -> str:
 
 
 def _features(run: Path, model: StoredModel, images: ImageStore) -> FeatureTable:
-    """Compute the images' features in the precision that the run used, so that its cached features are found."""
+    """Compute the images' features. Use the run's precision, so that the features that it cached can be reused."""
     group = ProcessGroup()
     network = placed(model, group.device)
     if (results := results_if_whole(run)) and results.get("device") == group.device.type:
@@ -185,7 +187,7 @@ def _features(run: Path, model: StoredModel, images: ImageStore) -> FeatureTable
 
 
 def _save_page(run: Path, page: Path | None, html: str) -> None:
-    """Write the page to `page`, or else into the run's folder. An unwritable run folder does not fail the audit."""
+    """Write the HTML to `page`, or by default into the run's folder. If that folder is read-only, just say so."""
     if page:
         write_page(page, "audit", html)
     else:

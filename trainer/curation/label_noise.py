@@ -1,12 +1,13 @@
 """Estimating which labels are wrong, from the images' features alone.
 
-Each image is classified by the cosine of its features to every class's mean, after whitening them by the scatter
-within classes, as in linear discriminant analysis. An image's own label must not vouch for it, so the scatter is
-estimated on the other folds, and the image is left out of its own class's mean.
+Each image is classified by the cosine between its features and each class's mean. The features are first whitened by
+the within-class covariance, as in linear discriminant analysis. An image's own label must not influence its score, so
+the covariance is estimated on the other cross-validation folds, and the image is left out of its own class's mean.
 
-To learn how a wrong label scores, each image is also scored under a few classes drawn at random, its decoys. Comparing
-the real labels' scores with the decoys' gives the share of wrong labels (Storey 2002) and each label's chance of being
-one (the local false discovery rate of Efron et al. 2001). Neither needs the classifier to be accurate or calibrated.
+To learn what score a wrong label gets, each image is also scored with a few random other classes as its label. These
+are its decoys. Comparing the scores of real labels and decoys gives the fraction of labels that are wrong (Storey
+2002), and each label's probability of being wrong (the local false discovery rate of Efron et al. 2001). Neither
+estimate needs an accurate or calibrated classifier.
 """
 
 from typing import NamedTuple
@@ -22,16 +23,18 @@ from longtail.trainer.model.blocks import products
 
 FOLDS = 5
 SHRINKAGE = 0.3  # The covariance is shrunk this far towards a multiple of the identity.
-RIVALS = 16  # Only this many other classes are kept for each image, since the rest have almost no probability.
+RIVALS = 16  # Each image keeps its cosines to this many nearest other classes. The rest are negligible.
 SCALES = np.geomspace(2, 200, 24).tolist()
 DECOYS = 4
-USUAL_ERROR_RATE = 0.05  # The scale is fitted with this much label noise, so that wrong labels do not lower it.
-HIGHEST_ERROR_RATE = 0.4  # A higher estimate would mean that the features are poor, not the labels.
+# The label noise that is assumed when fitting the logit scale, so that wrong labels do not lower the scale.
+USUAL_ERROR_RATE = 0.05
+# The cap on the estimated error rate. A higher estimate points to poor features, not to wrong labels.
+HIGHEST_ERROR_RATE = 0.4
 IMAGES_FOR_FIT = 10_000
 
 
 class Doubts(NamedTuple):
-    """What the features say about a set's labels.
+    """The estimates of which labels in a data set are wrong.
 
     Attributes:
         order: The rows of the images, the most doubtful first. An image that is alone in its class is left out.
@@ -48,7 +51,7 @@ class Doubts(NamedTuple):
 
 @torch.no_grad()
 def doubt_labels(features: FeatureTable, labels: np.ndarray) -> Doubts:
-    """Judge every label. `labels` must be class ids that count from 0 without gaps, with at least two classes."""
+    """Estimate each label's probability of being wrong. `labels` must use every id from 0 to n - 1, with n ≥ 2."""
     counts, random = np.bincount(labels), np.random.default_rng(0)
     decoys = (labels[:, None] + random.integers(1, len(counts), (len(labels), DECOYS))) % len(counts)
     cosines, to_decoys, suggested = _out_of_fold_cosines(features, labels, decoys)
@@ -59,16 +62,18 @@ def doubt_labels(features: FeatureTable, labels: np.ndarray) -> Doubts:
     logits = scale * cosines[judged].double()
     total = logits.logsumexp(1, keepdim=True)
     losses, decoy_losses = (total - logits[:, :1]).numpy().ravel(), (total - scale * to_decoys[judged]).numpy().ravel()
-    # Half of the wrong labels, and hardly any right ones, have a higher loss than the median decoy.
+    # Estimate the error rate. A wrong label scores like a random one (a decoy), so half of the wrong labels have a
+    # higher loss than the median decoy, while hardly any correct labels do.
     rate = min(HIGHEST_ERROR_RATE, 2 * (np.count_nonzero(losses > np.median(decoy_losses)) + 0.5) / len(judged))
-    # The decoys cannot single out a lone mistake in a clean set, so the classifier's own odds are used as well.
+    # Comparing with decoys (random labels) cannot find a single mistake in an otherwise clean set. So also use the
+    # classifier's own odds that the label is wrong, and take the larger estimate.
     log_odds = logits[:, 1:].logsumexp(1) - logits[:, 0] + np.log(rate / others / (1 - rate))
     doubt[judged] = np.maximum(log_odds.sigmoid().numpy(), (rate * _density_ratio(losses, decoy_losses)).clip(max=1))
     return Doubts(judged[np.argsort(-log_odds.numpy(), kind="stable")], doubt, suggested, rate)
 
 
 def _density_ratio(losses: np.ndarray, decoy_losses: np.ndarray) -> np.ndarray:
-    """For each label's loss, return how much more often it occurs among the decoys than among the labels.
+    """Return, at each label's loss, the density of losses of random labels (decoys) over that of real labels.
 
     The ratio is fitted by isotonic regression, so it never falls as the loss rises.
     """
@@ -84,10 +89,10 @@ def _density_ratio(losses: np.ndarray, decoy_losses: np.ndarray) -> np.ndarray:
 def _out_of_fold_cosines(
     features: FeatureTable, labels: np.ndarray, decoys: np.ndarray
 ) -> tuple[Tensor, Tensor, np.ndarray]:
-    """Compare each image with the class means, in a space that is whitened without the image's fold.
+    """Compute each image's cosines to the class means, with whitening that was fitted on the other folds.
 
-    The result has three parts: the cosines to the image's own class followed by those to its nearest other classes, the
-    cosines to its decoys, and the id of its nearest other class.
+    Returns three arrays with one row per image: the cosines to its own class and then to its nearest other classes; the
+    cosines to its decoys (random wrong classes); and the id of its nearest other class.
     """
     counts, device = torch.from_numpy(np.bincount(labels)), features.group.device
     folds = np.argsort(np.argsort(labels, kind="stable")) % FOLDS
@@ -121,7 +126,7 @@ def _out_of_fold_cosines(
 def _cosines_to_other_classes(
     values: Tensor, means: Tensor, own: Tensor, decoys: np.ndarray, rivals: int
 ) -> list[Tensor]:
-    """Return the images' cosines to their decoys, those to their nearest other classes, and the very nearest class."""
+    """Return each image's cosines to its `decoys` and to its `rivals` nearest other classes, and the nearest's id."""
     own, decoy_columns = own[:, None].to(means.device), torch.from_numpy(decoys).to(means.device)
     to_decoys, to_rivals = means.new_empty(decoys.shape), means.new_empty(len(values), rivals)
     nearest = own.new_empty(len(values), rivals)
@@ -132,7 +137,7 @@ def _cosines_to_other_classes(
 
 
 def _whitening(features: FeatureTable, labels: np.ndarray, classes: int) -> Tensor:
-    """Return the matrix that whitens the features by their within-class covariance, after shrinking it."""
+    """Return the matrix that whitens the features by their within-class covariance, regularised by shrinkage."""
     counts = torch.from_numpy(np.bincount(labels, minlength=classes))
     means = features.class_sums(labels, classes) / counts.clamp(min=1)[:, None]
     scatter = torch.zeros(features.width, features.width)
@@ -150,9 +155,9 @@ def _within_class_cosine(sums: Tensor, counts: Tensor) -> float:
 
 
 def _attenuation(counts: Tensor, within_class: float) -> Tensor:
-    """Return the factor by which a cosine to the mean of only `counts` images falls short of that to the true mean.
+    """Return the factor by which a cosine to a class mean shrinks when the mean is estimated from `counts` images.
 
-    This is the Spearman-Brown formula. Without the correction, the rare classes would fill the list of doubts.
+    This is the Spearman-Brown formula. Without dividing by it, rare classes would dominate the doubtful labels.
     """
     counts = counts.clamp(min=1)
     return (counts * within_class / (1 + (counts - 1) * within_class)).sqrt()

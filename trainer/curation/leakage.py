@@ -11,15 +11,15 @@ from longtail.data_prep.splits.name_families import in_name_families
 
 
 def scored_only_splits(shard_set: ShardSet) -> list[str]:
-    """Return the names of `test` and of any other split that never trains."""
+    """Return the names of the splits that are never trained on: all but `train` and `val`."""
     return [name for name in shard_set.manifest.splits if name not in ("train", "val")]
 
 
 class LeakageCheck:
     """Compares new images with a set's test images.
 
-    As in `shard`, a test image does not count if it already has a look-alike in `train`. Otherwise no frame of a
-    fixed camera could ever be suggested.
+    As in `longtail shard`, a test image is ignored here if a near-duplicate of it is already in `train`. Otherwise no
+    frame from a fixed camera, whose frames all look alike, could ever be suggested.
     """
 
     def __init__(self, shard_set: ShardSet) -> None:
@@ -35,5 +35,6 @@ class LeakageCheck:
         self._families = np.setdiff1d(families[len(train) :], families[: len(train)])
 
     def would_leak(self, paths: Sequence[str], signatures: np.ndarray) -> np.ndarray:
-        """Return a mask of the images that look like a test image of any class, or are in its name family."""
+        """Return a mask of the images that look like a test image, or whose file name marks them as a variant of one.
+        """
         return resembles_any(signatures, self._signatures) | in_name_families(paths, self._families)

@@ -1,4 +1,4 @@
-"""`longtail suggest`: the unlabelled images most worth labelling, and the page to label them on."""
+"""`longtail suggest`: choosing the unlabelled images most worth labelling, and writing an HTML page to label them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -72,7 +72,8 @@ def suggest_images(
 ) -> list[Suggestion]:
     """Choose `count` of the `inputs`, and write their review page if `page` is given.
 
-    `shard_set` holds the labelled images. By default it is the set that trained the run, if that has not moved.
+    `shard_set` holds the images that are already labelled. It defaults to the data set that the run was trained on, if
+    that is still at the same path.
     """
     if count > MOST_IMAGES:
         raise UserError(f"--count is at most {MOST_IMAGES:,}. Label those, train again, and ask for more.")
@@ -121,11 +122,11 @@ def _page_for(proposals: list[Proposal], summary: str, shard_set: ShardSet | Non
 
 
 class _CandidateFinder:
-    """Runs the model over files, and describes as `Candidates` those that may be suggested.
+    """Runs the model on image files, and returns those that are eligible for labelling as `Candidates`.
 
     Attributes:
-        candidates: How many files may be suggested.
-        left_out: How many may not, by reason.
+        candidates: The number of eligible files so far.
+        left_out: The number of ineligible files, for each reason.
         train_counts: The number of training images for each of the model's outputs.
     """
 
@@ -142,7 +143,8 @@ class _CandidateFinder:
             say("This model does not record its training images, so some may be suggested. Give its set as --data.")
         self._balanced = Readout(metadata, "balanced" if metadata.prior else None).to(device)
         self._as_in_training = Readout(metadata, "train" if metadata.prior else None).to(device)
-        # Features are centred on the average of the class means. That shared part would make all cosines high.
+        # Subtract the average of the class means from all features. Otherwise this common component would make every
+        # cosine high.
         means = extras[MEANS].to(device) if MEANS in extras else None
         self._centre = means.mean(0) if means is not None and len(means) > 1 else 0
         self._means = None if means is None else F.normalize(means - self._centre)
@@ -166,7 +168,7 @@ class _CandidateFinder:
             yield self._without_known(Candidates.joined(batches))
 
     def _without_known(self, chunk: Candidates) -> Candidates:
-        """Drop the images that a person has already decided on, and those that would leak the test split."""
+        """Drop the images that were already labelled or rejected, and near-duplicates of test images."""
         chunk = self._drop(chunk, removed_among(self._decisions, chunk.keys), "removed or left out earlier")
         chunk = self._drop(chunk, self._labelled.contains(chunk.keys), "labelled already")
         if self._leakage:
@@ -181,7 +183,7 @@ class _CandidateFinder:
         return chunk[~is_dropped]
 
     def _usable_mask(self, outputs: Outputs) -> np.ndarray:
-        """Return a mask of the batch's images that could be labelled, and report the others."""
+        """Return a mask of the batch's usable images, and print why each of the others is unusable."""
         for reject in outputs.rejects.values():
             self._report_unusable(reject.source, reject.reason)
         is_usable = (outputs.logits.isfinite().all(1) & outputs.features.isfinite().all(1)).cpu().numpy()
@@ -243,7 +245,7 @@ def _load_examples(shard_set: ShardSet | None, name: str) -> list[np.ndarray]:
 
 
 def _load_photo(path: str, expected_id: int, short_side: int, metadata: ModelMetadata) -> np.ndarray:
-    """Read a chosen file again for the page, which shows it in more detail than the model saw."""
+    """Read a chosen image again for the review page, which shows it at a higher resolution than the model's input."""
     try:
         data = read_image_file(Path(path))
         if image_id(data) != expected_id:

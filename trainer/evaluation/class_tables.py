@@ -1,4 +1,5 @@
-"""A model's view of the tables that have a row for each class: the weights of a prior, and a taxonomy."""
+"""Reading users' tables with one row per class (prior weights, or a taxonomy), and matching them to a model's classes.
+"""
 
 import math
 import re
@@ -30,13 +31,13 @@ def read_taxonomy(file: Path, all_classes: Sequence[str], train_counts: Sequence
 
 
 def read_weights(file: Path, classes: Sequence[str]) -> dict[str, float]:
-    """Read the count or share that `file` gives to each class that it names. A percentage becomes a share of 1."""
+    """Read the count or share of each class in `file`. Percentages are converted to fractions."""
     table, class_column, names, matches = read_per_class_table(file, classes, _AMOUNT_TITLES)
     column = _amount_column(table, class_column)
     is_percent = re.search("%|percent", table.titles[column], re.I)
     rows = zip(names, table.columns[column], matches, strict=True)
     cells = [(name, cell) for name, cell, labels in rows if labels or fold_name(name) not in TOTALS]
-    # Beside a number such as 0.25, the point in 1.500 is plainly a decimal point.
+    # "1.500" could mean 1500 or 1.5. It is read as 1.5 only if another cell, such as 0.25, has a clear decimal point.
     has_decimals = any("." in cell and not _THOUSANDS_OR_DECIMALS.fullmatch(cell) for _, cell in cells)
     amounts = []
     for name, cell in cells:
@@ -52,7 +53,10 @@ def read_weights(file: Path, classes: Sequence[str]) -> dict[str, float]:
 
 
 def weights_by_class(where: str, amounts: Sequence[tuple[str, object]], classes: Sequence[str]) -> dict[str, float]:
-    """Check the amounts, and key them by the model's own spelling of each name. `where` begins the error messages."""
+    """Validate (class name, amount) pairs, and return them keyed by the model's spelling of each class name.
+
+    `where` names their source in error messages.
+    """
     weights: dict[str, float] = {}
     matches = matching_classes([str(given) for given, _ in amounts], classes)
     for (given, amount), labels in zip(amounts, matches, strict=True):

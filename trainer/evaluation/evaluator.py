@@ -40,7 +40,7 @@ class Evaluator:
         self._selections: dict[Hashable, Selection] = {}
 
     def selection(self, key: Hashable, select: Callable[[], Selection]) -> Selection:
-        """Return the selection for `key`, which the main rank computes only once. Collective: call on all ranks."""
+        """Return the cached result of `select` for `key`. Rank 0 computes it once. Collective: call on all ranks."""
         if key not in self._selections:
             self._selections[key] = self.on_main(select)
         return self._selections[key]
@@ -71,8 +71,8 @@ class Evaluator:
     ) -> Tensor | None:
         """Return `reduce(logits)` for each row, or None if there are no rows. Collective: call on all ranks.
 
-        With `exact`, the network runs in float32, as it does in `predict` and in exports. With `frozen`, only the head
-        runs, on cached features.
+        With `exact`, the network runs in float32, as it does in `predict` and in exports. With `frozen`, the backbone's
+        features are taken from the cache, and only the head runs.
         """
         self.group.broadcast_buffers(network)
         network.eval()

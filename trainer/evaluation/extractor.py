@@ -1,4 +1,4 @@
-"""Running a frozen network on batches of pixels. `extract` is the one way to get a backbone's features."""
+"""Running a frozen network on batches of pixels. All code that needs cached backbone features calls `extract`."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -22,11 +22,11 @@ CPU_BATCH_SIZE = 32
 
 
 class PixelSource(NamedTuple):
-    """The input of `extract`.
+    """The images that `extract` computes features for.
 
     Attributes:
         contents: The hash of each image's pixels.
-        load: Takes the positions of the images that are not cached, and yields batches of positions and pixels.
+        load: Takes the indices of the images that are not cached, and yields (indices, pixels) batches.
         batch_size: The largest number of images in such a batch.
     """
 
@@ -36,10 +36,10 @@ class PixelSource(NamedTuple):
 
 
 def extract(network: Network, images: PixelSource, store: FeatureStore) -> Generator[tuple[np.ndarray, Tensor]]:
-    """Yield positions in `images` and their features: first the cached ones, then the rest, which join the cache.
+    """Yield batches of (indices into `images`, features). Cached features come first; new ones are then cached.
 
-    Rounding depends on the size of a batch. Every batch is therefore padded to one size, so that an image's features do
-    not depend on which other images were cached.
+    Floating-point rounding depends on the batch size. Every batch is therefore padded to the same size, so that an
+    image's features do not depend on how many other images were already cached.
     """
     is_missing = np.ones(len(images.contents), bool)
     for positions, features in store.read(images.contents):
@@ -54,14 +54,14 @@ def extract(network: Network, images: PixelSource, store: FeatureStore) -> Gener
 
 @torch.no_grad()
 def run_network(network: Network, forward: Callable[[Tensor], Tensor], inputs: Tensor, pad_to: int = 0) -> Tensor:
-    """Return `forward(inputs)`, where `forward` calls the network and gives one row for each input.
+    """Return `forward(inputs)`, where `forward` runs `network` and returns one row for each input.
 
     The batch is first padded with zeros to `pad_to` rows. If it does not fit in a GPU's memory, it is run in halves.
     """
     count = len(inputs)
     padded = torch.cat([inputs, inputs.new_zeros(pad_to - count, *inputs.shape[1:])]) if pad_to > count else inputs
     try:
-        # A ViT's features are a view of all its tokens. Copying them lets the tokens be freed.
+        # A ViT's pooled features are a view into the tensor of all its tokens. Cloning lets that tensor be freed.
         return _forward_without_overflow(network, forward, padded)[:count].clone()
     except torch.OutOfMemoryError:
         if len(padded) == 1:
@@ -71,7 +71,7 @@ def run_network(network: Network, forward: Callable[[Tensor], Tensor], inputs: T
 
 
 def _forward_without_overflow(network: Network, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    """Float16 overflows above 65,504. Rows for which that happens are replaced by their float32 results."""
+    """Return `forward(inputs)`, recomputing in float32 any rows that overflowed in float16."""
     results = forward(inputs)
     if network.autocast != torch.float16 or results.isfinite().all():
         return results
@@ -80,7 +80,7 @@ def _forward_without_overflow(network: Network, forward: Callable[[Tensor], Tens
 
 
 def cache_key(network: Network, size: int, preprocessing: Preprocessing) -> str:
-    """Return a digest of everything but the image that determines its features."""
+    """Return a hash of everything, other than the image itself, that affects an image's features."""
     backbone = tensors_checksum(network.backbone.state_dict())
     architecture = network.architecture.model_dump(mode="json", exclude={"head", "outputs"})
     view = size, preprocessing.model_dump(mode="json", exclude={"five_crops"})
@@ -91,7 +91,10 @@ def cache_key(network: Network, size: int, preprocessing: Preprocessing) -> str:
 
 
 def is_cacheable(network: Network) -> bool:
-    """A backbone that the user wrote is never cached on disk: its code can change while its weights stay the same."""
+    """Return whether the network's features may be cached on disk.
+
+    They may not if it contains user code, since that code can change while the weights stay the same.
+    """
     return not (is_user_code(network.architecture.model) or is_user_code(network.architecture.network["name"]))
 
 

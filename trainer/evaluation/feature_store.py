@@ -1,7 +1,8 @@
-"""The on-disk feature cache. All of a user's runs share it, and it finds an image by the hash of its pixels.
+"""The on-disk feature cache, shared by all of a user's runs. Images are looked up by the hash of their pixels.
 
 Each file holds the features of about `ROWS_PER_FILE` images from one backbone. A file has a unique name and is never
-changed, so processes share the folder without a lock. When the cache is full, the least recently used files go.
+changed, so processes share the folder without a lock. When the cache is full, the least recently used files are
+deleted.
 """
 
 import math
@@ -30,7 +31,7 @@ DEFAULT_LIMIT_GB = 8.0
 ROWS_PER_FILE = 4096
 SECONDS_BETWEEN_WRITES = 60  # A killed process loses at most this much work.
 SMALLEST_FILE = 1 << 20  # Smaller files count as this many bytes, so that the size limit also bounds their number.
-NO_CONTENT = 0  # Images that a run generates have this in place of a pixel hash, and are never cached.
+NO_CONTENT = 0  # The pixel hash given to images that a run generates. They are never read from the cache.
 
 
 def size_limit() -> float:
@@ -42,11 +43,13 @@ def size_limit() -> float:
 
 
 class FeatureStore:
-    """A context manager for the features cached under `key`. It finds those that were there when it was entered.
+    """A context manager that reads and writes the features cached under `key`.
+
+    It sees only the features that were already on disk when the context was entered.
 
     Args:
         key: Identifies the backbone, the preprocessing and the precision. With None, nothing is read or written.
-        write_budget: The number of bytes after which it stops adding features.
+        write_budget: The most bytes of new features to write.
 
     Attributes:
         hits: The number of images whose features have been read.
@@ -70,7 +73,8 @@ class FeatureStore:
         for file in sorted(self.folder.glob(f"{self.key}-*.safetensors")) if self._is_open else ():
             with _skipping_unreadable(file), safetensors.safe_open(file, "numpy") as opened:
                 by_file[file] = opened.get_tensor("contents").view(np.uint64)
-        # The index numbers the rows of all files consecutively, and sorts them by pixel hash.
+        # Build the index: `_contents` is the sorted pixel hashes, and `_rows` gives each hash's row, with the rows of
+        # all files numbered consecutively.
         self._files, self._first_rows = list(by_file), np.cumsum([0, *map(len, by_file.values())])
         contents = np.concatenate([np.empty(0, np.uint64), *by_file.values()])
         self._contents, self._rows = np.unique(contents, return_index=True)
@@ -86,7 +90,8 @@ class FeatureStore:
         return len(self._find(np.array([content], np.uint64))[0]) > 0
 
     def read(self, contents: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Yield the positions in `contents` of cached images, and their features, one cache file at a time."""
+        """Look up the pixel hashes `contents`, and yield (indices into `contents`, features) for each file with hits.
+        """
         positions, rows = self._find(contents)
         file_numbers = np.searchsorted(self._first_rows, rows, "right") - 1
         for number in np.unique(file_numbers):
@@ -108,7 +113,7 @@ class FeatureStore:
             self._write()
 
     def _find(self, contents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the positions in `contents` of the images that the index lists, and their rows."""
+        """Return which of the pixel hashes `contents` are cached, as indices into it, and their rows in the cache."""
         left, right = (np.searchsorted(self._contents, contents, side) for side in ("left", "right"))
         positions = np.flatnonzero((right > left) & (contents != NO_CONTENT))
         return positions, self._rows[left[positions]]

@@ -26,7 +26,7 @@ class DiskRows:
         weakref.finalize(self, self._file.close)
         size = self.shape[0] * width * dtype.itemsize
         try:
-            if hasattr(os, "posix_fallocate"):  # Without this, a full disk would crash a later write.
+            if hasattr(os, "posix_fallocate"):  # Reserve the space now, or a full disk would crash a later write.
                 os.posix_fallocate(self._file.fileno(), 0, size)
         except OSError as error:
             raise UserError(
@@ -41,7 +41,7 @@ class DiskRows:
         self._mapped()[rows] = values.numpy()
 
     def _mapped(self) -> np.ndarray:
-        """Map the file afresh for each access, because the pages of a lasting map count as the process's memory."""
+        """Memory-map the file. This is done for each access, since a long-lived map's pages count as process memory."""
         return np.asarray(np.memmap(self._file, torch.empty(0, dtype=self.dtype).numpy().dtype, "r+", shape=self.shape))
 
 
@@ -52,8 +52,8 @@ class FeatureTable:
     To compute a sum over all images, loop over `chunks` on each rank and pass the rank's sum to `total`.
 
     Attributes:
-        own: The rows that this rank holds, in ascending order.
-        places: The position of each of those rows in `values`.
+        own: The indices of the images whose features this rank holds, in ascending order.
+        places: For each image in `own`, the row of `values` that holds its features.
     """
 
     group: ProcessGroup
@@ -77,7 +77,7 @@ class FeatureTable:
         return self.count, self.width
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
-        """Return the features of these rows, as rows × width. Raises IndexError for a row that this rank lacks."""
+        """Return these images' features, as rows × width. Raises IndexError if another rank holds one of them."""
         rows = np.asarray(rows)
         found = np.searchsorted(self.own, rows)
         if (is_absent := found == np.searchsorted(self.own, rows, "right")).any() or rows.dtype == bool:

@@ -18,7 +18,7 @@ from longtail.trainer.model.network import Network, exact_float32
 
 
 class FeatureCache:
-    """Builds feature tables with `extract`, and keeps those of the most recent backbone for reuse."""
+    """Computes the features of a split as a `FeatureTable`, and keeps the tables until the backbone changes."""
 
     def __init__(self, group: ProcessGroup, batch_size: int, may_stop: Callable[[], object] = lambda: None) -> None:
         self.group, self.may_stop = group, may_stop
@@ -44,7 +44,8 @@ class FeatureCache:
 
     def _build_table(self, network: Network, loader: Loader, key: str, rows: np.ndarray) -> FeatureTable:
         group, contents = self.group, loader.store.index["content"][rows]
-        # An image's pixel hash decides its rank. After the set grows, each rank still finds its images in its cache.
+        # Assign images to ranks by their pixel hash. An image then stays on the same rank when the data set grows, so
+        # its features are still in that node's cache.
         ranks = np.where(contents == NO_CONTENT, rows.astype(np.uint64), contents) % group.size
         own = np.flatnonzero(ranks == group.rank)
 

@@ -42,7 +42,7 @@ class SharedResult:
 def local_batches(
     batches: Batches, own: np.ndarray, batch_size: int, group: ProcessGroup, may_stop: Callable[[], object], title: str
 ) -> Generator[tuple[np.ndarray, Tensor]]:
-    """Yield this rank's `own` rows and their inputs, batch by batch. Collective: call on all ranks.
+    """Yield (indices, inputs) batches for this rank's images, `own`. Collective: call on all ranks.
 
     Every rank calls `may_stop` the same number of times, even if it has fewer batches than the others.
     """
@@ -69,9 +69,9 @@ def infer(
     title: str = "Evaluating",
     own: np.ndarray | None = None,
 ) -> Tensor:
-    """Return the result of `compute` for `count` rows, in order. Collective: call on all ranks.
+    """Run `compute` on `count` images, and return all results in order. Collective: call on all ranks.
 
-    Each rank computes the rows in `own`, or by default an equal share of them.
+    Each rank computes the images whose indices are in `own`, or by default an equal share of the images.
     """
     result, own = SharedResult(count, group), np.arange(count)[group.slice_of(count)] if own is None else own
     with closing(local_batches(batches, own, batch_size, group, may_stop, title)) as local:

@@ -22,7 +22,7 @@ def effective_images(support: np.ndarray, weights: np.ndarray | None = None) -> 
 
 
 def interval_over_seeds(scores: Sequence[float], intervals: Sequence[Sequence[float]]) -> list[float]:
-    """Return the interval for the mean score of several seeds. It covers the choice of both images and seeds."""
+    """Return the 95% interval of the mean score over seeds. It includes both test-image and seed variation."""
     mean, (low, high) = statistics.mean(scores), np.mean(intervals, axis=0)
     below, above = (_margin(((end - mean) / Z_95) ** 2, [scores]) for end in (low, high))
     return [max(0.0, mean - below), min(100.0, mean + above)]
@@ -36,7 +36,7 @@ def paired_difference(
     Args:
         right, baseline: Each recipe's mask of correct predictions, as seeds × images.
         weights: Each image's share in the accuracy. They sum to 1.
-        same_seeds: Whether the two have the same seeds in the same order, so that seeds are paired as images are.
+        same_seeds: Whether both recipes used the same seeds in the same order. If so, runs are compared in pairs.
     """
     by_image = 100 * (right.mean(0) - baseline.mean(0))
     difference, images = float(weights @ by_image), 1 / (weights**2).sum()
@@ -49,10 +49,10 @@ def paired_difference(
 
 
 def _margin(image_variance: float, samples: Sequence[Sequence[float]]) -> float:
-    """Return half the width of an interval.
+    """Return the half-width of a 95% interval that includes both test-image and seed variation.
 
-    The variance is that over images, plus the variance of the mean of each sample of seeds. The degrees of freedom
-    follow Satterthwaite's approximation.
+    Each item of `samples` is a list of scores, one per seed. The total variance is `image_variance` plus the variance
+    of each list's mean. The degrees of freedom follow Satterthwaite's approximation.
     """
     from scipy.special import stdtrit  # This gives Student's t without the slow import of scipy.stats.
 

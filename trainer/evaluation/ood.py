@@ -1,8 +1,9 @@
 """Out-of-distribution detection. An image is "unfamiliar" if it fails either of two tests.
 
-The first test is the cosine between its features and the nearest class mean. It needs a pretrained backbone, because
-one trained from scratch maps noise or a blank frame onto some class. The second test is the Mahalanobis distance of a
-few pixel statistics from those of the training images.
+The first test checks the cosine between the image's features and the nearest class mean. It works well only with a
+pretrained backbone, because a backbone trained from scratch maps even noise or a blank frame close to some class. The
+second test checks the Mahalanobis distance between a few of the image's pixel statistics and those of the training
+images.
 """
 
 import numpy as np
@@ -14,7 +15,7 @@ from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.model.blocks import products
 from longtail.trainer.model.files import Tensors
 
-FLAGGED_SHARE = 0.01  # The cosine threshold flags this share of the training images, by leave-one-out.
+FLAGGED_SHARE = 0.01  # The cosine threshold is set so that it flags this fraction of the training images.
 IMAGES_PER_CLASS = 32  # More images would hardly change a class mean.
 IMAGES_FOR_THRESHOLD = 20_000
 FLAGGED_SHARE_BY_PIXELS = 0.005
@@ -26,10 +27,10 @@ MEANS, THRESHOLD, CENTRE, WHITENING = "class_means", "unfamiliar_below", "pixel_
 class Familiarity(nn.Module):
     """Flags unfamiliar images, given their features and their pixels (images × 3 × side × side, from 0 to 255)."""
 
-    class_means: Tensor  # Each class has one row, of length 1.
+    class_means: Tensor  # One mean feature per class, scaled to unit norm.
     unfamiliar_below: Tensor
     pixel_centre: Tensor | None  # This is None if the model was stored without the pixel test.
-    pixel_whitening: Tensor  # This is scaled so that the threshold is a distance of 1.
+    pixel_whitening: Tensor  # A whitening matrix, scaled so that a whitened distance above 1 is unfamiliar.
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
@@ -38,7 +39,7 @@ class Familiarity(nn.Module):
 
     @classmethod
     def stored_in(cls, extras: Tensors) -> "Familiarity | None":
-        """Return the model's detector, or None if it has none, as when it had too few images to set a threshold."""
+        """Return the detector stored with a model, or None. A model trained on too few images has no detector."""
         return cls(extras) if MEANS in extras else None
 
     def forward(self, features: Tensor, pixels: Tensor) -> Tensor:
@@ -51,7 +52,8 @@ class Familiarity(nn.Module):
         return F.linear(unit_features, self.class_means)
 
     def quantised(self) -> "Familiarity":
-        """Return a copy with int8 class means. In float32 they are as large as the head, which can dominate a model."""
+        """Return a copy with int8 class means. In float32 they are as large as the head, often much of a model's size.
+        """
         return _Int8Familiarity(self.state_dict())
 
 
@@ -70,7 +72,8 @@ class _Int8Familiarity(Familiarity):
 def pixel_statistics(pixels: Tensor) -> Tensor:
     """Return 15 statistics for each image.
 
-    For brightness and two colour differences, they are the mean, the contrast, and the detail at three scales.
+    For each of three colour planes (brightness and two colour differences), there are five: the mean, the contrast, and
+    the mean absolute gradient at three scales.
     """
     red, green, blue = pixels.float().unbind(1)
     planes = torch.stack([(red + green + blue) / 3, (red - green) / 2, (red + green - 2 * blue) / 4], dim=1)
@@ -85,7 +88,9 @@ def pixel_statistics(pixels: Tensor) -> Tensor:
 def sampled_rows(
     labels: np.ndarray, contents: np.ndarray, most: int | None = None, per_class: int = IMAGES_PER_CLASS
 ) -> np.ndarray:
-    """Return a sorted sample of rows: `most` spread evenly over the classes, or else up to `per_class` of each.
+    """Return the sorted indices of a class-balanced sample of images.
+
+    The sample has `most` images in total if that is given, and otherwise up to `per_class` from each class.
 
     The images' pixel hashes decide which are chosen, so the sample changes little when the set grows.
     """
@@ -95,11 +100,11 @@ def sampled_rows(
 
 
 def fit_familiarity(features: FeatureTable, labels: np.ndarray, statistics: Tensor) -> Familiarity | None:
-    """Fit both tests on a sample of the training images. Collective: call on all ranks.
+    """Fit the out-of-distribution detector on a sample of the training images. Collective: call on all ranks.
 
-    `labels` has one label for each row of `features`, and `statistics` come from `pixel_statistics`. An image is always
-    close to a mean that includes it, so the thresholds are set by leave-one-out. A class with one image gets no mean,
-    because the mean would reveal that image's features.
+    `labels` has one label for each row of `features`, and `statistics` comes from `pixel_statistics`. The thresholds
+    are set by leave-one-out, since an image is always close to a mean that includes it. For privacy, a class with only
+    one image gets no mean, because the mean would be that image's features.
     """
     counts, device = np.bincount(labels), features.group.device
     if not (has_mean := counts > 1).any():

@@ -16,15 +16,17 @@ TOP = 5
 
 @dataclass(frozen=True)
 class Predictions:
-    """The predictions for the selected images. Classes are given as the model's class ids."""
+    """A model's predictions for the images in `selection`. Classes are given as the model's class ids."""
 
     metadata: ModelMetadata
     selection: Selection
     prior_name: str
     ranked: np.ndarray  # Each row has an image's five likeliest classes, in order.
     confidence: np.ndarray  # This is the top probability, or NaN where the logits are not finite.
-    by_prior: dict[str, np.ndarray]  # This has the top class under each named prior, if the model's is known.
-    coarser: list[tuple[np.ndarray, np.ndarray]]  # Each taxonomic rank has the top probability and its taxon.
+    # The top class under the "balanced" and the "train" prior. Empty if the model's own prior is unknown.
+    by_prior: dict[str, np.ndarray]
+    # For each taxonomic rank above the classes: each image's top probability, and the index of that taxon.
+    coarser: list[tuple[np.ndarray, np.ndarray]]
 
     @property
     def labels(self) -> np.ndarray:
@@ -53,10 +55,10 @@ class Scorer:
         self._by_prior = {name: Readout(metadata, name).to(device) for name in PRIORS if metadata.prior}
 
     def summarise(self, logits: Tensor) -> Tensor:
-        """Return one row of numbers for each image.
+        """Reduce each image's logits to one short row of numbers, which `predictions` unpacks.
 
-        The columns are the top probability and its position at each taxonomic rank, then the top output under each of
-        PRIORS, then the five likeliest outputs.
+        The columns are, in order: the top probability and its index, for the classes and for each coarser taxonomic
+        rank; the top output under each of PRIORS; and the five likeliest outputs.
         """
         answered = self._readout(logits)
         probabilities = answered.softmax(1).masked_fill_(~logits.sum(1, keepdim=True).isfinite(), torch.nan)

@@ -22,12 +22,12 @@ NamedPrior = Literal["balanced", "train"]
 PRIORS: tuple[NamedPrior, ...] = ("balanced", "train")
 IMAGES_FOR_FIT = 4096
 TEMPERATURE_SHRINKAGE = 300
-NO_SHARE = 1e-100  # This stands in for zero, so that logits stay finite and a prior can be undone.
+NO_SHARE = 1e-100  # Used in place of a zero prior, so that logits stay finite and the prior can be removed again.
 
 
 @dataclass(frozen=True)
 class ClassMix:
-    """A class prior that the user supplied. Like the built-in priors, it prints as its name."""
+    """A class prior that the user supplied. `str()` gives its name, as it does for "balanced" and "train"."""
 
     name: str
     shares: tuple[float, ...]  # These are indexed by class id.
@@ -105,13 +105,15 @@ def calibrate(
         return None
     blank = PriorFit(slope=0, sizes=(int(train_counts.min()), int(train_counts.max())))
     logits, targets, terms = logits.cpu(), torch.from_numpy(labels), torch.from_numpy(blank.terms(train_counts))
-    # A class weighs the square root of its image count. Common classes must not dominate, and rare ones are noisy.
+    # Give each class a total weight of √(its image count). Equal weight per image would let common classes dominate,
+    # and equal weight per class would amplify the noise of rare classes.
     class_totals = torch.bincount(targets).double().sqrt()
     weights, size = 1 / class_totals / class_totals.sum(), rows_per_block(len(class_totals))
     # The parameters are the log temperature and the prior's slope and curvature. Each has a Gaussian penalty.
     start, spread = torch.tensor([[0, 0.5, 0], [1, 1, 2]], dtype=torch.float64)
     if shrink:
-        # One confident mistake can dominate the likelihood of a few images, so the penalty grows as they get fewer.
+        # With few images, one confident mistake can dominate the likelihood. So the fewer the images, the stronger the
+        # penalty on the temperature.
         spread[0] = (2 + TEMPERATURE_SHRINKAGE / len(labels)) ** -0.5
     values = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS([values], max_iter=100, line_search_fn="strong_wolfe")

@@ -97,7 +97,7 @@ class Evaluation(Accuracies):
     left_out: LeftOut
     trained_on_kept: Count
     knows_training_images: bool
-    split_fingerprint: str | None  # This is None where it was not recorded.
+    split_fingerprint: str | None  # None for older runs, which did not record it.
     support: dict[str, Support]
     groups: GroupLimits
     prior: str | None
@@ -132,7 +132,7 @@ class ValScore(TypedDict):
 
 class History(TypedDict):
     seconds: float
-    cpu_seconds: float | None  # This covers the main rank only, and is None where it was not recorded.
+    cpu_seconds: float | None  # The CPU time of rank 0 only. None for older runs, which did not record it.
     val: ValScore | None  # This is the last epoch's score.
     stages: list[StageSummary]
 
@@ -140,7 +140,7 @@ class History(TypedDict):
 class Refit(TypedDict):
     images: Count
     scored: bool
-    holdout: NotRequired[dict[str, object]]  # These are the accuracies of the model before refitting.
+    holdout: NotRequired[dict[str, object]]  # The accuracies from before the model was retrained on train + val.
 
 
 class Hardware(TypedDict):
@@ -153,7 +153,7 @@ class Hardware(TypedDict):
 
 @with_config(ConfigDict(strict=True, allow_inf_nan=False, extra="allow"))
 class Results(Hardware, Evaluation, History):
-    """A finished run. It is a plain dictionary, as `results.json` and `Run.results` have it."""
+    """The results of a finished run, as the plain dictionary in `results.json` and `Run.results`."""
 
     version: int
     recipe: str
@@ -166,11 +166,12 @@ class Results(Hardware, Evaluation, History):
     dataset: str | None
     differences: list[str]
     automatic_holdout: bool
-    holdout_redrawn_with: str | None  # This names a backbone, or is None if the run used the set's own val.
+    # The backbone whose features were used to choose `val` again, or None if the run kept the data set's `val`.
+    holdout_redrawn_with: str | None
     total_epochs: Count
     forward_passes: Count | None
     parameters: Count
     refit: Refit | None
     taxonomy_checksum: str | None
-    # This counts the `start=` model's correct images for each class, with None for a class that it lacks.
+    # For each class, how many images the `start=` model classified correctly. None for a class that it did not have.
     correct_at_start: list[Count | None] | None

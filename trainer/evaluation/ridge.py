@@ -1,4 +1,4 @@
-"""Class-weighted ridge regression onto one-hot labels, with exact leave-group-out scores."""
+"""Class-weighted ridge regression onto one-hot labels, with closed-form leave-one-group-out cross-validation."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,10 @@ VARIANCE_FLOOR = 0.3
 
 
 class Moments:
-    """The means and covariances for a ridge, with all classes weighted equally. Collective: build on all ranks."""
+    """The class-balanced means and covariances that ridge regression needs. Collective: construct on all ranks."""
 
     def __init__(self, features: FeatureTable, labels: np.ndarray, counts: np.ndarray) -> None:
-        self.weights = torch.from_numpy(1 / (len(counts) * counts))  # This is the weight of one image of each class.
+        self.weights = torch.from_numpy(1 / (len(counts) * counts))  # The weight of a single image, for each class.
         means = features.class_sums(labels, len(counts), unit_features=False).div_(torch.from_numpy(counts)[:, None])
         self.centre = means.mean(0)
         self.with_labels = means.sub_(self.centre).div_(len(counts))  # This is the covariance of labels and features.
@@ -30,7 +30,9 @@ class Moments:
 
 
 class Ridge:
-    """A ridge regression on the last layers of the features, which have these `widths` and are weighted equally.
+    """A ridge regression on features that are concatenated from several backbone layers.
+
+    It uses only the last `len(widths)` layers, whose sizes are `widths`, and scales them to count equally.
 
     One eigendecomposition serves all penalties. A penalty is a multiple of the standardised features' mean variance.
     """
@@ -48,16 +50,17 @@ class Ridge:
         self.axes = F.pad(scales[:, None] * axes / unit.sqrt(), (0, 0, unused, 0)).to(moments.centre)
 
     def head(self, penalty: float) -> tuple[Tensor, Tensor]:
-        """Return the weight and bias of the fitted linear head, without the constant 1 / classes in every score."""
+        """Return the weight and bias of the fitted linear head. The bias omits a constant 1 / classes."""
         weight = self.moments.with_labels @ ((self.axes / (self.variances + penalty)) @ self.axes.T)
         return weight, -weight @ self.moments.centre
 
     def left_out_scores(
         self, features: Tensor, labels: np.ndarray, groups: np.ndarray, penalties: Sequence[float]
     ) -> Tensor:
-        """Score each training image with a ridge that is fitted without the image's group.
+        """Score each training image as if the regression had been fitted without that image's group.
 
-        `groups` numbers the groups. The other images' weights and the feature scales stay as in the full fit.
+        `groups` gives each image's group number. The weights of the remaining images and the feature scaling are kept
+        from the full fit.
 
         Returns:
             The scores, as penalties × images × the classes that occur in `labels`.
@@ -72,7 +75,8 @@ class Ridge:
             own, weights = rotated[rows], moments.weights[labels[rows]].to(rotated)
             for at, penalty in enumerate(penalties):
                 shrunk = own / (self.variances + penalty)
-                # The 1 accounts for the bias. Without it, the mean would leak the left-out labels in a small set.
+                # The + 1 accounts for the fitted bias. Without it, the left-out labels would leak in through the mean,
+                # which matters in a small data set.
                 influence = (shrunk @ own.mT + 1) * weights[:, None]
                 from_others = shrunk @ class_rows.T - influence @ targets[rows]
                 scores[at, rows] = torch.linalg.inv(torch.eye(size) - influence) @ from_others

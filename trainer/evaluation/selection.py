@@ -1,4 +1,4 @@
-"""Choosing the images that a score may cover: those whose class the model knows, and that did not train it."""
+"""Choosing which images to score. The model must know an image's class, and must not have been trained on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,24 +22,26 @@ from longtail.trainer.model.files import MODEL, Tensors, read_tensors, write_ten
 
 SIGNATURES, CONTENTS, COMPLETE = "trained_images", "trained_images_contents", "trained_images_complete"
 HASHES = "trained_images_hashes"
-RECORD = "trained_images_record"  # This entry of a model's extras is the checksum that names the record's file.
+# The key, among a model's extra tensors, of the checksum that identifies its file of training-image hashes.
+RECORD = "trained_images_record"
 RECORD_FILES = "trained-images-*.safetensors"
-HASH_BYTES = 6  # With a million training images, about one new image in 70 million then matches by chance.
+# With a million training images, about one new image in 70 million matches a hash of this size by chance.
+HASH_BYTES = 6
 UNKNOWN = -1
 
 
 @dataclass(frozen=True)
 class TrainedImages:
-    """The record of the images that trained a network, directly or through its teachers and its starting model.
+    """A record of the images that a network was trained on, directly or through its teachers and starting model.
 
-    A run keeps the whole record in a file beside its model. Models and exports hold only `hashes`, because a signature
-    contains a thumbnail of its image.
+    A run keeps the full record in a separate file beside its model. Model files and exports hold only `hashes`, because
+    a perceptual hash (signature) amounts to a tiny thumbnail of its image.
 
     Attributes:
         signatures: The perceptual hashes, as images × 64 bytes. They recognise resized or recompressed copies.
         contents: The pixel hash for each signature, or 0 where it was not recorded.
         complete: Whether every training image has a signature here.
-        hashes: The shortened image ids and pixel hashes, sorted. They recognise the same file or the same pixels.
+        hashes: The sorted, truncated hashes of the image files and of their pixels. They recognise exact copies.
     """
 
     signatures: np.ndarray = field(default_factory=lambda: np.empty((0, SIGNATURE_BYTES), np.uint8))
@@ -57,22 +59,25 @@ class TrainedImages:
 
     @classmethod
     def of_model(cls, model: Path, extras: Tensors) -> "TrainedImages":
-        """Read the record in the model's folder. Without that file, use what the model's own `extras` hold."""
+        """Read the full record from the model's folder. If that file is missing, use the model's `extras` instead."""
         folder = run_folder((model / MODEL if (model / MODEL).is_file() else model).resolve())
         if RECORD in extras and (file := _record_file(folder, extras[RECORD])).exists():
             extras = read_tensors(file)[0]
         record = cls._from_tensors(extras)
-        if record.complete and HASHES not in extras:  # Records without hashes also omit a student's unlabelled images.
+        # An older record, without hashes, does not list a student's unlabelled images, so add those from the run's
+        # folder.
+        if record.complete and HASHES not in extras:
             return cls.union([record, *map(cls.of_generated, folder.glob("generated/*"))])
         return record
 
     @classmethod
     def of_generated(cls, folder: Path) -> "TrainedImages":
-        """Return the images from outside the set that a stage has stored in `folder`, such as unlabelled ones."""
+        """Return a record of the extra training images that a stage stored in `folder`, such as unlabelled images."""
         recorded = cls.union([cls._from_tensors(read_tensors(file)[0]) for file in folder.glob(RECORD_FILES)])
         if not (folder / GENERATION_COMPLETE).exists():
             return recorded
-        # A stage need not write a record. Images that it derived from the training images have a pixel hash of 0.
+        # Not every stage writes a record, so hash the stored images that are not yet in one. Skip those with a pixel
+        # hash of 0, which were generated from training images.
         store = GeneratedImages(folder).store()
         rows = np.flatnonzero(~np.isin(store.index["content"], np.append(recorded.contents, np.uint64(0))))
         signatures = np.array([signature_of(store.pixels(row)) for row in rows], np.uint8).reshape(-1, SIGNATURE_BYTES)
@@ -107,11 +112,11 @@ class TrainedImages:
         return not len(self.signatures) and not len(self.hashes)
 
     def for_export(self) -> Tensors:
-        """Return the part of the record that a model's own file may hold. It shows nothing of any image."""
+        """Return only the truncated hashes, which reveal nothing about the images and so can go in a model file."""
         return {HASHES: torch.from_numpy(self.hashes.astype("<u8")[:, None].view(np.uint8)[:, :HASH_BYTES].copy())}
 
     def write(self, folder: Path) -> Tensors:
-        """Write the record to a file that is named by its checksum. Return the extras for a model in that folder."""
+        """Write the record into `folder`, and return the extra tensors that a model there needs to refer to it."""
         arrays = {SIGNATURES: self.signatures, CONTENTS: self.contents.view(np.int64), COMPLETE: [self.complete]}
         tensors = {name: torch.as_tensor(values) for name, values in arrays.items()} | self.for_export()
         checksum = torch.tensor(list(bytes.fromhex(tensors_checksum(tensors))), dtype=torch.uint8)
@@ -119,7 +124,7 @@ class TrainedImages:
         return {RECORD: checksum, HASHES: tensors[HASHES]}
 
     def with_signatures_from(self, shard_set: ShardSet) -> "TrainedImages":
-        """Add the signatures of the set's images that match by hash, so that their copies are recognised too."""
+        """Add the perceptual hashes of the recorded images that are in `shard_set`, to recognise resized copies too."""
         if self.complete or not len(self.hashes):
             return self
         records = [self]
@@ -129,13 +134,13 @@ class TrainedImages:
         return self.union(records)
 
     def among(self, shard_set: ShardSet, name: str) -> np.ndarray:
-        """Return a mask of the split's images that trained the network."""
+        """Return a mask of the images in split `name` that the network was trained on."""
         if self.is_empty:
             return np.zeros(shard_set.manifest.splits[name].images, bool)
         return self.contains(shard_set.split(name).keys())
 
     def contains(self, keys: ImageKeys) -> np.ndarray:
-        """Return a mask of the images that are in this record, or are copies of one that is."""
+        """Return a mask of the images that are in this record, or are resized or recompressed copies of its images."""
         is_copy = seen_among(keys.signatures, self.signatures, keys.contents, self.contents)
         return is_copy | self._has_hash(keys.ids, keys.contents)
 
@@ -158,13 +163,14 @@ def _record_file(folder: Path, checksum: Tensor) -> Path:
 
 @dataclass(frozen=True)
 class Selection:
-    """The images to score, and the numbers of those that are left out.
+    """The images to score, and how many were left out for each reason.
 
     Attributes:
         rows: The images to score.
         labels: Their labels, as the model's class ids.
         fingerprint: The digest of the splits that `rows` refer to.
-        trained_on_kept: The number of training images that are scored because a published test split contains them.
+        trained_on_kept: How many images are scored although the model was trained on them. This happens only in a
+            published test split.
     """
 
     rows: np.ndarray
@@ -195,7 +201,8 @@ def select(shard_set: ShardSet, splits: Sequence[str], class_ids: np.ndarray, tr
     labels = class_ids[np.concatenate([shard_set.split(name).labels for name in splits])]
     masks = [trained.among(shard_set, name) for name in splits]
     seen = np.concatenate(masks) & (labels != UNKNOWN)
-    # A published test split is scored whole, so that results compare with papers, unless the model trained on it all.
+    # A published test split is scored in full, even if the model was trained on some of it, so that results are
+    # comparable with papers. The exception is a model that was trained on the entire split.
     keeps_seen = len(splits) == 1 and _is_published(shard_set.manifest, splits[0]) and not masks[0].all()
     rows = np.flatnonzero((labels != UNKNOWN) & (keeps_seen | ~seen))
     return Selection(

@@ -22,14 +22,15 @@ HEAD_WEIGHT = "network.head.weight"
 PERCENTILE = 99.99
 RECTIFIERS = ("Relu", "Clip")
 BETWEEN_CONVOLUTIONS = ("Conv", "Add", "MaxPool", *RECTIFIERS)
-# The first convolutions stay in float32, up to this number of weights and this share of all weights. In a MobileNet,
-# quantising those few does far more harm than quantising all the rest.
+# The first convolutions stay in float32, as long as they total at most FIRST_WEIGHTS weights and FIRST_SHARE of all
+# convolution weights. In a MobileNet, quantising these few layers does far more harm than quantising all the rest.
 FIRST_WEIGHTS, FIRST_SHARE = 60_000, 0.025
-COARSEST_STEP = 0.4  # A quantisation step may be at most this share of the median channel's standard deviation.
+# A feature map is quantised only if one int8 step is at most this fraction of the median channel's standard deviation.
+COARSEST_STEP = 0.4
 
 
 class _CalibrationReader(quantization.CalibrationDataReader):
-    """Feeds the calibrator one batch at a time, so that it never holds the activations of more than one."""
+    """Feeds ONNX Runtime's calibrator one batch at a time, so that only one batch's activations are in memory."""
 
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
@@ -64,8 +65,8 @@ def quantised(model: onnx.ModelProto, batches: Batches, folder: Path) -> onnx.Mo
             nodes_to_quantize=[node.name for node in nodes],
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
             per_channel=True,
-            # Without VNNI, x86 adds two products of a uint8 activation and an int8 weight in 16 bits, with saturation.
-            # Weights within ±64 keep that sum within 2 × 255 × 64 = 32,640.
+            # Without VNNI instructions, x86 sums pairs of uint8 × int8 products in 16 bits, which can saturate.
+            # Limiting the weights to ±64 keeps that sum at most 2 × 255 × 64 = 32,640.
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
             calibrate_method=method,
@@ -77,7 +78,7 @@ def quantised(model: onnx.ModelProto, batches: Batches, folder: Path) -> onnx.Mo
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """Hide the quantiser's progress, and its advice to run a preprocessing step that torch's exporter has done."""
+    """Hide the quantiser's progress output, and its advice to preprocess the model. Torch's exporter has done that."""
     logging.disable(logging.WARNING)
     try:
         with redirect_stdout(io.StringIO()):
@@ -102,7 +103,7 @@ def _correct_bias(model: onnx.ModelProto, exact: onnx.ModelProto, batches: Batch
     """Bias correction: measure the mean error that quantisation adds to the logits, and subtract it."""
     nodes = model.graph.node
     at = next((at for at, node in enumerate(nodes) if HEAD_WEIGHT in node.input), None)
-    if at is None:  # The user's own head is not a linear layer.
+    if at is None:  # A user-defined head may have no linear layer to correct.
         return
     (logits,) = nodes[at].output
 
@@ -132,7 +133,8 @@ def _convolutional_trunk(model: onnx.ModelProto) -> list[onnx.NodeProto]:
         ):
             trunk.append(node)
             outputs.update(node.output)
-    # A lone convolution is a transformer's patch embedding, which is small and sensitive.
+    # If there is only one convolution, it is a transformer's patch embedding. That is small and sensitive to
+    # quantisation, so it stays in float32.
     return trunk if len(trunk) > 1 else []
 
 
@@ -145,8 +147,11 @@ def _without_first_convolutions(model: onnx.ModelProto, trunk: list[onnx.NodePro
 def _without_outlier_channels(
     model: onnx.ModelProto, trunk: list[onnx.NodeProto], images: np.ndarray, folder: Path
 ) -> list[onnx.NodeProto]:
-    """Drop the nodes next to a feature map with outlier channels, because all its channels share one scale."""
-    # A rectified map is mostly zeros, which quantise exactly, so it is not checked.
+    """Return `trunk` without the nodes that read or write a feature map with outlier channels.
+
+    All channels of a map share one int8 scale, so an outlier channel would leave the others with too few levels.
+    """
+    # Skip the maps that go into a ReLU or Clip. Their output is mostly zeros, which quantise exactly.
     rectified = {node.input[0] for node in trunk if node.op_type in RECTIFIERS}
     names = [node.output[0] for node in trunk if node.op_type in ("Conv", "Add") and node.output[0] not in rectified]
     if not names:
@@ -157,7 +162,7 @@ def _without_outlier_channels(
 
 
 def _has_outlier_channels(maps: np.ndarray) -> bool:
-    if maps.ndim != 4 or maps[0, 0].size == 1:  # One batch has too few pooled features to judge.
+    if maps.ndim != 4 or maps[0, 0].size == 1:  # A pooled 1 × 1 map gives too few values in one batch to estimate from.
         return False
     low, high = np.percentile(maps, [(100 - PERCENTILE) / 2, (100 + PERCENTILE) / 2])
     return (high - low) / 255 > COARSEST_STEP * np.median(maps.std((0, 2, 3)))

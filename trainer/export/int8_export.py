@@ -34,7 +34,7 @@ HEADER = ("model", "MB", "ms an image", "top-1", "balanced", "95% interval")
 
 
 class CalibrationSample(NamedTuple):
-    """The images that set the int8 ranges. They shape the model, so no score may cover them."""
+    """The images used to calibrate the int8 ranges. They influence the model, so they must not be scored."""
 
     source: DataSource
     batches: list[np.ndarray]
@@ -42,7 +42,7 @@ class CalibrationSample(NamedTuple):
 
 
 def calibration_sample(network: Network, data: str, run: Path, trained: TrainedImages) -> CalibrationSample:
-    """Draw normalised images evenly from all classes of the set's train split, as `run` divided the set."""
+    """Sample normalised images evenly from all classes of the train split, using the train/val division of `run`."""
     source = DataSource(data)
     shard_set = source.open(splits=())
     if "train" not in shard_set:

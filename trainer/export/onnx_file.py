@@ -16,9 +16,11 @@ from longtail.trainer.export.exported_model import ExportedModel
 if TYPE_CHECKING:
     from onnxscript import ir
 
-OPSET, IR_VERSION = 18, 8  # The exporter's defaults are higher, and would shut out older runtimes.
+OPSET, IR_VERSION = 18, 8  # The exporter's default versions are higher, and older runtimes cannot load them.
 LARGEST_FILE = 2**31 - 2**24  # A protobuf message holds 2 GiB, and this leaves some room for the graph.
-SMALLEST_OUTSIDE = 1024  # Tensors of fewer bytes stay in the graph, where runtimes expect shapes and the like.
+# Smaller tensors (in bytes) are never moved to the external weights file, since runtimes expect constants such as
+# shapes inside the graph.
+SMALLEST_OUTSIDE = 1024
 ALIGNMENT = 1 << 16  # This alignment lets a runtime map each tensor into memory.
 
 
@@ -66,7 +68,7 @@ def write_onnx(out: Path, model: "ir.Model") -> None:
 
 
 def _move_weights(model: "ir.Model", path: Path) -> None:
-    """Write the weights to an external file. ONNX's own writers overwrite files, and are not atomic."""
+    """Move the weights to an external file. ONNX's own functions for this overwrite files and are not atomic."""
     from onnxscript import ir
 
     if path.exists():

@@ -147,8 +147,9 @@ def _from_file(config: Config, file: Path) -> Backbone:
 
 
 def _read_weights(file: Path) -> Tensors:
-    """Read a safetensors or pickle file. The format is detected from the content, since files in the Hugging Face cache
-    have no extension.
+    """Read a safetensors or pickle file.
+
+    The format is detected from the content, since files in the Hugging Face cache have no extension.
     """
     import timm
 

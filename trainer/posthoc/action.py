@@ -23,7 +23,10 @@ from longtail.trainer.plan.samplers import Pool
 
 @dataclass(frozen=True, kw_only=True)
 class ActionContext:
-    """The inputs of an action. A label is the index of a network output, so it skips classes without images.
+    """The inputs of an action, which is a stage that does not train.
+
+    A "label" here is the index of a network output. It differs from the class id if some classes have no training
+    images.
 
     Attributes:
         stage: The stage's name.
@@ -32,16 +35,17 @@ class ActionContext:
         group: The process group, with this process's `device` and `rank`.
         shard_set: The set, with the run's own train and val splits.
         images: The training images, by row.
-        pool: Their `labels`, and the `counts` of each label.
+        pool: The `labels` of the training images, and the `counts` of images for each label.
         class_ids: The set's class id for each label.
         class_names: The name for each label.
-        is_warm_start: Whether the head has just been set from `start=RUN`.
-        batch_size: How many images fit through the network at a time.
+        is_warm_start: Whether the head was initialised from `start=RUN` at the start of this stage.
+        batch_size: The batch size to use for forward passes.
         generated: Where to write new images.
-        features: Gives a network's features of the training images, or of some rows, as a table divided among ranks.
-        random: Gives the seeded generator for a number of the action's choosing.
+        features: `features(network, rows=None)` returns the features of the training images, or only of `rows`, as a
+            table that is divided among the ranks.
+        random: `random(n)` returns a seeded generator. Each integer `n` gives a different one.
         say: Writes a line to the log.
-        stop_if_asked: Ends the run here if a stop was asked for. Collective: call on all ranks.
+        stop_if_asked: Ends the run here if it has been told to stop, as by a signal. Collective: call on all ranks.
     """
 
     stage: str
@@ -62,11 +66,11 @@ class ActionContext:
     stop_if_asked: Callable[[], object]
 
     def generate(self, parts: int, images: Callable[[int], Iterable[tuple[RegularImage, int, str]]]) -> None:
-        """Write the chunks of new images that `generated` still lacks. Collective: call on all ranks.
+        """Generate and store new images in chunks, skipping chunks already on disk. Collective: call on all ranks.
 
         Args:
             parts: The number of chunks, each of about `IMAGES_PER_PART` images. The ranks divide them.
-            images: Gives the images of a chunk by its number, each with its class id in the set and its origin.
+            images: `images(n)` yields the images of chunk `n`, as (image, class id in the set, description of origin).
         """
         group, generated = self.group, self.generated
         missing = group.on_main(lambda: [number for number in range(parts) if not generated.has(number)])
@@ -82,7 +86,7 @@ class ActionContext:
 
 
 class Action(Component):
-    """The base of stages that change a network without training it. Subclass it and write `run`.
+    """The base class of stages that change a network without training it. Subclass it and implement `run`.
 
     Class attributes:
         makes_images: Whether it writes to `context.generated`, for a later stage's `generated`.
@@ -97,11 +101,11 @@ class Action(Component):
         raise NotImplementedError
 
     def checksums(self) -> dict[str, str]:
-        """Return checksums, by path, of the files that its settings name. A run resumes only if they are unchanged."""
+        """Return checksums, by path, of the files that this action reads. A run resumes only if they are unchanged."""
         return {}
 
     def images_read(self, counts: np.ndarray) -> int:
-        """Return the number of training images that it sends through the backbone, for the run's cost."""
+        """Return how many training images this action sends through the backbone, for the run's reported cost."""
         return int(counts.sum()) if self.uses_features else 0
 
     def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray | None:

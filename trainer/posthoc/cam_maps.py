@@ -1,4 +1,4 @@
-"""Class activation maps: finding an image's foreground, moving it over its background, and picturing both."""
+"""Class activation maps (CAM): finding an image's foreground, moving it over the background, and drawing a preview."""
 
 import math
 from pathlib import Path
@@ -45,9 +45,10 @@ def foreground(maps: Tensor, threshold: float) -> Tensor:
 
 
 def inverse_move(mask: np.ndarray, choices: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """Return the 2 × 3 affine matrix from an output pixel (x, y, 1) to its source pixel.
+    """Return a random 2 × 3 affine matrix that maps an output pixel (x, y, 1) to its source pixel.
 
-    `choices` are three uniform random numbers. The first picks a rotation with scaling, a shift or a flip.
+    `choices` holds three uniform random numbers. The first picks the kind of move: rotation with scaling, shift, or
+    flip. The other two set its amounts.
     """
     size = np.array(mask.shape[::-1])
     spans = [np.flatnonzero(mask.any(axis)) for axis in (0, 1)]
@@ -60,14 +61,15 @@ def inverse_move(mask: np.ndarray, choices: np.ndarray, geometry: Geometry) -> n
         centre = (first + last) / 2
         return np.column_stack([turn, centre - turn @ centre])
     if kind == 1:
-        least = size // 8 if geometry == "corrected" else 0  # This lets a box that fills the image move too.
+        # A minimum range, so that a foreground that fills the whole image can still be shifted.
+        least = size // 8 if geometry == "corrected" else 0
         low, high = -np.maximum(first, least), np.maximum(size - 1 - last, least)
         return np.column_stack([np.eye(2), -(low + np.floor((high - low + 1) * choices[1:]))])
     return np.array([[-1, 0, size[0] - 1], [0, 1, 0]], float)
 
 
 def composite(images: Tensor, masks: Tensor, inverse_moves: Tensor) -> Tensor:
-    """Take the moved image wherever the foreground was or now is, and the original image everywhere else."""
+    """Move each image's foreground. Pixels in its old or new position come from the warped image; the rest stay."""
     _, _, height, width = images.shape
     rows, columns = torch.meshgrid(*(torch.arange(side).to(inverse_moves) for side in (height, width)), indexing="ij")
     # This avoids a matrix product, which may run in TF32 and so round the pixel coordinates.

@@ -39,7 +39,7 @@ class TauNorm(LinearHeadAction):
 
 @register("adjust-logits")
 class AdjustLogits(LinearHeadAction):
-    """Post-hoc logit adjustment (Menon et al. 2021): takes `tau` times the log of the class's share off its bias."""
+    """Post-hoc logit adjustment (Menon et al. 2021): subtracts `tau` × log(class frequency) from each class's bias."""
 
     @torch.no_grad()
     def run(self, context: ActionContext, network: Network) -> None:
@@ -56,11 +56,12 @@ class ClassMeans(Action):
 
     uses_features = True
     unit_features: bool = True  # If true, each image's features are scaled to length 1 before averaging.
-    images_per_class: PositiveInt | None = None  # This caps the images that are averaged. By default all are.
+    images_per_class: PositiveInt | None = None  # The most images to average per class. By default, all of them.
 
     @torch.no_grad()
     def run(self, context: ActionContext, network: Network) -> None:
-        if context.is_warm_start:  # Known classes already have their trained rows, and new classes their means.
+        # `start=RUN` has already set the head: trained weights for known classes, and class means for new classes.
+        if context.is_warm_start:
             return
         weight = network.head.get_parameter("weight")
         labels, most = context.pool.labels, self.images_per_class

@@ -27,7 +27,10 @@ USUAL_SPREAD = 2  # Scores are scaled to this standard deviation before they are
 
 
 class Candidate(NamedTuple):
-    """One choice of layers and penalty. Scaling its scores and removing `fitted_prior` gives balanced logits."""
+    """One choice of feature layers and ridge penalty, with its cross-validated loss.
+
+    Multiplying its scores by `scale` and subtracting the log of `fitted_prior` gives class-balanced logits.
+    """
 
     loss: float
     ridge: int
@@ -40,7 +43,8 @@ class Candidate(NamedTuple):
 class RidgeHead(Action):
     """Fits a linear head by class-weighted ridge regression, on all feature layers or only on the last.
 
-    The layers and the penalty are chosen by cross-validated log loss. Each image is left out with its leakage group.
+    The layers and the penalty are chosen by leave-one-out log loss. Each image is left out together with its leakage
+    group: the related images, such as its copies.
     """
 
     uses_features = True
@@ -83,7 +87,10 @@ class RidgeHead(Action):
 
 
 def _validation_rows(labels: np.ndarray, counts: np.ndarray, contents: np.ndarray) -> np.ndarray:
-    """Sample rows from classes of all sizes. The sample is empty unless two classes have at least two images."""
+    """Sample images for cross-validation, from both rare and common classes.
+
+    The sample is empty unless at least two classes have two or more images each.
+    """
     classes = np.argsort(counts, kind="stable")[np.count_nonzero(counts < 2) :]
     if len(classes) < 2:
         return np.empty(0, np.int64)
@@ -93,7 +100,7 @@ def _validation_rows(labels: np.ndarray, counts: np.ndarray, contents: np.ndarra
 
 
 def _leave_out_groups(leakage_groups: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Number the groups to leave out together. A leakage group that is too large is split into single images."""
+    """Return each image's cross-validation group. In a leakage group that is too large, each image gets its own."""
     _, groups, sizes = np.unique(
         np.column_stack([leakage_groups, labels]), axis=0, return_inverse=True, return_counts=True
     )

@@ -1,4 +1,4 @@
-"""Pseudo-labelling: a teacher labels a folder of images, which then join its student's training images."""
+"""Pseudo-labelling: a teacher labels a folder of images, which are then added to the student's training set."""
 
 import math
 from collections import Counter
@@ -40,7 +40,7 @@ class _PoolImage(NamedTuple):
 
 @register("unlabelled")
 class Unlabelled(Action):
-    """Stores the images of the folder `images` in the run, except for copies of the set's val and test images."""
+    """Pseudo-labels the images in the folder `images`, and stores them in the run. Skips val and test images."""
 
     makes_images = True
     images: str

@@ -9,7 +9,9 @@ from longtail.data_prep.dataset.class_groups import class_groups
 
 CLASSES_SHOWN = 10
 MORE_IMAGES = 10
-GROUP_WEIGHT = 4  # A class's error rate is smoothed with its group's, which counts as this many scored images.
+# A class's error rate is smoothed towards that of its group (head, medium or tail), which is weighted like this many
+# scored images.
+GROUP_WEIGHT = 4
 CHANCE = 0.05
 
 
@@ -31,14 +33,14 @@ def neediest_classes(results: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def worse_classes(results: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return the rows of `per_class` on which the starting model got more images right, the clearest loss first."""
+    """Return the rows of `per_class` where the starting model did better, the most significant drop first."""
     from scipy.special import bdtrc
 
     rows = []
     for row, before in zip(results["per_class"], results["correct_at_start"] or (), strict=False):
         if before is not None and (lost := before - row["correct"]) > 0:
-            # This is a sign test. Only the totals are known, so it assumes that as many images as possible changed
-            # between right and wrong, which makes it conservative.
+            # A sign test needs the numbers of images that went from right to wrong and from wrong to right, but only
+            # the totals are known. Assume that as many as possible changed, which makes the test conservative.
             gained = min(row["correct"], row["support"] - before)
             chance = float(bdtrc(lost + gained - 1, lost + 2 * gained, 0.5))
             rows.append(row | {"before": before, "chance": chance, "is_clear": chance < CHANCE})

@@ -20,7 +20,7 @@ INK = "#333333"
 MANY_CLASSES = 200
 COUNT_BINS = 12
 FEW_EPOCHS = 3
-# Letting the browser draw the text halves the time. The fixed salt makes the same run give the same bytes.
+# Leaving text for the browser to render halves the drawing time. A fixed `hashsalt` makes the SVG reproducible.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "longtail", "text.parse_math": False, "font.size": 9}
 WATCHED = {"val_balanced_top1": "balanced", "val_head": "head", "val_medium": "medium", "val_tail": "tail"}
 
@@ -28,7 +28,8 @@ WATCHED = {"val_balanced_top1": "balanced", "val_head": "head", "val_medium": "m
 def run_charts(results: Mapping[str, Any], epochs: list[dict[str, Any]]) -> dict[str, str | None]:
     """Return the charts by name. A chart is None if there are too few images or epochs for it to show anything."""
     has_enough = results["images"] >= FEW_IMAGES
-    # The set's val split may have changed while the run was stopped, so only the scores on the latest one are drawn.
+    # The val split may have changed while the run was stopped. Plot only the scores that were measured on the latest
+    # version of it.
     latest = next((epoch["val_split_fingerprint"] for epoch in epochs[::-1] if "val_split_fingerprint" in epoch), None)
     watched = [epoch for epoch in epochs if epoch.get("val_split_fingerprint", latest) == latest]
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
@@ -136,7 +137,7 @@ def calibration(results: Mapping[str, Any]) -> str:
 
 
 def accuracy_by_share(results: Mapping[str, Any]) -> str:
-    """Plot the accuracy of the answers against the share of images answered, for each confidence threshold."""
+    """Plot accuracy against coverage (the share of images above the threshold) for each confidence threshold."""
     rows = results["thresholds"]
     axes = _axes("images answered (%)", "accuracy of the answers (%)")
     answered, accuracy = ([row[key] for row in rows] for key in ("answered", "accuracy"))

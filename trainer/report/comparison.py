@@ -53,7 +53,7 @@ class Comparison:
 
     Attributes:
         rows: One row for each recipe, with its finished runs and its failures.
-        missing: The rows of a published table for which there is no recipe.
+        missing: The methods in a published table that longtail has no recipe for.
     """
 
     rows: list[ComparisonRow]
@@ -91,7 +91,7 @@ class Comparison:
             notes.append("With one seed, an interval covers only the choice of images.")
         titles = defaultdict(list)
         for row in finished:
-            # The remark on val is left out, since it would describe only the first seed.
+            # Leave out the remark about the val score, since only the first seed's results are passed here.
             for remark in remarks({**next(iter(row.runs.values())), "val": None}):
                 titles[remark].append(row.title)
         notes += [text if len(own) == len(finished) else f"{', '.join(own)}: {text}" for text, own in titles.items()]

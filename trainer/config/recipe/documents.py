@@ -81,7 +81,7 @@ def read_document(file: Path) -> Settings:
 
 
 def lineage(kind: str, name: str) -> list[tuple[Path, Settings]]:
-    """Read a file and the files that it extends, and return them with the base first."""
+    """Read a recipe or preset file and the chain of files that it `extends`. Return them with the base file first."""
     chain: list[tuple[Path, Settings]] = []
     file = locate(kind, name)
     while True:

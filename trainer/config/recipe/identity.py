@@ -1,7 +1,8 @@
 """A canonical dump of the settings that determine a run's weights.
 
-Two dumps are compared to decide whether a command may resume a run, and whether two runs may share epochs. Every field
-counts, except those of `Execution` and `Reporting`. External files are represented by their checksums.
+Comparing two dumps decides whether a command may resume a run, and whether `compare` can train two runs' common epochs
+only once. A dump has every setting except those in `Execution` and `Reporting`. External files are represented by their
+checksums.
 """
 
 from collections.abc import Mapping
@@ -49,7 +50,8 @@ def _canonical(value: Any, checksums: Checksums) -> Any:
 def _by_content(text: str, checksums: Checksums) -> str:
     if file := user_code.file_of(text):
         return f"{Path(text).name} with checksum {checksums.get(str(file), '')[:16]}"
-    if text.startswith(user_code.OBJECT_PREFIX):  # its name ends with its checksum
+    # the name of an object passed from Python already ends with its checksum
+    if text.startswith(user_code.OBJECT_PREFIX):
         return text
     checksum = checksums.get(text) or checksums.get(f"{text}/{MODEL}", "")
     return f"a file with checksum {checksum[:16]}" if checksum else text

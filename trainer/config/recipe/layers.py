@@ -1,7 +1,7 @@
-"""Merging layers of settings, and scaling stage lengths and learning rates when `epochs` or `lr` is overridden.
+"""Merging layers of settings (presets, recipes and overrides), and rescaling stages when `epochs` or `lr` changes.
 
-A stage's length or learning rate is a percentage of the run's, or a number. A number is relative too: if a later layer
-doubles `epochs` or `lr`, it doubles as well.
+A stage's length or learning rate is given either as a percentage of the run's `epochs` or `lr`, or as a plain number.
+Plain numbers are rescaled too: if a later layer doubles the run's `epochs` or `lr`, the stage's number doubles.
 """
 
 import copy
@@ -21,7 +21,7 @@ MAY_BE_ZERO = ("warmup", "hold")
 
 
 def apply_layer(settings: Settings, layer: Settings, folder: Path) -> None:
-    """Merge `layer` into `settings`. Its keys may be dotted, and its relative paths start from `folder`."""
+    """Merge `layer` into `settings` in place. Its keys may be dotted, and its paths are relative to `folder`."""
     for key, slots in (("epochs", _length_slots), ("lr", _lr_slots)):
         if key in layer and key in settings:
             ratio = _positive(layer[key], key) / _positive(settings[key], key)
@@ -54,7 +54,7 @@ def apply_layer(settings: Settings, layer: Settings, folder: Path) -> None:
 
 
 def resolve_lengths(settings: Settings) -> None:
-    """Convert percentages into whole epochs, pixels and learning rates."""
+    """Convert the percentages in `settings` into epochs, image sizes and learning rates, in place."""
     for holder, slot, key in _lr_slots(settings):
         holder[slot] = float(f"{_amount(holder[slot], _positive(settings['lr'], 'lr'), key):.12g}")
     for stage in settings["stages"]:
@@ -66,7 +66,8 @@ def resolve_lengths(settings: Settings) -> None:
         if slot != "epochs" or holder[slot] not in ("before-decay", "after-decay"):
             holder[slot] = _amount(holder[slot], _positive(settings["epochs"], "epochs"), key)
 
-    # Round the epoch at which each stage ends, not its length, so that a change of stage coincides with its milestone.
+    # Round the epoch at which each stage ends, instead of the stage's length. A stage that ends at a learning-rate
+    # milestone then still ends there after rounding.
     schedule, exact_end, end = settings["schedule"], 0.0, 0
     for stage in settings["stages"]:
         if stage.get("action"):
@@ -86,10 +87,11 @@ def resolve_lengths(settings: Settings) -> None:
 
 
 def limit_weight_decay(settings: Settings, images: int) -> None:
-    """Cap decoupled weight decay, so that it takes at least `optimizer.min_decay_epochs` to shrink the weights e-fold.
+    """Cap decoupled weight decay according to `optimizer.min_decay_epochs`.
 
-    The best decay keeps that time constant when it is measured in epochs, so it falls as a set grows (Wang and
-    Aitchison 2024).
+    Decay alone shrinks the weights by a factor of e in 1 / (lr × weight_decay) steps. The cap makes that take at least
+    `min_decay_epochs` epochs. The best such timescale is roughly constant in epochs, so a larger data set needs less
+    weight decay (Wang and Aitchison 2024).
     """
     if isinstance(optimizer := settings.get("optimizer"), dict) and "min_decay_epochs" in optimizer:
         epochs = _positive(optimizer.pop("min_decay_epochs"), "optimizer.min_decay_epochs")
@@ -99,7 +101,10 @@ def limit_weight_decay(settings: Settings, images: int) -> None:
 
 
 def take_minutes(settings: Settings, overrides: Settings) -> float | None:
-    """Remove `minutes` from `settings` and return it. A length in `overrides` cancels a limit from a recipe file."""
+    """Remove the time limit `minutes` from `settings`, and return it.
+
+    Returns None if `overrides` sets `epochs` or `epoch_images`, since that replaces a recipe file's time limit.
+    """
     minutes = settings.pop("minutes", None)
     if lengths := [key for key in ("epochs", "epoch_images") if key in overrides]:
         if overrides.get("minutes") is not None:
@@ -124,7 +129,9 @@ def _merge(holder: Settings, key: str, value: Any) -> None:
 
 
 def _merge_stages(settings: Settings, value: Any, folder: Path) -> None:
-    """Merge the key `stages`. A list replaces all stages. A mapping edits stages by name or position, or with `*` every
+    """Merge a layer's value for `stages` into `settings`.
+
+    A list replaces all stages. A mapping edits the stages that its keys select: by name, by position, or `*` for every
     training stage.
     """
     if isinstance(value, list):
@@ -164,7 +171,8 @@ def _merge_component(holder: Settings, key: str, change: Any) -> None:
 
 
 def _merge_optimizer(holder: Settings, change: Any, folder: Path) -> None:
-    # a component passed from Python, together with its fields
+    # An optimiser instance passed from Python arrives as a dictionary of its name and fields. Split that into `kind`
+    # and `options`.
     if isinstance(change, dict) and isinstance(change.get("kind"), dict):
         options = change["kind"]
         change |= {"kind": options.pop("name", None), "options": options}
@@ -192,7 +200,8 @@ def _component(value: Any, folder: Path, stages: list[Settings]) -> Any:
     return component
 
 
-Slot = tuple[Any, Any, str]  # a dictionary or list, a key into it, and the key's name for error messages
+# where a value is stored: its dictionary or list, its key there, and a name for error messages
+Slot = tuple[Any, Any, str]
 
 
 def _length_slots(settings: Settings) -> Iterator[Slot]:

@@ -1,4 +1,5 @@
-"""Linking a recipe's stages: each one learns its parent, its teacher, its head and its place in the schedule."""
+"""Linking a recipe's stages: resolving each stage's parent, teacher, head and position in the learning-rate schedule.
+"""
 
 from pathlib import Path
 
@@ -31,8 +32,8 @@ def link_stages(config: Config) -> list[Stage]:
     ordered = list(stages.values())
     _choose_heads(config, ordered)
 
-    # With an external teacher, skip the stages that would have trained one. Their RNG stream stays reserved, so the
-    # student gets the same random numbers either way.
+    # If the teacher is a finished run, drop the stages that would have trained a teacher. RNG stream 0, which those
+    # stages would have used, stays reserved, so that the student gets the same random numbers either way.
     has_outside_teacher = any(isinstance(stage, TrainingStage) and isinstance(stage.teacher, Path) for stage in ordered)
     if has_outside_teacher:
         needed = {ordered[-1].name}
@@ -130,7 +131,10 @@ def _named(name: str, earlier: dict[str, Stage], where: str) -> Stage:
 
 
 def _choose_heads(config: Config, stages: list[Stage]) -> None:
-    """Where the recipe names no head, choose the one that the network or the loss needs, even in a later stage."""
+    """Choose a head wherever the recipe names none: the head that the network or the loss needs.
+
+    A stage that keeps its parent's head passes its requirement back to the stage that creates that head.
+    """
     chosen_by_user = {written.name for written in config.stages if written.head}
     for_network = build_component(Structure, config.network, "network").needs_head
     for stage in stages:

@@ -7,8 +7,8 @@ from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.model.migrations import ADDED_TO_ARCHITECTURE, Added, add_old_values
 
 VERSION = 4
-# The keys that each format added, with the value that older runs meant. ADDED_TO_ARCHITECTURE has the rest. Stages
-# inherit these keys from the run, so they need no entries.
+# The settings that each format version added, with the values that older runs should get. ADDED_TO_ARCHITECTURE lists
+# the settings that models also store. Stages inherit these settings from the run, so they need no entries.
 ADDED_TO_SETTINGS: Added = {
     2: {
         "start": None,
@@ -35,13 +35,13 @@ ADDED_TO_SETTINGS: Added = {
         | dict.fromkeys(("saturation", "contrast", "brightness", "tint"), 0.0),
     },
 }
-ADDED_TO_COMPONENTS: dict[tuple[str, str], Added] = {  # keyed by the stage's key and the component's name
+ADDED_TO_COMPONENTS: dict[tuple[str, str], Added] = {  # keyed by the kind of component and its name
     ("action", "class-means"): {2: {"unit_features": True}, 3: {"images_per_class": None}},
 }
 
 
 def migrated_recipe(document: Settings, file: Path) -> Settings:
-    """Migrate a recipe file if a run wrote it. A recipe written by a user is returned unchanged."""
+    """Migrate a `config.yaml` that a run saved. A recipe written by a user is returned unchanged."""
     if "version" in document:
         return migrated_settings(document, check_version(document.pop("version"), VERSION, file, "recipe"))
     # Formats 1 and 2 wrote no version into config.yaml. Such a file is recognised by keys that users' recipes omit.

@@ -1,4 +1,4 @@
-"""Pointing a recipe's starting model and teachers at the copies that its run keeps of them."""
+"""Redirecting the paths of a recipe's starting model and teachers to the copies in the run's folder."""
 
 from pathlib import Path
 from typing import Any

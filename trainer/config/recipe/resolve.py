@@ -44,7 +44,7 @@ from longtail.trainer.model.backbones import is_timm_convnet, pretrained_setting
 from longtail.trainer.model.files import is_checkpoint, read_latest, read_metadata, weights_checksum
 from longtail.trainer.model.weights import source_model, source_settings
 
-CIFAR_SIDE, TINY_SIDE = 32, 64  # the longest sides for which the presets cifar and thumbnails are the default
+CIFAR_SIDE, TINY_SIDE = 32, 64  # the largest image sizes that default to the presets `cifar` and `thumbnails`
 CONVOLUTIONAL = "convolutional"  # the name of a block in `presets` that applies to convolutional backbones
 Layer = tuple[Settings, Path]
 Documents = list[tuple[Path, Settings]]
@@ -52,7 +52,7 @@ Documents = list[tuple[Path, Settings]]
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """A time limit, given as `minutes=N`. The run stores the image size and length chosen for it, not the limit."""
+    """A time limit, given as `minutes=N`. It is used to choose the image size and epochs, and is not itself saved."""
 
     minutes: float
     is_size_open: bool
@@ -66,8 +66,10 @@ class Recipe:
     counts: np.ndarray  # the number of images in each class that has training images
     checksums: dict[str, str]  # checksums of the user's files and code that the run depends on
     imports: dict[str, str]  # checksums of the modules that those files import from their own folders
-    revised: Callable[..., "Recipe"]  # calls `load_recipe` again, and takes its arguments from `chosen` on
-    checkpoints_used: tuple[Path, ...]  # the starting model and teachers that are checkpoints or unfinished runs
+    # reloads this recipe with `load_recipe`; takes only its `chosen` and `run_dir` arguments
+    revised: Callable[..., "Recipe"]
+    # those of the starting model and the teachers that are checkpoints, not finished models
+    checkpoints_used: tuple[Path, ...]
     taxonomy: Taxonomy | None = None
     time_limit: TimeLimit | None = None
 
@@ -86,7 +88,8 @@ class Recipe:
         return settings
 
     def stored_models(self, stage: Stage | None = None) -> tuple[Path, ...]:
-        """Return the external starting model and teachers of the whole run, or only those that `stage` depends on."""
+        """Return the paths of the starting model and the teachers from other runs. `stage` limits it to that stage's.
+        """
         needed = {stage.name} if stage else {stage.name for stage in self.stages}
         for earlier in reversed(self.stages):
             needed |= {other.name for other in earlier.needs if earlier.name in needed}
@@ -98,7 +101,11 @@ class Recipe:
 
 
 def default_preset(manifest: Manifest, run_dir: Path | None = None) -> str:
-    """A run that has begun keeps its preset. A new one gets the named set's, or the one that suits the images' size."""
+    """Return the preset to use when none is given.
+
+    A resumed run keeps its preset. Otherwise a known data set, such as iNaturalist, gets the preset of that name, and
+    any other gets a preset that suits its image size.
+    """
     if run_dir:
         with suppress(OSError, UserError):  # there is no run yet, or the folder holds something else
             if (preset := str(read_document(run_dir / "config.yaml").get("preset"))) in built_in("preset"):
@@ -122,9 +129,10 @@ def load_recipe(
 ) -> Recipe:
     """Resolve the recipe `name` for a shard set.
 
-    Overrides apply in this order: `overrides`, which are KEY=VALUE texts; `values`, which are already parsed; and
-    `chosen`, the size and length picked for a time limit. Give `run_dir` if the recipe may continue a run there.
-    The recipe then uses that run's default preset, and the copies that it keeps of other runs' checkpoints.
+    Overrides are applied in this order: `overrides` (KEY=VALUE strings), then `values` (already parsed), then `chosen`
+    (the image size and length that were picked to fit a time limit). Pass `run_dir` if the recipe may resume a run in
+    that folder. The recipe then defaults to that run's preset, and uses the run's own copies of its starting model and
+    teachers.
     """
     revised = partial(load_recipe, name, manifest, preset, overrides, values, run_dir=run_dir)
     if "train" not in manifest.splits:
@@ -143,7 +151,7 @@ def load_recipe(
         settings.get("model")
     ):
         written, settings, own = _layered(presets, recipes, [*blocks, CONVOLUTIONAL], last, run_dir)
-    code = _run_user_files(written)  # a file that only a stored model names is never executed
+    code = _run_user_files(written)  # run only the files that the user named, never a file named only by a saved model
     if not settings.get("stages"):
         raise UserError(f"{name} has no 'stages'. List them, or start from a built-in recipe with 'extends: NAME'.")
     settings.setdefault("recipe", recipes[-1][0].stem)
@@ -151,7 +159,7 @@ def load_recipe(
 
     is_shipped_batch = not any("batch_size" in layer for layer in own)
     if is_shipped_batch and isinstance(size := settings.get("batch_size"), int) and size > counts.sum():
-        # the largest power of two that the set can fill
+        # Shrink the default batch size to the largest power of two that the training set can fill.
         settings["batch_size"] = 1 << int(counts.sum()).bit_length() - 1
     expand_shorthands(settings)
     minutes = take_minutes(settings, changes)
@@ -184,17 +192,18 @@ def load_recipe(
 def _layered(
     presets: Documents, recipes: Documents, blocks: list[str], last: list[Settings], run_dir: Path | None
 ) -> tuple[Settings, Settings, list[Settings]]:
-    """Merge all layers of settings.
+    """Merge the presets, the recipes and the overrides.
 
-    Returns the merged settings, the same with those of the starting weights added, and the layers that the user wrote.
+    Returns three things: the merged settings; the same settings plus those inherited from the pretrained or starting
+    model; and the layers that the user wrote, as opposed to built-in files.
     """
     preset_layers = [(document, file.parent) for file, document in presets]
     recipe_layers = [layer for file, document in recipes for layer in _layers(document, file, blocks)]
     shipped = [layer for layer in recipe_layers if layer[1].is_relative_to(CONFIGS)]
     own = [*recipe_layers[len(shipped) :], *((layer, Path()) for layer in last)]
     written = settings = _merged([*preset_layers, *shipped, *own], run_dir)
-    # Later layers win. A pretrained backbone's preprocessing overrides the preset. A stored model's settings also
-    # override a built-in recipe.
+    # Later layers win. Settings from a timm model's pretrained configuration override only the preset. Settings from a
+    # longtail model also override built-in recipes. The user's own settings override both.
     if source := source_model(written.get("start"), written.get("pretrained")):
         is_start = bool(written.get("start"))
         taken = source_settings(source, is_start) | ({"pretrained": False} if is_start else {})
@@ -245,7 +254,7 @@ def _outside_teachers(stages: list[Stage]) -> list[Path]:
 def _run_user_files(settings: Settings) -> list[str]:
     """Execute the user's files that the settings name, and return the names of all components.
 
-    The files run again for each recipe, so that no state is left over from another run.
+    The files are executed afresh for each recipe, so that no module state is left over from another run.
     """
     components = [
         settings.get("network"),
@@ -285,9 +294,10 @@ def _with_checksum(file: Path) -> tuple[str, str]:
 
 
 def _block_names(presets: list[str], counts: np.ndarray) -> list[str]:
-    """Return the names of the `presets` blocks that apply.
+    """Return the keys of a recipe's `presets` section that apply to this run.
 
-    For CIFAR, the published settings also depend on the number of classes and the imbalance.
+    For CIFAR, they include keys such as `cifar100` and `cifar100-50`, since the published settings depend on the number
+    of classes and the imbalance ratio.
     """
     if "cifar" not in presets:
         return presets
@@ -324,7 +334,8 @@ def _stage_config(stage: Settings) -> StageConfig:
 
 
 def _unknown_key(key: str, recipe: Recipe) -> UserError:
-    """Return the error for an unknown key. If a nested key has that name, as with `temperature=5`, point to it."""
+    """Return the error for an unknown top-level key. If a nested key has that name, such as `temperature`, suggest it.
+    """
     places = [dotted for dotted in flattened(recipe.settings()) if dotted.endswith(f".{key}")]
     if not places and key in StageConfig.model_fields:
         places = [f"stages.{stage.name}.{key}" for stage in recipe.stages if isinstance(stage, TrainingStage)]

@@ -35,7 +35,7 @@ class Stage:
 
     @property
     def is_scored(self) -> bool:
-        """A stage is scored only if it predicts the classes at the run's image size."""
+        """Whether the stage is evaluated. It is only if it predicts the classes, at the run's image size."""
         return self.task.predicts_classes and self.image_size is None
 
     @property
@@ -44,7 +44,8 @@ class Stage:
 
     @property
     def needs(self) -> list["Stage"]:
-        """The earlier stages whose weights or images it uses."""
+        """The earlier stages that this stage depends on: its parent, its teacher, and its source of generated images.
+        """
         return [value for value in vars(self).values() if isinstance(value, Stage)]
 
     @property
@@ -61,14 +62,17 @@ class Stage:
         raise NotImplementedError
 
     def forward_passes(self, counts: np.ndarray, batch_size: int) -> int:
-        """How many training images it sends through a backbone, counting each view, branch and teacher."""
+        """Return how many training images this stage sends through a backbone.
+
+        Every augmented view, every separately run mixing partner and every teacher pass counts.
+        """
         raise NotImplementedError
 
 
 @dataclass(kw_only=True)
 class ActionStage(Stage):
     action: Action
-    start: Path | None  # the model that a new network's head is taken from
+    start: Path | None  # the `start=RUN` model, if this stage takes its head from that model
 
     @property
     def uses_cached_features(self) -> bool:
@@ -86,7 +90,7 @@ class ActionStage(Stage):
 @dataclass(kw_only=True)
 class TrainingStage(Stage):
     continues: bool
-    clock_start: int  # the epochs of this schedule that earlier stages have used up
+    clock_start: int  # the epoch of the learning-rate schedule at which this stage starts
     clock_length: int
     freeze: str
     update_bn: bool
@@ -102,7 +106,7 @@ class TrainingStage(Stage):
     lr: float
     schedule: Schedule
     optimizer: OptimizerSettings
-    views: list[Augment]  # the first is the stage's `augment`
+    views: list[Augment]  # the augmentation for each view of an image; the first is the stage's `augment`
     augmentation: Augmentation | None
     callback: Callback | None
 
@@ -153,8 +157,8 @@ class TrainingStage(Stage):
         )
 
     def prior(self, counts: np.ndarray) -> np.ndarray | None:
-        # The prior is known only if the model can reach the minimum of its loss. That is not so with a teacher, whose
-        # own bias is unknown, or with a head that only rescales another head.
+        # The prior follows from the loss and the sampler only if the model is free to minimise that loss. It is not
+        # when a teacher adds its own unknown bias, or when the head only rescales a frozen earlier head.
         is_free = not (self.distill and self.distill.alpha) and not self.head.keeps_previous_weights
         shift = self.loss.exact_prior_shift(counts) if is_free and self.mixing.keeps_prior else None
         if shift is None:

@@ -1,4 +1,4 @@
-"""The base class of all settings. It rejects unknown keys, with one clear message."""
+"""The base class of all settings. It rejects unknown keys, and reports the first error in a short message."""
 
 from typing import Annotated, Any, TypeVar, get_args
 

@@ -12,10 +12,11 @@ from longtail.trainer.config.settings.base import Settings, Strict, validated
 class Component(Strict):
     """The base class of losses, samplers, heads and so on. Its fields are the settings that a recipe can give it."""
 
-    # True if its behaviour depends on the length of the schedule. `compare` then shares no epochs between runs of
-    # different lengths.
+    # True if the component's behaviour depends on the total number of epochs. `compare` then cannot reuse the early
+    # epochs of one run for a run of a different length.
     follows_progress: ClassVar[bool] = False
-    # True if a user's component is safe under `cuda_graphs`, which runs its Python once and then replays the kernels.
+    # Set to True in a user's component that is safe with `cuda_graphs`, which runs its Python code once and then
+    # replays the kernels.
     is_replayable: ClassVar[bool] = False
     name: str = ""
 

@@ -15,7 +15,7 @@ class Augment(Strict):
     crop: Literal["resized", "window", "pad", "affine"] = "resized"
     min_area: Annotated[float, Field(gt=0, le=1)] = 0.08
     padding: NonNegativeInt = 4
-    # The limits of `crop: affine`. Shift, shear and stretch are drawn between minus and plus their limit.
+    # The ranges for `crop: affine`. `shift`, `shear` and `stretch` are drawn uniformly from [-value, value].
     zoom: tuple[PositiveFloat, PositiveFloat] = (0.85, 1.4)  # the smallest and the largest factor
     shift: Proportion = 0.1  # as a fraction of the side
     shear: Proportion = 0.15
@@ -30,18 +30,18 @@ class Augment(Strict):
     jitter: Proportion = 0.0
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0  # as a fraction of the colour wheel, in either direction
     jitter_probability: Proportion = 1.0
-    # The limits of a linear colour transform. Each amount is drawn between minus and plus its limit.
+    # The ranges of a linear colour transform. Each amount is drawn uniformly from [-value, value].
     saturation: NonNegativeFloat = 0.0  # the logarithm of the factor
     contrast: NonNegativeFloat = 0.0  # the logarithm of the factor
-    brightness: Proportion = 0.0  # an offset for all three channels, as a fraction of white
-    tint: Proportion = 0.0  # a separate offset for each channel, as a fraction of white
+    brightness: Proportion = 0.0  # an offset added to all three channels, as a fraction of 255
+    tint: Proportion = 0.0  # a separate offset for each channel, as a fraction of 255
     greyscale: Proportion = 0.0  # the probability of converting an image to grey
     cutout: Proportion = 0.0  # the side of the blanked square, as a fraction of the image's side
     cutout_fill: Literal["grey", "black"] = "grey"
 
     @property
     def draws_box(self) -> bool:
-        """Whether the crop is a random box of the stored image. Other crops start from the evaluation view."""
+        """Whether the crop is a random box of the stored image. Other kinds start from evaluation's centre crop."""
         return self.crop in ("resized", "window")
 
 

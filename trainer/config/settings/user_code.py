@@ -1,7 +1,7 @@
 """User-defined components and backbones: `FILE.py:NAME` in a recipe, or objects passed from Python.
 
-A file is executed only when the user names it. A name stored in a model is looked up in the code that the user has
-named, so loading a model never executes code.
+A Python file is executed only when the user names it. When a saved model refers to user code, the name is looked up
+among the code that the user has already supplied, so loading a model never executes a file.
 """
 
 import importlib.util
@@ -33,7 +33,7 @@ class UserFile:
 
 _files: dict[Path, UserFile] = {}
 _objects = OrderedDict[str, Any]()  # Keyed by `python:NAME#CHECKSUM`, since a notebook may define the same name twice.
-# Keyed by NAME. The objects that the user has supplied in place of a stored model's code.
+# Objects that the user has supplied to replace the code that a saved model refers to, keyed by NAME.
 _stand_ins: dict[str, Any] = {}
 
 
@@ -48,7 +48,7 @@ def is_user_code(name: str) -> bool:
 
 
 def run_file(file: Path) -> None:
-    """Run a file that the user has named. It may import the modules beside it."""
+    """Execute a Python file that the user has named. It may import other modules from its own folder."""
     if not file.is_file():
         raise UserError(f"{file} does not exist.")
     file = file.absolute()
@@ -76,13 +76,14 @@ def add_object(value: Any, contents: Any = None, name: str | None = None) -> str
     name = name or getattr(function, "__name__", type(function).__name__)
     full_name = f"{OBJECT_PREFIX}{name}#{digest(contents or source_of(value))}"
     _objects[full_name] = value
-    # The newest entry goes last. Removing and adding it would briefly hide it from other threads.
+    # Move the entry to the end, since the last one is taken as the newest. Deleting and re-adding it would briefly hide
+    # it from other threads.
     _objects.move_to_end(full_name)
     return full_name
 
 
 def allow_stand_in(name: str) -> None:
-    """Accept this object in place of a stored model's object of the same name, even if its source has changed."""
+    """Let this object replace any object of the same name that a saved model refers to, even if its source differs."""
     _stand_ins[short_name(name)] = find(name)
 
 
@@ -91,7 +92,7 @@ def short_name(name: str) -> str:
 
 
 def find(name: str, any_version: bool = False) -> Any:
-    """Look up an object in the code that the user has named."""
+    """Look up a user's class or function by name, among the files and objects that the user has supplied."""
     attribute, file = short_name(name), file_of(name)
     versions = [value for known, value in list(_objects.items()) if any_version and short_name(known) == attribute]
     if name in _objects:
@@ -132,7 +133,7 @@ def imported_checksums(name: str) -> dict[str, str]:
 def _unload_neighbours(folder: Path, new_modules: Iterable[str]) -> dict[str, str]:
     """Unload the modules that a user's file imported from its folder, and return their checksums.
 
-    Another project's file may later import different modules under the same names.
+    They are unloaded because a file in another folder may later import different modules with the same names.
     """
     found = {}
     for name in sorted(new_modules):
@@ -144,7 +145,7 @@ def _unload_neighbours(folder: Path, new_modules: Iterable[str]) -> dict[str, st
 
 
 def source_of(value: Any) -> list[str]:
-    """Return the source code of `value`, one function at a time, since notebooks keep no source for whole classes."""
+    """Return the source code of `value` as a list. A class is read method by method, as notebooks require."""
     if isinstance(value, partial):
         return [*source_of(value.func), repr(value.args), repr(value.keywords)]
     if isinstance(value, property):
@@ -154,7 +155,7 @@ def source_of(value: Any) -> list[str]:
         return [line for base in own for _, member in sorted(vars(base).items()) for line in _method_source(member)]
     cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
     bound = [*cells, *(getattr(value, "__defaults__", None) or ())]
-    # values that the function captured, such as a loop variable
+    # Include the simple values that the function captured, such as a loop variable.
     lines = [repr(item) for item in bound if isinstance(item, int | float | str)]
     with suppress(OSError, TypeError):  # functions typed at the interactive prompt have no source
         lines.append(inspect.getsource(value))
