@@ -1,4 +1,4 @@
-"""The entry point of a comparison's launched processes. Queued SLURM scripts name this module."""
+"""The entry point of the processes that train a comparison. Do not rename it: queued SLURM scripts refer to it."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +20,7 @@ def compare(
     quiet: bool = False,
     part: str | None = None,
 ) -> None:
-    """Train the unfinished runs of the comparison in OUT, and write its tables. With --part, only train that shard."""
+    """Train the unfinished runs of the comparison in OUT, and write its tables. --part trains only a share of them."""
     with as_member() as stop:
         from longtail.trainer.compare.runs import train_study
 

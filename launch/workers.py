@@ -1,4 +1,4 @@
-"""Running a command's work shards (`--part I/N`) as processes on this machine, as a SLURM array does on many."""
+"""Running a command as several local processes, each with its own `--part I/N`, like a SLURM array on one machine."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ def run_workers(
 
     Args:
         stop: A stop request is passed on to the workers as SIGTERM.
-        within: The work shard that this command was given itself. The workers then divide that shard.
+        within: The `--part` that this command itself was given, if any. The workers then subdivide that part.
     """
     first, total = (within.number * count, within.count * count) if within else (0, count)
     with ExitStack() as stack:

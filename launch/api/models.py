@@ -43,11 +43,11 @@ def export(
         prior, taxonomy, confidence, only, code: As for `predict`.
         int8: Quantise an ONNX file's backbone, and print its size, speed and accuracy beside the float model's.
         data: The shard set, or its URL, on which an int8 file is calibrated and scored.
-        omit_hashes: Store no hashes of the training images. Nobody can then test whether a file trained the model,
-            and `eval` cannot leave those images out.
+        omit_hashes: Store no hashes of the training images. Nobody can then check whether the model was trained on a
+            given image, but `eval` cannot exclude training images from its scores either.
 
     Returns:
-        The name of the prior that the file assumes.
+        The name of the class prior that the exported probabilities assume.
 
     Raises:
         UserError: `out` exists, the model or the prior cannot be read, or the model's own prior is unknown.
@@ -78,7 +78,7 @@ def audit(
 
     Args:
         run: A finished run's folder, or a model in safetensors. Only its backbone is used.
-        data: A shard set's folder or URL. Its classes need not be the model's.
+        data: A shard set's folder or URL. Its classes may differ from the model's.
         top: How many labels to list. Default: those that are more likely wrong than right.
         out: The HTML file for the review page. Default: audit.html in the run's folder.
         cache, cache_gb: As for `train`.
@@ -119,7 +119,7 @@ def suggest(
         run, precision, code: As for `predict`.
         paths: Images and folders of them. Files that cannot be read are skipped.
         count: How many images to choose, up to 2,000.
-        listing: A file with a further path on each line, or - for standard input.
+        listing: A text file that lists further images, one path per line, or - for standard input.
         out: The HTML file for the review page. It may be the page of an earlier round, which is then replaced.
         data: The labelled set's folder or URL. Its images are not suggested, and the page shows examples from it.
             Default: the set that trained the run, if it has not moved.

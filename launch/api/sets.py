@@ -1,4 +1,4 @@
-"""Making a shard set. `longtail shard` takes its options and their help from this signature and docstring."""
+"""Making a shard set. `longtail shard` takes its options and help text from the `shard` function below."""
 
 from dataclasses import fields
 from itertools import count
@@ -46,7 +46,7 @@ def shard(
 ) -> "ShardSet | None":
     """Turn labelled images into a shard set, as `longtail shard` does. The same call continues an unfinished one.
 
-    How each source was read is printed on standard error before any work.
+    Before any work starts, it prints on standard error how it has interpreted each source.
 
     Args:
         sources: Class folders or an archive of them, label files, WebDataset tars, Parquet files or shard sets, by
@@ -54,43 +54,46 @@ def shard(
             data frames too, which a query calls `frame`, `frame2` and so on. Their classes are matched by name.
         out: The set to make, or to add a split to: a folder or a store's URL.
         dry_run: Print how the sources are read, on standard output, and stop.
-        root: The folder, archive or URL where a label file's images, or a named set's files, lie.
-        path_column: The column of images, by its title or its number from 1. Default: the one that names files.
+        root: The folder, archive or URL that holds a label file's images, or a published data set's files.
+        path_column: The column of image paths, by its title or its number from 1. Default: the column with file names.
         label_column: The column of labels.
-        split_column: The column of splits, or "none" to ignore the splits that the source names.
-        group_column: The column whose equal values stay on one side of the holdout. With "none", groups are taken
-            neither from a column nor from file names.
+        split_column: The column of splits, or "none" to ignore any splits that the source defines.
+        group_column: A column such as a patient id. Images with the same value all go to train, or all to val. With
+            "none", images are not grouped by any column or by file name.
         query: SQL (DuckDB's) that gives `path` and `label`, and perhaps `split` and `group`. Each source is a table
             of text, named after its file without the extension. docs/label-files.md has ready queries.
-        class_depth: The level of folders that names the classes: 1 (the default) is the top, -1 the deepest.
-            Split folders, and folders that hold all the classes, do not count.
-        corrections: A table of changes to the shard set among the sources, with the columns `source`, `label`,
-            `remove` and `keep`. A source is an image as the set names it, or a class to rename, merge or remove.
-        taxonomy: A table with a row for each class and a column for each coarser rank. The set keeps it, and so do
-            its runs and models. Default: that of a set among the sources, or iNaturalist's own categories.
-        split: Put all the images in this split, and make no holdout. Of several sources, those that name no split.
-        holdout: The share of each class that becomes `val`, up to 0.9. Default: 0.1 of the images that name no split.
-        imbalance: Cut the training images to a long tail with this ratio of largest class to smallest.
+        class_depth: Which level of folders gives the class names: 1 (the default) is the top, -1 the deepest. Folders
+            for splits, such as train, and folders that contain all the classes are not counted.
+        corrections: A table of changes to a shard set that is one of the sources, with the columns `source`, `label`,
+            `remove` and `keep`. `source` names an image of that set, or a class to rename, merge or remove.
+        taxonomy: A table with a row for each class and a column for each higher rank, such as genus. It is stored in
+            the set, and passed on to runs and models. Default: a source set's taxonomy, or iNaturalist's categories.
+        split: Put all the images in this split, and hold out no val. With several sources, this applies only to those
+            that define no splits of their own.
+        holdout: The fraction of each class that becomes `val`, up to 0.9. Default: 0.1 of the images without a split.
+        imbalance: Subsample the training images into a long tail, with this ratio of largest class to smallest.
         format: How images are stored: "wds" (tars, the default) or "ffcv".
-        short_side: Shrink larger images to this; 0 for never. Default: 512, or 0 for named sets.
+        short_side: Shrink images whose short side exceeds this many pixels; 0 for never. Default: 512, or 0 for
+            published data sets.
         skip_bad: Finish without the images that cannot be read, or that have no label or several.
         keep_case: Let "Rose" and "rose" be two classes.
-        tied_to_test: What to do with new images that would link a test split to training, through a group or a
-            likeness. Default: refuse.
-        group_ids: Whether the new images' group ids name the set's groups, or new ones. Default: the same, unless
-            that is in doubt.
+        tied_to_test: What to do with new images that would leak test data into training, because they share a group
+            with a test image or look like one. Default: refuse.
+        group_ids: Whether the new images' group ids refer to the same groups as the set's ids, or to new groups.
+            Default: the same groups, unless that is in doubt.
         group_key: The file of the secret with which group ids are hashed. Default: ~/.config/longtail/group.key,
             made on first use.
         first_page: Take the first page of a TIFF that has several.
         workers: Processes to use. Default: one for each core.
-        part: Do only share I of N, written "I/N" and counting from 0. The same command without it joins the shares.
+        part: Do only part I of N of the work, written "I/N" and counting from 0. Afterwards, run the same command
+            without this option to merge the parts.
 
     Returns:
-        The finished set, which `longtail.train` takes as `data`. None after a dry run or a part.
+        The finished set, which `longtail.train` takes as `data`. None with `dry_run` or `part`.
 
     Raises:
-        UserError: A source cannot be read or can be read in two ways, an image cannot be used, or `out` holds
-            something else. The message names the cause and the way out.
+        UserError: A source cannot be read or is ambiguous, an image cannot be used, or `out` holds something else. The
+            message gives the cause and how to fix it.
     """
     given = dict(locals())
 
@@ -109,7 +112,8 @@ def shard(
         given["name_families"] = group_column != NONE
         if group_column == NONE:
             reading.used.add("group_column")
-        opened = _opened(sources, folder)  # A remote set's cached copy is kept for as long as it is open.
+        # Keep this reference: a remote set's cached copy is protected from eviction only while the set is open.
+        opened = _opened(sources, folder)
         catalog = read_sources(opened, folder, reading, tell)
         earlier = manifest_so_far(folder)
         for remark in check_sense(catalog, earlier, split, keep_case):
@@ -117,7 +121,7 @@ def shard(
         given["lineages"] = lineages = choose_taxonomy(catalog, earlier, given["taxonomy"], keep_case, tell)
         if dry_run:
             return None
-        # With several sources, `read_sources` has already applied `split` to those that name none.
+        # With several sources, `read_sources` has already applied `split` to the sources that define no splits.
         given |= {"storage": format, "split": split if len(sources) == 1 or (query and not catalog.sets) else None}
         if share:
             build_part(catalog, folder, _filled(ShardOptions, given), share)
@@ -154,7 +158,8 @@ def _opened(sources: tuple[Any, ...], out: Path) -> list[Any]:
                 ) from None
         if not is_shard_set(path := path_at(source, "a source")):
             return source
-        # Within one object store, tars are copied by the store and need no local cache.
+        # If the source and the output are in the same object store, the store copies the tars itself, so no local cache
+        # is needed.
         return open_set(source, cache_gb=0 if share_store(path, out) else None)
 
     frame_names = (f"frame{number if number > 1 else ''}" for number in count(1))
@@ -162,5 +167,5 @@ def _opened(sources: tuple[Any, ...], out: Path) -> list[Any]:
 
 
 def _filled(options: Any, given: dict[str, Any]) -> Any:
-    """Build the dataclass `options` from the arguments that have the names of its fields."""
+    """Build the dataclass `options` from the entries of `given` that match its field names."""
     return options(**{field.name: given[field.name] for field in fields(options) if field.name in given})

@@ -73,7 +73,7 @@ def command(
         helps |= option_helps(handler)
 
         def run(**values: Any) -> None:
-            # Typer gives None for a list that was left out, and the functions expect an empty one.
+            # Typer passes None for an omitted list, but the functions expect an empty list.
             values |= {name: values[name] or [] for name, each in offered.items() if _is_list(each)}
             own_values = {name: values.pop(name) for name in own}
             check_options(handler, own_values)
@@ -82,7 +82,7 @@ def command(
         metavars = arguments or {}
         parameters = [_for_typer(each, helps.get(name), metavars.get(name)) for name, each in offered.items()]
         run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {}  # Typer would prefer these to the signature's annotations.
+        run.__annotations__ = {}  # Otherwise Typer would use these instead of the annotations in `__signature__`.
         run.__name__ = handler.__name__
         run.__doc__ = _help_text((getdoc(handler) or getdoc(functions[0]) or "").partition("\nArgs:")[0])
         return run
@@ -124,7 +124,7 @@ def _bound(function: Function, values: Mapping[str, Any]) -> Call:
 
 
 def _for_typer(parameter: Parameter, help_text: str | None, metavar: str | None) -> Parameter:
-    """Restate a parameter as Typer needs it. It becomes a positional argument if it has a `metavar`."""
+    """Convert a parameter to the form that Typer needs. It becomes a positional argument if it has a `metavar`."""
     if parameter.annotation is Context:
         return parameter
     members = list(union_members(parameter.annotation))
@@ -148,7 +148,7 @@ def _for_typer(parameter: Parameter, help_text: str | None, metavar: str | None)
 
 
 def _value_type(members: list[Any]) -> Any:
-    """Choose the type to parse a value as. It stays text if text is allowed, so that a URL is never made a `Path`."""
+    """Choose which of a union's types to parse a value as. `str` wins, so that a URL is never turned into a `Path`."""
     if str in members:
         return str
     for member in members:

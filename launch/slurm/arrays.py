@@ -1,4 +1,4 @@
-"""Submitting a command's work shards (`--part I/N`) as a SLURM array, followed by a job that joins them."""
+"""Submitting a command as a SLURM array, with one `--part I/N` per job, followed by a job that merges the parts."""
 
 import re
 from collections.abc import Sequence
@@ -16,8 +16,9 @@ _URL_ARGUMENT = re.compile(r"(--[\w-]+=)?([A-Za-z][\w+.-]+://.*)", re.DOTALL)
 
 
 def logs_folder(out: str) -> Path:
-    """Return the folder for scripts and logs. It lies beside `out`, which may be a file, a URL or a set to be
-    shared.
+    """Return the folder for scripts and logs.
+
+    It is next to `out` and not inside it, because `out` may be a file, a URL, or a data set that others will use.
     """
     if is_url(out):
         return Path(without_secrets(out).rstrip("/").rpartition("/")[2] + ".slurm")
@@ -27,8 +28,9 @@ def logs_folder(out: str) -> Path:
 def submit_command(
     words: Sequence[str], parts: int, folder: Path, resources: Resources, dry_run: bool, at_once: int | None = None
 ) -> None:
-    """Submit `longtail WORDS`, with its scripts and logs in `folder`. The command must be able to resume after a
-    kill.
+    """Submit `longtail WORDS`, with its scripts and logs in `folder`.
+
+    The command must be able to resume after being killed.
     """
     urls = {word: match[2] for word in words if (match := _URL_ARGUMENT.fullmatch(word))}
     secrets = {url for url in urls.values() if without_secrets(url) != url}

@@ -1,4 +1,4 @@
-"""Asking SLURM what its nodes have, so that a job's default request is one that they can grant."""
+"""Querying SLURM for its nodes' CPUs, memory and GPUs, so that a job's default request fits on them."""
 
 import os
 import re
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from longtail.common.terminal import say
 from longtail.launch.slurm.resources import Resources
 
-# A rank holds the model and a checkpoint that is being written. Each CPU runs a loader worker, and the page cache,
-# which holds the set and the decoded images, also counts against the job's limit.
+# The default memory request. Each rank needs room for the model and for a checkpoint while it is written. Each CPU runs
+# a loader worker. The page cache, which holds the data set and the decoded images, also counts against the job's limit.
 GB_PER_RANK, GB_PER_CPU = 16, 2
 USABLE_MEMORY = 0.9  # Clusters keep some of a node's memory for the system.
 SITE_DEFAULT = "default"
@@ -26,7 +26,7 @@ class NodeType:
 
 
 def suitable_nodes(resources: Resources) -> list[NodeType]:
-    """Return the types of node that could run the job. The list is empty if SLURM does not say."""
+    """Return the types of node that could run the job. The list is empty if `sinfo` is missing or fails."""
     if shutil.which("sinfo") is None:
         return []
     partitions = [f"--partition={resources.partition}"] if resources.partition else []
@@ -38,7 +38,7 @@ def suitable_nodes(resources: Resources) -> list[NodeType]:
         gpus = sum(int(count) for kind, count in listed if resources.gpu_type in (None, kind))
         if gpus >= resources.gpus_per_node:
             (in_default if partition.endswith("*") else in_others).append(NodeType(int(cpus), int(megabytes), gpus))
-    # sinfo marks the default partition with a star. If none of its nodes suits, all partitions are considered.
+    # sinfo marks the default partition with a star. If that partition has no suitable node, use all partitions.
     return in_default + in_others if partitions else in_default or in_others
 
 
@@ -50,8 +50,8 @@ def cpus_beside_each_gpu(resources: Resources) -> int | None:
 def with_memory(resources: Resources) -> Resources:
     """Add a request for memory unless the user made one, since a cluster's own default is often too small.
 
-    The request is at most the share of a node's memory that goes with the job's GPUs, so it leaves none of the
-    node's other GPUs unusable.
+    The request is capped in proportion to the GPUs. A job with half of a node's GPUs asks for at most half of its
+    memory, so that other jobs can still use the remaining GPUs.
     """
     is_given_otherwise = any(line.startswith(MEMORY_OPTIONS) for line in resources.sbatch_options)
     if resources.memory == SITE_DEFAULT:

@@ -17,17 +17,17 @@ class Resources:
         nodes: The number of nodes for each job.
         gpus_per_node: The number of GPUs on each node, with one rank on each. 0 gives one CPU process on each node.
         gpu_type: The type of GPU, as `sinfo --format=%G` names it, such as a100.
-        time: The time limit of each start. The job requeues itself until it is done.
+        time: The time limit of each attempt. The job requeues itself until it is done.
         cpus_per_node: The number of CPUs on each node. Default: enough to decode as fast as the GPUs train.
-        memory: The memory of each node, such as 200G, or default to leave it to the cluster. Default: 16 GB for
-            each rank and 2 GB for each CPU, up to the job's share of a node.
+        memory: The memory for each node, such as 200G. The word "default" leaves it to the cluster. If omitted: 16 GB
+            for each rank and 2 GB for each CPU, up to the job's share of a node.
         partition: The SLURM partition to run in.
         account: The SLURM account to charge.
         qos: The SLURM quality of service.
         sbatch: A further #SBATCH option. May be repeated.
         srun: An option for srun, such as --srun=--cpu-bind=none. May be repeated.
-        wrap: A command that runs Python on each node, such as 'apptainer exec --nv IMAGE'.
-        max_requeues: The most times that the job may start again. Default: 500, or 10 for shard and predict.
+        wrap: A command prefix that Python is started through on each node, such as 'apptainer exec --nv IMAGE'.
+        max_requeues: The maximum number of times that the job is requeued. Default: 500, or 10 for shard and predict.
         setup: A shell line to run first, such as 'module load cuda'. May be repeated.
         zero: Use DeepSpeed with this ZeRO stage, 1 or 2.
         stage: Copy the set to each node's disk, if there is room.
@@ -56,5 +56,5 @@ class Resources:
 
     @property
     def sbatch_options(self) -> list[str]:
-        """The user's further options, which may have been pasted as whole #SBATCH lines."""
+        """The user's extra `--sbatch` options, with any leading "#SBATCH" removed."""
         return [line.removeprefix("#SBATCH").strip() for line in self.sbatch]

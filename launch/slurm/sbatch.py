@@ -18,11 +18,11 @@ def require_sbatch() -> None:
 
 
 def hand_over(script: str, out: Path, url: str = "", array: str | None = None, after: str = "afterok") -> None:
-    """Write `script` into `out`, submit it, and say how to follow it.
+    """Write the batch `script` into `out`, submit it, and print how to follow its log.
 
     Args:
-        url: The set's URL. If it holds a secret, it is stored in a private file for the jobs.
-        array: The script of an array that runs first.
+        url: The data set's URL. If it contains a password or token, it is stored in a private file for the jobs.
+        array: The script of a job array that must run before `script`.
         after: The SLURM dependency of `script` on the array, "afterok" or "afterany".
     """
     secret = secret_file(out)
@@ -41,7 +41,8 @@ def hand_over(script: str, out: Path, url: str = "", array: str | None = None, a
         if answer.returncode:
             if job_ids:
                 subprocess.run(["scancel", *job_ids], check=False)
-            for file in (*(out / name for name in scripts), secret):  # This frees the folder for a corrected command.
+            # Clean up, so that a corrected command can use the folder.
+            for file in (*(out / name for name in scripts), secret):
                 file.unlink(missing_ok=True)
             raise UserError(f"SLURM refused the job, whose script --dry-run shows: {answer.stderr.strip()}")
         job_ids.append(answer.stdout.strip().splitlines()[-1].partition(";")[0])

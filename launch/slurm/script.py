@@ -24,8 +24,9 @@ LOG, PART_LOG = "slurm.log", "part-%a.log"
 LONGEST_WARNING_SECONDS = 180
 SHORTEST_LIMIT_SECONDS = 120  # SLURM may send its warning signal up to a minute early.
 MAX_REQUEUES = 500
-MAX_REQUEUES_UNSAVED = 10  # This limit is for a command that cannot save when warned, and so may never progress.
-MAX_FAILURES = 3  # This counts consecutive failures, each within an hour of the job's start.
+# For commands that cannot save on SLURM's warning signal, and so may requeue without making progress.
+MAX_REQUEUES_UNSAVED = 10
+MAX_FAILURES = 3  # The most consecutive failures. A failure counts only if it comes within an hour of the job's start.
 PLACE_VARIABLES = ("PYTHONPATH", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")
 
 
@@ -43,15 +44,16 @@ def batch_script(
 
     Args:
         out: The folder for the script and its log.
-        done_file: The file that a training program writes in `out` when it has finished. Such a program has one rank
-            on each GPU, and saves when it is warned. Pass None for a command that runs once on the node and may be
-            killed at any moment. That command is done when it exits with status 0.
+        done_file: For a training program, the file that it writes in `out` when it has finished. Such a program has one
+            rank on each GPU, and saves on SLURM's warning signal. Pass None for any other command. It then runs as one
+            process, may be killed at any moment, and is done when it exits with status 0.
         has_secret: Whether the job reads a signed URL from `secret_file`.
-        parts: The size of an array, whose elements each add `--part=I/N`. In `done_file`, `{part}` stands for I.
+        parts: The number of jobs, to make a job array. Job I adds `--part=I/N`, and I replaces `{part}` in `done_file`.
         at_once: The most elements of the array that may run at a time.
     """
     log = PART_LOG if parts else LOG
-    # SLURM treats % and \ as patterns even in a log's folder name, so the script then redirects its own output.
+    # SLURM expands % and \ anywhere in a log's path. If the folder's path contains either, the script redirects its own
+    # output instead.
     logs_itself = any(sign in str(out.resolve()) for sign in "%\\")
     default_requeues = MAX_REQUEUES if done_file else MAX_REQUEUES_UNSAVED
     needs_launcher = done_file and (resources.processes > 1 or resources.zero)
@@ -112,13 +114,14 @@ def _directives(resources: Resources, out: Path, log: str, parts: int | None, at
     for line in resources.sbatch_options:
         if "\n" in line or not line.startswith("-"):
             raise UserError(f"--sbatch takes one option at a time, such as --sbatch=--constraint=a100, not '{line}'.")
-        if parts and line.startswith(("--array", "-a")):  # The job that joins the array would become an array too.
+        # The user's options also apply to the final merging job, which must not be an array.
+        if parts and line.startswith(("--array", "-a")):
             raise UserError("This command makes its own array. To limit how many of its jobs run, use --at-once N.")
     return [*directives, *resources.sbatch_options]
 
 
 def _srun_words(resources: Resources) -> list[str]:
-    """Return the words that run a command once on each node."""
+    """Return the `srun` command prefix that runs a command once on each node."""
     for option in resources.srun:
         if not re.fullmatch(r"--[\w-]+(=.*)?|-\w\S*", option):
             raise UserError(f"--srun takes one option at a time, such as --srun=--cpu-bind=none, not '{option}'.")
@@ -126,13 +129,14 @@ def _srun_words(resources: Resources) -> list[str]:
         wrapper = shlex.split(resources.wrap or "")
     except ValueError as error:
         raise UserError(f"--wrap cannot be split into words: {error}.") from None
-    # Without --export=ALL, a step inherits sbatch's --export, and with NONE gets none of the script's variables.
+    # Without --export=ALL, srun inherits sbatch's --export. If that is NONE, the ranks would get none of the variables
+    # that the script sets.
     own = ["--export=ALL", "--kill-on-bad-exit=1", f"--cpus-per-task={resources.cpus_per_node or 1}"]
     return ["srun", *own, *resources.srun, *wrapper]
 
 
 def secret_file(out: Path) -> Path:
-    """Return the file that keeps a job's signed URL. It is outside `out`, because people share that folder."""
+    """Return the file that stores a job's signed URL. It is outside `out`, because users often share that folder."""
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return state.absolute() / "longtail" / "urls" / digest(str(out.resolve()))
 

@@ -1,1 +1,1 @@
-"""A run's folder holds its checkpoints and its settings, and they decide what is left to do when it resumes."""
+"""Checkpoints and the other files in a run's folder, which determine what is left to do when the run resumes."""

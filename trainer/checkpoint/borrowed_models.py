@@ -1,4 +1,4 @@
-"""A run that learns from another run's checkpoint keeps its own copy of that model.
+"""A run whose teacher or starting model is another run's checkpoint keeps its own copy of that model.
 
 The other run may go on training and delete the checkpoint, but this run must find the same weights whenever it resumes.
 """
@@ -17,12 +17,13 @@ from longtail.trainer.model.files import MODEL, read_model, write_model
 
 
 def borrow_models(sources: Sequence[Path], run: Path) -> bool:
-    """Store each source's latest weights in `run` as a model. Return whether there were any."""
+    """Copy each source's latest weights into the folder `run`, as a model file. Return whether there were any."""
     for source in sources:
         stored, copy = read_model(source), borrowed_folder(run, str(source))
         unfinished = copy.with_suffix(UNFINISHED_SUFFIX)
         unfinished.mkdir(parents=True, exist_ok=True)
-        if (identity := run_folder(source) / IDENTITY).is_file():  # It holds the other run's holdout.
+        # Copy run.json too, since it lists the other run's val images.
+        if (identity := run_folder(source) / IDENTITY).is_file():
             shutil.copyfile(identity, unfinished / IDENTITY)
         record = TrainedImages.of_model(source, stored.extras).write(unfinished)
         write_model(unfinished / MODEL, stored._replace(extras=stored.extras | record))

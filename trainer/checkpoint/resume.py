@@ -12,15 +12,16 @@ from longtail.trainer.checkpoint.results_file import PREDICTIONS, RESULTS, resul
 from longtail.trainer.config.settings.schema import Reporting
 from longtail.trainer.model.files import MODEL, is_whole, read_metadata
 
-# The first model is kept, because other runs may use it as their teacher or start.
+# Refitting keeps the model from before it under this name, because other runs may use that as a teacher or `start`.
 BEFORE_REFIT = "before-refit.safetensors"
-Kind = Literal["first", "refitted"]  # The first model trains on train, and a refitted one also on val.
+# The "first" model is trained on train. A "refitted" model is retrained on train + val.
+Kind = Literal["first", "refitted"]
 
 
 class Phase(Enum):
     TRAIN = auto()  # Train each stage from its latest checkpoint.
     SCORE_STAGES = auto()  # Score the finished stages again from their checkpoints.
-    SAVE_MODEL = auto()  # Save the first model from the last stage's checkpoint.
+    SAVE_MODEL = auto()  # Save the model (before any refit) from the last stage's checkpoint.
     REFIT = auto()
     SCORE = auto()  # Score the model and write the results.
 
@@ -28,8 +29,9 @@ class Phase(Enum):
 @dataclass(frozen=True)
 class RunState:
     model: Kind | None  # This is None if the model file is missing or damaged.
-    results: Kind | Literal["damaged"] | None  # This is the model that the results describe.
-    is_current: bool  # The results are complete, and match the current images, class groups and taxonomy.
+    results: Kind | Literal["damaged"] | None  # Which model `results.json` describes, or None if there is no such file.
+    # Whether the results are complete, and match the current images, head/medium/tail limits and taxonomy.
+    is_current: bool
     has_before_refit: bool
     stage_ends: tuple[bool, ...]  # For each stage, this says whether its final checkpoint exists.
 
@@ -54,7 +56,7 @@ def next_steps(state: RunState, refit: bool) -> list[Phase]:
 
 
 def read_state(folder: Path, manifest: Manifest, split: str, config: Reporting, stage_ends: Sequence[Path]) -> RunState:
-    """Read the folder's state. Its results are current if they were scored on `split` with `config`."""
+    """Read the state of a run's folder. Its results count as current if they were scored on `split` with `config`."""
     results, is_current = results_if_whole(folder), False
     described: Kind | Literal["damaged"] | None = "damaged" if (folder / RESULTS).exists() else None
     if results:
@@ -72,7 +74,9 @@ def taxonomy_checksum(config: Reporting) -> str | None:
 
 
 def _kind(model: Path, manifest: Manifest) -> Kind | None:
-    """Tell from the model's own image counts, because after a kill the results may still describe the previous
+    """Return whether the model file is the first or the refitted model, or None if it is missing or damaged.
+
+    This is decided from the model's own image counts, because after a kill `results.json` may describe the previous
     model.
     """
     if not is_whole(model):

@@ -1,4 +1,4 @@
-"""A run can store its own holdout, which replaces the set's automatic `val`."""
+"""A run can choose and store its own validation images (its holdout), in place of the data set's automatic `val`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,12 +28,13 @@ class RedrawnSet(ResplitSet):
 
 
 def redrawn_with(shard_set: ShardSet) -> str | None:
-    """Return the backbone whose features drew this set's `val`, or None if `val` is the set's own."""
+    """Return the backbone whose features were used to choose `val` again, or None if `val` is the data set's own."""
     return shard_set.holdout.drawn_with if isinstance(shard_set, RedrawnSet) else None
 
 
 def split_as_in(run: Path, shard_set: ShardSet, trained: TrainedImages) -> ShardSet:
-    """Return the set with the train and val of a model's run. `trained` are that model's training images."""
+    """Return the data set, divided into train and val as `run` divided it. `trained` lists the run's training images.
+    """
     holdout = carried_over(shard_set, holdouts_behind([run]), trained)
     return RedrawnSet(shard_set, holdout) if holdout else shard_set
 
@@ -46,10 +47,10 @@ def holdouts_behind(models: Sequence[Path]) -> list[Holdout]:
 
 
 def carried_over(shard_set: ShardSet, earlier: Sequence[Holdout], trained: TrainedImages) -> Holdout | None:
-    """Return an earlier run's holdout for use with this set, or None if the set has none of its images.
+    """Adapt an earlier run's validation images (its holdout) to this data set. Return None if none of them are in it.
 
-    If the set has grown since, its new `val` images are held out too. Leakage groups stay whole, and a group with a
-    `trained` image is never held out.
+    If the data set has grown since, its new `val` images are held out too. Related images, such as copies, are held out
+    together, and never if one of them is in `trained`.
     """
     if not (earlier and shard_set.manifest.automatic_holdout):
         return None
@@ -62,7 +63,7 @@ def carried_over(shard_set: ShardSet, earlier: Sequence[Holdout], trained: Train
 
 
 def holdout_of(shard_set: ShardSet, is_held: np.ndarray, is_trained: np.ndarray, drawn_with: str) -> Holdout | None:
-    """Hold out the `is_held` images together with the rest of their leakage groups.
+    """Build a holdout from the `is_held` images and all related images, such as copies (their leakage groups).
 
     A group stays in train if any of its images `is_trained`, or if holding it out would leave a class with no training
     images.

@@ -1,6 +1,7 @@
 """Planning the runs in a comparison's folder, and writing their tables.
 
-With several sets, the folder holds one ordinary comparison for each set, named `on-NAME`, and a table over all of them.
+A comparison on several data sets has a subfolder `on-NAME` with an ordinary comparison for each, and one table that
+covers them all.
 """
 
 from collections.abc import Sequence
@@ -26,22 +27,25 @@ from longtail.trainer.report.rows import ComparisonRow
 from longtail.trainer.workflow.prepare import check_run
 
 STUDY = "compare.json"
-HOLDOUT = "holdout.json"  # All runs on one set use the holdout in this file.
+HOLDOUT = "holdout.json"  # All runs on one data set validate on the images listed in this file.
 PAPER_TABLE = "paper.tex"
-# A failed run leaves this file when it has ended the process group. The launcher removes it and starts again.
+# A run that fails on several ranks takes the process group down, and creates this file. The launcher then deletes the
+# file and relaunches, to train the remaining runs.
 RELAUNCH = "RELAUNCH"
-PART_DONE = ".part-{part}.done"  # A work shard leaves this file when it has trained all its runs.
+PART_DONE = ".part-{part}.done"  # Each `--part I/N` worker creates this file when it has trained all its runs.
 Table = Comparison | Overview
 
 
 @dataclass(eq=False)
 class PlannedRun:
-    column: int  # This is the index of the run's set.
+    column: int  # The index of the run's data set.
     row: int
     folder: Path
     recipe: Recipe | None
     refusal: str = ""
-    needs_moving: bool = False  # Its set was the comparison's only one so far, so its folder is still at the top.
+    # True if a single-set comparison is gaining more data sets, so this run must move into its set's `on-NAME`
+    # subfolder.
+    needs_moving: bool = False
 
     @property
     def failure_file(self) -> Path:
@@ -57,7 +61,7 @@ def read_study(out: Path) -> Study:
 
 
 def with_sets(study: Study, data: Sequence[str], out: Path) -> Study:
-    """Add the sets' names to `study`, if there are several or `out` already holds a comparison of several."""
+    """Record the data sets' names in `study`, if there are several or `out` already holds a multi-set comparison."""
     had_sets = (out / STUDY).is_file() and bool(read_study(out).sets)
     return study.on_sets(set_names(data)) if len(data) > 1 or had_sets else study
 
@@ -67,10 +71,11 @@ def set_folders(study: Study, out: Path) -> list[Path]:
 
 
 def planned_runs(study: Study, manifests: Sequence[Manifest], out: Path, processes: int) -> list[PlannedRun]:
-    """List the runs in order of set and then seed, so that an interrupted comparison has complete tables."""
+    """List the runs by data set and then by seed, so that an interrupted comparison has all recipes for early seeds."""
     runs = []
     for column, (manifest, folder) in enumerate(zip(manifests, set_folders(study, out), strict=True)):
-        # New rows take the default preset of any run that has begun, including one that has yet to move into `folder`.
+        # Find a run that has already started on this data set, so that new rows use the same default preset. That run
+        # may still be in `out`, waiting to be moved into `folder`.
         configs = [*sorted(folder.glob(f"*/{CONFIG}")), *sorted(out.glob(f"*/{CONFIG}"))]
         begun = next((file.parent for file in configs if _trained_on(file.parent, manifest)), None)
         for row, (variant, name) in enumerate(zip(study.variants, study.folder_names(), strict=True)):
@@ -88,7 +93,8 @@ def planned_runs(study: Study, manifests: Sequence[Manifest], out: Path, process
                 runs.append((0, PlannedRun(column, row, folder / name, None, str(error))))
                 continue
             for offset, seed in enumerate(range(recipe.config.seed, recipe.config.seed + study.seeds)):
-                if offset:  # The recipe is loaded again, so that the user's code keeps no state between seeds.
+                # Load the recipe again for each seed, so that user code keeps no state from the previous seed.
+                if offset:
                     overrides = (*variant.overrides, f"seed={seed}")
                     recipe = load_recipe(variant.recipe, manifest, study.preset, overrides, run_dir=begun)
                 runs.append((offset, PlannedRun(column, row, folder / f"{name}-seed{seed}", recipe)))
@@ -126,7 +132,7 @@ def check_study(study: Study, manifests: Sequence[Manifest], out: Path, processe
 
 
 def _column_of_only_set(manifests: Sequence[Manifest], out: Path) -> int:
-    """Return the position among `manifests` of the set that the one-set comparison in `out` was run on."""
+    """Return the index in `manifests` of the data set that the existing single-set comparison in `out` used."""
     # The second pattern finds the runs that an interrupted command has moved already.
     started = [file.parent for pattern in ("*", "on-*/*") for file in out.glob(f"{pattern}/{IDENTITY}")]
     if not started:
@@ -142,7 +148,7 @@ def _column_of_only_set(manifests: Sequence[Manifest], out: Path) -> int:
 
 
 def _move_into_set_folder(out: Path, folder: Path, set_folders: Sequence[Path]) -> None:
-    """Move a one-set comparison into its set's folder. If this is interrupted, the same command finishes it."""
+    """Move a single-set comparison from `out` into its data set's subfolder. It is safe to repeat if interrupted."""
     folder.mkdir(exist_ok=True)
     write_atomically(folder / STUDY, (out / STUDY).read_bytes())
     for entry in set(out.iterdir()) - {out / STUDY, out / LOCK, *set_folders}:
@@ -151,7 +157,7 @@ def _move_into_set_folder(out: Path, folder: Path, set_folders: Sequence[Path]) 
 
 
 def begin_study(study: Study, runs: list[PlannedRun], out: Path) -> None:
-    """Store the study, and clear the markers of earlier starts so that failed runs are tried again."""
+    """Save the comparison's plan, and delete the marker files of earlier attempts so that failed runs are retried."""
     out.mkdir(parents=True, exist_ok=True)
     with lock_study(out):
         for folder in {run.folder.parent for run in runs if run.needs_moving}:
@@ -168,7 +174,7 @@ def begin_study(study: Study, runs: list[PlannedRun], out: Path) -> None:
 
 
 def lock_study(out: Path, shared: bool = False) -> AbstractContextManager[None]:
-    """Lock the comparison's folder. Work shards take a `shared` lock, because they run at the same time."""
+    """Lock the comparison's folder. `--part` workers take a `shared` lock, because they run at the same time."""
     busy = f"A live comparison is using {out}. To stop it: touch {out / STOP}"
     return locked(out / LOCK, busy, LOCK_PATIENCE_SECONDS, shared)
 
@@ -177,7 +183,8 @@ def table_of(study: Study, runs: list[PlannedRun]) -> Table:
     columns = [[ComparisonRow(variant.title, {}) for variant in study.variants] for _ in study.sets or [""]]
     for run in runs:
         row = columns[run.column][run.row]
-        if run.failure:  # Any results in its folder are from an earlier start, on other images.
+        # Ignore any results in a failed run's folder. They are from an earlier attempt, on different images.
+        if run.failure:
             row.failures.append(run.failure)
         elif (run.folder / RESULTS).exists():
             row.runs[run.folder] = read_results(run.folder)

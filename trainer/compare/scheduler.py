@@ -1,4 +1,4 @@
-"""Dividing a comparison's runs among work shards, so that no epoch is trained twice."""
+"""Dividing a comparison's runs among workers, so that epochs that several runs share are trained only once."""
 
 from collections.abc import Sequence
 
@@ -27,6 +27,6 @@ def families(runs: Sequence[PlannedRun]) -> list[list[PlannedRun]]:
 
 
 def runs_of(work_shard: WorkShard, runs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    """Return a work shard's runs in their planned order. The shards take whole families in turn."""
+    """Return one worker's runs, in their planned order. Runs that share epochs (a family) go to the same worker."""
     own = {run for number, family in enumerate(families(runs)) if work_shard.takes(number) for run in family}
     return [run for run in runs if run in own]

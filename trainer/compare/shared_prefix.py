@@ -1,6 +1,7 @@
 """When several runs begin with the same epochs, those epochs are trained only once.
 
-Each epoch has a key, which is a digest of everything that determines the weights and the optimiser's state at its end.
+Each epoch gets a key: a hash of everything that determines the weights and the optimiser's state at its end. Two runs
+share an epoch if it has the same key in both.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,10 +22,12 @@ from longtail.trainer.model.files import DamagedFile
 from longtail.trainer.plan.lr_schedule import lr_factor
 
 Keys = dict[str, list[str]]  # For each stage name, this lists one key per epoch, or a single key for an action.
-# The next two sets are left out of the digests, because each epoch's own settings and learning rates cover them.
+# These run-level (INHERITED) and stage-level (TIMING) settings are not hashed directly. Their effect is already in each
+# epoch's key, through the stage's resolved settings and the epoch's learning rates.
 INHERITED = {"epochs", "lr", "schedule", "optimizer", "augment"}
 TIMING = {"name", "epochs", "epochs_before", "lr", "schedule", "clock_start", "clock_length"}
-BEGINNING = {"parent", "continues", "head", "new_head"}  # These enter the key once, before the stage's first epoch.
+# These settings are hashed only once, before the stage's first epoch.
+BEGINNING = {"parent", "continues", "head", "new_head"}
 
 
 def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
@@ -58,7 +61,10 @@ def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
 
 
 class SharedFolder:
-    """One run's view of a folder that holds each shared epoch's record, and a checkpoint wherever runs diverge."""
+    """One run's access to the folder in which a comparison's runs exchange the epochs that they share.
+
+    The folder holds the metrics of each shared epoch, and a checkpoint for each epoch after which two runs diverge.
+    """
 
     def __init__(self, folder: Path, own: Keys, others: Sequence[Keys], group: ProcessGroup) -> None:
         self.folder, self.keys, self._group = folder, own, group

@@ -1,4 +1,4 @@
-"""A study describes a comparison's runs: each recipe, with each variant of its settings, for each seed."""
+"""A study is the plan of a comparison: each recipe, with each variant of its settings, for each seed."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ class Study(Strict):
     seeds: int
     preset: str | None
     missing: list[str]
-    sets: list[str] = []  # These are the sets' names. The list is empty for a comparison on a single set.
+    sets: list[str] = []  # The names of the data sets. Empty if the comparison has only one.
 
     def on_sets(self, names: list[str]) -> "Study":
         _check_size(len(self.variants) * self.seeds * len(names))
@@ -104,7 +104,7 @@ def set_names(data: Sequence[str]) -> list[str]:
 
 
 def split_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    # Path.is_file raises for a setting that is too long to be a file's name.
+    # Use os.path.isfile, because Path.is_file raises an error for a word that is too long to be a file name.
     overrides = [word for word in words if "=" in word and not os.path.isfile(word)]  # noqa: PTH113
     return [word for word in words if word not in overrides], overrides
 

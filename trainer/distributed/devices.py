@@ -23,7 +23,8 @@ def use_cuda() -> bool:
             f"This is torch {torch.__version__}. To use CPUs instead, set CUDA_VISIBLE_DEVICES= to nothing, or "
             "submit with --gpus-per-node 0."
         )
-    if found < asked and GPUS_VARIABLE in os.environ:  # a user's own `srun` may give each task one of the node's GPUs
+    # Check only under our own batch script, since a user's own `srun` may give each task just one of the node's GPUs.
+    if found < asked and GPUS_VARIABLE in os.environ:
         raise UserError(f"The job asked for {asked} GPU(s) on {os.uname().nodename}, but CUDA finds {found}.")
     return torch.cuda.is_available()
 

@@ -1,4 +1,4 @@
-"""A differentiable all-gather. Torch's own is deprecated."""
+"""A differentiable all-gather, since the version in torch is deprecated."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        # Every rank's loss depends on this rank's rows, so their gradient is the sum over all ranks.
+        # Every rank's loss depends on this rank's rows, so sum the gradient over all ranks and keep our slice.
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(gradient)
         return gradient.chunk(dist.get_world_size())[dist.get_rank()]

@@ -15,10 +15,10 @@ INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 @contextmanager
 def reachable_interface(timeout: timedelta) -> Iterator[None]:
-    """Make gloo groups that are created in this block listen on the interface that reaches the other hosts.
+    """Make the gloo groups created in this context listen on the network interface that reaches the other hosts.
 
-    By default gloo listens on the address of the host's name, which Debian and Ubuntu resolve to loopback. If the user
-    has set GLOO_SOCKET_IFNAME, it is kept.
+    By default gloo listens on the address that the hostname resolves to, which is loopback on Debian and Ubuntu. If the
+    user has set GLOO_SOCKET_IFNAME, nothing is changed.
     """
     launched = {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} <= os.environ.keys()
     if not launched or os.environ["WORLD_SIZE"] == "1" or os.environ.get(INTERFACE_VARIABLE):
@@ -27,7 +27,8 @@ def reachable_interface(timeout: timedelta) -> Iterator[None]:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     own = _address_towards(os.environ["MASTER_ADDR"])
     store.set(f"longtail/address/{rank}", own)
-    if _is_loopback(own):  # This is the master host. It finds its external address from the route to another host.
+    # MASTER_ADDR is this machine, so find the external address from the route to another rank's host instead.
+    if _is_loopback(own):
         addresses = (store.get(f"longtail/address/{other}").decode() for other in range(size))
         own = _address_towards(next((address for address in addresses if not _is_loopback(address)), own))
     for name, entries in psutil.net_if_addrs().items():
@@ -41,7 +42,7 @@ def _address_towards(host: str) -> str:
     for family, kind, _, _, address in socket.getaddrinfo(host, os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM):
         try:
             with socket.socket(family, kind) as probe:
-                probe.connect(address)  # a datagram socket sends nothing yet
+                probe.connect(address)  # connecting a UDP socket picks a route, but sends nothing
                 return probe.getsockname()[0]
         except OSError:
             continue

@@ -20,5 +20,5 @@ def half_type(device: torch.device) -> torch.dtype | None:
 
 
 def faster_half_type(device: torch.device, model: str) -> torch.dtype | None:
-    """Return `half_type(device)`, or None if the backbone `model` would be no faster in it."""
+    """Return the 16-bit dtype for `device`, or None if it would not speed up the backbone `model`."""
     return half_type(device) if device.type == "cuda" or FASTER_IN_CPU_BF16.match(model) else None

@@ -32,7 +32,8 @@ class GraphedBackward:
         if self._calls == EAGER_STEPS + 1:
             self._views = [view.clone() for view in views]
             self._targets = {name: column.clone() for name, column in targets.items()}
-            # Only this thread's calls are checked, because the loader's thread pins memory during the capture.
+            # Use "thread_local" mode, because the loader's thread pins memory during the capture, which would otherwise
+            # invalidate it.
             with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
                 self._loss = self._backward(self._views, self._targets, position)
         for recorded, view in zip(self._views, views, strict=True):

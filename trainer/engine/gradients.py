@@ -26,7 +26,7 @@ class NetworkWithLoss(nn.Module):
         self.network, self.loss = network, objective.state
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        """Compute the loss. DDP and DeepSpeed only need to see the call begin and to receive its result."""
+        """Call `loss()`. Computing it inside `forward` lets DDP and DeepSpeed hook into the call and its result."""
         return loss()
 
 
@@ -36,7 +36,7 @@ class MicroBatch(NamedTuple):
 
 
 class GradientAccumulator:
-    """A call adds a batch's gradient to the parameters' `.grad`, and returns this rank's share of the loss."""
+    """Calling it accumulates a batch's gradient in `.grad`, and returns this rank's share of the loss."""
 
     def __init__(self, module: NetworkWithLoss, replica: Replica, objective: Objective, micro_batch: int) -> None:
         self._module, self._replica, self._objective, self._micro_batch = module, replica, objective, micro_batch
@@ -71,11 +71,11 @@ class GradientAccumulator:
     def _in_two_passes(
         self, micro_batches: list[MicroBatch], loss_of: Callable[[Output, Output | None], Tensor]
     ) -> Tensor:
-        """Backpropagate a loss that needs the whole batch, with one micro-batch in memory (Gao et al. 2021).
+        """Backpropagate a loss that needs the whole batch, keeping only one micro-batch's graph (Gao et al. 2021).
 
-        First, all micro-batches but the last run without gradients. The last then runs with the loss over all outputs,
-        which also gives the gradient with respect to the earlier outputs. Finally the earlier micro-batches run again,
-        to backpropagate those gradients into the network.
+        First, run all micro-batches except the last without gradients. Second, run the last one, compute the loss on
+        all outputs, and backpropagate, which also gives the gradients of the earlier outputs. Third, run the earlier
+        micro-batches again, and backpropagate those output gradients into the network.
         """
         objective, network, device = self._objective, self._module.network, self._objective.counts.device
         step_seed, earlier = torch.default_generator.initial_seed(), range(len(micro_batches) - 1)
@@ -87,7 +87,7 @@ class GradientAccumulator:
         with torch.no_grad():
             first = [run(at) for at in earlier]
         leaves = [_as_leaves(own) for own, _ in first]
-        # This zero is added to the loss, so its gradient reveals the factor by which `backward` scales a loss.
+        # Adding this zero to the loss makes `probe.grad` equal the factor by which `backward` scales the loss.
         probe = torch.zeros((), device=device, requires_grad=True)
 
         def whole_batch_loss() -> Tensor:
@@ -102,12 +102,13 @@ class GradientAccumulator:
             assert probe.grad is not None
             pairs = zip(run(at, with_teacher=False)[0][:3], leaves[at][:3], strict=True)
             carried = [(value * (leaf.grad / probe.grad)).sum() for value, leaf in pairs if leaf.grad is not None]
-            # DDP and ZeRO exchange a parameter's gradient only if the last pass reaches it.
+            # DDP and ZeRO all-reduce a parameter's gradient only if the last backward pass reaches it. So add a zero
+            # term for each parameter outside the backbone.
             outside_backbone = [*network.head.parameters(), *(objective.state.parameters() if objective.state else ())]
             return sum([*carried, *(0 * parameter.sum() for parameter in outside_backbone)], probe.new_zeros(()))
 
         loss = self._backward(whole_batch_loss, is_last=False)
-        # Batch norm has already counted these images, so the second pass must not change its statistics.
+        # The first pass has already updated batch norm's running statistics, so undo the second pass's updates.
         with restoring(lambda: dict(network.named_buffers())):
             for at in earlier:
                 self._backward(partial(surrogate_loss, at), is_last=at == earlier[-1])

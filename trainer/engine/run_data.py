@@ -1,4 +1,4 @@
-"""A shard set as one run sees it."""
+"""A run's data: the loaders, classes and labels that it builds from a shard set."""
 
 from pathlib import Path
 

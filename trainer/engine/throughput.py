@@ -11,7 +11,7 @@ Batch = TypeVar("Batch")
 
 
 class ThroughputMeter:
-    """Takes readings for the progress bar and the trackers. Each reading covers the steps since the previous one."""
+    """Measures loss and throughput for the progress bar and the trackers, over the steps since its last reading."""
 
     def __init__(self, group: ProcessGroup, batch_size: int) -> None:
         self._group, self._batch_size = group, batch_size
@@ -29,7 +29,7 @@ class ThroughputMeter:
             asked_at = time.monotonic()
 
     def exclude_pause(self) -> None:
-        """Leave the time since the last call of `reading` out of the speed. Call it after validation."""
+        """Exclude the time since `reading` was last called from the throughput. Call this after validation."""
         self._clock = time.monotonic()
 
     def is_due(self) -> bool:
@@ -40,7 +40,7 @@ class ThroughputMeter:
         self._losses += losses
         now = time.monotonic()
         self._seconds, self._clock = self._seconds + now - self._clock, now
-        # The slowest rank sets the speed, and using its times makes all ranks agree on when a reading is due.
+        # Use the slowest rank's times, since it sets the speed. All ranks then also agree on when a reading is due.
         seconds, waited = map(max, zip(*self._group.gather((self._seconds, self._waited)), strict=True))
         if seconds < SECONDS_BETWEEN_READINGS:
             return None

@@ -1,4 +1,4 @@
-"""Reading users' tables with one row per class (prior weights, or a taxonomy), and matching them to a model's classes.
+"""Reading users' per-class tables (prior weights, or a taxonomy), and matching their rows to a model's classes.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Turning a network's logits into an answer. `eval`, `predict` and every export share this code."""
+"""Turning logits into calibrated predictions. `eval`, `predict` and every export share this code."""
 
 from itertools import accumulate
 from numbers import Real
@@ -31,14 +31,14 @@ class Readout(nn.Module):
     """Applies, in this order, the temperature, the class prior, the checklist and the taxonomy.
 
     Attributes:
-        metadata: The metadata of a model that has this temperature and prior folded into its weights.
+        metadata: The model's metadata, updated as if the temperature and the prior were built into its weights.
         prior_name: One of `balanced`, `train`, `other` and `unknown`, or the name of the user's prior.
-        possible_classes: How many classes can be predicted.
+        possible_classes: The number of classes whose prior is above zero.
     """
 
     shift: Tensor
     is_unlisted: Tensor | None
-    members: Tensor  # For each taxonomic rank and output, this gives the position of the output's ancestor.
+    members: Tensor  # `members[rank, output]` is the index of that output's ancestor at that taxonomic rank.
 
     def __init__(self, metadata: ModelMetadata, prior: Prior | None = None) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ class Readout(nn.Module):
         return weight / self.temperature, self(bias)
 
     def best_by_rank(self, probabilities: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For the classes and then each coarser rank, return every image's top probability and its position."""
+        """Return (top probability, its index) per image, for the classes and then for each coarser taxonomic rank."""
         sums = [probabilities]
         for at, size in enumerate(self._sizes[1:]):
             empty = probabilities.new_zeros(probabilities.shape[0], size)
@@ -77,9 +77,10 @@ class Readout(nn.Module):
         return [(values.amax(1).clamp(max=1), values.argmax(1)) for values in sums]
 
     def answer(self, probabilities: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each image's most specific answer that reaches the confidence, and that answer's probability.
+        """Return each image's prediction and its probability, at the most specific rank that reaches `confidence`.
 
-        The answer is a position in `answers()`. An image without an answer gets the probability of its likeliest class.
+        A prediction is an index into `answers()`: for example a species, or a genus if no species is likely enough. If
+        no rank reaches the confidence, it is `NO_ANSWER`, with the probability of the likeliest class.
         """
         best, starts = self.best_by_rank(probabilities), [0, *accumulate(self._sizes)]
         probability, answer = best[0][0], torch.full_like(best[0][1], starts.pop())
@@ -103,7 +104,7 @@ def answering(
     only: Checklist | None = None,
     needs_confidence: bool = True,
 ) -> ModelMetadata:
-    """Return the metadata with the user's `--taxonomy` and `--confidence` in place of any that it had.
+    """Return a copy of the metadata with the user's `--taxonomy` and `--confidence` applied, if they were given.
 
     `only` can narrow an export's checklist, but not widen it.
     """

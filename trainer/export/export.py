@@ -43,7 +43,7 @@ def export_run(
     omit_hashes: bool = False,
     only: Checklist | None = None,
 ) -> str:
-    """Write the export, and return the name of the prior that it assumes.
+    """Write the exported model, and return the name of the class prior that its probabilities assume.
 
     If `int8_data` names a set, the model is quantised and calibrated on that set.
     """
@@ -80,7 +80,8 @@ def export_run(
             if file_format == "pt2":
                 write_new(out, _pt2(module, example, about))
             else:
-                # A model without a record stays without one, so that `eval` goes on refusing its training splits.
+                # Add the calibration images only to an existing record of training images. If the model has no record,
+                # it must stay that way, so that `eval` still refuses to score its training splits.
                 if sample and not recorded.is_empty:
                     recorded |= sample.images
                 model = onnx_model(module, example, about | scoring_entry(readout.metadata, recorded.for_export()))
@@ -97,7 +98,10 @@ def export_run(
 
 @torch.no_grad()
 def _safetensors(trained: Network, readout: Readout, extras: Tensors) -> bytes:
-    """Serialise the model with one linear head that includes the temperature and prior, and covers every class id."""
+    """Serialise the model with a single linear head that has an output for every class id.
+
+    The temperature and the prior are built into that head's weights.
+    """
     metadata, network = readout.metadata, folded(trained)
     if network is None:
         raise UserError("This model's head is not one linear layer, as this format needs. Use --format pt2 or onnx.")

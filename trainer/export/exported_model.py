@@ -17,7 +17,8 @@ class _FromNormalised(Network):
 class ExportedModel(nn.Module):
     """Takes normalised images, and returns a calibrated logit for every class id and an `unfamiliar` flag.
 
-    If a confidence is set, it also returns each image's position in the readout's `answers`, and its probability.
+    If a confidence threshold is set, it also returns each image's prediction, as an index into `Readout.answers()`, and
+    that prediction's probability.
     """
 
     columns: Tensor
@@ -27,7 +28,8 @@ class ExportedModel(nn.Module):
         self.network = _FromNormalised(network.architecture, network.backbone, network.head)
         self.readout, self.familiarity, metadata = readout, familiarity, readout.metadata
         ids = torch.from_numpy(metadata.output_ids)
-        columns = torch.full([len(metadata.classes)], len(ids))  # The default is the added column of NEVER.
+        # By default a class reads the extra column that `forward` appends, which holds NEVER.
+        columns = torch.full([len(metadata.classes)], len(ids))
         columns[ids] = torch.arange(len(ids))
         self.register_buffer("columns", columns)
 

@@ -21,7 +21,8 @@ from longtail.data_prep.sources.files.places import ImageWalk
 
 OneImage = AnyPath | bytes | bytearray | memoryview | Image.Image | np.ndarray
 Images = OneImage | Iterable[OneImage]
-LONGEST_LINE = 1 << 14  # This many bytes are four times the longest path that Linux can open.
+# The longest line in a list of files, in bytes. It is four times the longest path that Linux can open.
+LONGEST_LINE = 1 << 14
 _IN_MEMORY = (bytes, bytearray, memoryview, Image.Image, np.ndarray)
 
 
@@ -33,7 +34,7 @@ class StoredImage(NamedTuple):
 
 
 class Input(NamedTuple):
-    """An image to predict, with the name that its rows will have."""
+    """An image to predict, and the name to show for it in the output."""
 
     name: str
     image: OneImage | StoredImage | BadImage  # A `BadImage` says why a remote file could not be fetched.
@@ -60,7 +61,8 @@ def check_count(value: object, name: str) -> None:
 
 def named_inputs(images: Images) -> Iterator[Input]:
     """Yield an `Input` for each image, expanding folders. An image in memory gets a name such as `<image 0>`."""
-    # These are iterable but are not lists of images, so they are treated as one item and refused below.
+    # Dictionaries, open files, data frames and tensors are iterable, but are not lists of images. Treat each as one
+    # item, so that it is rejected below.
     is_unsupported = (
         isinstance(images, Mapping | io.IOBase) or hasattr(images, "columns") or hasattr(images, "__dlpack__")
     )
@@ -88,7 +90,7 @@ def image_files(given: AnyPath) -> Iterator[Path]:
 
 
 def listed_files(listing: Path) -> Iterator[Path | str]:
-    """Yield the images that a file lists, one on each line; `-` is standard input. URLs are yielded as text."""
+    """Yield the images listed in a file, one per line; `-` is standard input. Paths are `Path`s, URLs are strings."""
     is_empty = True
     with nullcontext(sys.stdin.buffer) if str(listing) == "-" else listing.open("rb") as file:
         for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), b""), start=1):

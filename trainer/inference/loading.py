@@ -16,7 +16,7 @@ BATCH_SIZE = 64
 
 
 def open_model(run: Path) -> StoredModel:
-    """Read a model for inference. If its weights are a checkpoint's, say from which step they are."""
+    """Read a model for inference. If it is a checkpoint, print which step it is from."""
     stored = migrated_model(read_model(run), model_file(run))
     if position := stored.metadata.checkpoint:
         say(f"{run} gives the weights at {position}. Only a run's final model is calibrated.")

@@ -1,4 +1,4 @@
-"""What inference does differently for the models of earlier releases."""
+"""Adapting models from earlier releases for inference."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +16,8 @@ from longtail.trainer.model.network import Network
 def migrated_model(stored: StoredModel, file: Path) -> StoredModel:
     """Complete the metadata of a model of format 1 or 2 from its run's `run.json`, if that is beside the model.
 
-    Those formats did not list the splits that trained the model, and guessed a prior for methods without an exact one.
+    Those formats did not list the splits that the model was trained on. They also stored a guessed class prior for
+    methods whose prior is not known exactly.
     """
     if stored.metadata.prior_is_checked or file.name != MODEL or not file.with_name(IDENTITY).is_file():
         return stored
@@ -31,7 +32,10 @@ def migrated_model(stored: StoredModel, file: Path) -> StoredModel:
 
 
 def without_single_images(familiarity: Familiarity, train_counts: list[int]) -> Familiarity:
-    """Drop the means of classes with one training image. Format 2 has them, and they reveal that image."""
+    """Drop the class means of classes with only one training image.
+
+    Format 2 stored them, but such a mean is that image's features, and so leaks information about it.
+    """
     counts = torch.tensor([count for count in train_counts if count])
     if len(counts) != len(familiarity.class_means):
         return familiarity
@@ -40,7 +44,10 @@ def without_single_images(familiarity: Familiarity, train_counts: list[int]) -> 
 
 @torch.no_grad()
 def misses_noise(familiarity: Familiarity, network: Network) -> bool:
-    """Return whether a model of format 2, which has no pixel test, takes noise or blank frames for familiar images."""
+    """Return whether the out-of-distribution detector fails to flag noise or blank frames.
+
+    Only a detector from format 2 can fail, since it has no test on pixel statistics.
+    """
     if familiarity.pixel_centre is not None:
         return False
     size = network.architecture.image_size

@@ -53,7 +53,7 @@ def inference_session(model: Path, threads: int | None = None) -> Any:
 
 
 class _Logits(Classifier):
-    """Passes on the logits that ONNX Runtime has computed. It is the head that a `MappedHead` wraps."""
+    """A dummy head that returns ONNX Runtime's logits unchanged, so that `MappedHead` has a head to wrap."""
 
     def forward(self, features: Tensor, feature_map: Tensor) -> Output:
         return Output(features, features[:, :0], features[None])

@@ -39,10 +39,10 @@ _precision_lock = threading.Lock()  # `exact_float32` changes flags that all thr
 
 class Decoded(NamedTuple):
     name: str
-    view: np.ndarray  # The preprocessed image is size × size × 3 bytes, or five such crops.
-    content: int = 0  # This is the hash of its pixels, as in a set's index.
-    signature: bytes = b""  # The perceptual hash is computed only on request.
-    image_id: int = 0  # So is the hash of its file.
+    view: np.ndarray  # The preprocessed image, as uint8 of size × size × 3, or a stack of five such crops.
+    content: int = 0  # The hash of the image's pixels, as stored in a shard set's index.
+    signature: bytes = b""  # The image's perceptual hash, computed only on request.
+    image_id: int = 0  # The hash of the image's file, computed only on request.
 
 
 class Outputs(NamedTuple):
@@ -50,9 +50,9 @@ class Outputs(NamedTuple):
 
     images: list[Decoded]
     features: Tensor  # These are the features of the centre crop.
-    logits: Tensor  # These are averaged over any crops, and have not been through the `Readout`.
+    logits: Tensor  # The raw logits, averaged over any crops, before the temperature and prior are applied.
     unfamiliar: Tensor | None
-    rejects: dict[int, Reject]  # The images that could not be read are listed by their position in the batch.
+    rejects: dict[int, Reject]  # The images that could not be read, keyed by their position in the batch.
 
     @property
     def names(self) -> list[str]:
@@ -62,7 +62,7 @@ class Outputs(NamedTuple):
 def decode_in_threads(
     decode: Callable[[Input], Decoded | Reject], inputs: Iterable[Input], batch_size: int, prefetch: bool
 ) -> Generator[Decoded | Reject]:
-    """Yield the decoded images in order. Without `prefetch`, no input is taken before its batch is needed."""
+    """Yield the decoded images in order. Without `prefetch`, `inputs` is read only one batch at a time, on demand."""
     if prefetch:
         yield from prefetch_map(decode, inputs, usable_cores(), ahead=PREFETCHED_BATCHES * batch_size)
         return
@@ -81,9 +81,9 @@ def batch_size_for(network: Network) -> int:
 
 @contextmanager
 def feature_store_for(network: Network) -> Iterator[FeatureStore | None]:
-    """Open the network's cached features, or give None if its logits need more than the centre crop's features.
+    """Open the network's on-disk feature cache, or yield None if its logits cannot be computed from cached features.
 
-    New features may fill half of the cache. More would evict the features of every training run.
+    This command may write at most half of the cache's size, so that it does not evict all training runs' features.
     """
     size, preprocessing = network.architecture.image_size, network.architecture.preprocessing
     if preprocessing.five_crops or network.head.reads_map or not is_cacheable(network):
@@ -100,7 +100,10 @@ def feature_store_for(network: Network) -> Iterator[FeatureStore | None]:
 def stream_outputs(
     network: Network, images: Iterable[Decoded | Reject], familiarity: Familiarity | None, store: FeatureStore | None
 ) -> Iterator[Outputs]:
-    """Yield the outputs batch by batch. On a CPU, cached images do not count towards the size of a batch."""
+    """Group the images into batches, and yield each batch's outputs.
+
+    On a CPU, images with cached features cost almost nothing, so they do not count towards the batch size.
+    """
     size = batch_size_for(network)
     longest = size * CACHED_BATCHES_AT_ONCE if network.gain.is_cpu else size
     batch: list[Decoded | Reject] = []
@@ -150,8 +153,8 @@ def batch_outputs(
             with exact_float32(network):
                 logits = network(features).logits
         else:
-            # In half precision, the size of a batch changes the rounding enough to change an answer. In float32 it
-            # does not, and padding would only slow down a caller with one image.
+            # In half precision, rounding varies enough with the batch size to change a prediction, so pad to a fixed
+            # size. Float32 does not need that, and padding would slow down a caller with a single image.
             pad_to = size if network.autocast else 0
             features, logits = run_network(network, features_and_logits, crops, pad_to).split(widths, dim=1)
     # The pixel statistics are faster to compute when each colour channel is contiguous.

@@ -1,4 +1,4 @@
-"""Using an older model with a set whose classes have since been renamed, merged or removed."""
+"""Using a trained model with a data set whose classes were renamed, merged or removed after the training."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -50,15 +50,18 @@ class MappedHead(Classifier):
 
 
 def current_class_names(metadata: ModelMetadata, manifest: Manifest) -> list[str]:
-    """Return the set's present name for each of the model's classes. Merged classes get the same name."""
+    """Return the name that each of the model's classes has in the data set now. Merged classes share a name."""
     names, in_use = manifest.class_map(metadata.classes, metadata.class_decisions), set(manifest.classes)
-    # A removed class keeps its name, unless the set has given that name to another class since.
+    # A removed class keeps its old name. If another class now has that name, "(removed)" is appended.
     if_removed = [f"{name} (removed)" if name in in_use else name for name in metadata.classes]
     return [old if new is None else new for new, old in zip(names, if_removed, strict=True)]
 
 
 def check_teacher_classes(teacher: Path, metadata: ModelMetadata, names: Sequence[str], classes: Sequence[str]) -> None:
-    """Raise a UserError unless the teacher, whose classes are now called `names`, knows all of `classes`."""
+    """Raise a UserError unless the teacher was trained on all of `classes`.
+
+    `names` are the teacher's own classes, under the names that they have in the data set now.
+    """
     known = set(compress(names, metadata.checklist or metadata.train_counts))
     if lacking := [f"'{name}'" for name in classes if name not in known]:
         raise UserError(
@@ -67,9 +70,9 @@ def check_teacher_classes(teacher: Path, metadata: ModelMetadata, names: Sequenc
 
 
 def map_outputs(network: Network, metadata: ModelMetadata, names: Sequence[str], classes: Sequence[str]) -> None:
-    """Change the network in place so that it has one output for each of `classes`, all of which it must know.
+    """Change the network in place so that its outputs are exactly `classes`. It must have been trained on them all.
 
-    `names` are the model's `current_class_names`.
+    `names` gives the current name of each of the model's classes, as returned by `current_class_names`.
     """
     positions, counts = {name: at for at, name in enumerate(classes)}, metadata.train_counts
     targets = np.array([positions.get(names[at], DROPPED) if counts[at] else DROPPED for at in metadata.output_ids])
@@ -79,7 +82,7 @@ def map_outputs(network: Network, metadata: ModelMetadata, names: Sequence[str],
 
 
 def merge_values(values: Sequence[float], names: Sequence[str]) -> list:
-    """Add up the values of the classes that share a name. The sums are in the order of the names' first use."""
+    """Sum the values of the classes that share a name. The sums are ordered by each name's first appearance."""
     sums: dict[str, float] = {}
     for name, value in zip(names, values, strict=True):
         sums[name] = sums.get(name, 0) + value
@@ -87,14 +90,17 @@ def merge_values(values: Sequence[float], names: Sequence[str]) -> list:
 
 
 def rename_classes(network: Network, metadata: ModelMetadata, names: Sequence[str]) -> ModelMetadata:
-    """Give the model's classes these `names`, and return its new metadata. Merged classes change `network` in place."""
+    """Rename the model's classes to `names`, and return its new metadata.
+
+    Classes that get the same name are merged, which changes the head of `network` in place.
+    """
     classes = list(dict.fromkeys(names))
     if len(classes) == len(names):
         return metadata.model_copy(update={"classes": classes})
     counts = merge_values(metadata.train_counts, names)
     map_outputs(network, metadata, names, [name for name, count in zip(classes, counts, strict=True) if count])
     taxonomy = metadata.taxonomy
-    if taxonomy:  # A merged class takes the ancestors of its largest member.
+    if taxonomy:  # In the taxonomy, a merged class takes the place of the old class that had the most training images.
         largest = {names[at]: at for at in np.argsort(metadata.train_counts, kind="stable")}
         taxonomy = taxonomy.of_classes([largest[name] for name in classes]).of_trained(counts)
     prior = merge_values(metadata.prior, names) if metadata.prior else None

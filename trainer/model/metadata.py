@@ -13,12 +13,15 @@ from longtail.trainer.model.network import Architecture
 
 
 class PriorFit(Strict):
-    """A class prior fitted on `val`. A class's log probability is a parabola in the log of its training count."""
+    """The class prior that a model has learnt, as estimated on the validation split.
+
+    A class's log probability is modelled as a quadratic function of the log of its number of training images.
+    """
 
     slope: float
     curvature: float = 0.0
-    # These are the training counts of the smallest and largest class in `val`. Outside them the curve is a straight
-    # line.
+    # The numbers of training images of the smallest and the largest class that occur in `val`. Outside this range, the
+    # quadratic term is held constant.
     sizes: tuple[int, int] = (1, 1)
 
     def terms(self, counts: np.ndarray) -> np.ndarray:
@@ -35,7 +38,7 @@ class ValFit(NamedTuple):
     """The calibration that was fitted on `val`."""
 
     temperature: float
-    prior: PriorFit | None  # This is None if the model's prior is known exactly.
+    prior: PriorFit | None  # None if the model's prior is known exactly, and so needs no fitting
 
 
 class TrainingPosition(Strict):
@@ -52,18 +55,19 @@ class ModelMetadata(Strict):
     """Everything besides the weights that is needed to use a model.
 
     Attributes:
-        prior: The class distribution that its probabilities assume, by class id. It is None if that is unknown.
-        prior_fit: The fit that gave `prior`, or None if `prior` follows from the objective.
+        prior: The class distribution that the model's probabilities assume, by class id. None if unknown.
+        prior_fit: The fit on `val` that gave `prior`, or None if `prior` was derived from the loss and sampler.
         temperature: The logits are divided by this to calibrate the probabilities.
         taxonomy: The higher taxa of the classes that have training images. The model may answer with one of them.
-        confidence: The probability that an answer must reach. With None, the answer is the likeliest class.
+        confidence: The minimum probability for a prediction. With None, the likeliest class is always predicted.
         checklist: For each class id, whether `--only` allows it. With None, every class is allowed.
-        prior_is_checked: False for formats 1 and 2, which guessed a prior for methods without an exact one.
-        trained_splits: The fingerprints of the splits that trained the model, in whole or in part.
-        class_decisions: The keys of the set's class decisions at training time, or None if they were not recorded.
+        prior_is_checked: False for files of formats 1 and 2, whose `prior` may be only a guess.
+        trained_splits: The fingerprints of the data splits that the model was trained on, wholly or partly.
+        class_decisions: Identifies the class renames, merges and removals that the data set had undergone before
+            training. None if they were not recorded.
         short_side: The size that the training images were shrunk to when they were sharded.
-        white_level: The value that the set mapped to white in images of more than 8 bits.
-        decoding: How the set turned image files into pixels.
+        white_level: The pixel value that was treated as white in training images of more than 8 bits.
+        decoding: The settings with which the training images were decoded.
         trained_head: The settings of the user's own head, if it was folded into a linear layer for storage.
         checkpoint: Where in its run the model was taken from, or None for a run's final model.
     """

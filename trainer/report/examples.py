@@ -1,4 +1,4 @@
-"""`examples.json`: thumbnails of a run's mistakes, with which its report can be written again without the set."""
+"""`examples.json` holds thumbnails of a run's mistakes, so that its report can be rebuilt without the data set."""
 
 import base64
 import io
@@ -36,7 +36,7 @@ class Picture(BaseModel):
 
 
 class Mistakes(BaseModel):
-    """Misclassified images of the class `label`. For a confusion, all of them were taken for `predicted`."""
+    """Misclassified images of the class `label`. For a pair of confused classes, all were predicted as `predicted`."""
 
     label: NonNegativeInt
     predicted: NonNegativeInt = 0
@@ -45,7 +45,7 @@ class Mistakes(BaseModel):
 
 
 class Examples(BaseModel):
-    """The contents of the file. `set_folder` is where the run read its set, which may be a cached copy."""
+    """The contents of `examples.json`. `set_folder` is where the run read its data, which may be a cached copy."""
 
     worst: list[Mistakes]
     confusions: list[Mistakes]
@@ -54,7 +54,7 @@ class Examples(BaseModel):
 
 
 def read_examples(run: Path, classes: int) -> Examples | None:
-    """Return None if the file is missing, damaged or of another model, since a report is still useful without it."""
+    """Read `examples.json`. Return None if it is missing, damaged or from another model, as a report can do without."""
     if not (examples := _parsed_examples(run)):
         return None
     rows = [*examples.worst, *examples.confusions]
@@ -63,7 +63,7 @@ def read_examples(run: Path, classes: int) -> Examples | None:
 
 
 def set_name(run: Path, fingerprint: str) -> str:
-    """Name the run's set for a reader: by its name if the run recorded one, and by its fingerprint."""
+    """Return a readable name for the run's data set: its name if the run recorded one, plus its fingerprint."""
     examples = _parsed_examples(run)
     name = examples and (examples.set_name or _last_part(examples.set_folder or ""))
     return f"set {name} ({fingerprint})" if name else f"set {fingerprint}"
@@ -97,7 +97,8 @@ def write_examples(
 
     labels, predicted = predictions.labels, predictions.predicted
     support, correct = predictions.support_and_correct()
-    # Classes are ranked by the upper end of their interval, so that 0 right of 1 does not look worse than 2 of 50.
+    # Rank classes by the upper end of their accuracy's confidence interval, so that 0 correct out of 1 does not look
+    # worse than 2 out of 50.
     worst = sorted(
         np.flatnonzero(correct < support).tolist(),
         key=lambda label: wilson_interval(100 * correct[label] / support[label], support[label])[1],

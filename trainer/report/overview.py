@@ -1,4 +1,4 @@
-"""Comparisons on several sets as one table, in the layout of a paper: the sets' scores, then the cost."""
+"""One table that compares recipes across several data sets, as in a paper: scores for each data set, then costs."""
 
 import os
 from collections.abc import Sequence
@@ -104,12 +104,12 @@ class Overview:
 
 
 def paper_table(comparison: Comparison) -> str:
-    """Return a comparison on one set as LaTeX, in the layout that several sets have."""
+    """Return a single-set comparison as LaTeX, in the same paper layout as a comparison on several data sets."""
     return Overview({"": comparison}).latex()
 
 
 def _score_columns(set_name: str, rows: Sequence[ComparisonRow]) -> dict[str, list[OverviewCell]]:
-    """Return a set's columns by title: one if its scored classes are equally large, or else top-1 and balanced."""
+    """Return a data set's score columns by title: top-1 and balanced, or just one if the test set is balanced."""
     class_sizes = {score["support"] for row in rows for scores in row.values("per_class") for score in scores}
     if len(class_sizes - {0}) <= 1:
         return {set_name or "top-1": _score_cells(rows, DECIDING_SCORE)}
@@ -117,7 +117,7 @@ def _score_columns(set_name: str, rows: Sequence[ComparisonRow]) -> dict[str, li
 
 
 def _score_cells(rows: Sequence[ComparisonRow], key: str) -> list[OverviewCell]:
-    """Return a cell for each row. In the deciding score, every mean that rounds to the highest is marked as best."""
+    """Return each row's cell for the score `key`. For DECIDING_SCORE, the highest mean and any ties are marked best."""
     highest = max((mean for row in rows if (mean := row.mean(key)) is not None), default=None)
     cells = []
     for row in rows:
@@ -131,6 +131,6 @@ def _score_cells(rows: Sequence[ComparisonRow], key: str) -> list[OverviewCell]:
 
 
 def _total_cost(rows: Sequence[ComparisonRow], key: str, unit: int, style: str) -> str:
-    """Add up one recipe's cost over the sets. The cell is empty if a set is missing, as the sum would be too small."""
+    """Sum one recipe's cost over the data sets. Return "" if any is missing, since the sum would be too small."""
     means = [row.mean(key) for row in rows]
     return "" if None in means else format(sum(filter(None, means)) / unit, style)

@@ -26,7 +26,7 @@ THRESHOLDS_SHOWN = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def render(template: str, **values: Any) -> str:
-    """Fill in a template of this folder. Bytes of file names that are not UTF-8 are shown as escapes."""
+    """Render a template from this package. Invalid UTF-8 bytes in file names are shown as backslash escapes."""
     page = _environment().get_template(template).render(titles=SCORE_TITLES, **values)
     return page.encode(errors="backslashreplace").decode()
 
@@ -60,7 +60,7 @@ def report_page(run: Path, results: Mapping[str, Any]) -> str:
 
 
 def inline_script(*names: str) -> dict[str, Markup]:
-    """Join these files into one script. Return it with the hash by which a page's security policy allows it."""
+    """Concatenate these script files. Return the script, and its hash for the page's Content-Security-Policy."""
     script = "\n".join((Path(__file__).parent / name).read_text(encoding="utf-8") for name in names)
     return {
         "script": Markup(script),
@@ -93,7 +93,7 @@ def _breakable(name: str) -> Markup:
 
 
 def _epochs(run: Path) -> list[dict[str, Any]]:
-    """Return the records of `metrics.jsonl`. If it is missing or damaged there are none, and so no curves."""
+    """Return the epoch records in `metrics.jsonl`, or [] if the file is missing or damaged."""
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
         epochs = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
         if all(isinstance(epoch["stage"], str) and isinstance(epoch["epoch"], int) for epoch in epochs):

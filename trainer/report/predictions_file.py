@@ -19,7 +19,7 @@ HEADER = ["row", "source", "label_id", "label", "predicted_id", "predicted", "co
 
 
 class ScoredAnswers(NamedTuple):
-    """For each scored image, in ascending order: its row in the split, its label, and whether it was right."""
+    """Each scored image's index in the split, its label, and whether it was predicted correctly, sorted by index."""
 
     rows: np.ndarray
     labels: np.ndarray

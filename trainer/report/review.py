@@ -21,7 +21,7 @@ Kind = Literal["suggest", "audit"]
 MOST_IMAGES = 2000
 EXAMPLES_PER_CLASS = 4
 EXAMPLE_SIDE = 160
-# The photos of a page share this many pixels, which keeps the file small enough for a browser to open.
+# The total pixels of all photos on a page. The limit keeps the file small enough for a browser to open.
 PIXELS_PER_PAGE = 400_000_000
 SMALLEST_PHOTO_SIDE, LARGEST_PHOTO_SIDE = 640, 2048
 MARKER_WITHIN_BYTES = 1024
@@ -63,7 +63,7 @@ def review_page(
 
     Args:
         kind: The command that the page belongs to.
-        project: Pages of one kind share their choices in the browser if this is equal.
+        project: An id for the browser's storage. Pages with the same `kind` and `project` share the user's choices.
         summary: The paragraph above the images.
         proposals: The images to decide on.
         train_counts: The number of training images of every class that can be chosen.
@@ -87,7 +87,7 @@ def review_page(
             }
         )
     shown = dict.fromkeys([*by_class, *(proposal.current for proposal in proposals if proposal.current)])
-    # Classes are listed in pairs, because a JavaScript object cannot safely have the key `__proto__`.
+    # Per-class data is passed as [name, value] pairs, not as objects, because a class could be named `__proto__`.
     review = {
         "kind": kind,
         "project": project,
@@ -107,15 +107,15 @@ def photo_side(count: int) -> int:
 
 
 def check_page_path(path: Path, kind: Kind) -> None:
-    """Refuse a path that is taken, unless by an earlier page of the same command."""
+    """Raise a UserError if `path` exists, unless it is an earlier review page from the same command."""
     if not _is_page(path, kind):
         check_new(path)
 
 
 def write_page(path: Path, kind: Kind, html: str, may_replace_any: bool = False) -> None:
-    """Write a review page. Unless `may_replace_any`, only an earlier page of the same command is replaced.
+    """Write a review page. Unless `may_replace_any`, it overwrites only an earlier page from the same command.
 
-    That loses no choice, since it is the browser that holds them.
+    Overwriting a page loses none of the user's choices, since they are stored in the browser.
     """
     is_replacing = _is_page(path, kind)
     if is_replacing or may_replace_any:

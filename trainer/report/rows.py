@@ -32,7 +32,7 @@ class ComparisonRow:
     failures: list[str] = field(default_factory=list)
 
     def values(self, key: str) -> list[Any]:
-        """Return the value of each run that has one."""
+        """Return `results[key]` for each run, skipping the runs where it is None."""
         return [results[key] for results in self.runs.values() if results[key] is not None]
 
     def mean(self, key: str) -> float | None:

@@ -24,7 +24,7 @@ LATEX_SIGNS = {
 
 
 def csv_line(row: Sequence[object], for_spreadsheets: bool = True) -> str:
-    """Format one row. With `for_spreadsheets`, an apostrophe keeps a cell from being run as a formula."""
+    """Format one CSV row. With `for_spreadsheets`, a cell that looks like a formula gets a leading apostrophe."""
 
     def cell(value: object) -> object:
         if not isinstance(value, str):
@@ -33,7 +33,7 @@ def csv_line(row: Sequence[object], for_spreadsheets: bool = True) -> str:
         return f"'{text}" if for_spreadsheets and is_formula(text) else text
 
     file = io.StringIO()
-    # The writer quotes only those line breaks that occur in its terminator, so it is given both kinds.
+    # csv.writer quotes a cell with a line break only if that character is in `lineterminator`, so include both.
     csv.writer(file, lineterminator="\r\n").writerow(map(cell, row))
     return file.getvalue().removesuffix("\r\n") + "\n"
 

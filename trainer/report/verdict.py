@@ -6,7 +6,7 @@ from longtail.common.text import some
 from longtail.trainer.report.formatting import percent
 from longtail.trainer.report.rows import ComparisonRow, Difference
 
-# Top-1 on a long-tailed split rewards a recipe for neglecting the tail, so balanced accuracy decides.
+# The winner is chosen by balanced accuracy, because top-1 on a long-tailed split rewards neglecting the tail.
 DECIDING_SCORE = "balanced_top1"
 
 
@@ -21,7 +21,7 @@ def direction(difference: Difference) -> str:
 
 
 def verdict(rows: Sequence[ComparisonRow]) -> list[str]:
-    """Return the conclusion and its caveats as sentences. There are none unless two rows have a score."""
+    """Return the conclusion and its caveats as sentences, or [] if fewer than two rows have a score."""
     scored = [row for row in rows if row.mean(DECIDING_SCORE) is not None]
     if len(scored) < 2:
         return []

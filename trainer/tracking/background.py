@@ -15,15 +15,18 @@ from longtail.trainer.tracking.trackers import TRACKERS, Tracker
 TRACKED = "trackers.json"
 TRACKED_VERSION = 1
 PATIENCE_SECONDS = 20  # A run that resumes or ends waits this long for a tracker that does not answer.
-MOST_WAITING_STEPS = 1000  # During an outage, readings older than these are dropped.
-_editing = threading.Lock()  # The feeds of all trackers write to the same file.
+MOST_WAITING_STEPS = 1000  # During an outage, at most this many step metrics are queued. Older ones are dropped.
+_editing = threading.Lock()  # Guards `trackers.json`, which the threads of all trackers write to.
 
 
 class TrackerFeed:
-    """A tracker gets each epoch once, including those that it missed or that another run of a comparison trained.
+    """Sends a run's metrics to one tracker, from a background thread.
+
+    The tracker gets each epoch exactly once, including epochs that it missed during an outage, and epochs that were
+    taken from another run of a comparison.
 
     Raises:
-        UserError: The tracker cannot start, and has never had this run, so its settings are probably wrong.
+        UserError: The tracker cannot start for a new run, which probably means that it is misconfigured.
     """
 
     def __init__(self, name: str, folder: Path, settings: Settings, say: Callable[[str], None]) -> None:
@@ -43,7 +46,8 @@ class TrackerFeed:
                 raise UserError(f"The tracker {name} cannot start: {error}") from None
         self._news.set()
         threading.Thread(target=self._run, daemon=True).start()
-        self._wait_for(self._started)  # The library must be imported before loader workers are forked.
+        # Wait until the thread has imported the tracker's library, which must happen before loader workers are forked.
+        self._wait_for(self._started)
 
     def update(self, epochs: list[Settings], final: Settings | None = None) -> None:
         """Queue the epochs that were not sent yet, without blocking. `epochs` holds all lines of `metrics.jsonl`."""
@@ -51,7 +55,7 @@ class TrackerFeed:
         self._news.set()
 
     def add_step(self, stage: str, step: int, values: dict[str, float]) -> None:
-        """Queue a reading from within an epoch, without blocking."""
+        """Queue metrics from the middle of an epoch, without blocking."""
         self._steps.append((stage, step, values))
         self._news.set()
 
@@ -85,7 +89,7 @@ class TrackerFeed:
                 work()
         except Exception as error:
             if not self._is_abandoned and (self._is_closing or not self._has_warned):
-                self._has_warned = True  # This limits the warning to once per epoch.
+                self._has_warned = True  # `update` resets this, so the warning appears at most once per epoch.
                 self._say(f"warning: The tracker {self._name} failed, and lacks what it was being sent: {error}")
 
     def _catch_up(self) -> None:

@@ -17,7 +17,7 @@ PROJECT = "longtail"
 
 
 class Tracker(Protocol):
-    """A connection to one run in a tracker. It continues `run_id` if it can, and otherwise begins a new run."""
+    """A connection to one run in a tracker. It resumes `run_id` if it can, and otherwise starts a new run."""
 
     run_id: str
 
@@ -38,7 +38,7 @@ class TensorBoard:
 
         continues = run_id and (folder / "tensorboard").is_dir()
         self.run_id = run_id if run_id and continues else secrets.token_hex(8)
-        # A new tracker run is sent every epoch, so any events that the folder already holds are purged.
+        # A new tracker run will be sent all epochs from the first, so purge any events already in the folder.
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=None if continues else 0)
         self._writer.add_text("settings", "".join(f"    {key}: {value}\n" for key, value in settings.items()))
 
@@ -114,7 +114,8 @@ class MLflow:
             run = self._client.create_run(self._experiment(), tags=tags, run_name=folder.name)
         self.run_id = run.info.run_id
         self._client.update_run(self.run_id, status="RUNNING")
-        # A parameter cannot be changed, but a run may continue with other `workers`, for example.
+        # MLflow does not allow a parameter to change, but a run may resume with a different `workers`, for example. So
+        # a changed value is logged as a tag instead.
         values, known = {key: str(value) for key, value in settings.items()}, run.data.params
         self._client.log_batch(
             self.run_id,

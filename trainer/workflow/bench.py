@@ -16,7 +16,7 @@ from longtail.trainer.workflow.timing import StageBench, measure_rates, trial_se
 def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds: float, processes: int = 1) -> Settings:
     """Time the recipe's longest stage as one of `processes` ranks on this machine, and estimate the run's duration.
 
-    This process takes one rank's share of the batch and of the cores. The estimate leaves out the gradient all-reduce.
+    This process uses one rank's share of the batch and of the cores. The estimate ignores the gradient all-reduce.
     """
     group, config = ProcessGroup(), recipe.config
     group.check(config)
@@ -35,7 +35,7 @@ def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds:
         if loader and model:
             limit = "loader" if loader < model else "model"
             end_to_end = bench.end_to_end() if longest.cache_features else None
-            del bench  # This frees its network before the next ones are built.
+            del bench  # Free its network before `measure_rates` builds new networks.
             rates = measure_rates(session, seconds)
             end_to_end = end_to_end or rates.training[longest.name]
             cost = estimate_cost(recipe, shard_set, _on_all_ranks(rates, processes))

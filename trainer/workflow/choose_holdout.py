@@ -1,8 +1,8 @@
 """Choosing the images that a run holds out for validation.
 
-`shard` runs no network, so its automatic `val` may contain other photos of the objects in `train`. That leakage
-inflates the scores. A pretrained backbone can find such photos, so a run that has one redraws the holdout before it
-trains.
+`longtail shard` runs no network, so its automatic `val` split may contain different photos of the same objects as
+`train`. That leakage inflates the scores. A pretrained backbone's features can find such photos, so a run with a
+pretrained backbone chooses its validation images (its holdout) again before it trains.
 """
 
 import time
@@ -34,7 +34,7 @@ ChooseHoldout = Callable[[], Holdout | None]
 
 
 def split_for_run(session: Session, choose: ChooseHoldout | None = None) -> ShardSet:
-    """Return the set with the run's division into train and val. Collective: call on all ranks.
+    """Return the data set, divided into train and val for this run. Collective: call on all ranks.
 
     The division is stored in `run.json`, and never changes once training has begun.
     """
@@ -59,15 +59,19 @@ def split_for_run(session: Session, choose: ChooseHoldout | None = None) -> Shar
 
 
 def choose_holdout(session: Session, models: Sequence[Path]) -> Holdout | None:
-    """Return a holdout that none of `models` trained on, or None to keep the set's. Collective: call on all ranks."""
+    """Choose validation images that none of `models` was trained on. Collective: call on all ranks.
+
+    Returns None to keep the data set's own val split.
+    """
     group, config, shard_set = session.group, session.config, session.data.shard_set
     if not shard_set.manifest.automatic_holdout:
         return None
 
     def from_models() -> tuple[Holdout | None, np.ndarray | None]:
-        """Return the models' holdout, and a mask of the images that trained them.
+        """Return the validation images that the models' runs used, and a mask of the models' training images.
 
-        The mask is None if those images are not all known, or are too many to draw a new holdout from the rest.
+        The mask is None if the training images are not all known, or if too few other images remain to choose a new val
+        split from.
         """
         trained = learnt_from(models, shard_set)
         is_trained = among_pooled(shard_set, trained)
@@ -78,7 +82,8 @@ def choose_holdout(session: Session, models: Sequence[Path]) -> Holdout | None:
     if inherited or is_trained is None or not (config.pretrained or config.start):
         return inherited
     pool = RunData(ResplitSet(shard_set), config, group, session.folder).loader("train")
-    # A separate cache lets this table be freed. The stages later read the same features from the store on disk.
+    # Use a separate FeatureCache, so that this table is freed afterwards. The stages will read the same features from
+    # the on-disk cache.
     cache = FeatureCache(group, session.evaluator.batch_size, session.stop_if_asked)
     started, cpu_started = time.monotonic(), time.process_time()
     network = session.networks.feature_extractor(session.recipe.stages[0])

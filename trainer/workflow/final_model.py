@@ -1,4 +1,4 @@
-"""Making models of a run's networks: describing its checkpoints, and calibrating and saving its final network."""
+"""Turning a run's networks into usable models: adding metadata to checkpoints, and calibrating the final network."""
 
 import math
 from collections.abc import Callable
@@ -51,7 +51,7 @@ def model_metadata(
 
 @dataclass
 class CheckpointDescriber:
-    """Adds to each of a stage's checkpoints what it needs to serve as a model. Only rank 0 may call it."""
+    """Adds the metadata that lets a stage's checkpoint be used as a model. Only rank 0 may call it."""
 
     recipe: Recipe
     data: RunData
@@ -70,11 +70,14 @@ class CheckpointDescriber:
 
     @cached_property
     def _record(self) -> Tensors:
-        """Write the record of the stage's training images once, and return the extras that refer to it."""
+        """Write the hashes of the stage's training images to a file, once. Return the extra tensors that refer to it.
+        """
         return trained_images(self.recipe, self.data, self.stage).write(self.folder)
 
     def _has_moving_prior(self) -> bool:
-        """Return whether the sampler changes as the stage goes on. The stage's prior then holds only at its end."""
+        """Return whether the sampler's class weights change during the stage. If so, its prior is valid only at the
+        end.
+        """
         assert isinstance(self.stage, TrainingStage)
         halfway, at_end = (self.stage.sampler.probabilities(self.data.counts, progress) for progress in (0.5, 1))
         return not np.array_equal(halfway, at_end)
@@ -91,7 +94,7 @@ def save_final_model(
 ) -> None:
     """Calibrate the last stage's network, and save it as the run's model. Collective: call on all ranks.
 
-    A refit has no `val` to calibrate on, so it passes the first model's calibration as `fit`.
+    A refitted model has been trained on `val`, so it cannot be calibrated. Pass the first model's calibration as `fit`.
     """
     stage, loader, labels = recipe.stages[-1], data.loader("train"), data.pool().labels
     if "val" in data.shard_set:
@@ -140,7 +143,7 @@ def _calibrate_on_val(
 
 def _write_model(path: Path, network: Network, metadata: ModelMetadata, extras: Tensors) -> None:
     head = network.architecture.head
-    # Folding it lets the model load without the user's code.
+    # Convert a user-defined head to one linear layer if possible, so that the model loads without the user's code.
     if is_user_code(head["name"]) and (plain := folded(network)):
         extras = extras | {TRAINED_HEAD_PREFIX + name: value for name, value in network.head.state_dict().items()}
         metadata = metadata.model_copy(update={"architecture": plain.architecture, "trained_head": head})

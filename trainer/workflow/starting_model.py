@@ -20,7 +20,8 @@ def correct_at_start(
 ) -> list[int | None] | None:
     """Count, for each class, the `scored` images that the `start=` model gets right. Collective: call on all ranks.
 
-    A class that the model lacks gets None. The whole result is None if there is no such model to score.
+    A class that the starting model does not have gets None. The whole result is None if there is no starting model, or
+    it cannot be loaded.
     """
     config, group, shard_set = recipe.config, evaluator.group, data.shard_set
     if not config.start or not len(scored.rows):

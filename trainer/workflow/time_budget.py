@@ -1,4 +1,4 @@
-"""`minutes=N`: choosing the image size and the length with which a run ends in time on this machine."""
+"""`minutes=N`: choosing the image size and the number of epochs so that a run finishes in time on this machine."""
 
 import math
 import time
@@ -19,8 +19,9 @@ from longtail.trainer.model.backbones import patch_side
 from longtail.trainer.workflow.failures import explaining_failures
 from longtail.trainer.workflow.timing import measure_rates, trial_session
 
-PLANNED_FRACTION = 0.94  # The rest of the time limit is a margin, because a machine's speed drifts.
-TIMED_FRACTION = 0.003  # Each rate is measured for this fraction of the time limit.
+# Plan to use this fraction of the time limit. The rest is a margin, as a machine's speed varies.
+PLANNED_FRACTION = 0.94
+TIMED_FRACTION = 0.003  # Each throughput measurement takes this fraction of the time limit.
 MAX_TIMED_SECONDS = 5
 MIN_PRETRAINED_SIZE, MIN_SCRATCH_SIZE = 84, 32  # These are the smallest image sizes that are tried, in pixels.
 MAX_EPOCHS_FACTOR = 4  # Training for more than this many times the recipe's epochs gains little.
@@ -29,7 +30,7 @@ MIN_STEPS_PER_EPOCH = 10
 
 
 def fit_time_limit(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup) -> Recipe:
-    """Time this machine, and return the recipe with a size and a length that fit. Collective: call on all ranks."""
+    """Benchmark, and return the recipe with an image size and epochs that fit. Collective: call on all ranks."""
     limit = recipe.time_limit
     assert limit is not None
     timed_seconds = min(MAX_TIMED_SECONDS, TIMED_FRACTION * 60 * limit.minutes)
@@ -62,7 +63,10 @@ def fit_time_limit(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup) -> 
 
 
 def _candidate_sizes(config: Config, shard_set: ShardSet) -> list[int]:
-    """Return image sizes in ascending order. They end at the recipe's size, or once they reach the stored images'."""
+    """Return the image sizes to try, in ascending order.
+
+    They stop at the recipe's size, or at the median size of the stored images if that is smaller.
+    """
     if config.image_size <= TINY_SIDE:
         return [config.image_size]
     index, step = shard_set.split("train").index, patch_side(config)
@@ -75,10 +79,11 @@ def _candidate_sizes(config: Config, shard_set: ShardSet) -> list[int]:
 def _largest_affordable_size(
     sizes: list[int], seconds_at: Callable[[int], float], seconds_left: Callable[[], float]
 ) -> int:
-    """Return the largest size at which the recipe's full length fits, or the smallest size if none does.
+    """Return the largest image size at which all the recipe's epochs fit in the time, or else the smallest size.
 
-    Both ends are timed, and the sizes between them are interpolated by area. Scaling up from the smallest size alone
-    would be wrong on a fast GPU, where decoding and kernel launches take about the same time at every size.
+    Only the smallest and the largest size are timed, and the others are interpolated by area. Extrapolating from the
+    smallest size alone would be wrong on a fast GPU, where decoding and kernel launches take about the same time at
+    every size.
     """
     smallest, largest = sizes[0], sizes[-1]
     if (at_smallest := seconds_at(smallest)) > seconds_left():
@@ -91,7 +96,10 @@ def _largest_affordable_size(
 def _longest_affordable_length(
     cost: Cost, seconds: float, images: int, recipe_epochs: int, batch_size: int
 ) -> Settings | None:
-    """Return the settings for as many whole epochs as fit, or for a few shortened ones. Return None if neither fits."""
+    """Return the settings for as many whole epochs as fit in `seconds`.
+
+    If fewer than MIN_EPOCHS fit, use MIN_EPOCHS shortened epochs. Return None if even those do not fit.
+    """
     if (epochs := math.floor(cost.epochs_in(seconds, images))) >= MIN_EPOCHS:
         return {"epochs": min(epochs, MAX_EPOCHS_FACTOR * recipe_epochs)}
     steps = math.floor(((seconds - cost.fixed) / MIN_EPOCHS - cost.per_epoch) / cost.per_image / batch_size)

@@ -1,4 +1,4 @@
-"""Measuring a recipe's rates on this machine. It uses new weights, which take as long to run as trained ones."""
+"""Measuring a recipe's throughput on this machine, using untrained networks, which are as fast as trained ones."""
 
 import itertools
 import math
@@ -54,13 +54,14 @@ def measure_rates(session: Session, seconds: float) -> Rates:
 
 
 class StageBench:
-    """Measures a stage's rates in images per second, for about `seconds` each. Collective: call on all ranks."""
+    """Measures a stage's images per second. Each measurement takes about `seconds`. Collective: call on all ranks."""
 
     def __init__(self, session: Session, stage: TrainingStage, seconds: float) -> None:
         self.session, self.stage, self.seconds = session, stage, seconds
         endless = replace(stage, epochs=ENDLESS_EPOCHS, clock_length=ENDLESS_EPOCHS + stage.clock_start)
         self.plan = endless.plan(session.data.pool(), session.config)
-        self.warm_up_seconds = 0.0  # This is the time of the untimed first steps, which includes compiling.
+        # The total time of the warm-up steps, which includes compiling and is left out of the rates.
+        self.warm_up_seconds = 0.0
         # The workers prefetch this many batches while they start, and timing those would overstate the rate.
         self._prefetched = REQUESTS_AHEAD * session.group.workers(session.config)
 
@@ -97,7 +98,8 @@ class StageBench:
     def _updater(self) -> Updater:
         session, stage = self.session, self.stage
         teacher: Network | None
-        if isinstance(stage.teacher, Stage):  # That stage has no checkpoint yet, so an untrained network stands in.
+        # The teacher's stage has not been trained yet, so time an untrained network instead.
+        if isinstance(stage.teacher, Stage):
             teacher = session.networks.starting_network(replace(stage.teacher, parent=None)).eval()
         else:
             teacher = session.networks.teacher(stage)

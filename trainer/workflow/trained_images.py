@@ -1,4 +1,4 @@
-"""Which images have trained a stage's network, and which images may therefore score it."""
+"""Tracking which images a stage's network was trained on, so that they are left out of its scores."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,14 +19,19 @@ from longtail.trainer.posthoc.unlabelled import Unlabelled
 
 
 def trained_images(recipe: Recipe, data: RunData, stage: Stage) -> TrainedImages:
-    """Return the train split, any unlabelled images, and the images behind the teachers, `start` and `pretrained`."""
+    """Return all images that the stage's network has learnt from.
+
+    These are the train split, any unlabelled images, and the training images of its teachers and of the `start` or
+    `pretrained` model.
+    """
     models, records = list(recipe.stored_models(stage)), [TrainedImages.of(data.train.keys())]
     for source in _image_sources(stage):
         folder = data.generated(source).folder
         records.append(TrainedImages.of_generated(folder))
         if isinstance(source.action, Unlabelled):
             models.append(Path(source.action.teacher))
-            records.append(TrainedImages(complete=folder.exists()))  # The user may have deleted the folder.
+            # If the user has deleted the folder, mark the record as incomplete.
+            records.append(TrainedImages(complete=folder.exists()))
     return TrainedImages.union([*records, learnt_from(list(dict.fromkeys(models)), data.shard_set)])
 
 
@@ -41,9 +46,10 @@ def _image_sources(stage: Stage) -> list[ActionStage]:
 
 
 def learnt_from(models: Sequence[Path], shard_set: ShardSet) -> TrainedImages:
-    """Return the images that trained these stored models.
+    """Return the images that these saved models were trained on.
 
-    A model without any record of its images still names the splits that trained it, and those count in full.
+    If a model does not record its training images, it still lists the splits that it was trained on. All images of
+    those splits are then included.
     """
     stored_set = shard_set.stored if isinstance(shard_set, ResplitSet) else shard_set
     records = []
@@ -57,14 +63,14 @@ def learnt_from(models: Sequence[Path], shard_set: ShardSet) -> TrainedImages:
 
 
 def trained_splits(recipe: Recipe, data: RunData, stage: Stage) -> list[str]:
-    """Return the fingerprints of the stored splits that contain any image that trained the stage's network."""
+    """Return the fingerprints of the splits that contain any of the training images of the stage's network."""
     parts = data.train.parts if isinstance(data.train, PooledSplit) else [data.train]
     inherited = (read_metadata(model).trained_splits for model in recipe.stored_models(stage))
     return sorted({part.record.fingerprint for part in parts}.union(*inherited))
 
 
 def held_out(recipe: Recipe, data: RunData, evaluator: Evaluator, stage: Stage, split: str) -> Selection:
-    """Return the split's images that did not train the stage's network. Collective: call on all ranks."""
+    """Select the split's images that the stage's network was not trained on. Collective: call on all ranks."""
 
     def choose() -> Selection:
         class_ids = np.full(len(data.shard_set.classes), UNKNOWN)
@@ -76,9 +82,9 @@ def held_out(recipe: Recipe, data: RunData, evaluator: Evaluator, stage: Stage, 
 
 
 def check_held_out_images(recipe: Recipe, data: RunData, say: Callable[[str], None]) -> None:
-    """Refuse a run whose scored split has all trained its teacher or its starting model.
+    """Refuse a run if its teacher or starting model was trained on every image of the split to be scored.
 
-    If that is true only of `val`, the run can be scored but not calibrated, and a warning says so.
+    If that is true only of `val`, just warn, since the run can still be scored, though not calibrated.
     """
     shard_set, scored = data.shard_set, scored_split(recipe.config, data.shard_set)
     for model in recipe.stored_models(recipe.stages[-1]):

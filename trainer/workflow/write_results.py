@@ -38,7 +38,7 @@ def run_results(
     correct_at_start: list[int | None] | None,
     was_trained: bool,
 ) -> Results:
-    """Assemble `results.json`. If the run was only scored again, it keeps the hardware of its earlier results."""
+    """Assemble `results.json`. If nothing was trained this time, the hardware fields keep their earlier values."""
     config, stages = recipe.config, recipe.stages
     checkpoints = CheckpointManager(folder, [stage.name for stage in stages])
     manifest, earlier = data.shard_set.manifest, results_if_whole(folder)
@@ -109,7 +109,10 @@ def _history(stages: list[Stage], checkpoints: CheckpointManager, data: RunData,
 
 
 def _earlier_history(earlier: Results | None, data: RunData, last_scores: Settings) -> History:
-    """Rebuild the history when the stages' checkpoints are gone. Only the last stage can then be scored again."""
+    """Rebuild the training history from the `earlier` results, for when the stages' checkpoints are gone.
+
+    Only the last stage gets scores, since the other stages' networks no longer exist.
+    """
     seconds, cpu_seconds = (earlier["seconds"], earlier["cpu_seconds"]) if earlier else (0.0, None)
     history = History(seconds=seconds, cpu_seconds=cpu_seconds, val=None, stages=[])
     for stage in (stages := earlier["stages"] if earlier else []):
@@ -121,7 +124,7 @@ def _earlier_history(earlier: Results | None, data: RunData, last_scores: Settin
 def _stage_summary(
     name: str, epochs: int, steps: int, scores: Settings, draws: np.ndarray, data: RunData
 ) -> StageSummary:
-    """Summarise one stage. `draws` is indexed by network output, and is stored by class id."""
+    """Summarise one stage. `draws` counts the sampled images per network output, and is converted to class ids."""
     by_class = np.zeros(len(data.shard_set.classes), np.int64)
     by_class[data.class_ids] = draws
     summary = StageSummary(name=name, epochs=epochs, steps=steps, top1=None, class_draws=by_class.tolist())
@@ -129,7 +132,7 @@ def _stage_summary(
 
 
 def _val_score(epoch: Settings, data: RunData) -> ValScore | None:
-    """Return the epoch's val score, or None if it was not measured on the set's present val images."""
+    """Return the epoch's val score, or None if it was not measured on the data set's current val images."""
     manifest = data.shard_set.manifest
     if "val" not in manifest.splits or epoch.get("val_split_fingerprint") != splits_fingerprint(manifest, ["val"]):
         return None

@@ -109,9 +109,9 @@ def warnings(stages: list[Stage], counts: np.ndarray) -> list[str]:
 
 
 def _together_at_most_balance(stage: TrainingStage, counts: np.ndarray) -> bool:
-    """Return whether sampler and loss together do no more than balance the classes.
+    """Return whether the sampler and the loss together stop short of favouring rare classes over common classes.
 
-    A square-root sampler with half a logit adjustment is an example.
+    For example, square-root sampling plus logit adjustment with tau=0.5 balances the classes exactly.
     """
     shift = None if stage.mixing.balances else stage.loss.prior_shift(counts)
     if shift is None:

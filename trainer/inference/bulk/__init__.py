@@ -1,1 +1,1 @@
-"""`longtail predict` for any number of images: printing their rows, or writing them to a resumable file."""
+"""`longtail predict` for any number of images: printing the predictions, or writing them to a resumable file."""

@@ -1,8 +1,8 @@
-"""Continuing an output that release 0.3 began, by converting its rows to chunks.
+"""Resuming a `predict --out` file that release 0.3 started, by converting its rows to chunk files.
 
-That release appended rows to CSV files: the output itself, or `rows.csv` for Parquet, and `I-of-N.csv` for each work
-shard. Beside each one, `.NAME.json` holds the settings and `.NAME.stamps` holds 32 bytes for each finished image.
-The conversion happens once, and keeps those records in memory.
+That release appended rows to CSV files: the output itself (or `rows.csv` for Parquet output), and `I-of-N.csv` for each
+`--part`. Next to each CSV file, `.NAME.json` holds the settings, and `.NAME.stamps` holds a 32-byte record for each
+finished image. The conversion runs only once, and loads all those records into memory.
 """
 
 import csv
@@ -28,7 +28,7 @@ from longtail.trainer.report.tables import csv_line
 
 VERSION = 4
 RECORD_BYTES = 32
-OUTDATED = "outdated"  # No image has this stamp, so one that is listed again is predicted again.
+OUTDATED = "outdated"  # A version stamp that matches no image, so an image stored with it is predicted again.
 
 
 def checked_about(about: Any, out: Path) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def checked_about(about: Any, out: Path) -> dict[str, Any]:
 
 
 def old_files(out: Path, work: Path) -> list[Path]:
-    """Return the old CSV files of this output: the joined one first, then the work shards' in their images' order."""
+    """Return release 0.3's CSV files for this output: the merged file first, then the `--part` files in image order."""
     names = filter(None, (re.fullmatch(r"(\d+)-of-([1-9]\d*)\.csv", file.name) for file in work.glob("*-of-*.csv")))
     shards = [work / name[0] for name in sorted(names, key=lambda name: int(name[1]) / int(name[2]))]
     files = [out, work / "rows.csv", *shards]
@@ -46,23 +46,24 @@ def old_files(out: Path, work: Path) -> list[Path]:
 
 
 def old_settings(file: Path, current: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that made a file's rows. The precision was not recorded, so it is taken to be `current`'s."""
+    """Return the settings that an old file was predicted with. It did not record the precision, so use `current`'s."""
     about = read_json(_beside(file, "json"))
     settings = {name: value for name, value in about.items() if name not in ("version", "folder")}
     return settings | {"precision": current["precision"]}
 
 
 def convert(files: list[Path], out: Path, work: Path, columns: Sequence[str], images: ImageList) -> dict[str, Any]:
-    """Write the rows of `files` as chunks, and return the entries of `about.json` that follow from them."""
+    """Convert the old CSV `files` into chunk files, and return the entries to add to `about.json`."""
     is_csv = out.suffix.lower() == ".csv"
     about = read_json(_beside(files[0], "json"))
     remote: dict[str, ImageRef | None] = {}
     for _, image in images.numbered():
         if image.version is not None:
             cell = next(csv.reader([csv_line([image.name], for_spreadsheets=is_csv)]))[0]
-            remote[cell] = None if remote.get(cell, image) != image else image  # Two images may share a name.
+            # None marks a name that two different images share.
+            remote[cell] = None if remote.get(cell, image) != image else image
     position = 0
-    # The cells are already escaped for spreadsheets where that is wanted.
+    # Do not escape the cells for spreadsheets again. The old files already did so where it was needed.
     with chunk_writer(work, round_number=0, for_spreadsheets=False) as write:
         for file in files:
             folder = Path(read_json(_beside(file, "json"))["folder"])
@@ -100,7 +101,7 @@ def _read_records(file: Path) -> set[bytes]:
 
 
 def _rows_by_image(file: Path, columns: Sequence[str], top_k: int) -> Iterator[list[list[str]]]:
-    """Yield each image's rows, leaving out a last image whose rows a kill cut short."""
+    """Yield each image's rows. Skip the last image if a kill left only some of its rows."""
     edited = UserError(f"{file} has been edited, so it cannot be continued. Give a new file as --out.")
     rows = csv.reader(_whole_records(file))
     try:
@@ -121,7 +122,8 @@ def _whole_records(file: Path) -> Iterator[str]:
         for line in lines:
             record.append(line)
             quotes += line.count(b'"')
-            if line.endswith(b"\n") and quotes % 2 == 0:  # A quoted name can hold a line break.
+            # With an odd number of quotes, the line break is inside a quoted name.
+            if line.endswith(b"\n") and quotes % 2 == 0:
                 yield b"".join(record).decode()
                 record.clear()
 
