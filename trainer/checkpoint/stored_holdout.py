@@ -33,8 +33,7 @@ def redrawn_with(shard_set: ShardSet) -> str | None:
 
 
 def split_as_in(run: Path, shard_set: ShardSet, trained: TrainedImages) -> ShardSet:
-    """Return the data set, divided into train and val as `run` divided it. `trained` lists the run's training images.
-    """
+    """Return the data set, divided into train and val as `run` divided it. `trained` lists its training images."""
     holdout = carried_over(shard_set, holdouts_behind([run]), trained)
     return RedrawnSet(shard_set, holdout) if holdout else shard_set
 

@@ -35,6 +35,5 @@ class LeakageCheck:
         self._families = np.setdiff1d(families[len(train) :], families[: len(train)])
 
     def would_leak(self, paths: Sequence[str], signatures: np.ndarray) -> np.ndarray:
-        """Return a mask of the images that look like a test image, or whose file name marks them as its variant.
-        """
+        """Return a mask of the images that look like a test image, or whose file name marks them as its variant."""
         return resembles_any(signatures, self._signatures) | in_name_families(paths, self._families)

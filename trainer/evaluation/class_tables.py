@@ -1,5 +1,4 @@
-"""Reading users' per-class tables (prior weights, or a taxonomy), and matching their rows to a model's classes.
-"""
+"""Reading users' per-class tables (prior weights, or a taxonomy), and matching their rows to a model's classes."""
 
 import math
 import re

@@ -90,8 +90,7 @@ class FeatureStore:
         return len(self._find(np.array([content], np.uint64))[0]) > 0
 
     def read(self, contents: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Look up the pixel hashes `contents`, and yield (indices into `contents`, features) for each cache file.
-        """
+        """Look up the pixel hashes `contents`, and yield (indices into `contents`, features) for each cache file."""
         positions, rows = self._find(contents)
         file_numbers = np.searchsorted(self._first_rows, rows, "right") - 1
         for number in np.unique(file_numbers):

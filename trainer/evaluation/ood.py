@@ -52,8 +52,7 @@ class Familiarity(nn.Module):
         return F.linear(unit_features, self.class_means)
 
     def quantised(self) -> "Familiarity":
-        """Return a copy with int8 class means. In float32 they would add as much to a model's size as its head.
-        """
+        """Return a copy with int8 class means. In float32 they would add as much to a model's size as its head."""
         return _Int8Familiarity(self.state_dict())
 
 

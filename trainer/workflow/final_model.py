@@ -70,14 +70,11 @@ class CheckpointDescriber:
 
     @cached_property
     def _record(self) -> Tensors:
-        """Write the hashes of the stage's training images to a file, once. Return the extra tensors that refer to it.
-        """
+        """Write the hashes of the stage's training images to a file, once. Return the tensors that refer to it."""
         return trained_images(self.recipe, self.data, self.stage).write(self.folder)
 
     def _has_moving_prior(self) -> bool:
-        """Return whether the sampler's class weights change during the stage. If so, its prior is valid only at the
-        end.
-        """
+        """Return whether the sampler's weights change during the stage. If so, its prior is valid only at the end."""
         assert isinstance(self.stage, TrainingStage)
         halfway, at_end = (self.stage.sampler.probabilities(self.data.counts, progress) for progress in (0.5, 1))
         return not np.array_equal(halfway, at_end)

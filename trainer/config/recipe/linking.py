@@ -1,5 +1,4 @@
-"""Linking a recipe's stages: resolving each stage's parent, teacher, head and start in the learning-rate schedule.
-"""
+"""Linking a recipe's stages: resolving each stage's parent, teacher, head and start in the learning-rate schedule."""
 
 from pathlib import Path
 

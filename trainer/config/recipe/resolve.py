@@ -88,8 +88,7 @@ class Recipe:
         return settings
 
     def stored_models(self, stage: Stage | None = None) -> tuple[Path, ...]:
-        """Return the paths of the starting model and of teachers from other runs, or only those that `stage` needs.
-        """
+        """Return the paths of the starting model and of teachers from other runs, or only those that `stage` needs."""
         needed = {stage.name} if stage else {stage.name for stage in self.stages}
         for earlier in reversed(self.stages):
             needed |= {other.name for other in earlier.needs if earlier.name in needed}
@@ -334,8 +333,7 @@ def _stage_config(stage: Settings) -> StageConfig:
 
 
 def _unknown_key(key: str, recipe: Recipe) -> UserError:
-    """Return the error for an unknown top-level key. It suggests any nested key that has the same name.
-    """
+    """Return the error for an unknown top-level key. It suggests any nested key that has the same name."""
     places = [dotted for dotted in flattened(recipe.settings()) if dotted.endswith(f".{key}")]
     if not places and key in StageConfig.model_fields:
         places = [f"stages.{stage.name}.{key}" for stage in recipe.stages if isinstance(stage, TrainingStage)]

@@ -44,8 +44,7 @@ class Stage:
 
     @property
     def needs(self) -> list["Stage"]:
-        """The earlier stages that this stage depends on: its parent, its teacher and its source of generated images.
-        """
+        """The earlier stages that this stage depends on: its parent, its teacher and its source of generated images."""
         return [value for value in vars(self).values() if isinstance(value, Stage)]
 
     @property
