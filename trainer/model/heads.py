@@ -171,8 +171,8 @@ class Head(Component):
     """The settings of a classifier head, from a stage's `head` key. Subclass it and implement `build`.
 
     Class attributes:
-        keeps_previous_weights: Whether it starts from the previous head, so that no loss may set its biases.
-        needs_network: The `network` that it needs, such as "experts".
+        keeps_previous_weights: Whether it reuses the previous head's weights. If so, `Loss.initial_bias` is ignored.
+        needs_network: The value that the recipe's `network` must have, such as "experts".
     """
 
     keeps_previous_weights: ClassVar[bool] = False

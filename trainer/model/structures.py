@@ -20,7 +20,7 @@ class Structure(Component):
     except `freeze: backbone`.
 
     Class attributes:
-        needs_head: The head that a stage gets unless it, or its loss, names another.
+        needs_head: The head that a stage gets by default, if neither the stage nor its loss names a head.
         keeps_features: Whether its initial features equal the plain backbone's, so that a trained head still fits.
         replaced_stages: How many of the backbone's last stages it replaces. Manifold mixup cannot act on those.
     """

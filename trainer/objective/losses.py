@@ -76,9 +76,9 @@ class Loss(Component):
     Class attributes:
         needs_head: The head that the loss needs, such as "cosine".
         needs_noise: Whether `batch.noise` is drawn.
-        needs_views: How many augmented views of each image it needs in all. By default, such a loss forbids mixing.
+        needs_views: How many augmented views of each image it needs. Several views rule out mixing by default.
         needs_whole_batch: Whether it calls `batch.gather`. With `accumulate`, most images then run forward twice.
-        takes_mixed_views: Whether a loss with several views allows a mixing that has one function per view.
+        takes_mixed_views: Whether a multi-view loss accepts a mixing that mixes each view separately, as in GLMC.
         balances: Whether it corrects class imbalance by other means than `class_weights` or `prior_shift`.
     """
 

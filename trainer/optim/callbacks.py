@@ -44,7 +44,7 @@ class Callback(Component):
     again for the steps since the last checkpoint.
 
     Class attributes:
-        changes_weights: Whether it changes the weights. ZeRO keeps its own copy of them, so it requires False.
+        changes_weights: Whether it changes the weights. It must be False with ZeRO, which would undo the changes.
     """
 
     changes_weights: ClassVar[bool] = True

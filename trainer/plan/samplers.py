@@ -40,7 +40,7 @@ class Sampler(Component):
     the whole epoch and takes its own slice.
 
     Class attributes:
-        draws_by_class: Whether it draws from each class's rows in the pool, which include generated images.
+        draws_by_class: Whether it picks a class and then an image. Only such a sampler draws generated images.
     """
 
     draws_by_class: ClassVar[bool] = True

@@ -89,8 +89,8 @@ class Action(Component):
     """The base class of stages that change a network without training it. Subclass it and implement `run`.
 
     Class attributes:
-        makes_images: Whether it writes to `context.generated`, for a later stage's `generated`.
-        uses_features: Whether it leaves the backbone as it is and asks for features, which scoring then reuses.
+        makes_images: Whether it writes new images to `context.generated`, for a later stage to train on.
+        uses_features: Whether it only reads the backbone's features. Scoring then reuses the feature cache.
     """
 
     makes_images: ClassVar[bool] = False
