@@ -234,22 +234,21 @@ def _regular(
     ordinary = image.mode == "RGB" and not changes
     was_lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
     long_side = round(max(image.size) * shrink_to / min(image.size))
-    by_torch = shrink_to and decoding.resizer == "torch"
 
     def shrunk_size(width: int, height: int) -> tuple[int, int]:
         return (long_side, shrink_to) if width > height else (shrink_to, long_side)
 
     if shrink_to:
-        # A JPEG is decoded at a half, a quarter or an eighth of its size, if that leaves at least this many pixels.
-        least = shrink_to if by_torch else 2 * shrink_to
-        image.draft(None, (least, least))
+        # A JPEG is decoded at a half, a quarter or an eighth of its size, if that leaves twice the pixels needed. With
+        # fewer, the picture would be softer.
+        image.draft(None, (2 * shrink_to, 2 * shrink_to))
 
     if ordinary and image.format == "PNG":
         return _described(bare_png(data), np.asarray(image), shot)
     if image.format in ("JPEG", "MPO") and (pixels := _checked_pixels(bare := bare_jpeg(data), image)) is not None:
         if ordinary and image.format == "JPEG":
             return _described(bare, pixels, shot)
-        if by_torch:
+        if shrink_to and decoding.resizer == "torch":
             width, height = shrunk_size(*image.size)
             pixels = resize(pixels, height, width, "bicubic")
             if not to_srgb and orientation not in _TURNED:  # Most photos need nothing more from Pillow.

@@ -2,8 +2,8 @@
 
 python -m tests.benchmarks.converting PHOTO_FOLDERS
 
-The photos are enlarged to 800 px. For 12 megapixels they are tiled, which keeps their detail and gives files of a
-camera's size. Imports are not timed. It needs opencv-python.
+The photos are enlarged to 800 px and to 12 megapixels. They are also tiled to 12 megapixels, which keeps their detail
+and gives files of a camera's size. Imports are not timed. It needs opencv-python.
 """
 
 import itertools
@@ -21,12 +21,12 @@ from PIL import Image, ImageOps
 from longtail.common.machine import keep_freed_memory
 from longtail.data_prep.dataset.manifest import Decoding
 from longtail.data_prep.images.decode import decode, regularise
-from tests.benchmarks.photos import rescaled_photos
 from tests.benchmarks.racing import race, report, sharded
 
 SHORT_SIDE = 320
 ROUNDS = 5
-LARGE_PHOTOS, LARGE_SIZE, TILE = 32, (4000, 3000), (1000, 750)
+IMAGES_PER_CLASS = 12
+LARGE_SIZE, TILE = (4000, 3000), (1000, 750)
 
 
 def by_opencv(data):
@@ -46,14 +46,23 @@ def opencv_script(photos, out):
                 writer.write({"__key__": f"{label}-{file.stem}", "jpg": by_opencv(file.read_bytes()), "cls": label})
 
 
-def large_photos(given, out):
-    files = itertools.cycle(sorted(given.glob("*/*")))
-    for number in range(LARGE_PHOTOS):
-        photo = Image.new("RGB", LARGE_SIZE)
+def enlarged(photos, long_side):
+    for photo in photos:
+        yield ImageOps.contain(photo, (long_side, long_side), Image.Resampling.BICUBIC)
+
+
+def tiled(photos):
+    while True:
+        large = Image.new("RGB", LARGE_SIZE)
         for corner in itertools.product(*(range(0, whole, part) for whole, part in zip(LARGE_SIZE, TILE, strict=True))):
-            photo.paste(ImageOps.fit(Image.open(next(files)).convert("RGB"), TILE), corner)
-        (out / str(number % 2)).mkdir(parents=True, exist_ok=True)
-        photo.save(out / str(number % 2) / f"{number}.jpg", quality=95)
+            large.paste(ImageOps.fit(next(photos), TILE), corner)
+        yield large
+
+
+def class_folders(photos, count, quality, out):
+    for number, photo in enumerate(itertools.islice(photos, count)):
+        (folder := out / str(number // IMAGES_PER_CLASS)).mkdir(parents=True, exist_ok=True)
+        photo.save(folder / f"{number}.jpg", quality=quality)
     return out
 
 
@@ -61,7 +70,7 @@ def report_quality(files):
     """Print the mean PSNR against a Lanczos resize of the whole photo."""
     converters = {
         "ours": lambda data: regularise(data, SHORT_SIDE).data,
-        "format 3": lambda data: regularise(data, SHORT_SIDE, None, Decoding(resizer="pillow")).data,
+        "by Pillow": lambda data: regularise(data, SHORT_SIDE, None, Decoding(resizer="pillow")).data,
         "OpenCV": by_opencv,
     }
     decibels = {name: [] for name in converters}
@@ -87,23 +96,31 @@ def compare(photos, out):
 
     contestants = {
         "shard": lambda: sharded(photos, out, short_side=SHORT_SIDE, workers=1),
-        "format 3": lambda: sharded(photos, out, short_side=SHORT_SIDE, workers=1, decoding=Decoding(resizer="pillow")),
         "OpenCV": lambda: opencv_script(photos, out),
     }
     rates = race({name: contestant(convert) for name, convert in contestants.items()}, ROUNDS)
     print(f"{photos.name}: {len(files)} photos of {np.mean([file.stat().st_size for file in files]) / 1e3:,.0f} KB")
     report(rates, "shard", "OpenCV")
-    report(rates, "shard", "format 3")
-    report_quality(files[::4])
+    report_quality(files[::6])
 
 
 def main(given):
     cv2.setNumThreads(1)
     torch.set_num_threads(1)
     keep_freed_memory()  # Sharding's worker processes do this. Here it applies to all contestants.
+
+    def photos():
+        originals = (Image.open(file).convert("RGB") for file in itertools.cycle(sorted(given.glob("*/*"))))
+        return (version for photo in originals for version in (photo, ImageOps.flip(photo)))
+
+    kinds = {
+        "800 px": (enlarged(photos(), 800), 540, 97),
+        "12 megapixels, enlarged": ((ImageOps.fit(photo, LARGE_SIZE) for photo in photos()), 24, 95),
+        "12 megapixels, tiled": (tiled(photos()), 24, 95),
+    }
     with tempfile.TemporaryDirectory() as top:
-        compare(rescaled_photos(given, Path(top, "800 px"), 800), Path(top, "out"))
-        compare(large_photos(given, Path(top, "12 megapixels")), Path(top, "out"))
+        for name, kind in kinds.items():
+            compare(class_folders(*kind, Path(top, name)), Path(top, "out"))
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def test_both_resizers_shrink_a_jpeg_to_one_size_and_about_equally_well(width, h
     def error(pixels):
         return np.abs(pixels.astype(int) - upright.resize(pixels.shape[1::-1], Image.Resampling.LANCZOS)).mean()
 
-    assert error(fast) < 1.5 * error(old)
+    assert error(fast) < 1.05 * error(old)
 
 
 def test_shrinking_does_not_alias():
