@@ -3,6 +3,8 @@ import itertools
 import numpy as np
 from PIL import Image, ImageOps
 
+from longtail.data_prep.images.decode import encode_jpeg
+from longtail.data_prep.images.resizing import resize
 from tests.samples import picture
 
 
@@ -31,3 +33,14 @@ def rescaled_photos(given, out, long_side):
             rescaled = ImageOps.contain(image.convert("RGB"), (long_side, long_side), Image.Resampling.BICUBIC)
             rescaled.save(out / file.parent.name / f"{file.stem}.jpg", quality=97)
     return out
+
+
+def long_tailed_photos(given, counts):
+    """Yield the name and bytes of JPEGs of 800 × 533 or 600 px, in class order. Each is another crop of a photo."""
+    random = np.random.default_rng(0)
+    photos = [np.array(Image.open(file).convert("RGB")) for file in sorted(given.glob("*/*"))]
+    for number, label in enumerate(np.repeat(np.arange(len(counts)), counts)):
+        photo, shape = photos[number % len(photos)], [(600, 800), (800, 600), (533, 800)][number % 3]
+        top, left = random.integers(np.array(photo.shape[:2]) // 4)
+        bottom, right = photo.shape[:2] - random.integers(np.array(photo.shape[:2]) // 4)
+        yield f"{label}/{number}.jpg", encode_jpeg(resize(photo[top:bottom, left:right], *shape, "bicubic"), 97)

@@ -83,7 +83,7 @@ def composite(images: Tensor, masks: Tensor, inverse_moves: Tensor) -> Tensor:
     return torch.where(((masks | moved_masks) & has_source)[:, None], moved, images)
 
 
-def write_cam_picture(path: Path, rows: list[tuple[str, np.ndarray, np.ndarray, np.ndarray]]) -> None:
+def write_cam_picture(path: Path, rows: list[tuple[str, np.ndarray, np.ndarray, list[np.ndarray]]]) -> None:
     """Write a preview in which each row shows a class's name, a source image, its heat map and its new images."""
     from matplotlib import colormaps
 

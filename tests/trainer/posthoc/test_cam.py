@@ -5,11 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from longtail.data_prep.dataset.manifest import JPEG, PNG
 from longtail.trainer.data.generated import GeneratedImages
+from longtail.trainer.distributed.stopping import StopRequests
 from longtail.trainer.posthoc import cam
 from longtail.trainer.posthoc.cam_maps import activation_maps, composite, foreground, inverse_move
 from tests.helpers import train
-from tests.samples import COUNTS
+from tests.samples import COUNTS, picture
 from tests.trainer.model.test_models import network
 
 # A black box (a zero is no hole) on a background whose every pixel is different.
@@ -85,3 +87,45 @@ def test_each_class_gets_its_number_of_new_images(tiny_set, tmp_path, model, cap
     assert made == {None: [2, 16, 23, 27, 29, 30], 9: [0, 0, 0, 9, 9, 9], 1: [0] * 6}[cap]
     if cap != 1:
         assert Image.open(run / "cam.png").width > 2 * cam.PICTURED_RESULTS
+
+
+ON_PHOTOS = ("image_size=66", "epochs=1", "stages.cam.action.cap=12")
+
+
+def generated_by(data, out):
+    run = train("cam-drs", data, out, *ON_PHOTOS)
+    return GeneratedImages(run / "generated" / "cam").store()
+
+
+@pytest.mark.usefixtures("no_reports")
+def test_photos_give_small_jpegs_in_batches_of_one_shape_on_any_number_of_threads(photo_set, tmp_path, monkeypatch):
+    shapes = []
+    monkeypatch.setattr(cam, "SOURCES_PER_BATCH", 5)
+    monkeypatch.setattr(cam, "activation_maps", lambda *given: shapes.append(given[1].shape) or activation_maps(*given))
+    lossy = generated_by(photo_set, tmp_path / "lossy")
+    assert len(shapes) > 2
+    assert set(shapes) == {(5, 3, 66, 66)}
+    assert set(lossy.index["encoding"]) == {JPEG}
+
+    monkeypatch.setattr(cam, "LARGEST_LOSSLESS_SIDE", 1000)
+    monkeypatch.setattr(cam, "_threads", lambda context: 3)
+    lossless = generated_by(photo_set, tmp_path / "lossless")
+    assert set(lossless.index["encoding"]) == {PNG}
+    assert lossy.index["length"].sum() < lossless.index["length"].sum() / 3
+    assert np.array_equal(lossy.labels, lossless.labels)
+    for pixels, exact, label in zip(lossy.all_pixels(), lossless.all_pixels(), lossy.labels, strict=True):
+        assert np.abs(pixels.astype(int) - exact).mean() < 3
+        assert np.abs(np.mean(picture(label, 0), axis=(0, 1)) - pixels.mean((0, 1))).max() < 45  # its class's colour
+
+
+@pytest.mark.usefixtures("no_reports")
+def test_a_run_that_stopped_with_lossless_parts_continues_with_them(photo_set, tmp_path, monkeypatch):
+    monkeypatch.setattr(cam, "IMAGES_PER_PART", 16)
+    first_part = tmp_path / "generated" / "cam" / "part-000000.npy"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(cam, "LARGEST_LOSSLESS_SIDE", 1000)
+        earlier_release.setattr(StopRequests, "pending", lambda *_: first_part.exists())
+        train("cam-drs", photo_set, tmp_path, *ON_PHOTOS)
+    store = generated_by(photo_set, tmp_path)
+    assert np.bincount(store.labels).tolist() == [0, 0, 12, 12, 12, 12]
+    assert np.array_equal(store.index["encoding"], np.where(store.index["shard"] == 0, PNG, JPEG))
