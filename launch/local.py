@@ -18,6 +18,7 @@ from longtail.launch.workers import run_workers
 from longtail.trainer.checkpoint.results_file import RESULTS
 from longtail.trainer.compare.study import Study
 from longtail.trainer.config.settings.user_code import OBJECT_PREFIX, short_name
+from longtail.trainer.distributed.launchers import adopt_launcher, is_launched, request_deepspeed
 from longtail.trainer.distributed.stopping import STOP, StopRequests
 from longtail.trainer.job import Job, run_job
 from longtail.trainer.report.pages import REPORT
@@ -48,9 +49,18 @@ def process_count(processes: Processes) -> int:
     return max(1, gpus) if processes else 1
 
 
+def processes_for_run(processes: Processes) -> int:
+    """Return how many ranks to start for one run. One of srun's tasks starts none, and joins the others instead."""
+    if processes is None:
+        adopt_launcher()
+    return 1 if processes is None and is_launched() else process_count(processes)
+
+
 def train_here(job: Job, out: Path, processes: int, zero: int | None, stop: StopRequests) -> bool:
     """Train on this machine, and return whether the run has finished."""
-    if processes == 1 and not zero:
+    if processes == 1 and (is_launched() or not zero):
+        if zero:
+            request_deepspeed(zero)
         return run_job(job, out, stop) is not None
     manifest = checked_manifest(job.data, job.cache)
     from longtail.trainer.workflow.prepare import check_run

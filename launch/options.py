@@ -20,7 +20,9 @@ FLAGS = {
     "as_csv": ["--csv"],
     "as_json": ["--json"],
     "cpus_per_node": ["--cpus-per-node", "--cpus"],
+    "deepspeed_config": ["--deepspeed-config", "--deepspeed_config"],
     "listing": ["--list"],
+    "local_rank": ["--local-rank", "--local_rank"],
     "memory": ["--memory", "--mem"],
     "show_all": ["--all"],
 }

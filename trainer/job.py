@@ -1,14 +1,18 @@
 """A training command as the user gave it, and the function that each rank runs for it."""
 
 import json
-from contextlib import suppress
-from dataclasses import dataclass, field
+import os
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from longtail.common.errors import UserError
 from longtail.common.terminal import say
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage.staging import checked_manifest, open_job_set
+from longtail.trainer.distributed.launchers import SRUN_VARIABLE, launcher_overrides, unused_batch_sizes
 from longtail.trainer.distributed.stopping import Stopped, StopRequests
 
 if TYPE_CHECKING:
@@ -68,13 +72,46 @@ def run_job(job: Job, out: Path, stop: StopRequests) -> "Results | None":
     from longtail.trainer.train import run_recipe
 
     group, results = ProcessGroup(), None
+    _check_same_run(out, group)
     with suppress(Stopped):
         manifest = agreed_manifest(job.data, job.cache, group, stop)
-        recipe = job.load_recipe(manifest, out)
-        shard_set = staged_set(job.data, job.cache, manifest, group, stop, recipe.config.cache_gb)
-        results = run_recipe(recipe, shard_set, out, group, stop)
+        recipe = _as_launched(job, group).load_recipe(manifest, out)
+        with watched_run(recipe, out, group, stop):
+            shard_set = staged_set(job.data, job.cache, manifest, group, stop, recipe.config.cache_gb)
+            results = run_recipe(recipe, shard_set, out, group, stop)
     group.close()
     return results
+
+
+def _as_launched(job: Job, group: "ProcessGroup") -> Job:
+    """Add the settings that the launcher asked for, except those that the command gives itself."""
+    from longtail.trainer.config.recipe.documents import parse_override
+
+    given = {*job.values, *(parse_override(override)[0] for override in job.overrides)}
+    added = [override for override in launcher_overrides() if parse_override(override)[0] not in given]
+    if group.is_main:
+        for override in launcher_overrides():
+            say(f"The launcher asks for {override}" + ("." if override in added else ", which this command overrides."))
+        if unused := unused_batch_sizes():
+            say(f"The run's batch_size is used, and not the DeepSpeed file's {' and '.join(unused)}.")
+    return replace(job, overrides=(*added, *job.overrides))
+
+
+def _check_same_run(out: Path, group: "ProcessGroup") -> None:
+    if SRUN_VARIABLE in os.environ and len(set(group.gather(out))) > 1:
+        raise UserError(
+            "srun's tasks train one run together, but they were given different folders as --out. To train a run in "
+            "each task, add --processes 1."
+        )
+
+
+def watched_run(
+    recipe: "Recipe", folder: Path, group: "ProcessGroup", stop: StopRequests
+) -> AbstractContextManager[None]:
+    """Return a context in which a hang ends the run. Collective: call on all ranks."""
+    from longtail.trainer.tracking.log import say_from_any_rank
+
+    return group.watched(recipe.config.hang_minutes, partial(say_from_any_rank, folder), stop.is_listening)
 
 
 def agreed_manifest(data: str, cache: Path | None, group: "ProcessGroup", stop: StopRequests) -> "Manifest":
@@ -92,7 +129,7 @@ def staged_set(
 ) -> ShardSet:
     """Open the set on every rank, copying it if needed. All ranks raise `Stopped` if any is asked to stop."""
     shard_set = None
-    with suppress(Stopped):
+    with suppress(Stopped), group.watchdog.long_work():
         shard_set = stop.interruptible(lambda: open_job_set(data, cache, manifest, cache_gb))
     if any(group.gather(shard_set is None or stop.pending(group.is_main))):
         if group.is_main:

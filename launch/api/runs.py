@@ -13,7 +13,7 @@ from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path, path_or_url
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage.staging import set_location
-from longtail.launch.local import Processes, compare_here, process_count, train_here
+from longtail.launch.local import Processes, compare_here, process_count, processes_for_run, train_here
 from longtail.launch.options import Count, Gigabytes, ZeroStage, checked, with_cache_gb
 from longtail.trainer.checkpoint.results_file import read_results
 from longtail.trainer.compare.study import plan_study
@@ -77,6 +77,7 @@ def train(
         cache_gb: The most gigabytes of the set to keep on a node's disk. The other images are read from the original.
             Default: as many as fit.
         processes: The number of ranks to launch, each on one GPU if there are any. "all" launches one for each GPU.
+            Default: 1, or the tasks that srun has started.
         zero: Use DeepSpeed with this ZeRO stage, 1 or 2.
         stop: Receives requests to stop. The command line passes signals through it.
         settings: Any key of a recipe, such as `epochs=5` or `stages={"train": {"loss": MyLoss(margin=2)}}`. A
@@ -93,7 +94,7 @@ def train(
     recipe, preset = path_or_url(recipe, "recipe"), _text(preset, "preset")
     job = Job(recipe, set_location(data), preset, _path(cache), with_cache_gb(overrides, cache_gb), _plain(settings))
     with _exclusively():
-        return Run(out, train_here(job, out, process_count(processes), zero, stop or StopRequests()))
+        return Run(out, train_here(job, out, processes_for_run(processes), zero, stop or StopRequests()))
 
 
 @checked

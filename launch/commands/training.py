@@ -8,7 +8,8 @@ from longtail.common.terminal import show, show_json, show_table
 from longtail.launch.commands.generate import Call, command
 from longtail.launch.commands.output import show_comparison, show_finished
 from longtail.launch.options import with_cache_gb
-from longtail.launch.signals import interruptible
+from longtail.launch.signals import as_member, interruptible, is_main_process
+from longtail.trainer.distributed.launchers import adopt_launcher, is_launched
 from longtail.trainer.job import Job
 
 RECIPE_ARGUMENTS = {"recipe": "RECIPE", "overrides": "[KEY=VALUE]..."}
@@ -36,9 +37,11 @@ def demo(*, out: Path = Path("longtail-demo")) -> None:
 
 @command(runs.train, arguments=RECIPE_ARGUMENTS, without=["stop"])
 def train(call: Call) -> None:
-    with interruptible() as stop:
+    if call["processes"] is None:
+        adopt_launcher()
+    with as_member() if is_launched() else interruptible() as stop:
         run = call(stop=stop)
-    if run.finished:
+    if run.finished and is_main_process():
         show_finished(run.folder)
 
 

@@ -106,6 +106,32 @@ def test_a_job_that_loses_a_process_on_one_node_requeues(slurm, submit, tiny_set
     assert "with preset cifar" in log(tmp_path / "run")
 
 
+def test_a_frozen_rank_is_named_and_the_job_requeues_and_ends_the_same(slurm, submit, tiny_set, tmp_path):
+    (tmp_path / "freeze.py").write_text(
+        "import os, signal, longtail\n"
+        "class Freeze(longtail.Callback):\n"
+        "    def before_step(self, context):\n"
+        "        is_first_start = 'SLURM_JOB_ID' in os.environ and 'SLURM_RESTART_COUNT' not in os.environ\n"
+        "        if is_first_start and not context.is_main and context.position.epoch == 2:\n"
+        "            os.kill(os.getpid(), signal.SIGSTOP)\n"
+    )
+    run = tmp_path / "run"
+    settings = ("epochs=3", "checkpoint_steps=3", "hang_minutes=0.25", f"stages.0.callback={tmp_path}/freeze.py:Freeze")
+    ended = slurm.wait_until_over(submit(tiny_set, run, 2, "ce", *settings))
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), log(run)
+    named = rf"Rank 1 on {os.uname().nodename} does not answer"
+    assert re.search(rf"{named}.*Requeueing.*Resuming train at step 6", log(run), re.DOTALL)
+    finish([(job("ce", tiny_set, *settings), tmp_path / "unbroken")], 2)
+    assert_same_weights(tmp_path / "unbroken", run)
+
+
+def test_the_tasks_of_a_users_own_srun_join_as_one_run(slurm, tiny_set, tmp_path):
+    words = (*LONGTAIL, "train", "ce", "--data", tiny_set, *SMALL, "epochs=1")
+    printed = slurm.run("srun", "--nodes=2", "--label", *words, "--out", tmp_path / "run")
+    assert (results(tmp_path / "run")["backend"], results(tmp_path / "run")["world_size"]) == ("ddp", 2)
+    assert {line[:2] for line in printed.splitlines()} == {"0:"}
+
+
 @pytest.fixture
 def submit_stand_in(slurm, tmp_path, monkeypatch):
     """Submits our script around a program that starts at once, since it does not import torch."""

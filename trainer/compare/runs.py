@@ -32,7 +32,7 @@ from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import STOP, Stopped, StopRequests, lost_peer
 from longtail.trainer.engine.session import Session
-from longtail.trainer.job import agreed_manifest, staged_set
+from longtail.trainer.job import agreed_manifest, staged_set, watched_run
 from longtail.trainer.train import run_recipe
 from longtail.trainer.workflow.choose_holdout import choose_holdout
 
@@ -85,6 +85,11 @@ class _StudyRunner:
         """Train a run unless it has already failed. A failure is recorded, and does not end the comparison."""
         if run.folder in self._failed:
             return
+        assert run.recipe is not None
+        with watched_run(run.recipe, run.folder, self._group, self._stop):
+            self._train(run)
+
+    def _train(self, run: PlannedRun) -> None:
         assert run.recipe is not None
         shard_set, holdout, keys = self._opened(run.column)
         own_keys = {stage.name: keys[run.folder][stage.name] for stage in run.recipe.stages if stage.epochs}

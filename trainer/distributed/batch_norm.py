@@ -1,4 +1,4 @@
-"""Synchronised batch norm, with statistics over the images of all ranks.
+"""Batch norm on several ranks: synchronised over all their images, or local with shared running statistics.
 
 Torch's SyncBatchNorm supports ranks with empty batches, and to detect them it makes the host wait for the GPU three
 times in every layer. Our ranks always have equal batches, so one all-reduce in each pass is enough and the host never
@@ -22,6 +22,33 @@ def sync_batch_norm(module: nn.Module) -> None:
             setattr(module, name, SyncedBatchNorm(child))
         else:
             sync_batch_norm(child)
+
+
+class StatisticsAverage:
+    """Keeps the running statistics of local batch norms at their mean over the ranks.
+
+    Rank 0's alone would describe only its share of the latest batches. They are averaged after every step, and not
+    only before saving, so that the moment of a checkpoint has no effect on how they are rounded.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        norms = [each for each in module.modules() if isinstance(each, _BatchNorm)]
+        self._norms = [norm for norm in norms if not isinstance(norm, SyncedBatchNorm)]
+        statistics = [value for norm in self._norms for value in (norm.running_mean, norm.running_var)]
+        self._statistics = [value for value in statistics if value is not None]
+        if self._statistics:
+            # In float64 the mean of equal values is exact, so a frozen layer's statistics stay as they are.
+            self._joined = torch.cat(self._statistics).double()
+            self._pieces = self._joined.split([len(value) for value in self._statistics])
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Collective: call on all ranks."""
+        if self._statistics and any(norm.training for norm in self._norms):
+            torch._foreach_copy_(self._pieces, self._statistics)
+            dist.all_reduce(self._joined)
+            self._joined /= dist.get_world_size()
+            torch._foreach_copy_(self._statistics, self._pieces)
 
 
 class SyncedBatchNorm(_BatchNorm):

@@ -5,7 +5,8 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
 from longtail.common.errors import UserError
@@ -23,12 +25,15 @@ from longtail.trainer.data.loader import MAX_WORKERS
 from longtail.trainer.distributed import zero
 from longtail.trainer.distributed.devices import use_cuda
 from longtail.trainer.distributed.hosts import reachable_interface
+from longtail.trainer.distributed.launchers import check_launcher, cores_per_rank, is_launched, wants_deepspeed
 from longtail.trainer.distributed.precision import faster_half_type, half_type
 from longtail.trainer.distributed.stopping import Stopped
+from longtail.trainer.distributed.watchdog import Watch, Watchdog
 from longtail.trainer.model.network import Network
 
 Result = TypeVar("Result")
-# A node may take hours to stage the set. A rank that dies is noticed at once, whatever this timeout.
+# A node may take hours to stage the set, and NCCL would give up after ten minutes of another rank's compiling. A rank
+# that dies is noticed at once, and the watchdog notices one that hangs.
 PATIENCE = timedelta(hours=6)
 SYNC_BN_BELOW = 16
 _JOINING = threading.Lock()
@@ -59,18 +64,24 @@ def _join(on_cpu: bool) -> tuple[Accelerator, _ControlGroup | None]:
     handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
     # Accelerate offers no other way to keep DDP from sending buffers at every step.
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-    for name in ("FSDP", "MEGATRON_LM"):
-        if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
-            raise UserError(f"{name} is not supported. Launch with --multi_gpu or --use_deepspeed.")
+    check_launcher()
     plugin = zero.plugin_from_launcher()
     if plugin and on_cpu:
         os.environ.pop("ACCELERATE_USE_CPU", None)  # with this set, Accelerate silently falls back to DDP
         handlers.append(InitProcessGroupKwargs(backend="gloo"))
-    with reachable_interface(dist.default_pg_timeout):
+    # The run's own settings decide precision, compiling and accumulation, so Accelerate must not apply them again.
+    with reachable_interface(dist.default_pg_timeout), patch_environment(accelerate_gradient_accumulation_steps=1):
         accelerator = Accelerator(
-            cpu=on_cpu and not plugin, mixed_precision="no", deepspeed_plugin=plugin, kwargs_handlers=handlers
+            cpu=on_cpu and not plugin,
+            mixed_precision="no",
+            dynamo_backend="no",
+            deepspeed_plugin=plugin,
+            kwargs_handlers=handlers,
         )
         control = _ControlGroup() if accelerator.num_processes > 1 else None
+    if control:
+        assert dist.group.WORLD is not None
+        dist.group.WORLD.set_timeout(PATIENCE)
     return accelerator, control
 
 
@@ -89,7 +100,7 @@ class ProcessGroup:
         on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true" or not use_cuda()
         with _JOINING:
             # The ranks of one launch can rendezvous only once, so later runs reuse the first group.
-            self.accelerator, self._control = _join_once(on_cpu) if "RANK" in os.environ else _join(on_cpu)
+            self.accelerator, self._control = _join_once(on_cpu) if is_launched() else _join(on_cpu)
         atexit.unregister(_leave)
         self.size: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
@@ -98,14 +109,15 @@ class ProcessGroup:
             torch.cuda.set_device(self.device)  # each thread has a current device of its own
         is_sharded = self.accelerator.distributed_type == "DEEPSPEED"
         self.zero_stage: int | None = self.accelerator.deepspeed_plugin.zero_stage if is_sharded else None
-        self._check_joined(os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true")
+        self._check_joined()
+        self.watchdog = Watchdog()
         if on_cpu:
             keep_freed_memory()
         torch.backends.cudnn.benchmark = True
         if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, whatever a container's quota
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
 
-    def _check_joined(self, wants_deepspeed: bool) -> None:
+    def _check_joined(self) -> None:
         launched = int(os.environ.get("WORLD_SIZE", self.size))
         # If Accelerate is asked for several processes without --multi_gpu, it starts only one. These variables are the
         # only sign of that.
@@ -119,7 +131,7 @@ class ProcessGroup:
                 f"Several processes were asked for, but this one is in a group of {self.size}. Use `longtail train "
                 "--processes N`, or `accelerate launch --multi_gpu --num_processes N`, which also serves on CPUs."
             )
-        if wants_deepspeed and self.zero_stage is None:
+        if wants_deepspeed() and self.zero_stage is None:
             raise UserError("DeepSpeed was asked for but did not start. Use `longtail train --zero STAGE`.")
 
     @property
@@ -160,8 +172,7 @@ class ProcessGroup:
         """Return this rank's number of loader workers. Training on a CPU gets none, as the model needs every core."""
         if config.workers is not None:
             return config.workers
-        share = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return min(MAX_WORKERS, max(1, share - 1)) if self.device.type == "cuda" else 0
+        return min(MAX_WORKERS, max(1, cores_per_rank() - 1)) if self.device.type == "cuda" else 0
 
     def check(self, config: Config) -> None:
         on_cpu, scales = self.device.type != "cuda", self.precision(config) == "fp16"
@@ -170,12 +181,31 @@ class ProcessGroup:
         if config.cuda_graphs and (on_cpu or scales or self.backend != "single"):
             raise UserError("cuda_graphs=true needs one process on a GPU, without fp16 or DeepSpeed.")
 
+    @contextmanager
+    def watched(self, minutes: float, say: Callable[[str], None], owns_process: bool) -> Iterator[None]:
+        """Report a hang in this block, and end the process after one. Collective: call on all ranks.
+
+        Args:
+            minutes: How long the ranks may make no progress. With 0 they are not watched.
+            say: Writes the report. It may be called on any rank.
+            owns_process: Whether a command runs this process. A caller's own single process is never ended.
+        """
+        if not minutes:
+            yield
+            return
+        store = self._control.group.get_group_store().clone() if self._control else dist.HashStore()
+        watch = Watch(self.watchdog, store, self.rank, self.size, minutes, say, owns_process or self.size > 1)
+        self.sum(np.zeros(1))  # After this barrier, every rank's first heartbeat is in the store.
+        with watch.running():
+            yield
+
     def sum(self, values: np.ndarray) -> np.ndarray:
         """Return the sum of `values` over all ranks. Collective: call on all ranks."""
         return self.start_sum(values)()
 
     def start_sum(self, values: np.ndarray) -> Callable[[], np.ndarray]:
         """Start `sum` in the background, and return a function that waits for its result."""
+        self.watchdog.note_collective()
         summed = torch.from_numpy(values.copy())
         work = dist.all_reduce(summed, group=self._control.group, async_op=True) if self._control else None
 
@@ -196,6 +226,7 @@ class ProcessGroup:
 
     def gather(self, value: Result) -> list[Result]:
         """Return every rank's `value`, in order of rank. Collective: call on all ranks."""
+        self.watchdog.note_collective()
         if not self._control:
             return [value]
         values: list[Any] = [None] * self.size
@@ -203,13 +234,18 @@ class ProcessGroup:
         return values
 
     def on_main(self, work: Callable[[], Result]) -> Result:
-        """Run `work` on rank 0, and broadcast its result or its error. Collective: call on all ranks."""
+        """Run `work` on rank 0, and broadcast its result or its error. Collective: call on all ranks.
+
+        The work may take any time without counting as a hang.
+        """
         outcome: list[Any] = [None, None]
         if self.is_main:
             try:
-                outcome[0] = work()
+                with self.watchdog.long_work():
+                    outcome[0] = work()
             except (UserError, OSError, Stopped) as error:
                 outcome[1] = error
+        self.watchdog.note_collective()
         if self._control:
             dist.broadcast_object_list(outcome, group=self._control.group)
         if outcome[1]:

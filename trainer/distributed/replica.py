@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.distributed import zero
-from longtail.trainer.distributed.batch_norm import sync_batch_norm
+from longtail.trainer.distributed.batch_norm import StatisticsAverage, sync_batch_norm
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.model.files import Tensors
 from longtail.trainer.optim.state import by_name, load_state_tensors, state_tensors
@@ -45,6 +45,8 @@ class Replica:
             self.model, _ = accelerator.prepare(module, optimizer)
         else:
             self.model = accelerator.prepare(module)
+        self._watchdog = group.watchdog
+        self._statistics = StatisticsAverage(module) if group.size > 1 else None
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         """Return the context for one micro-batch. Gradients are all-reduced only after the last one."""
@@ -52,6 +54,7 @@ class Replica:
         return nullcontext() if is_last or self._is_sharded else self._accelerator.no_sync(self.model)
 
     def backward(self, loss: Tensor) -> None:
+        self._watchdog.note_collective()
         self._accelerator.backward(self.scaler.scale(loss * self._loss_factor))
 
     def step(self) -> None:
@@ -61,6 +64,9 @@ class Replica:
                 nn.utils.clip_grad_norm_(self._parameters.values(), self._clip_norm)
             self.scaler.step(self._optimizer)
             self.scaler.update()
+        self._watchdog.note_collective()
+        if self._statistics:
+            self._statistics.update()
 
     def optimizer_state(self) -> Tensors:
         """Return the optimiser's state as unsharded tensors. Collective: call on all ranks."""

@@ -36,6 +36,7 @@ class StopRequests:
     def __init__(self) -> None:
         self.files = [Path(os.environ[JOB_STOP_VARIABLE])] if JOB_STOP_VARIABLE in os.environ else []
         self.signal: int | None = None
+        self.is_listening = False  # Only a command listens for signals, so this shows that the process is ours.
         self._looked = 0.0
         self._left_over: dict[Path, int | None] = {}
         # Torch's launcher starts each rank in its own session, so ranks would keep training after it died. They stop
@@ -93,9 +94,11 @@ class StopRequests:
     @contextmanager
     def listening(self) -> Iterator["StopRequests"]:
         before = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
+        self.is_listening = True
         try:
             yield self
         finally:
+            self.is_listening = False
             for number, handler in before.items():
                 signal.signal(number, handler)
 

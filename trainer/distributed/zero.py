@@ -1,18 +1,17 @@
 """Configuring DeepSpeed's ZeRO to give the same result as DDP, and converting its sharded optimiser state."""
 
 import logging
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
-from longtail.common.errors import UserError, require_extra
-from longtail.common.files import read_json
+from longtail.common.errors import require_extra
+from longtail.trainer.distributed.launchers import wants_deepspeed, zero_settings
 from longtail.trainer.model.files import Tensors
 
 BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's default takes 2 GB, whatever the model's size
@@ -24,46 +23,28 @@ class _Plugin(DeepSpeedPlugin):
 
 
 def plugin_from_launcher() -> DeepSpeedPlugin | None:
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() != "true":
+    if not wants_deepspeed():
         return None
     require_extra("deepspeed", "deepspeed")
-    config = _launcher_config()
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     if not torch.cuda.is_available():
         # Use gloo instead of this extension, which takes a minute to compile.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    for name in ("CONFIG_DS_FIELDS", "DEEPSPEED_CONFIG_FILE", "DEEPSPEED_ZERO3_INIT"):
-        os.environ.pop(f"ACCELERATE_{name}", None)
-    os.environ["ACCELERATE_CONFIG_DS_FIELDS"] = ""
-    return _Plugin(hf_ds_config=config)
+    config = _deepspeed_config()
+    # Accelerate would mix the launcher's variables into the configuration, or refuse them beside it.
+    with patch_environment(
+        accelerate_config_ds_fields="",
+        accelerate_deepspeed_config_file="none",
+        accelerate_deepspeed_zero3_init="false",
+    ):
+        return _Plugin(hf_ds_config=config)
 
 
-def _launcher_config() -> dict[str, Any]:
-    def option(name: str, default: str = "none") -> str:
-        return os.environ.get(f"ACCELERATE_{name}", default)
-
-    given = read_json(Path(file)) if (file := option("DEEPSPEED_CONFIG_FILE")) != "none" else {}
-    settings = {"stage": int(option("DEEPSPEED_ZERO_STAGE", "2")), "reduce_bucket_size": BUCKET_ELEMENTS}
-    settings |= given.get("zero_optimization", {})
-    offload: Any = settings.get("offload_optimizer", {})
-    clipping = given.get("gradient_clipping", option("GRADIENT_CLIPPING"))
-    refusals = {
-        f"ZeRO stage {settings['stage']}. Use stage 1 or 2": settings["stage"] not in (1, 2),
-        "offloading. Leave it out": offload.get("device", option("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE")) != "none",
-        "its own gradient clipping. Set it to 0, and use optimizer.clip_norm": clipping not in ("none", "auto")
-        and float(clipping),
-        "its own optimizer or scheduler. The recipe sets them": given.keys() & {"optimizer", "scheduler"},
-        "half-precision weights, which break batch norm. Use precision=bf16": any(
-            given.get(kind, {}).get("enabled") is True for kind in ("fp16", "bf16")
-        ),
-    }
-    for what, asked in refusals.items():
-        if asked:
-            raise UserError(f"longtail does not run DeepSpeed with {what}.")
+def _deepspeed_config() -> dict[str, Any]:
     return {
-        "zero_optimization": settings,
+        "zero_optimization": {"reduce_bucket_size": BUCKET_ELEMENTS} | zero_settings(),
         "gradient_clipping": 0.0,  # DeepSpeed's default would clip at 1
         "timers": {"throughput": {"enabled": False}},  # this timer waits for the GPU twice in each micro-batch
     }

@@ -164,7 +164,7 @@ class CallbackHook(PrivateState):
         # The callback is copied so that its state does not carry over into other stages.
         self._callback = callback.model_copy(deep=True)
         super().__init__(self._callback, group.device)
-        self._network, self._optimizer = network, optimizer
+        self._network, self._optimizer, self._watchdog = network, optimizer, group.watchdog
         self._counts, self._folder, self._is_main = counts, folder, group.is_main
 
     @torch.no_grad()
@@ -181,7 +181,8 @@ class CallbackHook(PrivateState):
     @torch.no_grad()
     def after_epoch(self, last_step: Step, record: Settings) -> Settings:
         """Return the numbers that the callback adds to the epoch's record."""
-        added = self._callback.after_epoch(self._context(last_step, 3), dict(record)) or {}
+        with self._watchdog.long_work():
+            added = self._callback.after_epoch(self._context(last_step, 3), dict(record)) or {}
         where = f"{short_name(self._callback.name)}.after_epoch"
         try:
             numbers = {str(name): float(value) for name, value in added.items()}

@@ -64,7 +64,7 @@ class NetworkBuilder:
         if previous:
             backbone, structure = previous.backbone, previous.architecture.network
         else:
-            backbone, structure = initial_backbone(config, len(counts), self.read_model)
+            backbone, structure = self._initial_backbone()
             if notice := build_component(Structure, structure, "network").notice(backbone):
                 self.say(notice)
 
@@ -82,7 +82,7 @@ class NetworkBuilder:
     def feature_extractor(self, first_stage: Stage) -> Network:
         """Return the first stage's backbone under a placeholder head, so that the two share cached features."""
         self._seed(first_stage, Purpose.BACKBONE)
-        backbone, structure = initial_backbone(self.config, len(self.data.counts), self.read_model)
+        backbone, structure = self._initial_backbone()
         linear = Linear(name="linear")
         return self._assemble(backbone, structure, linear, linear.build(backbone, 1, None), 1)
 
@@ -97,6 +97,10 @@ class NetworkBuilder:
         else:
             network = self.checkpoints.load_stage_end(teacher.name).network()
         return self.group.place(network, self.config).requires_grad_(False)
+
+    def _initial_backbone(self) -> tuple[Backbone, Settings]:
+        with self.group.watchdog.long_work():  # This may download pretrained weights.
+            return initial_backbone(self.config, len(self.data.counts), self.read_model)
 
     def _seed(self, stage: Stage, purpose: Purpose) -> None:
         seed_torch(stage_generator(self.config.seed, stage, purpose), self.group.device)

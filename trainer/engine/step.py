@@ -91,6 +91,8 @@ class Updater:
             loss = self._sharpness_aware_gradients(step, views, targets, self._sam_radius)
         else:
             loss = self._compute_gradients(views, targets, step.position)
+        # An optimiser that draws random numbers must draw the same on every rank, or their weights drift apart.
+        seed_torch(step.random(Purpose.OPTIMIZER), self.group.device)
         self.replica.step()
         for hook in self.hooks.values():
             hook.after_step()

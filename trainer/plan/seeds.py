@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     OWN_AUGMENTATION = 10
     CALLBACK = 11
     PATCHES = 12
+    OPTIMIZER = 13
 
 
 def generator(seed: int, stream: int, epoch: int, purpose: Purpose, position: int = 0) -> np.random.Generator:

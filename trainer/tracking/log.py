@@ -16,10 +16,24 @@ from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.report.formatting import score_line
 from longtail.trainer.tracking.background import TrackerFeed
 
+LOG = "train.log"
+
 
 def check_trackers(config: Config) -> None:
     for name in config.trackers:
         require_extra(name, name)
+
+
+def say_from_any_rank(folder: Path, message: str) -> None:
+    """Log a message that rank 0 may be unable to. A run that has not yet begun its `train.log` only prints it."""
+    say(message)
+    if (folder / LOG).exists():
+        _append(folder, message)
+
+
+def _append(folder: Path, message: str) -> None:
+    with (folder / LOG).open("a", encoding="utf-8") as log:
+        log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(message)}\n")
 
 
 class RunLog:
@@ -40,8 +54,7 @@ class RunLog:
     def say(self, message: str) -> None:
         if self.is_main:
             say(message)
-            with (self.folder / "train.log").open("a", encoding="utf-8") as log:
-                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(message)}\n")
+            _append(self.folder, message)
 
     def set_epochs(self, stage: str, records: list[Settings]) -> None:
         """Rewrite `metrics.jsonl` from a stage's records, so that an epoch that is repeated after a crash appears

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import torch
 
+from longtail.trainer.model.files import read_model
 from tests.group import FLOAT64, Fault, finish, run_group
 from tests.helpers import NO_BATCH_NORM, assert_same_weights, contents, job, metrics, need_extra, results
 
@@ -45,6 +47,30 @@ def test_with_sync_bn_batch_norm_too_gives_the_same_weights(tiny_set, tmp_path):
         finish(runs_of(tiny_set, tmp_path / str(size), ["drw", "crt"], "norm=batch", "sync_bn=true"), size, FLOAT64)
     for recipe in ("drw", "crt"):
         assert_same_weights(tmp_path / "1" / recipe, tmp_path / "2" / recipe, EXACT)
+
+
+def test_an_optimiser_that_draws_random_numbers_draws_the_same_on_every_rank(tiny_set, tmp_path):
+    eager = {"TORCHDYNAMO_DISABLE": "1"}  # kron would spend a minute compiling
+    # Without the opt_einsum package, its preconditioners for a filter's four dimensions take gigabytes.
+    kron = ("optimizer.kind=kron", "optimizer.options={flatten: true, flatten_start_dim: 1, max_size_triangular: 64}")
+    (tmp_path / "dump.py").write_text(
+        "import longtail, torch\n"
+        "class Dump(longtail.Callback):\n"
+        "    def after_epoch(self, context, record):\n"
+        "        torch.save(context.network.state_dict(), context.folder / f'{context.is_main}.pt')\n"
+    )
+    finish(runs_of(tiny_set, tmp_path, ["ce"], *kron, f"stages.0.callback={tmp_path}/dump.py:Dump"), 2, eager)
+    by_rank = [torch.load(tmp_path / "ce" / f"{is_main}.pt") for is_main in (True, False)]
+    torch.testing.assert_close(*by_rank, rtol=0, atol=0)
+
+
+def test_local_batch_norm_keeps_the_running_mean_of_all_ranks(tiny_set, tmp_path):
+    """With weights that stand still, the first layer's mean over two half batches is its mean over the whole."""
+    means = []
+    for size in (1, 2):
+        finish(runs_of(tiny_set, tmp_path / str(size), ["ce"], "norm=batch", "lr=1e-30"), size, FLOAT64)
+        means.append(read_model(tmp_path / str(size) / "ce").weights["backbone.net.bn1.running_mean"])
+    torch.testing.assert_close(*means, rtol=0, atol=EXACT)
 
 
 def test_the_tolerance_would_notice_another_objective(alone):

@@ -18,4 +18,4 @@ def test_a_resumed_step_count_lies_where_the_optimiser_needs_it(fused, device):
 
 def test_deepspeed_does_not_time_the_steps():
     """Its timer makes the host wait for the GPU."""
-    assert zero._launcher_config()["timers"] == {"throughput": {"enabled": False}}
+    assert zero._deepspeed_config()["timers"] == {"throughput": {"enabled": False}}

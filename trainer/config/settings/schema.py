@@ -93,6 +93,7 @@ class Execution(Strict):
     decoded_cache_gb: Literal["auto"] | NonNegativeFloat = "auto"  # the most decoded pixels that a node keeps
     checkpoint_steps: PositiveInt | None = None
     checkpoint_minutes: PositiveFloat = 10
+    hang_minutes: Annotated[float, Field(ge=0, le=300)] = 15  # how long a run may make no progress; 0 for no limit
     val_every: PositiveInt = 1
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     compile: bool = False
