@@ -1,4 +1,4 @@
-"""Errors that a user can fix, and help with their messages."""
+"""The exception for errors that a user can fix, and helpers that build its messages."""
 
 import difflib
 import importlib.util

@@ -1,4 +1,4 @@
-"""The resources that this machine allows a process, and the features of its processor."""
+"""The CPU cores and memory that this process may use, and the features of the processor."""
 
 import ctypes
 import math
@@ -52,7 +52,7 @@ def usable_memory() -> int:
 
 
 def _cgroup_values(controller: str, v2_files: list[str], v1_files: list[str]) -> Iterator[list[int]]:
-    """Yield the numbers in these files for each control group that holds this process and sets a limit."""
+    """Yield the numbers in the named cgroup files, once for each cgroup of this process that sets a limit."""
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers:
@@ -61,7 +61,8 @@ def _cgroup_values(controller: str, v2_files: list[str], v1_files: list[str]) ->
             mount, files = CGROUPS / controller, v1_files
         else:
             continue
-        # A parent's limit applies too, and in a container the process's own group may be mounted as the root.
+        # The limits of parent cgroups apply too. Inside a container, the process's own cgroup may be mounted as the
+        # root.
         own = Path(path.lstrip("/"))
         for group in (own, *own.parents):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Starting work on later items of a stream while the caller uses the earlier ones."""
+"""Prefetching: working on the next items of a stream while the caller is still using earlier items."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -16,11 +16,11 @@ def prefetch_map(
     """Yield `function(item)` for each item, in order, while a thread pool works on the items that follow.
 
     Args:
-        function: Runs on the pool's threads. An exception is raised at its item's turn and ends the stream, so a
-            function whose failures should be skipped must return them instead.
+        function: Runs on the pool's threads. If it raises, the exception reaches the caller in place of that
+            item's result and ends the stream. To skip failures, return them instead of raising them.
         items: Consumed lazily, on the caller's thread.
         threads: The size of the pool.
-        ahead: How many items are started beyond the one that is yielded, which bounds memory. The default is `threads`.
+        ahead: How many items may be in progress beyond the current one. This bounds memory. Defaults to `threads`.
 
     Closing the generator cancels the calls that have not started. It does not wait for the running ones, because
     they may be waiting for a server that does not answer.
@@ -35,9 +35,9 @@ def prefetch_map(
 
 
 def drawn_ahead(items: Iterable[T], count: int) -> Iterator[T]:
-    """Yield `items` in order, staying `count` items ahead of the caller.
+    """Yield `items` in order, but always take `count` more items from the iterable than have been yielded.
 
-    This prefetches from an iterator that starts background work whenever an item is taken from it.
+    Use this to prefetch from an iterator that starts background work whenever an item is taken from it.
     """
     waiting: deque[T] = deque()
     for item in items:

@@ -18,7 +18,7 @@ from longtail.common.errors import UserError
 from longtail.common.urls import without_secrets
 
 PIPE_WIDTH = 10_000  # so wide that no table is wrapped or cut when the output is a file
-FIRST_LINE_AFTER = 10  # seconds before the first line of progress in a log
+FIRST_LINE_AFTER = 10  # seconds to wait before printing the first progress line to a log
 SECONDS_BETWEEN_LINES = 60
 
 
@@ -108,7 +108,10 @@ class _ProgressLines:
 def progress(
     title: str, total: int | None, done: int = 0, visible: bool = True, remark: Callable[[], str] = str
 ) -> Iterator[Callable[[int], None]]:
-    """Show progress as a bar on a terminal, and otherwise as one line a minute. Yields a function that adds images."""
+    """Show a progress bar on a terminal, or print one line a minute if the output is not a terminal.
+
+    The context yields a function. Call it with the number of images that have just been finished.
+    """
     if not (visible and sys.stderr.isatty()):
         yield _ProgressLines(title, total, done, remark) if visible else lambda count: None
         return

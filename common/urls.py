@@ -3,15 +3,17 @@
 import os
 import re
 
-# A batch job's arguments hold URLs without their secrets. This variable holds the full URLs, one on each line.
+# Passwords and tokens are stripped from the URLs in a batch job's arguments. This environment variable passes the full
+# URLs to the job, one on each line.
 SECRET_URL_VARIABLE = "LONGTAIL_SECRET_URL"
 AZURE_SCHEMES = ("abfs", "abfss", "az", "wasb", "wasbs")
 
-# `Path` turns the two slashes of a URL into one, so one is enough here.
+# `Path` collapses `://` into `:/`, so the pattern accepts a single slash too.
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{1,20}://?"
-# A password may contain any character, even "/" or "@". If only digits follow the colon, they are a port.
+# A password may contain any character, even "/" or "@". But if only digits follow the colon, they are a port number and
+# not a password.
 _CREDENTIALS = r"(?:[^/?\s:@\[]*:(?!\d+(?:[/?\s]|$))[^@\s]*@)?(?:[^/?\s]*@)?"
-# A path ends at a space, unless a query follows further on.
+# A URL's path ends at the first space, unless a query string such as `?key=` comes later on the line.
 _PATH = r"(?:(?!:/)[^?\n])*(?=\?[\w%.-]+=)|[^?\s]*?(?=#\w+=)|[^?\s]*"
 _QUERY = r"""(?:[?#]\S*[^\s.,:;'")])?"""  # This excludes punctuation that belongs to the surrounding sentence.
 _URL = re.compile(rf"({_SCHEME})({_CREDENTIALS})({_PATH}){_QUERY}")
@@ -39,6 +41,9 @@ def _public_part(url: re.Match[str]) -> str:
 
 
 def with_secrets(location: str) -> str:
-    """Return the full URL that a batch job's argument stands for. Any other location is returned unchanged."""
+    """Restore the password or token that was stripped from a URL when it was passed to a batch job.
+
+    Any other location is returned unchanged.
+    """
     full_urls = os.environ.get(SECRET_URL_VARIABLE, "").splitlines()
     return next((url for url in full_urls if without_secrets(url) == location), location)

@@ -1,4 +1,4 @@
-"""A work shard is one of N equal pieces of a command's work, chosen with `--part I/N`."""
+"""Dividing a command's work into N equal pieces, called work shards. `--part I/N` selects one of them."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from longtail.common.errors import UserError
 
 @dataclass(frozen=True)
 class WorkShard:
-    """Shard `number` of `count`, counting from 0."""
+    """Piece `number` of a command's work, out of `count` equal pieces. `number` counts from 0."""
 
     number: int
     count: int
@@ -26,7 +26,7 @@ class WorkShard:
 
 
 def parse_work_shard(written: object) -> WorkShard | None:
-    """Parse the value of `--part`. It is None for the command without `--part`, which joins the shards."""
+    """Parse the `I/N` of the `--part` option. Return None if the option was not given."""
     if written is None:
         return None
     match = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", str(written))

@@ -1,1 +1,1 @@
-"""Sources into shard sets; opening, checking and staging a shard set."""
+"""Preparing data: converting images and labels into shard sets, and opening, checking and caching those sets."""

@@ -1,7 +1,8 @@
-"""The decisions that people have made about a set's images and classes.
+"""The corrections that people have made to a shard set, such as relabelling an image or merging two classes.
 
-A set keeps them in the order in which they were made. They are replayed when the set grows, so that an uncorrected
-source cannot undo them, and an older model's classes are mapped through them.
+Each correction is called a *decision*, and a set stores its decisions in order. When images are added to the set, the
+decisions are applied again, so that an uncorrected label file cannot undo them. They are also used to map an older
+model's class names to the current names.
 """
 
 from collections import defaultdict
@@ -19,19 +20,20 @@ Hash = Annotated[int, Field(ge=0, lt=1 << 64)]
 
 
 class ImageDecision(BaseModel, frozen=True):
-    """A decision about one image. It holds hashes of the image, and neither its name nor its pixels."""
+    """A user's correction to one image. The image is identified by its hashes, not by its name or pixels."""
 
     action: Literal["relabel", "keep", "remove", "restore"]
-    key: str = ""  # identifies the decision in every set that inherits it
+    key: str = ""  # a unique id, which stays the same in every set derived from this one
     image_id: Hash = UNKNOWN
     content: Hash = UNKNOWN
-    # The perceptual hash holds a tiny thumbnail, so it is recorded only for an image that has no id.
+    # The signature (perceptual hash) contains a tiny thumbnail of the image. It is therefore stored only if the image
+    # has no `image_id`.
     signature: Annotated[str, StringConstraints(pattern=f"^([0-9a-f]{{{2 * SIGNATURE_BYTES}}})?$")] = ""
     label: str | None = None  # the label that was chosen or confirmed
 
 
 class ClassDecision(BaseModel, frozen=True):
-    """A decision about the class `old`. Its images now belong to the class `new`, or to none if it was removed."""
+    """A user's correction to the class `old`. Its images move to the class `new`, or are removed if that is None."""
 
     action: Literal["rename", "merge", "remove class"]
     key: str = ""
@@ -43,7 +45,10 @@ Decision = Annotated[ImageDecision | ClassDecision, Field(discriminator="action"
 
 
 def extended(earlier: Sequence[Decision], added: Iterable[Decision]) -> list[Decision]:
-    """Return both lists as one. Each added decision gets a key that depends on it and on all that came before it."""
+    """Return the `earlier` decisions followed by the `added` decisions.
+
+    Each added decision gets a unique key: a hash of its own content and of the previous decision's key.
+    """
     decisions = list(earlier)
     for decision in added:
         key = digest([decisions[-1].key if decisions else "", decision.model_dump()])
@@ -52,7 +57,7 @@ def extended(earlier: Sequence[Decision], added: Iterable[Decision]) -> list[Dec
 
 
 def combined(histories: Iterable[Sequence[Decision]]) -> list[Decision]:
-    """Join the decisions of several sets, oldest set first. A decision that they share appears once."""
+    """Concatenate the decision lists of several sets, oldest set first, and drop repeated decisions."""
     return list({decision.key: decision for history in histories for decision in history}.values())
 
 
@@ -65,7 +70,10 @@ def image_decisions(decisions: Iterable[Decision]) -> list[ImageDecision]:
 
 
 def follow_classes(names: Sequence[str], pending: Iterable[ClassDecision]) -> list[str | None]:
-    """Apply the decisions in order, and return the class that each name ends up in, or None if it is removed."""
+    """Apply the `pending` renames, merges and removals to the class `names`, in order.
+
+    Returns the final name of each class, or None for a class that was removed.
+    """
     members: dict[str | None, list[int]] = defaultdict(list)
     for position, name in enumerate(names):
         members[name].append(position)
@@ -79,10 +87,10 @@ def follow_classes(names: Sequence[str], pending: Iterable[ClassDecision]) -> li
 def pending_for(
     names: Collection[str], decisions: Sequence[Decision], classes: Collection[str], applied: Collection[str] | None
 ) -> list[ClassDecision]:
-    """Return the class decisions that were made after a model, or another set, had the classes `names`.
+    """Return the class renames, merges and removals that have not yet been applied to the class list `names`.
 
-    `applied` holds the keys of the decisions that were made before. If it is None, the names themselves are the
-    evidence, and `classes` are the set's classes today.
+    `names` are the classes of a model or of another set, and `applied` holds the keys of the decisions that they
+    already reflect. If `applied` is None, it is inferred by comparing `names` with the set's current `classes`.
     """
     changes = class_decisions(decisions)
     if applied is not None:
@@ -93,7 +101,7 @@ def pending_for(
     for change in changes:
         if change.action == "rename":
             is_earlier = change.new in present
-        else:  # A name that is in use again means today's class, unless that class is present under another name.
+        else:  # If a removed or merged name was later reused, assume that it means the current class.
             is_earlier = change.old in today and change.old not in handed_on
         if change.old in present and not is_earlier:
             pending.append(change)
@@ -104,9 +112,9 @@ def pending_for(
 
 
 def former_names(decisions: Sequence[Decision]) -> dict[str, list[str | None]]:
-    """For each name that a class has given up, return the class that holds its images now, or None if none does.
+    """Map each former class name to the class that holds its images now, or to None if they were removed.
 
-    A name can be used again and given up again, so there is a list for each name, with the latest meaning first.
+    A name may have been reused and then changed again, so each name maps to a list, with its most recent use first.
     """
     meanings: dict[str, list[str | None]] = {}
     next_meaning: dict[str | None, str | None] = {}
@@ -119,10 +127,10 @@ def former_names(decisions: Sequence[Decision]) -> dict[str, list[str | None]]:
 def standing_decisions(
     decisions: Sequence[Decision], keys: ImageKeys
 ) -> tuple[dict[int, ImageDecision], dict[int, ImageDecision]]:
-    """Find the decisions that apply to the images `keys`.
+    """Find the users' corrections that currently apply to the images whose hashes are `keys`.
 
-    Returns:
-        Two dictionaries by row: the removal that stands, and the latest decision on the label.
+    Returns two dictionaries, both keyed by row of `keys`. The first holds each removal that has not been undone. The
+    second holds the latest decision that changed or confirmed each image's label.
     """
     made, count = image_decisions(decisions), len(keys.ids)
     if not made or not count:

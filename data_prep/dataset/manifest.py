@@ -22,8 +22,8 @@ JPEG, PNG, RAW = range(3)
 INDEX_ROW = np.dtype(
     [
         ("offset", "<u8"),
-        ("checksum", "<u8"),  # This hash of the stored bytes reveals damage.
-        ("content", "<u8"),  # This hash of the pixels reveals identical images.
+        ("checksum", "<u8"),  # A hash of the stored bytes, used to detect corruption.
+        ("content", "<u8"),  # A hash of the decoded pixels, used to find identical images.
         ("shard", "<u4"),
         ("length", "<u4"),
         ("label", "<i4"),
@@ -51,14 +51,14 @@ class SplitRecord(BaseModel):
     fingerprint: str
     longest_side: int
     short_side: int
-    job: str  # This digest of the sources and options lets the same command see that it is done.
+    job: str  # A hash of the sources and options. A rerun compares it to see whether the split is already done.
     index: StoredFile
     sources: StoredFile
     shards: list[StoredFile]
     signatures: StoredFile | None = None  # Without this file, perceptual hashes are computed when needed.
     ids: StoredFile | None = None
     groups: StoredFile | None = None
-    group_kinds: list[str] = []  # These name the columns of the file `groups`.
+    group_kinds: list[str] = []  # The column names of the `groups` file, such as "patient".
 
     @property
     def files(self) -> list[StoredFile]:
@@ -74,7 +74,7 @@ class Reject(BaseModel):
 
 
 class Duplicate(BaseModel):
-    """Identical images that are in two splits or have two labels."""
+    """A record of identical images that appear in different splits or with different labels."""
 
     reason: str
     copies: int
@@ -88,11 +88,12 @@ class Relabelled(BaseModel):
 
 
 class Decoding(BaseModel, frozen=True):
-    """How image files are turned into pixels. A grown set and a trained model inherit their set's settings."""
+    """The settings for decoding image files. Derived sets and trained models inherit them from their shard set."""
 
     colour_profiles: bool = True  # If true, an embedded ICC profile is applied to give sRGB.
-    first_page: bool = False  # If true, a TIFF with several pages gives its first page, and is not rejected.
-    # The library that shrinks JPEGs. The two give slightly different pixels, and sets up to format 3 used Pillow.
+    first_page: bool = False  # If true, the first page of a multi-page TIFF is used. Otherwise the file is rejected.
+    # The library that shrinks JPEGs. torch and Pillow give slightly different pixels. Sets of format 3 or older used
+    # Pillow.
     resizer: Literal["torch", "pillow"] = "torch"
 
 
@@ -109,20 +110,23 @@ class Manifest(BaseModel):
     splits: dict[str, SplitRecord] = {}
     rejected: list[Reject] = []
     duplicates: list[Duplicate] = []
-    relabelled: list[Relabelled] = []  # These changed label when the set was last grown or corrected.
+    relabelled: list[Relabelled] = []  # The images whose label changed in the last update of the set.
     decisions: list[Decision] = []
     passed_over: int = 0
-    automatic_holdout: bool = False  # True if `shard`, and not the source, chose every image of `val`.
-    name_families: bool = True  # False after `--group-column none`. Later growth then infers no families either.
-    # This value became white in images of more than 8 bits. It is None if the set has no such images, and PER_FILE if
-    # each was scaled by itself.
+    # True if all of `val` was held out by `longtail shard`, and not listed by the user.
+    automatic_holdout: bool = False
+    # Whether files with similar names, such as `10_left.jpg` and `10_right.jpg`, are kept in one split. `--group-column
+    # none` turns this off, also for images that are added later.
+    name_families: bool = True
+    # The pixel value that was mapped to 255 when images of more than 8 bits were converted. It is None if the set has
+    # no such images, and PER_FILE if each image was scaled by its own range.
     white_level: int | None = None
     decoding: Decoding = Decoding()
-    first_fingerprint: str = ""  # This is the fingerprint of the set's earliest ancestor, if it was recorded.
+    first_fingerprint: str = ""  # The fingerprint of the original set that this one was derived from, if recorded.
 
     @property
     def lineage(self) -> str:
-        """A name that a set shares with every set that was grown, corrected or shrunk from it."""
+        """An id that this set shares with every set derived from it by adding, correcting or shrinking images."""
         return self.first_fingerprint or self.fingerprint
 
     @property
@@ -135,11 +139,11 @@ class Manifest(BaseModel):
 
     @property
     def class_decision_keys(self) -> list[str]:
-        """The keys of the decisions about classes so far. A model records them, to pass them to `class_map` later."""
+        """The keys of all class renames, merges and removals so far. A model stores them for `class_map`."""
         return [decision.key for decision in class_decisions(self.decisions)]
 
     def class_map(self, names: Sequence[str], applied: Collection[str] | None = None) -> list[str | None]:
-        """Return today's name for each class of an older model, or None if the class was removed.
+        """Return the current name of each class of an older model, or None if the class was removed.
 
         Classes that were merged get the same name. A name that the set never had is returned unchanged.
 
@@ -150,13 +154,17 @@ class Manifest(BaseModel):
         return follow_classes(names, pending_for(names, self.decisions, self.classes, applied))
 
     def current_names(self, names: Sequence[str], applied: Collection[str] | None = None) -> list[str]:
-        """Like `class_map`, but only renames, so that each of today's classes takes the weights of one old class."""
+        """Like `class_map`, but never give two old classes the same new name.
+
+        Each current class can then be initialised from the weights of at most one old class.
+        """
         positions = {name: at for at, name in enumerate(names)}
         for change in pending_for(names, self.decisions, self.classes, applied):
             if change.old in positions and change.new is not None and change.new not in positions:
                 positions[change.new] = positions.pop(change.old)
             elif change.old in positions and change.old in self.classes:
-                # The class is gone, and its name must not match a later class that has the same name.
+                # This class was merged or removed, and a new class has reused its name. Change the old name so that the
+                # two do not match.
                 positions[f"{change.old} (former)"] = positions.pop(change.old)
         changed = {at: name for name, at in positions.items()}
         return [changed.get(at, name) for at, name in enumerate(names)]

@@ -80,7 +80,10 @@ def show_summary(manifest: Manifest) -> None:
 
 
 def reject_lines(rejects: Sequence[Reject], full_list: str | None = None) -> list[str]:
-    """Describe a few rejects, covering as many different reasons as fit. `full_list` says where to find the rest."""
+    """Return message lines for a few rejected images, chosen to show as many different reasons as possible.
+
+    `full_list` tells the user where to find the complete list.
+    """
     seen: Counter[str] = Counter()
     turns = []
     for reject in rejects:

@@ -1,7 +1,7 @@
 """Scaling images of more than 8 bits a channel down to 8 bits.
 
-All images of a set share one *white level*, the value that becomes 255, so that a dim image stays dimmer than a bright
-one.
+All images of a set share one *white level*, the pixel value that is mapped to 255. A dim image therefore stays dimmer
+than a bright image.
 """
 
 import io
@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 
 # These are the largest values that sensors of 8, 10, 12, 14 and 16 bits produce.
 WHITE_LEVELS = (255, 1023, 4095, 16383, 65535)
-PER_FILE = 0  # As a white level, this means that each file is scaled by its own range.
-MOST_CLIPPED = 0.05  # At most this share of an image's values may exceed the white level.
+PER_FILE = 0  # This special white level means that each file is scaled by its own range of values.
+MOST_CLIPPED = 0.05  # At most this fraction of an image's pixel values may exceed the white level.
 _MOST_HOT = 0.002
-_LEAST_SIDE_JUDGED = 8  # In a smaller image, a single bright pixel may be the subject.
+_LEAST_SIDE_JUDGED = 8  # Smaller images are not checked for hot pixels, because one bright pixel may be real content.
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
 
 
@@ -56,8 +56,9 @@ def peak_of(values: np.ndarray) -> int | None:
 
 
 def _are_hot_pixels(values: np.ndarray, is_bright: np.ndarray) -> bool:
-    """Tell whether the bright values are sensor faults: a few stuck at the 16-bit maximum, or very few isolated
-    ones.
+    """Return whether the `is_bright` pixels are sensor faults (hot pixels) and not real content.
+
+    They are faults if they are few, and each is either stuck at 65535 or one of a very few isolated bright pixels.
     """
     if np.count_nonzero(is_bright) > MOST_CLIPPED * is_bright.size:
         return False
@@ -68,7 +69,10 @@ def _are_hot_pixels(values: np.ndarray, is_bright: np.ndarray) -> bool:
 
 
 def to_8_bits(image: Image.Image, values: np.ndarray, peak: int | None, white_level: int | None) -> Image.Image:
-    """Scale `values` to 8 bits. Without a `white_level`, the lowest standard level that holds `peak` is used."""
+    """Scale `values` to 8 bits, so that `white_level` becomes 255.
+
+    If `white_level` is None, the first of 255, 1023, 4095, 16383 and 65535 that is at least `peak` is used.
+    """
     if peak is None:
         white_level = 1
     elif white_level is None:

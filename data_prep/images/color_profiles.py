@@ -9,12 +9,13 @@ from PIL import Image, ImageCms
 _SRGB = ImageCms.createProfile("sRGB")
 _LEVELS = np.arange(0, 256, 15, dtype=np.uint8)
 _SAMPLE_COLOURS = Image.fromarray(np.stack(np.meshgrid(_LEVELS, _LEVELS, _LEVELS), axis=-1).reshape(1, -1, 3))
-_SAME_WITHIN = 2  # The many profiles that are called sRGB differ by up to this many levels of 255.
+_SAME_WITHIN = 2  # A profile counts as sRGB if it changes no colour by more than this, out of 255.
 
 
 def transform_to_srgb(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """Return the transform from the image's profile to sRGB. Return None if the profile is absent, equal to sRGB or
-    broken.
+    """Return the transform from the image's ICC profile to sRGB.
+
+    Returns None if the image has no profile, or if its profile is broken or already equivalent to sRGB.
     """
     profile = image.info.get("icc_profile")
     if not profile or not isinstance(profile, bytes):

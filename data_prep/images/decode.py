@@ -1,4 +1,7 @@
-"""Converting any image file into a *regular* image, an upright 8-bit RGB JPEG or PNG, and decoding regular images."""
+"""Converting any image file to the form that shard sets store, and decoding that form.
+
+The stored form is called a *regular* image. It is an upright 8-bit RGB JPEG or PNG.
+"""
 
 import errno
 import importlib.util
@@ -34,7 +37,8 @@ MAX_SIDE = 65_500  # This is the limit of the JPEG format.
 MAX_FILE_BYTES = 1 << 30
 SHRUNK_QUALITY = 90
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
-# Formats that cannot be read are listed too, so that such a photo is reported as bad and not silently skipped.
+# This includes formats that cannot be decoded, such as camera raw files, so that those files are reported as errors and
+# not silently skipped.
 SUFFIXES = frozenset(
     f".{suffix}"
     for group in (
@@ -48,7 +52,7 @@ _CORRUPT = "its JPEG data is corrupt or ends early"
 _MOST_SPARE_BYTES = 16  # Some encoders leave a few bytes after a JPEG's last block.
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _TURNED = range(2, 9)  # These EXIF orientations mean that the image is not stored upright.
-_SUBFILE_TYPE, _IS_PREVIEW_OR_MASK = 254, 0b101  # These are a TIFF tag and two of its flags.
+_SUBFILE_TYPE, _IS_PREVIEW_OR_MASK = 254, 0b101  # TIFF's NewSubfileType tag, and its preview and mask bits.
 _MOST_PREVIEWS = 32
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
 
@@ -67,7 +71,7 @@ class PassingFailure(BadImage):
 
 
 class RegularImage(NamedTuple):
-    """An image as a shard set stores it, with what was learnt while converting it."""
+    """An image in its stored form (an upright 8-bit RGB JPEG or PNG), with its size, hashes and camera details."""
 
     data: bytes
     encoding: int
@@ -76,7 +80,7 @@ class RegularImage(NamedTuple):
     content: int  # This is a hash of the pixels.
     signature: bytes = b""
     shot: Shot | None = None
-    peak: int | None = None  # If the source had more than 8 bits, this is its largest value apart from hot pixels.
+    peak: int | None = None  # The brightest value, ignoring hot pixels. Set only for files of more than 8 bits.
     has_more: bool = False  # True if the source had further pages or frames.
 
 
@@ -121,7 +125,9 @@ def reads_heic() -> bool:
 def regularise(
     data: bytes, short_side: int, white_level: int | None = None, decoding: Decoding = DEFAULT_DECODING
 ) -> RegularImage:
-    """Convert an image file into a regular image without metadata. An ordinary JPEG or PNG is not recompressed.
+    """Convert an image file to an upright 8-bit RGB JPEG or PNG without metadata.
+
+    A JPEG or PNG that needs no conversion is not recompressed.
 
     Args:
         data: The file's bytes.
@@ -139,7 +145,7 @@ def regularise(
 def regular_pixels(
     data: bytes, short_side: int, white_level: int | None, decoding: Decoding
 ) -> tuple[RegularImage, np.ndarray]:
-    """Like `regularise`, but skip the perceptual hash, and also return the decoded pixels."""
+    """Convert an image file as `regularise` does, but skip the perceptual hash and also return the pixels."""
     try:
         with _opened(data) as image:
             if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
@@ -163,12 +169,15 @@ def regular_pixels(
 
 
 def decode(data: bytes, rows_needed: int | None = None) -> np.ndarray:
-    """Decode a regular image. If `rows_needed` is given, the rows below those may be left out, which is faster."""
+    """Decode a stored JPEG or PNG into RGB pixels.
+
+    If `rows_needed` is given, only that many pixel rows from the top are sure to be decoded, which is faster.
+    """
     if not data.startswith(JPEG_START):
         return np.array(Image.open(io.BytesIO(data), formats=["PNG"]))
     if rows_needed is None:
         return simplejpeg.decode_jpeg(data)
-    # Chroma is interpolated from neighbouring rows, so a few extra rows keep the needed ones exact.
+    # The decoder interpolates chroma from neighbouring rows. Decoding 4 extra rows keeps the requested rows exact.
     return simplejpeg.decode_jpeg(_shortened(data, rows_needed + 4), strict=False)
 
 
@@ -206,8 +215,8 @@ def _opened(data: bytes) -> Image.Image:
 
 
 def _has_more_pictures(image: Image.Image, data: bytes) -> bool:
-    """Tell whether the file has further frames, or further pages that are not previews of the first."""
-    # MPO and HEIF files say which of their images is the main one.
+    """Return whether the file has more than one frame or page. A TIFF's reduced-size previews do not count."""
+    # MPO and HEIF files may hold several images, but they mark one as the main image, so nothing is lost.
     if image.format in ("MPO", "HEIF") or not getattr(image, "is_animated", False):
         return False
     if image.format != "TIFF":
@@ -225,7 +234,10 @@ def _has_more_pictures(image: Image.Image, data: bytes) -> bool:
 def _regular(
     image: Image.Image, data: bytes, shrink_to: int, white_level: int | None, decoding: Decoding
 ) -> tuple[RegularImage, np.ndarray]:
-    """Convert an open image. `data` is its file, whose compressed pixels are kept if nothing needs to change."""
+    """Convert an opened image to an upright 8-bit RGB JPEG or PNG.
+
+    `data` holds the bytes of the image's file. They are reused without recompression if no conversion is needed.
+    """
     deep = is_deep(image)  # This must run before the pixels are loaded.
     shot, peak = shot_of(image), None
     orientation = image.getexif().get(ExifTags.Base.Orientation)
@@ -251,7 +263,7 @@ def _regular(
         if shrink_to and decoding.resizer == "torch":
             width, height = shrunk_size(*image.size)
             pixels = resize(pixels, height, width, "bicubic")
-            if not to_srgb and orientation not in _TURNED:  # Most photos need nothing more from Pillow.
+            if not to_srgb and orientation not in _TURNED:  # Most photos need no colour conversion or rotation.
                 data = encode_jpeg(pixels, SHRUNK_QUALITY)
                 return _described(data, decode(data), shot)
         image = Image.fromarray(pixels)
@@ -293,7 +305,8 @@ def _described(
 def _checked_pixels(jpeg: bytes, image: Image.Image) -> np.ndarray | None:
     """Decode a JPEG with libjpeg-turbo, which detects damage that Pillow silently fills in.
 
-    Returns the RGB pixels at `image`'s size, or None if the file is sound but Pillow has to decode it.
+    Returns the RGB pixels, resized by the decoder to `image.size`. Returns None if the file is undamaged but needs
+    Pillow's decoder, as a CMYK file does.
     """
     if has_wiped_sector(jpeg):
         raise BadImage(_CORRUPT)
@@ -314,7 +327,8 @@ def _is_damage(objection: str, jpeg: bytes) -> bool:
     spare = re.search(r"(\d+) extraneous bytes before marker", objection)
     if not spare:
         return bool(re.search("corrupt|premature", objection, re.IGNORECASE))
-    # Damage makes the decoder finish early, leaving data unread. A run of one repeated byte at the end is only padding.
+    # Corrupt data makes the decoder finish early and report unread bytes. Those bytes are harmless if they are only
+    # padding, which is one byte value repeated at the end of the file.
     unpadded = jpeg[:-2].rstrip(jpeg[-3:-2])
     return abs(int(spare[1]) - (len(jpeg) - 2 - len(unpadded))) > _MOST_SPARE_BYTES or WIPED_SECTOR in unpadded
 

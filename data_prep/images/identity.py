@@ -10,7 +10,7 @@ import xxhash
 from longtail.data_prep.images.perceptual_hash import copies, in_crowds, records_of
 from longtail.data_prep.splits.graphs import components, equal_pairs
 
-UNKNOWN = 0  # in place of an id or a pixel hash that was never recorded
+UNKNOWN = 0  # the value of an image id or pixel hash that was never recorded
 # The prefix keeps a spreadsheet from reading an id as a number.
 _ID_TEXT = re.compile(r"img-([0-9a-f]{16})", re.IGNORECASE)
 
@@ -32,7 +32,7 @@ def parse_id(text: str) -> int | None:
 
 
 class ImageKeys(NamedTuple):
-    """The three hashes by which images are recognised, with one row for each image. Zeros stand for an unknown hash."""
+    """The three hashes that identify an image. Each array has one row for each image, and 0 means unknown."""
 
     ids: np.ndarray  # from `image_id`
     contents: np.ndarray  # hashes of the stored pixels
@@ -44,10 +44,10 @@ class ImageKeys(NamedTuple):
 
 
 def identify(keys: ImageKeys, origins: np.ndarray, names: Sequence[str] = ()) -> np.ndarray:
-    """Number the rows so that two rows have the same number if they are the same image.
+    """Give each row of `keys` a number, so that rows that show the same image get the same number.
 
-    Rows are the same image if their ids or their pixels are equal. An image that was stored without an id may have
-    been shrunk since, so it is also looked for by its perceptual hash.
+    Two rows show the same image if their file hashes (`ids`) or their pixel hashes are equal. Older sets did not store
+    file hashes and may have shrunk their images, so rows without a file hash are also matched by perceptual hash.
 
     Args:
         keys: The hashes of the rows.
@@ -62,11 +62,15 @@ def identify(keys: ImageKeys, origins: np.ndarray, names: Sequence[str] = ()) ->
 
 
 def _perceptual_matches(keys: ImageKeys, origins: np.ndarray, images: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """Pair each image that lacks an id with at most one image of each other origin, taking the closest pairs first."""
+    """Match images that have no file hash by their perceptual hash, and return the pairs of rows (n × 2).
+
+    Each image is matched with at most one image from each other source. The most similar pairs are taken first.
+    """
     hashed = np.flatnonzero(keys.signatures.any(axis=1))
     signatures = keys.signatures[hashed]
     similar = copies(signatures)
-    # The frames of a fixed camera all match each other, so they are paired only if their file names agree too.
+    # Frames from a fixed camera have nearly the same perceptual hash, so they are paired only if their file names are
+    # equal too.
     is_ambiguous = in_crowds(signatures, keys.contents[hashed], similar)
     candidates = similar[~is_ambiguous[similar[:, 0]]]
     thumbnails = records_of(signatures)["grey"].astype(np.int16)

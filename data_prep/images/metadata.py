@@ -1,4 +1,4 @@
-"""Stripping metadata from JPEG and PNG files, detecting wiped sectors, and reading when a photo was taken."""
+"""Stripping metadata from JPEG and PNG files, detecting zeroed disk sectors in JPEGs, and reading EXIF times."""
 
 import re
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ class Shot(NamedTuple):
 def bare_jpeg(data: bytes) -> bytes:
     """Return the JPEG without EXIF, XMP, profiles, comments, thumbnails or trailing data. It is not recompressed.
 
-    Harmless header errors of some cameras are repaired too, because libjpeg reports only its first warning, and they
-    would hide real damage.
+    Harmless header errors that some cameras write are repaired too. libjpeg reports only the first warning in a file,
+    so such an error would hide a later warning about real damage.
     """
     kept, sequential = [JPEG_START], False
     for marker, segment, coded in _segments(data):
@@ -44,10 +44,11 @@ def bare_jpeg(data: bytes) -> bytes:
 
 
 def has_wiped_sector(jpeg: bytes) -> bool:
-    """Tell whether the result of `bare_jpeg` has a disk sector of zeros that no encoder would have written.
+    """Return whether a JPEG is corrupted by a zeroed disk sector. `jpeg` must come from `bare_jpeg`.
 
-    Zero bits decode as the first symbol of each Huffman table, repeatedly. If those symbols mean "no change", the zeros
-    may be a flat area of the photo. Otherwise they would give every coefficient of many blocks the same value.
+    A long run of zero bytes is not always damage. It decodes as the first symbol of each Huffman table, over and over.
+    If those symbols mean "no change", the zeros may encode a flat area of the photo. Any other symbol would give every
+    coefficient of many blocks the same value, which no real photo does.
     """
     if WIPED_SECTOR not in jpeg:
         return False
@@ -59,7 +60,8 @@ def has_wiped_sector(jpeg: bytes) -> bool:
             at += 17 + sum(segment[at + 1 : at + 17])
         if marker == _SCAN and WIPED_SECTOR in coded.rstrip(b"\0"):  # Zeros at the end may be padding.
             selectors, (first, last, approximation) = segment[6:-3:2], segment[-3:]
-            is_refinement = approximation >> 4  # A refinement scan stores DC bits uncoded, and they may all be zero.
+            # A progressive JPEG's refinement scan stores raw DC bits, which may all be zero in a valid file.
+            is_refinement = approximation >> 4
             tables = [selector >> 4 for selector in selectors if first == 0 and not is_refinement]
             tables += [0x10 | selector & 15 for selector in selectors if last > first]
             if any(first_symbols.get(table, 0) & 15 for table in tables):
@@ -68,7 +70,10 @@ def has_wiped_sector(jpeg: bytes) -> bool:
 
 
 def _segments(jpeg: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """Yield each segment's marker, its bytes, and the bytes before the next marker, which hold a scan's data."""
+    """Yield (marker, segment bytes, following bytes) for each segment of a JPEG.
+
+    The following bytes reach up to the next marker. After a scan header, they are the compressed image data.
+    """
     found = _MARKER.search(jpeg, 2)
     while found and (marker := jpeg[found.start() + 1]) != _END:
         start, end = found.start(), found.end() + max(2, int.from_bytes(jpeg[found.end() : found.end() + 2]))
@@ -77,7 +82,7 @@ def _segments(jpeg: bytes) -> Iterator[tuple[int, bytes, bytes]]:
 
 
 def bare_png(data: bytes) -> bytes:
-    """Return an opaque RGB PNG with only its header and its compressed pixels."""
+    """Strip every chunk except the header and the pixel data from a PNG. The PNG must be opaque RGB."""
     kept, at = [data[:8]], 8
     while at < len(data) and (kind := data[at + 4 : at + 8]) != b"IEND":
         end = at + 12 + int.from_bytes(data[at : at + 4])

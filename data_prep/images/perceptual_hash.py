@@ -1,10 +1,11 @@
-"""Recognising an image that comes back resized or saved again.
+"""A perceptual hash, called a *signature*, which recognises an image after it is resized or recompressed.
 
-A signature holds a tiny thumbnail, which must agree within the error that resizing and JPEG leave, and two hashes of
-the subject's detail, which tell apart small things on one plain background. The usual perceptual hashes keep only the
-signs of the whole image's coarse frequencies, so they confuse such images, and flat ones.
+A signature has two parts. One is a tiny thumbnail, which must match to within the error that resizing and JPEG cause.
+The other is two hashes of the subject's detail, which distinguish small objects on the same plain background. Common
+perceptual hashes such as pHash keep only the signs of the whole image's low frequencies, so they confuse such objects,
+and also featureless images.
 
-Signatures are stored in sets and models: a change to how they are computed needs a new version of both formats.
+Signatures are stored in shard sets and models. Changing how they are computed needs a new version of both formats.
 """
 
 from collections.abc import Iterator
@@ -15,24 +16,28 @@ from PIL import Image
 from longtail.data_prep.splits.graphs import components
 
 SIGNATURE_BYTES = 64
-CROWD = 4  # This many matching images of one size count as frames of one scene, not as copies of one photo.
+# If at least this many different images of one size match each other, they are treated as frames from a fixed camera,
+# and not as copies of one photo.
+CROWD = 4
 _RECORD = np.dtype(
     [
         ("grey", "u1", 36),  # a grey thumbnail of 6 × 6 pixels
-        ("colour", "u1", 8),  # half the difference of red and of blue from grey, in each quarter of the image
+        ("colour", "u1", 8),  # (red - grey) / 2 and (blue - grey) / 2, in each quadrant of the image
         ("side", "<u2"),  # the short side, in pixels
         ("subject_side", "<u2"),
         ("strength", "u1", 2),  # the amount of the subject's coarse and fine detail, from 0 to 255
-        ("detail", "u1", (2, 7)),  # a SimHash of the coarse detail, and one of the fine
+        ("detail", "u1", (2, 7)),  # two 56-bit SimHashes: of the coarse detail and of the fine detail
     ]
 )
 _SIDE = 48
 _BITS = 56
-# Detail above this many grey levels all counts the same, so that an outline does not hide what is inside it.
+# Detail saturates at about this many grey levels, so that a strong outline does not outweigh the faint texture inside
+# it.
 _FAINT = 4
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _CENTRES = (np.arange(_SIDE) + 0.5) / _SIDE
-# Each pixel is added to or subtracted from the sum of one bit. NumPy keeps the legacy generator's stream fixed.
+# The SimHash adds each pixel, with a random sign, to one of 56 sums, and each sum gives one bit. `RandomState` is used
+# because NumPy guarantees that its output never changes.
 _BIT = np.random.RandomState(0).permutation(_SIDE**2) % _BITS
 _SIGN = np.random.RandomState(1).choice([-1.0, 1.0], _SIDE**2)
 _ONES = np.unpackbits(np.arange(1 << 16, dtype=np.uint16)[:, None].view(np.uint8), axis=1).sum(1, dtype=np.uint8)
@@ -76,10 +81,11 @@ def seen_among(
     query_contents: np.ndarray | None = None,
     known_contents: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Tell, for each signature in `query`, whether its image is among those of `known`.
+    """For each perceptual hash in `query`, return whether the same image is among the hashes in `known`.
 
-    A signature that does not tell the known images apart is no evidence, so for those only equal pixels count. The
-    contents are the rows' hashes of their pixels. Where a known one is missing or 0, an equal signature stands in.
+    Some known images, such as frames from a fixed camera, are too alike for perceptual hashes to tell apart. A query
+    matches such an image only if their pixel hashes (`query_contents` and `known_contents`) are equal. If the known
+    image's pixel hash is missing or 0, the two perceptual hashes must be exactly equal instead.
     """
     seen = _matches_any(query, known)
     if not seen.any():
@@ -93,7 +99,8 @@ def seen_among(
         is_same |= np.isin(_as_keys(query), _as_keys(known[known_contents == 0]))
         seen &= ~is_same
         seen[seen] = _matches_any(query[seen], known[~is_vague])
-        # Two frames with a large object in about the same place match each other, though neither matches the crowd.
+        # Two different frames from a fixed camera can match each other, and no other frame, if both show a large object
+        # in about the same place. So also reject any match whose background is that of a known fixed camera.
         scenes = known[is_vague][np.unique(components(len(known), pairs)[is_vague], return_index=True)[1]]
         seen[seen] = ~_show_any(query[seen], scenes)
         seen |= is_same
@@ -101,8 +108,9 @@ def seen_among(
 
 
 def in_crowds(signatures: np.ndarray, contents: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """Return a mask of the images that signatures cannot tell apart, such as a fixed camera's. `pairs` come from
-    `copies`.
+    """Return a mask of the images that are too alike for perceptual hashes to tell apart.
+
+    Frames from a fixed camera are an example. `pairs` must be the result of `copies(signatures)`.
     """
     clusters = components(len(signatures), pairs).astype(np.int64)
     rows = np.flatnonzero(np.bincount(clusters)[clusters] >= CROWD)
@@ -112,7 +120,10 @@ def in_crowds(signatures: np.ndarray, contents: np.ndarray, pairs: np.ndarray) -
 
 
 def _show_any(frames: np.ndarray, scenes: np.ndarray) -> np.ndarray:
-    """Tell whether each frame has the size of one of `scenes`, and shares two thirds of its thumbnail."""
+    """For each of `frames`, return whether it seems to show the same background as one of `scenes`.
+
+    That means the same short side, and nearly equal values in at least two thirds of the thumbnail's pixels.
+    """
     frames, shows = records_of(frames), np.zeros(len(frames), bool)
     for scene in records_of(scenes):
         rows = np.flatnonzero(frames["side"] == scene["side"])
@@ -143,7 +154,10 @@ def _matches_any(query: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def copies(signatures: np.ndarray) -> np.ndarray:
-    """Return edges (n × 2) between copies of one image. They connect all its copies, but need not list every pair."""
+    """Return pairs of rows (n × 2) whose perceptual hashes show that they are copies of one image.
+
+    The pairs form a connected graph over each image's copies, but not every pair of copies is listed.
+    """
     records = records_of(signatures)
     pairs = np.empty(0, np.int64)
     for keys in _keys(records):
@@ -165,8 +179,9 @@ def differing_bits(detail: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sort keys of up to 38 bits, and return them with their rows. Packing both in one number is faster than
-    argsort.
+    """Return the sorted keys and their original indices. The keys must fit in 38 bits.
+
+    Each key and its index are packed into one 64-bit integer and sorted together, which is faster than argsort.
     """
     if len(keys) > 1 << _ROW_BITS:
         return np.sort(keys), np.argsort(keys, kind="stable")
@@ -175,10 +190,11 @@ def sort_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield locality-sensitive hashes. When rows are sorted by any one of them, copies are likely to be adjacent.
+    """Yield several arrays of locality-sensitive hashes. Sorting by any array tends to put copies side by side.
 
-    A key is 24 bits of bucket above 14 bits of brightness. Only the nearest few rows are compared, so the time is that
-    of sorting, however alike the images are.
+    Each key has a 24-bit hash bucket in its high bits and the image's brightness in its low 14 bits. Callers compare
+    each row only with its next few neighbours in sorted order, so the search takes O(n log n) time even if all the
+    images are alike.
     """
     random = np.random.RandomState(0)
     brightness = records["grey"].sum(1, dtype=np.uint64)
@@ -202,7 +218,7 @@ def _keys(records: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _are_near(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    # The keys have the same bucket, and their brightness is within four grey levels.
+    # This is true if two keys have the same hash bucket and their mean brightness differs by at most 4 grey levels.
     return np.maximum(keys, others) - np.minimum(keys, others) <= 36 * 4
 
 
@@ -215,10 +231,11 @@ def _match(records: np.ndarray, rows: np.ndarray, others: np.ndarray, other_rows
     return same
 
 
-# The limits in the next two functions are a little above the errors that resizing and JPEG leave in real photos.
+# The thresholds in the next two functions are slightly above the errors that resizing and JPEG cause in real photos.
 def _details_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Compare the detail hashes. More bits may differ where detail is faint or small, or where the subject fills
-    the image.
+    """Return, for each pair of signatures, whether their detail hashes differ in few enough bits.
+
+    The threshold is higher if the detail is faint, if the subject has few pixels, or if the subject fills the image.
     """
     side, resized = _smaller_side(one, other)
     subject_side = np.minimum(one["subject_side"], other["subject_side"]).clip(1)
@@ -241,10 +258,11 @@ def _thumbnails_agree(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _jpeg_allowance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Return how much to widen the limits for JPEG's errors, from 0 to 1.
+    """Return a factor from 0 to 1 that says how much to relax the matching thresholds for JPEG artefacts.
 
-    In a small image, each thumbnail cell averages too few pixels to cancel those errors. A small subject on a plain
-    background gets less allowance, because different ones, such as handwritten digits, can look almost the same.
+    Small images get a larger factor, because each thumbnail pixel averages too few image pixels to cancel the
+    artefacts. A small subject on a plain background gets a smaller factor, because different subjects, such as two
+    handwritten digits, can look almost the same.
     """
     side, _ = _smaller_side(one, other)
     subject_share = np.minimum(one["subject_side"], other["subject_side"]) / side
@@ -252,7 +270,10 @@ def _jpeg_allowance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _smaller_side(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the smaller short side, and whether to allow for resizing. Below 16 pixels, that would confuse digits."""
+    """For each pair of images, return the smaller of their short sides, and whether to tolerate resizing errors.
+
+    Resizing is not tolerated below 16 pixels, where it would make different handwritten digits match.
+    """
     side = np.minimum(one["side"], other["side"]).clip(1)
     return side, (one["side"] != other["side"]) & (side >= 16)
 
@@ -279,7 +300,11 @@ def _bands(grey: np.ndarray) -> np.ndarray:
 
 
 def _subject_span(detail: np.ndarray) -> tuple[float, float]:
-    """Return the interval, within 0 to 1, that holds the detail along one axis. It varies smoothly, so copies agree."""
+    """Return where the subject starts and ends along one axis, as fractions of the image's size.
+
+    `detail` is the amount of detail at each position on that axis. The result is a smooth function of it, so copies of
+    an image get nearly the same interval.
+    """
     weights = detail + 1.0
     weights /= weights.sum()
     centre = weights @ _CENTRES

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def resize(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
-    """Resize height × width × 3 bytes. `interpolation` is "bilinear" or "bicubic", and gives Pillow's filter."""
+    """Resize a uint8 array of height × width × 3. `interpolation` is "bilinear" or "bicubic", as in Pillow."""
     import torch
 
     # The vectorised kernel needs contiguous channels-last bytes. Any other layout is three times slower.

@@ -1,4 +1,4 @@
-"""Building one table of classes for all the sources and splits of a set. Classes are matched by name."""
+"""Building one class list for all the sources and splits of a shard set. Classes are matched by name."""
 
 import re
 from collections import Counter
@@ -31,7 +31,7 @@ def class_table(
 ) -> tuple[list[str], dict[int | str, int]]:
     """Match a catalog's labels with the `existing` classes, and add a class for each label that is new.
 
-    A label may be a name that `decisions` have changed. It then means the class that has those images today.
+    If `decisions` renamed or merged a class, a label with the old name is mapped to the class that replaced it.
 
     Returns:
         The class names by id, and the id of each label. A label that names a removed class has no id.
@@ -73,7 +73,8 @@ def _check_near_namesakes(
 ) -> None:
     """Refuse a new class whose name may be a misspelling of another class's."""
     spellings = {fold_name(name).rstrip("."): name for name in existing}
-    # A source that has `0101` beside `101` shows that leading zeros matter, so only other sources' numbers count.
+    # If the new source has both `0101` and `101`, leading zeros clearly matter. So new names are compared as numbers
+    # only with existing classes that this source does not use.
     numbers = {as_integer(name): name for name in set(existing) - set(names.values())} | {None: ""}
     for name in new:
         other = numbers.get(as_integer(name)) or spellings.setdefault(fold_name(name).rstrip("."), name)
@@ -87,14 +88,14 @@ def _check_near_namesakes(
 
 
 def successors_of(decisions: Sequence[Decision], existing: Sequence[str]) -> dict[str, str | None]:
-    """Map each name that is no longer a class to the class that has its images, or to None if it was removed."""
+    """Map each former class name to the class that replaced it, or to None if the class was removed."""
     known = set(existing)
     latest = {old: meanings[0] for old, meanings in former_names(decisions).items() if old not in known}
     return {old: new for old, new in latest.items() if new is None or new in known}
 
 
 def notes_on_labels(catalog: Catalog, existing: Sequence[str], decisions: Sequence[Decision]) -> list[str]:
-    """Return a note for each way in which the catalog's labels do not simply name their classes."""
+    """Return notes for the user about labels that were renamed, dropped, respelt or read as class indices."""
     labels = Counter(entry.label for entry in catalog.entries)
     names = {clean_name(catalog.name_of(label)): count for label, count in labels.items()}
     successors, notes = successors_of(decisions, existing), []
@@ -117,7 +118,7 @@ def with_classes_changed(catalog: Catalog, changes: Mapping[str, str | None]) ->
     """Rename, merge and remove classes in a shard set's catalog. `changes` maps a name to its new one, or to None."""
     old = list(catalog.names.values())
     new = [changes.get(name, name) for name in old]
-    # A class that others merge into stays in its place, and so does a renamed one, so its tars need no rewriting.
+    # Merge targets and renamed classes keep their position in the class list, so that their tars need not be rewritten.
     unchanged = set(old) - changes.keys()
     in_place = [
         now for was, now in zip(old, new, strict=True) if now is not None and (was == now or now not in unchanged)
@@ -128,7 +129,10 @@ def with_classes_changed(catalog: Catalog, changes: Mapping[str, str | None]) ->
 
 
 def _check_positions(catalog: Catalog, ids: Sequence[int], existing: Sequence[str]) -> None:
-    """Refuse ids that count from 1 or follow another order, since they would give images the wrong class names."""
+    """Raise if numeric labels seem to count from 1, or to use a different class order than the set.
+
+    Using such labels as indices into `existing` would give the images the wrong classes.
+    """
     if ids[-1] >= len(existing):
         raise UserError(
             f"The source has class ids from {ids[0]} to {ids[-1]}, but the set's {len(existing):,} classes "
@@ -145,15 +149,18 @@ def _check_positions(catalog: Catalog, ids: Sequence[int], existing: Sequence[st
 
 
 def _are_positions(ids: Sequence[int], existing: Sequence[str]) -> bool:
-    """Tell whether bare ids are positions among the existing classes. They are not if the class names are numbers."""
+    """Return whether the numeric labels `ids` are indices into the `existing` classes, and not class names.
+
+    They are taken as names if the existing classes are themselves named by numbers.
+    """
     return not _are_numbers(existing) and not set(ids) <= set(map(as_integer, existing))
 
 
 def _number_spellings(names: set[str], existing: Sequence[str]) -> dict[str, str]:
-    """Map each of a source's `names` to its spelling in the set.
+    """Map each of a new source's class `names` to the spelling that the `existing` classes use for the same number.
 
-    `1.0` is always `1`. Leading zeros are ignored only where they are evidently padding, as when the folders `001` and
-    `002` meet the labels `1` and `2`. Otherwise they are part of a code, and `0101` is not `101`.
+    `1.0` always matches `1`. Leading zeros are ignored only if they are clearly padding, as when the folders `001` and
+    `002` are combined with the labels `1` and `2`. Otherwise `0101` and `101` are different classes.
     """
     known = set(existing)
     if not any(as_integer(name) is not None for name in names - known):
@@ -172,7 +179,7 @@ def _digits(name: str) -> str:
 
 
 def _has_one_padding(numbers: set[str]) -> bool:
-    """Tell whether no number has a leading zero, or else there are several and they are padded to one width."""
+    """Return whether the numbers are padded consistently: not at all, or (if there are several) to one width."""
     widths = {len(digits) for digits in numbers if digits != str(int(digits))}
     return not widths or (len(numbers) > 1 and widths == {min(map(len, numbers))})
 
@@ -187,7 +194,7 @@ def _is_unnamed(classes: Sequence[str]) -> bool:
 
 
 def _unique(names: list[str]) -> list[str]:
-    """Append its id to each name that several classes have."""
+    """Make duplicate class names unique by appending the class id, as in `crane (134)`."""
     while len(uses := Counter(names)) < len(names):
         names = [name if uses[name] == 1 else f"{name} ({label})" for label, name in enumerate(names)]
     return names
@@ -209,7 +216,8 @@ class Prefixed(Origin):
 def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = ()) -> Catalog:
     """Join catalogs into one, in which the first catalog's classes keep their ids.
 
-    If a catalog has an image with the same name as an earlier one, all its images get its entry of `names` as a prefix.
+    If an image name in catalog i also occurs in an earlier catalog, every image name in catalog i is prefixed with
+    `names[i]`.
     """
     if len(catalogs) == 1:
         return catalogs[0]
@@ -221,7 +229,8 @@ def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = 
     taken: set[str] = set()
     notes = []
     for at, catalog in enumerate(catalogs):
-        # A set knows which decisions its labels follow already. Another source's labels may date from any time.
+        # A shard set records which class renames and merges it has applied. Any other source may still use old class
+        # names, so all the decisions are applied to it.
         to_follow = [] if catalog.sets else decisions
         if catalog.sets:
             catalog = _up_to_date(catalog, decisions)
@@ -259,7 +268,7 @@ def merged(catalogs: Sequence[Catalog], keep_case: bool, names: Sequence[str] = 
 
 
 def _up_to_date(catalog: Catalog, decisions: Sequence[Decision]) -> Catalog:
-    """Apply to a shard set's catalog the decisions about classes that were made in the other sets."""
+    """Apply to a shard set's catalog the class renames, merges and removals that it lacks from `decisions`."""
     names = list(catalog.names.values())
     pending = pending_for(names, decisions, names, applied=[decision.key for decision in catalog.decisions])
     changes = {old: new for old, new in zip(names, follow_classes(names, pending), strict=True) if new != old}

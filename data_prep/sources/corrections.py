@@ -36,15 +36,15 @@ class _Row(NamedTuple):
 
 
 class _Changes(NamedTuple):
-    """What a table asks for. A label of None means that the image or class is removed."""
+    """The changes that a corrections table requests. A label of None means that the image or class is removed."""
 
-    images: dict[int, str | None]  # by the position of the image's entry
+    images: dict[int, str | None]  # the new label of each image, keyed by its index in the catalog
     classes: dict[str, str | None]
     restored: list[int]  # the ids of images that were removed earlier
 
 
 def corrected(catalog: Catalog, file: Path, keep_case: bool) -> Catalog:
-    """Apply the table `file` to the catalog of a shard set, and add its rows to the set's decisions."""
+    """Apply the corrections table `file` to a shard set's catalog, and record each correction as a decision."""
     classes, keys = list(catalog.names.values()), stored_keys(catalog)
     changes = _changes(_read(file, set(classes)), catalog, keys, file)
     images, renames = _final_labels(changes, catalog, keep_case, file)
@@ -75,7 +75,8 @@ def corrected(catalog: Catalog, file: Path, keep_case: bool) -> Catalog:
     if not added:
         raise UserError(f"{file} changes nothing: no row has a new `label`, or `true` under `remove` or `keep`.")
 
-    # The set's entries now follow these decisions, so they must not be replayed on them.
+    # The entries above already reflect these corrections. Record them in the set's manifest, so that they are not
+    # applied a second time.
     catalog.sets[0].decisions = decisions = extended(catalog.decisions, added)
     summary = f"{file}: {len(relabelled):,} relabelled, {len(removed):,} removed"
     if kept := sum(decision.action == "keep" for decision in added):
@@ -107,7 +108,7 @@ def is_ticked(cell: str, title: str, where: str) -> bool:
 
 
 def id_in(cell: str, where: str) -> int:
-    """Read a cell of the column of image ids. It is UNKNOWN if the cell is empty."""
+    """Parse a cell of the `longtail_id` column. Return UNKNOWN if the cell is empty."""
     if not cell or is_missing_mark(cell):
         return UNKNOWN
     if (number := parse_id(cell)) is None:
@@ -121,7 +122,7 @@ def _read(file: Path, classes: Collection[str]) -> list[_Row]:
     names_rows, has_action = {"source", title_key(ID_TITLE)}, {"label", "remove", "keep", "restore"}
     header = next((at for at, own in enumerate(titles) if names_rows & set(own) and has_action & set(own)), None)
     if header is not None and "path" in titles[header] and "source" not in titles[header]:
-        header = None  # This is the table of new images that the page of `suggest` saves.
+        header = None  # This table of new images comes from `longtail suggest`, and is not a corrections table.
     if header is None or any(titles[header].count(key) > 1 for key in keys):
         begins = f"It begins with {quoted(', '.join(rows[0]))}." if rows else "It is empty."
         raise UserError(
@@ -150,7 +151,7 @@ def _read(file: Path, classes: Collection[str]) -> list[_Row]:
 
 
 def _changes(rows: Sequence[_Row], catalog: Catalog, keys: ImageKeys, file: Path) -> _Changes:
-    """Find the image or class that each row means, and refuse a row that could mean several."""
+    """Find the image or class that each row of a corrections table refers to. Raise if a row is ambiguous."""
     entries, classes = catalog.entries, set(catalog.names.values())
     names, by_name, by_id = {clean_name(row.source) for row in rows}, defaultdict(list), defaultdict(list)
     for at, entry in enumerate(entries):
@@ -169,7 +170,7 @@ def _changes(rows: Sequence[_Row], catalog: Catalog, keys: ImageKeys, file: Path
             changes.restored.append(row.image_id)
             continue
         if row.image_id in removed_ids and row.image_id not in by_id:
-            continue  # The table was saved before the image was removed, and the removal stands.
+            continue  # This row was written before the image was removed. Ignore it, so the image stays removed.
         meant = _images_meant(row, by_id.get(row.image_id, []), by_name[name], entries, keys)
         is_class = name in classes and not row.image_id
         if len(meant) + is_class > 1:
@@ -203,7 +204,10 @@ def _changes(rows: Sequence[_Row], catalog: Catalog, keys: ImageKeys, file: Path
 def _images_meant(
     row: _Row, with_id: list[int], with_name: list[int], entries: Sequence[CatalogEntry], keys: ImageKeys
 ) -> list[int]:
-    """Return the entries that a row may mean. An id decides, since an image's name and split can change."""
+    """Return the indices of the catalog entries that a row of a corrections table may refer to.
+
+    A match by image id takes priority over a match by name, because an image's name and split can change.
+    """
     meant = with_id or [at for at in with_name if UNKNOWN in (row.image_id, keys.ids[at])]
     meant = [at for at in meant if entries[at].source == row.source] or meant
     if not row.split:
@@ -215,7 +219,10 @@ def _images_meant(
 def _final_labels(
     changes: _Changes, catalog: Catalog, keep_case: bool, file: Path
 ) -> tuple[dict[int, str | None], dict[str, str | None]]:
-    """Return the labels that the images and the classes end up with, spelt as any source's labels would be."""
+    """Return the final label of each corrected image, and the final name of each corrected class.
+
+    The names are normalised and checked in the same way as labels from any other source.
+    """
     renames = changes.classes
     subjects = [*renames.items(), *((catalog.entries[at].source, label) for at, label in changes.images.items())]
     for source, label in subjects:
@@ -236,7 +243,11 @@ def _final_labels(
 
 
 def _class_decisions(renames: dict[str, str | None], catalog: Catalog) -> list[ClassDecision]:
-    """Of classes that merge under a new name, the largest counts as renamed, so that `start=` keeps its weights."""
+    """Convert `renames` into rename, merge and remove decisions.
+
+    If several classes merge under a new name, the largest is recorded as renamed and the rest as merged into it. A run
+    that starts from an older model (`start=`) then keeps the largest class's weights.
+    """
     sizes = Counter(catalog.name_of(entry.label) for entry in catalog.entries)
     taken, decisions = set(catalog.names.values()) - renames.keys(), []
     for old in sorted(renames, key=lambda name: -sizes[name]):

@@ -6,32 +6,35 @@ from collections.abc import Collection
 
 from longtail.common.text import clean_name
 
-# What R, pandas, databases and spreadsheets write for a missing value. Letter case matters, since `Nan` is a place.
+# The strings that R, pandas, databases and spreadsheets write for a missing value. The match is case-sensitive, because
+# `Nan` is a real place name.
 _MISSING = re.compile(
     r"NA|<NA>|NaN|nan|NAN|NaT|NULL|null|\\N|#?[nN]/[aA]|[nN]\.[aA]\.|#[A-Z/0_]{2,12}[!?]|#NA|#NV|Err:\d+"
 )
-# What people type into a cell that they cannot fill.
+# The placeholders that people type when they do not know a value.
 _PLACEHOLDERS = ("-", "--", "?", "??", ".", "na", "\u2013", "\u2014")
 _FEWEST_SIMILAR_NAMES = 10
-# Both kinds in one regular expression. The review page uses it too, so it must also be valid in JavaScript.
+# Matches every missing-value marker and placeholder above. The HTML review page uses this pattern too, so it must also
+# be a valid JavaScript regular expression.
 NO_LABEL_PATTERN = "|".join([_MISSING.pattern, *map(re.escape, _PLACEHOLDERS)])
 
 
 def is_missing_mark(cell: str) -> bool:
-    """Whether the cell is what a program writes for a missing value."""
+    """Return whether `cell` is a marker that software writes for a missing value, such as `NA` or `#REF!`."""
     return _MISSING.fullmatch(cell) is not None
 
 
 def means_no_label(name: str, classes: Collection[str] = ()) -> bool:
-    """Whether a label file takes `name` for "no label". A name that is already one of `classes` is a label."""
+    """Return whether `name` means "no label", as an empty cell, `NA` or `?` does. Names in `classes` never do."""
     name = clean_name(name)
     return name not in classes and (not name or is_missing_mark(name) or name in _PLACEHOLDERS)
 
 
 def missing_values_among(values: Collection[str], classes: Collection[str] = ()) -> set[str]:
-    """Those of a column's distinct `values` that stand for a missing value.
+    """Return the subset of a column's distinct `values` that mean "missing", such as `NA` or `?`.
 
-    A placeholder is a real value if the column has others like it: `-` beside `+`, or `na` among many syllables.
+    A placeholder counts as a real value if the column has similar values. For example, `-` is real if the column also
+    has `+`, and `na` is real among many other two-letter values.
     """
     lengths = Counter(len(value) for value in values if not value.lstrip("+-").isdecimal())
     has_symbols = any(len(value) == 1 and not value.isalnum() and value not in _PLACEHOLDERS for value in values)

@@ -1,4 +1,7 @@
-"""Runs --query, the user's SQL, over the sources as tables of text. It also converts data frames to such tables."""
+"""Runs the user's SQL (--query) on the sources, which are presented as tables whose cells are all strings.
+
+This module also converts data frames to such tables.
+"""
 
 import json
 import math
@@ -32,17 +35,20 @@ from longtail.data_prep.storage.buckets import is_folder
 
 ROWS_PER_BATCH = 10_000
 MAX_ROWS_PER_SOURCE_ROW = 20
-MAX_ROWS_OF_SMALL_QUERY = 500_000  # This many rows are allowed however small the tables are.
+MAX_ROWS_OF_SMALL_QUERY = 500_000  # A query may always return this many rows, even from tiny tables.
 MAX_CROSS_JOIN_ROWS = 100_000_000
 _JOIN_ADVICE = "Give each JOIN a condition that matches rows, with ON or USING."
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
-# A query may come from a colleague or a web page, so it may read the sources and nothing else.
+# The query may have been copied from someone else, so DuckDB is sandboxed: it can read only the source tables.
 _SANDBOX = {"enable_external_access": False, "autoload_known_extensions": False, "autoinstall_known_extensions": False}
 _SANDBOX |= {"python_enable_replacements": False, "lock_configuration": True}
 
 
 def read_query(sources: Sequence[Path | Table], out: Path, options: ReadOptions) -> Catalog:
-    """Read the images that `options.query` selects. They are looked for in --root, or else where the sources are."""
+    """Run the SQL in `options.query`, and return a catalog of the images that it selects.
+
+    Image paths are relative to --root if it is given, and otherwise to the folder that contains the sources.
+    """
     options.used |= {"query", "root"}
     query = options.query or ""
     paths = [source for source in sources if not isinstance(source, Table)]
@@ -58,7 +64,7 @@ def read_query(sources: Sequence[Path | Table], out: Path, options: ReadOptions)
         name = file.resolve().name if is_folder(file) else re.sub(r"(\.json)?(\.tar)?\.\w+$", "", file.name)
         name = fold_name(name)
         if file in places:
-            if name in parts:  # For example, `train/` lies beside `train.csv`.
+            if name in parts:  # For example, the folder `train/` and the file `train.csv` both exist.
                 name += "_folder"
             folder_tables[name] = places[file]
         elif title_key(ALL_ROWS) in words:
@@ -76,7 +82,8 @@ def read_query(sources: Sequence[Path | Table], out: Path, options: ReadOptions)
             _insert(database, name, table, _sql_titles(table, identifiers), nulls)
             for spelling in spellings[name]:  # DuckDB ignores the case of ASCII letters only.
                 database.execute(f"CREATE VIEW IF NOT EXISTS {sql_name(spelling)} AS FROM {sql_name(name)}")
-        # A folder's own label files may give groups or splits, though the query does not name them.
+        # If the query reads only image folders, label files inside them may still hold group ids or splits. Read those
+        # too, so that they are not lost.
         unread = {name: place for name, place in folder_tables.items() if used.keys() <= folder_tables.keys()}
         inner = {f"{name}/": groups_in_folder(unread[name], root, options) for name in used if name in unread}
         traceable = used | {name: table for name, table in inner.items() if table}
@@ -100,7 +107,10 @@ def _identifiers(query: str) -> list[str]:
 def _run(
     database: Any, parsed: ParsedQuery, tables: dict[str, Table], identifiers: Collection[str], options: ReadOptions
 ) -> tuple[Table, list[str]]:
-    """Run the query. Return its result with any group and split columns that it left out, and their titles."""
+    """Run the query, and add back any group or split columns of the source tables that it did not select.
+
+    Returns the resulting table, and the titles of the columns that were added back.
+    """
     import duckdb
 
     sql, selected = parsed.sql(), []
@@ -108,7 +118,8 @@ def _run(
     if parsed.is_one_select:
         selected = database.sql(sql).columns
         _check_cross_joins(database, sql)
-        # The exact way to trace a column to the result's rows is to select it too. That fails after a GROUP BY.
+        # The most reliable way to recover an omitted column is to add it to the SELECT list. If that is invalid SQL, as
+        # it is with GROUP BY, the column's values are looked up by image path further down.
         joined = [column for column in omitted_columns(tables, selected, options) if parsed.alias_of(column.table_name)]
     if joined:
         names = [(parsed.alias_of(c.table_name) or "", _sql_titles(c.table, identifiers)[c.at]) for c in joined]
@@ -118,7 +129,7 @@ def _run(
             sql = extended
         except duckdb.Error:
             joined = []
-    database.execute("SELECT setseed(0)").fetchall()  # This makes random() repeat in every part of a sharding job.
+    database.execute("SELECT setseed(0)").fetchall()  # Every --part process must get the same random() values.
     most_rows = max(MAX_ROWS_OF_SMALL_QUERY, MAX_ROWS_PER_SOURCE_ROW * sum(map(len, tables.values())))
     result = _fetch("the query's result", database.execute(sql) or database, most_rows)
 
@@ -139,7 +150,7 @@ def _run(
 
 
 def _check_cross_joins(database: Any, sql: str) -> None:
-    """Refuse a join that pairs every row of a large table with every row of another, before it runs."""
+    """Raise if the query plan contains a cross join that would produce a huge number of rows."""
 
     def count_rows(operator: dict[str, Any]) -> int:
         inputs = list(map(count_rows, operator["children"]))
@@ -154,7 +165,7 @@ def _check_cross_joins(database: Any, sql: str) -> None:
 
 
 def _check_numbers_are_cast(table: Table, parsed: ParsedQuery) -> None:
-    """Refuse a query that orders numbers as text, where `99` is greater than `100`."""
+    """Raise if the query sorts or compares a numeric column without a cast. As text, `99` is greater than `100`."""
     ordered, strings = parsed.columns_ordered_as_text(), parsed.strings_by_column()
     for title, cells in zip(_titles(table), table.columns, strict=True):
         if fold_name(title) not in ordered:
@@ -173,22 +184,29 @@ def _check_numbers_are_cast(table: Table, parsed: ParsedQuery) -> None:
 def _missing_marks(
     table: Table, parsed: ParsedQuery, tables: Iterable[Table], options: ReadOptions
 ) -> dict[int, set[str]]:
-    """For each column, the cells such as `NA` that become NULL. Text that the query looks for stays text."""
+    """Return, for each column index, the values such as `NA` that should be loaded as SQL NULL.
+
+    A value that the query mentions as a string literal, as in `label = 'NA'`, is kept as text.
+    """
     columns, strings = parsed.columns_that_need_nulls(), parsed.strings_by_column()
-    # A name that no table has is an alias, which may stand for any column.
+    # If the query uses a column name that no table has, it is an alias and could refer to any column.
     aliases = strings.keys() - {fold_name(title) for other in tables for title in _titles(other)}
-    kept = options.known_classes.union(["."], *(strings[alias] for alias in aliases))  # `.` is also a folder.
+    # `.` may mean the current folder, so it is never treated as a missing value.
+    kept = options.known_classes.union(["."], *(strings[alias] for alias in aliases))
     marks = {}
     for at, key in enumerate(map(fold_name, _titles(table))):
         if key in columns:
-            # Other long cells play no part in the decision, and a set of them all could be large.
+            # Collect only the cells that could mean "missing". A set of all the cells could use a lot of memory.
             values = {cell for cell in table.columns[at] if len(cell) <= 2 or is_missing_mark(cell)}
             marks[at] = missing_values_among(values, kept | strings[key])
     return marks
 
 
 def _reject_images_outside(catalog: Catalog, root: Path, tables: Iterable[Table]) -> None:
-    """A query may not make up a path outside `root`. A path that a table gives is allowed, as it is without a query."""
+    """Reject the images outside the folder `root` whose paths the query constructed itself.
+
+    A path outside `root` is allowed if it appears in one of the source tables, just as it is without a query.
+    """
     outside = {entry.source for entry in catalog.entries if entry.source.startswith(("/", "../"))}
     top = os.path.normpath(str(root.absolute()))
     outside = {source for source in outside if not Path(os.path.normpath(Path(top, source))).is_relative_to(top)}
@@ -219,7 +237,8 @@ def table_of_frame(name: str, frame: Any) -> Table:
         with _database({}) as database:
             database.register("frame", frame)
             return _fetch(name, database.execute("FROM frame"))
-    # A pandas column may mix types. DuckDB would guess one from a sample, and turn '007' into 7.
+    # Convert the cells here and not in DuckDB. A pandas column may mix types, and DuckDB would guess one type from a
+    # sample and turn '007' into 7.
     has_own_index = any(frame.index.names) or frame.index.dtype.kind not in "iu"
     if has_own_index and not set(frame.index.names) <= set(frame.columns):  # The index may hold the paths.
         frame = frame.reset_index(allow_duplicates=True)
@@ -257,9 +276,10 @@ def _database(tables: dict[str, Table]) -> Iterator[Any]:
 
 
 def _sql_titles(table: Table, identifiers: Collection[str]) -> list[str]:
-    """The names of a table's columns in SQL, which cannot tell `L` from `l`.
+    """Return the SQL name of each column of `table`.
 
-    Of several such titles, the one that the query spells exactly keeps its name. The others are known by number.
+    SQL names ignore letter case, so titles such as `L` and `l` collide. The column whose title exactly matches the
+    query's spelling keeps its title. The other colliding columns are named by position, such as `column3`.
     """
     titles = _titles(table)
     for key, count in Counter(map(fold_name, titles)).items():
@@ -281,7 +301,7 @@ def _sql_titles(table: Table, identifiers: Collection[str]) -> list[str]:
 
 
 def _insert(database: Any, name: str, table: Table, titles: list[str], nulls: dict[int, set[str]]) -> None:
-    """Copy a table into the database. Empty cells become NULL, as do those that `nulls` lists for their column."""
+    """Copy a table into the database. Empty cells become NULL, and so do the values in `nulls[column index]`."""
     selected = ", ".join(f"nullif(c{at}::VARCHAR, '') AS {sql_name(title)}" for at, title in enumerate(titles))
     columns = list(map(iter, table.columns))
     for start in range(0, len(table), ROWS_PER_BATCH):
@@ -299,7 +319,7 @@ def _insert(database: Any, name: str, table: Table, titles: list[str], nulls: di
 def _fetch(name: str, result: Any, most_rows: int | None = None) -> Table:
     """Convert a DuckDB result to a table of text."""
     titles = [title for title, *_ in result.description or ()]
-    # The operator `->` gives JSON, in which a string is in quotation marks.
+    # DuckDB's `->` operator returns JSON, so its strings come with quotation marks and must be parsed.
     are_json = [str(kind) == "JSON" for _, kind, *_ in result.description or ()]
     values = islice(chain.from_iterable(iter(lambda: result.fetchmany(ROWS_PER_BATCH), [])), most_rows)
     rows = ([field_text(json.loads(v) if j and v else v) for v, j in zip(row, are_json, strict=True)] for row in values)

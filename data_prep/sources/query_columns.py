@@ -1,4 +1,7 @@
-"""Keeps the group and split columns that a --query does not select, since losing them would leak images into train."""
+"""Adds back the group and split columns that a --query did not select.
+
+Without them, test images or images of the same patient could leak into the training split.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,12 +18,12 @@ from longtail.data_prep.sources.tables.table import Table, title_key
 
 
 class OmittedColumn(NamedTuple):
-    """A group or split column of a source table that the query's result lacks."""
+    """A source table's column of group ids or splits that the query did not select."""
 
     table_name: str
     table: Table
     at: int
-    role: str  # This is "group" or "split", or "" for a column such as `site`, which is only pointed out.
+    role: str  # "group" or "split". It is "" for a column such as `site`, which is only mentioned to the user.
 
     @property
     def title(self) -> str:
@@ -28,9 +31,9 @@ class OmittedColumn(NamedTuple):
 
 
 def omitted_columns(tables: Mapping[str, Table], selected: Sequence[str], options: ReadOptions) -> list[OmittedColumn]:
-    """Find the columns that would give groups or splits if the query's `selected` columns included them.
+    """Return the source tables' group and split columns that are not among the query's `selected` columns.
 
-    A query that selects `group` or `split` has made its own choice for that role.
+    If the query selects its own `group` column, no other group columns are returned. The same applies to `split`.
     """
     keys = set(map(title_key, selected))
     finds_groups = options.group_column is None and keys.isdisjoint(("group", "groupid"))
@@ -54,16 +57,16 @@ def omitted_columns(tables: Mapping[str, Table], selected: Sequence[str], option
 
 
 def cells_by_path(column: OmittedColumn, paths: Sequence[str]) -> Sequence[str] | None:
-    """Look up the column's cell for each of the result's `paths`, in the table's column that holds those paths.
+    """Return the value of `column` for each image in `paths`, by matching the paths against the column's table.
 
-    Returns None if the table has no such column, or gives one path several values.
+    Returns None if no column of that table contains the paths, or if one path has conflicting values.
     """
     table = column.table
     keys: tuple[Callable[[str], str], ...] = (clean_path, lambda path: name_key(stem_of(clean_path(path))))
     for key in keys:
         wanted = set(map(key, filter(None, set(paths))))
         counts = [len(wanted.intersection(map(key, cells))) for cells in table.columns]
-        # A few file names without their folders or extensions may match by chance.
+        # When only file stems are compared, a few can match by chance, so at least half of the paths must match.
         if max(counts) == 0 or (key is not clean_path and 2 * max(counts) < len(wanted)):
             continue
         values: dict[str, str] = {}
@@ -80,13 +83,14 @@ def restore_columns(
 ) -> list[str]:
     """Add the omitted columns to `result`, and return their titles.
 
-    `traced` pairs each column with its cell for each row of the result, or with None if those are unknown.
+    `traced` holds (column, values) pairs. The values have one entry for each row of `result`, or are None if they could
+    not be recovered.
     """
     restored: dict[str, tuple[OmittedColumn, Sequence[str]]] = {}
     for column, cells in traced:
         if cells is not None:
             first, earlier = restored.setdefault(title_key(column.title), (column, cells))
-            if earlier is not cells:  # Several tables have this column, and each fills in its own rows.
+            if earlier is not cells:  # Several tables have a column with this title, so merge their non-empty values.
                 restored[title_key(column.title)] = first, [a or b for a, b in zip(earlier, cells, strict=True)]
     for column, _ in traced:
         if column.role and title_key(column.title) not in restored:
@@ -107,17 +111,19 @@ def restore_columns(
 
 
 def _is_redundant(result: Table, column: OmittedColumn, label: int) -> bool:
-    """Whether the result's last column says nothing about groups or splits after all."""
+    """Return whether `column`, just appended to `result`, turns out to hold no useful groups or splits."""
     cells, last = result.columns[-1], len(result.columns) - 1
     if all(cell == name for cell, name in zip(cells, result.columns[label], strict=True)):
-        return True  # The query made it the label.
+        return True  # The query selected this column as the label.
     if column.role == "split":
-        # If the query kept only training rows, they get a holdout.
+        # If the query kept only training rows, drop the split column, so that `val` is held out from them
+        # automatically.
         values = set(cells) - {""}
         if len(values) == 1 and (marked := split_in(column.title)) and min(values).lower() in BOOLEANS:
             return BOOLEANS[min(values).lower()] == (marked == "train")
         splits = set(map(split_in, values))
         return splits <= {"train"} or (len(values) == 1 and splits == {None})
-    # In a table with a row for each class, `group` is a group of classes, such as the birds.
+    # In a table with one row for each class, a `group` column holds superclasses such as "birds". Those are not groups
+    # of images to keep in one split.
     has_a_row_per_class = len(column.table) < len(result)
     return title_key(column.title) == "group" and has_a_row_per_class and result.divides(label, last)

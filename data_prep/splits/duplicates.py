@@ -1,4 +1,4 @@
-"""Finding identical images that a finished set has in two splits or under two labels."""
+"""Finding identical images that appear in two splits of a shard set, or with two different labels."""
 
 import json
 from pathlib import Path

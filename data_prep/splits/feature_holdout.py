@@ -1,7 +1,8 @@
-"""Redrawing an automatic holdout with a backbone's features, so that photos of one scene or object stay on one side.
+"""Choosing the validation images again with a backbone's features, to keep similar photos in the same split.
 
-Two images of one class are linked if the backbone finds them more alike than images of different classes usually are.
-The time is linear in the number of images, and features are read one block at a time.
+Two images of the same class must stay in the same split if their features are more similar than those of images from
+different classes usually are. The running time is linear in the number of images, and the features are read one block
+at a time.
 """
 
 from collections.abc import Iterator
@@ -16,8 +17,11 @@ from longtail.data_prep.splits.holdout import choose_holdout
 from longtail.data_prep.splits.leakage_groups import leakage_groups
 from longtail.data_prep.splits.resplit import pooled
 
-QUANTILE = 0.65  # The cosine limit is this quantile of the images' highest cosines to another class.
-# If classes are far apart, a lower limit would link all of a class's typical images, and hold out only unusual ones.
+# For each image, take its highest cosine similarity to any image of another class. This quantile of those values is the
+# threshold above which two images count as similar.
+QUANTILE = 0.65
+# The similarity threshold is never lower than this. Otherwise, with well-separated classes, all typical images of a
+# class would be grouped together, and only its outliers could be held out.
 LEAST_COSINE = 0.65
 BLOCK = 2048  # This many rows are read and compared at once.
 ALL = slice(None)
@@ -37,7 +41,7 @@ class Features(Protocol):
 def leakage_groups_of(
     split: Split, rows: np.ndarray | slice = ALL, feature_neighbours: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return the number of the leakage group of each of a stored split's `rows`."""
+    """Return a group number for each of the split's `rows`. Images with the same number must stay in one split."""
     subjects = [column[rows] for column in split.groups().values()]
     contents, signatures = split.index["content"][rows], split.signatures()[rows]
     return leakage_groups(split.labels[rows], contents, signatures, subjects, feature_neighbours).numbers()
@@ -49,7 +53,7 @@ def redraw_holdout(shard_set: ShardSet, features: Features, width: int = 0) -> n
     Args:
         shard_set: A set with `train` and `val`.
         features: A pretrained backbone's features for the rows of `train` and then `val`. The mask has the same rows.
-        width: Only this many of the last columns, the backbone's final output, are compared. By default all are.
+        width: Compare only the last `width` columns, which are the backbone's final output. 0 compares all columns.
     """
     train, val = shard_set.split("train"), shard_set.split("val")
     pool = pooled(shard_set)
@@ -58,12 +62,13 @@ def redraw_holdout(shard_set: ShardSet, features: Features, width: int = 0) -> n
     groups = leakage_groups_of(pool, feature_neighbours=similar_pairs(features, index["label"], width))
     targets = {label: max(1, count) for label, count in enumerate(val.record.counts)}
     held = choose_holdout(labels, contents, groups.tolist(), targets)
-    # If all images are linked, none can be held out. A run needs a `val`, so the stored one is kept.
+    # If all the images are too similar to separate, nothing can be held out. A run needs a `val` split, so keep the
+    # set's original `val`.
     return held if held.any() else np.arange(len(index)) >= len(train)
 
 
 def similar_pairs(features: Features, labels: np.ndarray, width: int = 0) -> np.ndarray:
-    """Return edges (n × 2) that connect the images of one class whose cosine is above the limit."""
+    """Return pairs of rows (n × 2) that have the same class and very similar features, by cosine similarity."""
     vectors = _UnitVectors(features, width)
     limit = max(LEAST_COSINE, _cosine_between_classes(vectors, labels))
     pairs = [np.empty((0, 2), np.int64)]
@@ -78,7 +83,10 @@ def similar_pairs(features: Features, labels: np.ndarray, width: int = 0) -> np.
 
 
 class _UnitVectors:
-    """Gives features that are standardised by a sample's mean and deviation, and then scaled to length 1."""
+    """A view of `features` with each column standardised and each row then L2-normalised.
+
+    The columns' means and standard deviations are estimated from a random sample of rows.
+    """
 
     def __init__(self, features: Features, width: int) -> None:
         self.features, self.columns = features, slice(-width, None)
@@ -92,7 +100,11 @@ class _UnitVectors:
 
 
 def _cosine_between_classes(vectors: _UnitVectors, labels: np.ndarray) -> float:
-    """For each sampled image, find its highest cosine to an image of another class. Return the QUANTILE of those."""
+    """Estimate how similar images of different classes can be, as a cosine similarity.
+
+    For each image in a sample, this finds its highest similarity to any image of another class. It returns the QUANTILE
+    of those values.
+    """
     sample, highest = vectors[vectors.sample], np.full(len(vectors.sample), -1.0)
     for rows in _blocks(np.arange(len(labels))):
         cosines = sample @ vectors[rows].T
@@ -102,8 +114,9 @@ def _cosine_between_classes(vectors: _UnitVectors, labels: np.ndarray) -> float:
 
 
 def _neighbourhoods(vectors: _UnitVectors, members: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield blocks of a class's rows that are likely to contain each other's neighbours: leaves of random-
-    projection trees.
+    """Divide the rows `members` into blocks, so that similar images are likely to share a block.
+
+    The blocks are the leaves of several random projection trees, so a row can appear in more than one block.
     """
     if len(members) <= BLOCK:
         yield members

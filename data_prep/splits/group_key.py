@@ -1,5 +1,6 @@
-"""The secret key with which group ids are hashed. It stays with the user, so ids cannot be recovered from a shared
-set.
+"""The secret key that is used to hash group ids, such as patient ids.
+
+The key is never stored in a shard set, so someone who receives the set cannot recover the ids.
 """
 
 import hashlib
@@ -14,12 +15,12 @@ from longtail.common.errors import UserError
 from longtail.common.files import atomic_writer, is_remote
 from longtail.common.terminal import say
 
-MARK_BITS = 16  # This many low bits of each hash identify the key that made it.
+MARK_BITS = 16  # The lowest MARK_BITS bits of every hashed id identify the secret key that was used.
 _KEY_BYTES = 32
 
 
 def marks_of(hashes: np.ndarray) -> np.ndarray:
-    """Return, for each hash, the mark of the key that made it."""
+    """Return the low bits of each hashed id, which identify the secret key that it was hashed with."""
     return hashes % np.uint64(1 << MARK_BITS)
 
 

@@ -1,4 +1,4 @@
-"""Keeping new images from leaking into or out of the splits that a set already has."""
+"""Preventing leakage between train, val and test when new images are added to an existing shard set."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from longtail.data_prep.splits.leakage_groups import Evidence, LeakageGroups
 
 
 def protect_test(table: ImageTable, groups: LeakageGroups, choice: TestChoice) -> None:
-    """Refuse images that would link a test split to `train` or `val`, unless `choice` says what to do with them."""
+    """Raise if new images would leak test data into `train` or `val`, unless --tied-to-test (`choice`) handles it."""
     splits, in_test = table.splits, is_test(table.splits)
     leaks = np.zeros(len(table), bool)
     for evidence in Evidence:
@@ -30,7 +30,7 @@ def protect_test(table: ImageTable, groups: LeakageGroups, choice: TestChoice) -
             + (" If equal ids name different groups: --group-ids new." if table.groups.columns else "")
         )
     if choice == "skip":
-        # An image that a source moved goes back to its old split. Any other is left out.
+        # If a new source tried to move an existing image, restore its old split. Leave out the other leaking images.
         splits[leaks] = np.where(table.stored_splits != splits, table.stored_splits, LEFT_OUT)[leaks]
         say(f"Skipped {counted(leaks.sum(), 'image')} that would leak test images into training.")
     elif choice == "train":
@@ -44,9 +44,9 @@ def protect_test(table: ImageTable, groups: LeakageGroups, choice: TestChoice) -
 
 
 def _new_leaks(table: ImageTable, groups: LeakageGroups, evidence: Evidence) -> np.ndarray:
-    """Return a mask of the images that put an earlier generation's group on both sides of a test split.
+    """Return a mask of the newly added images that would put related images in both a test split and `train` or `val`.
 
-    A test image that its own generation already links to training has nothing left to protect.
+    A test image is not protected if it was already related to a training image when it was added.
     """
     splits, generations, in_test = table.splits, table.generations, is_test(table.splits)
     numbers, own = groups.numbers(evidence), groups.numbers(evidence, within=generations)
@@ -60,22 +60,23 @@ def _new_leaks(table: ImageTable, groups: LeakageGroups, evidence: Evidence) -> 
     will_join_val = np.isin(numbers, numbers[splits == "val"]) & ~np.isin(numbers, numbers[splits == "train"])
     leaks = ~in_test & comes_after(is_protected)
     if evidence == Evidence.SIMILAR:
-        # Likeness is too weak to turn away a test image, or an image that will not be trained on.
+        # Mere visual similarity is too weak a reason to reject a new test image, or an image that is going into `val`.
         return leaks & ~(will_join_val & (splits == UNDECIDED))
     return leaks | (is_protected & comes_after(~in_test))
 
 
 def join_earlier_splits(table: ImageTable, groups: LeakageGroups, has_automatic_val: bool) -> None:
-    """Put new images in `train` or `val`, whichever already has others of their group. `train` wins if both do."""
+    """Put each new image in `train` or `val` if that split already has related images. If both do, use `train`."""
     splits, before = table.splits, table.splits.copy()
     subjects = groups.numbers(Evidence.SAME_SUBJECT)
     for generation in table.later_generations:
         is_earlier, is_new = table.generations < generation, table.generations == generation
         in_train, in_val = (np.isin(subjects, subjects[is_earlier & (splits == name)]) for name in ("train", "val"))
         splits[is_new & (splits == "val") & in_train & ~in_val] = "train"
-        if not has_automatic_val:  # An automatic holdout gives way instead: see `release_leaked_holdout`.
+        # If `val` was held out automatically, `release_leaked_holdout` moves its images to `train` instead.
+        if not has_automatic_val:
             splits[is_new & (splits == "train") & in_val & ~in_train] = "val"
-    for numbers in (subjects, groups.numbers()):  # A shared subject is stronger evidence than likeness.
+    for numbers in (subjects, groups.numbers()):  # Match by subject (such as a patient) first, and then by similarity.
         for name in ("train", "val"):
             splits[(splits == UNDECIDED) & np.isin(numbers, numbers[splits == name])] = name
     for name, count in sorted(Counter(splits[splits != before].tolist()).items()):
@@ -83,7 +84,10 @@ def join_earlier_splits(table: ImageTable, groups: LeakageGroups, has_automatic_
 
 
 def release_leaked_holdout(table: ImageTable, groups: LeakageGroups) -> None:
-    """Move a group of an automatic holdout to `train` if new images or new ids show that some of it trains."""
+    """Move automatically held-out images from `val` to `train` if `train` now has images of the same subject.
+
+    This can happen when new images or new group ids are added to the set.
+    """
     splits, subjects = table.splits, groups.numbers(Evidence.SAME_SUBJECT)
     leaked = (splits == "val") & np.isin(subjects, subjects[splits == "train"])
     if leaked.any():
@@ -92,9 +96,10 @@ def release_leaked_holdout(table: ImageTable, groups: LeakageGroups) -> None:
 
 
 def check_added_split(table: ImageTable, ids: GroupIds, others: Sequence[Split], choice: TestChoice) -> None:
-    """Refuse to add images to a set in place if its `others` splits have their groups, unless `choice` decides.
+    """Raise if a split that is being added shares group ids, such as patients, with the set's existing splits.
 
-    `ids` has the rows of the table, followed by those of the other splits.
+    `others` are the existing splits. `ids` holds the group ids of the rows of `table`, followed by those of `others`.
+    With --tied-to-test (`choice`), the user can skip the leaking images or accept the leak instead.
     """
     ids.join_renamed_columns()
     ids.check_one_key()
@@ -120,7 +125,7 @@ def check_added_split(table: ImageTable, ids: GroupIds, others: Sequence[Split],
 
 
 def report_shared_groups(table: ImageTable) -> None:
-    """A source that names its own splits keeps them. Say so if it puts a named group on both sides."""
+    """Warn if `val` or `test` shares group ids, such as patients, with `train`. The user's splits are not changed."""
     numbers = table.groups.numbers()
     for name in ("val", "test"):
         if shared := len(np.intersect1d(numbers[table.splits == name], numbers[table.splits == "train"])):

@@ -1,4 +1,4 @@
-"""Drawing a holdout from leakage groups."""
+"""Choosing validation images, while keeping each group of related images in one split."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,16 +16,18 @@ def choose_holdout(
     targets: Mapping[int, int],
     already_in_train: Mapping[int, int] | None = None,
 ) -> np.ndarray:
-    """Return a mask that holds out about `targets[c]` images of each class c. Every holdout is drawn by this.
+    """Return a mask of the images to hold out, with about `targets[c]` images of each class c.
 
-    A leakage group is taken whole or not at all, and a class always keeps an image to train on. The images' pixels
-    decide the draw, so their names and order do not matter.
+    Images with the same number in `groups` are held out together or not at all, and every class keeps at least one
+    training image. The random choice is seeded by the pixel hashes (`contents`), so it does not depend on the images'
+    names or order.
     """
     totals = Counter(labels) + Counter(already_in_train)
     rows_of = defaultdict(list)
     for row, group in enumerate(groups):
         rows_of[group].append(row)
-    # The sum of a group's hashes gives a random order. Their minimum would put large groups first.
+    # Sorting the groups by the sum of their pixel hashes shuffles them. Sorting by the smallest hash would be biased,
+    # because large groups would tend to come first.
     ordered = sorted(rows_of.values(), key=lambda rows: sum({contents[row] for row in rows}) % 2**64)
     taken: Counter[int] = Counter()
     held = np.zeros(len(labels), bool)
@@ -37,13 +39,15 @@ def choose_holdout(
 
     for rows in ordered:
         sizes = Counter(labels[row] for row in rows)
-        # Each class's gain is relative to its target, so that a common class cannot outvote a rare one.
+        # `gain` is how much closer this group brings its classes to their targets. Each class's term is divided by its
+        # target, so that a common class does not outweigh a rare class.
         gain = sum(
             (abs(targets[c] - taken[c]) - abs(targets[c] - taken[c] - n)) / max(1, targets[c]) for c, n in sizes.items()
         )
         if gain > 0:
             take(rows, sizes)
-    # A class whose groups are all larger than its target gives its smallest, if that is at most half of the class.
+    # A class may still have no held-out image because all its groups are larger than its target. Hold out its smallest
+    # group, provided that this is at most half of the class.
     for rows in sorted(ordered, key=len):
         if not held[rows[0]] and any(taken[labels[row]] == 0 < targets[labels[row]] for row in rows):
             sizes = Counter(labels[row] for row in rows)
@@ -53,7 +57,10 @@ def choose_holdout(
 
 
 def hold_out(table: ImageTable, groups: np.ndarray, share: float, is_new: np.ndarray) -> None:
-    """Divide the undecided images between `train` and `val`, so that `val` gains `share` of the `is_new` images."""
+    """Assign the images that have no split yet to `train` or `val`.
+
+    `val` grows by about the fraction `share` of the images marked in `is_new`.
+    """
     splits, labels = table.splits, table.labels
     free = np.flatnonzero(splits == UNDECIDED)
     if not share or not len(free):
@@ -63,7 +70,8 @@ def hold_out(table: ImageTable, groups: np.ndarray, share: float, is_new: np.nda
         return np.bincount(labels[mask], minlength=labels.max() + 1)
 
     is_val, is_pooled = splits == "val", np.isin(splits, ["train", "val", UNDECIDED])
-    # The running total is rounded, so that many small additions give `val` the same share as one large one.
+    # Round the cumulative total and not each addition, so that adding images in many small batches gives `val` the same
+    # size as adding them all at once.
     added = np.round(share * by_class(is_pooled)) - np.round(share * by_class(is_pooled & ~is_new))
     wanted = (by_class(is_val & ~is_new) + added.astype(int)).clip(1)
     targets = dict(enumerate((wanted - by_class(is_val)).tolist()))

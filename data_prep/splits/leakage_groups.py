@@ -1,6 +1,7 @@
 """Leakage groups: images that show the same thing, and so must stay in one split.
 
-Every holdout, every growth of a set and a run's redrawn holdout take their groups from `leakage_groups`.
+All code that divides images between splits gets these groups from `leakage_groups`: the first holdout, adding images to
+a set, and choosing a run's validation images again.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,8 +14,9 @@ from longtail.data_prep.images.perceptual_hash import copies, differing_bits, in
 from longtail.data_prep.splits.graphs import components, equal_pairs
 
 BURST_GAP = 10  # Frames belong to one burst if they are at most this many seconds apart.
-MOST_FRAMES_A_SECOND = 30  # If more frames have the same time, the camera's clock was not running.
-# Without a limit, chains of similar images would link all the specimens that have the same background.
+MOST_FRAMES_A_SECOND = 30  # If more photos than this have the same timestamp, the camera's clock had stopped.
+# The largest allowed group of similar-looking images. Without a limit, chains of similar pairs would merge all the
+# photos that share a background into one group.
 MOST_LOOK_ALIKES = 30
 _MOST_THUMBNAIL_DISTANCE = 0.3  # This is relative to the thumbnails' contrast.
 _MOST_DIFFERING_BITS = 36
@@ -28,22 +30,22 @@ class Evidence(IntEnum):
     """The reasons to put two images in one group, from the strongest to the weakest."""
 
     SAME_IMAGE = 0  # equal pixels, or a resized or recompressed copy
-    SAME_SUBJECT = 1  # one named group, burst or name family
-    SIMILAR = 2  # look-alikes, or neighbours in a backbone's features
+    SAME_SUBJECT = 1  # the same group id (such as a patient), the same burst, or related file names
+    SIMILAR = 2  # similar perceptual hashes, or similar backbone features
 
 
 class LeakageGroups:
-    """The links between a job's images. Each link has a kind of evidence, so that callers can ignore the weak ones."""
+    """Pairs of related images, which are called links. Each link records its reason, so weak links can be ignored."""
 
     def __init__(self, count: int, links: list[tuple[Evidence, np.ndarray]]) -> None:
         self._count, self._links = count, links
 
     def numbers(self, weakest: Evidence = Evidence.SIMILAR, within: np.ndarray | None = None) -> np.ndarray:
-        """Number the images so that those that are linked, directly or through others, have the same number.
+        """Return a group number for each image. Images that are linked, even transitively, get the same number.
 
         Args:
             weakest: Links with weaker evidence than this are ignored.
-            within: If given, only images that have the same value here are linked.
+            within: One value for each image. If given, links between images with different values are ignored.
         """
         links = [pairs for evidence, pairs in self._links if evidence <= weakest]
         if within is not None:
@@ -60,17 +62,17 @@ def leakage_groups(
     feature_neighbours: np.ndarray | None = None,
     is_growing: bool = False,
 ) -> LeakageGroups:
-    """Link the images that must stay in one split.
+    """Find the pairs of related images that must stay in the same split.
 
     Args:
         labels: The class id of each image.
         contents: The hash of each image's pixels.
         signatures: The perceptual hash of each image.
-        subjects: One column for each kind of named group, for bursts and for name families. Images that have the same
-            value in a column are linked, unless it is 0.
+        subjects: Arrays that each hold one id for every image, such as a patient id or a burst id. Images with the
+            same id in any array are linked. The id 0 means none.
         feature_neighbours: Pairs of rows (n × 2) that a pretrained backbone finds very similar.
-        is_growing: Whether a set is growing. All frames of a fixed camera pass for copies, and that must not send a new
-            class to the split of an old one, so such frames are then linked only within a class.
+        is_growing: Whether images are being added to an existing set. If so, near-identical frames from a fixed
+            camera are linked only within a class, so that a new class is not forced into an old class's split.
     """
     copy_pairs = copies(signatures)
     if is_growing:
@@ -86,13 +88,16 @@ def leakage_groups(
 
 
 def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """Return a shared number for the frames of one class that one camera took moments apart, and 0 for other images."""
+    """Find bursts: photos of one class that one camera took within seconds of each other.
+
+    Returns a burst id for each image, or 0 for an image that is not in a burst.
+    """
     bursts = np.zeros(len(labels), np.uint64)
     rows = np.flatnonzero(cameras)
     rows = rows[np.lexsort((contents[rows], seconds[rows], cameras[rows], labels[rows]))]
 
     def runs(rows: np.ndarray, gap: int) -> tuple[np.ndarray, np.ndarray]:
-        """Find runs of frames at most `gap` seconds apart. Return the first row and the length of each row's run."""
+        """Find runs of frames at most `gap` seconds apart. For each row, return its run's first row and length."""
         starts = np.ones(len(rows), bool)
         starts[1:] = (np.diff(labels[rows]) != 0) | (np.diff(cameras[rows]) != 0) | (np.diff(seconds[rows]) > gap)
         run = starts.cumsum() - 1
@@ -105,7 +110,7 @@ def find_bursts(labels: np.ndarray, contents: np.ndarray, cameras: np.ndarray, s
 
 
 def look_alikes(labels: np.ndarray, signatures: np.ndarray) -> np.ndarray:
-    """Return edges between similar images of one class. No component grows beyond MOST_LOOK_ALIKES images."""
+    """Return pairs (n × 2) of similar images of the same class. No connected group exceeds MOST_LOOK_ALIKES images."""
     chains, linked = DisjointSet(), []
     for pairs in _similar_pairs(labels, signatures):
         for first, second in pairs.tolist():
@@ -118,9 +123,9 @@ def look_alikes(labels: np.ndarray, signatures: np.ndarray) -> np.ndarray:
 
 
 def resembles_any(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return a mask of the images that are a look-alike of one of `others`, whatever their classes.
+    """Return a mask of the images in `signatures` that look similar to any image in `others`, regardless of class.
 
-    Every pair is compared, so this finds all the pairs that `look_alikes` could find once the labels are known.
+    All pairs are compared, so this needs no labels and misses no pair that `look_alikes` could find.
     """
     records, other_records = records_of(signatures), records_of(others)
     other_records = other_records[other_records["side"] >= _SMALLEST_SIDE]

@@ -1,4 +1,4 @@
-"""Replaying a set's decisions on the sources that it grows from, and merging the images that come a second time."""
+"""Applying a set's earlier corrections to newly added images, and dropping images that the set already has."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -22,10 +22,10 @@ from longtail.data_prep.splits.image_table import LEFT_OUT, UNDECIDED, ImageTabl
 
 
 class Replay:
-    """Changes the labels and splits of a table so that every decision holds and no image is added twice.
+    """Edits the labels and splits in `table`, so that earlier corrections still hold and no image is added twice.
 
-    A decision is applied only to the rows whose own set does not have it yet. This lets a correction remove one of two
-    identical images and keep the other.
+    A correction (a `Decision`) is not applied to rows that come from a set that has already applied it. A user can
+    therefore remove one of two identical images and keep the other.
     """
 
     def __init__(
@@ -40,9 +40,10 @@ class Replay:
         self._labels = {self.images[row]: decision for row, decision in labels.items()}
 
     def resolve_reused_names(self, given_labels: Sequence[str | None]) -> None:
-        """Decide which class a source means by a name that has belonged to several classes.
+        """Decide which class a new image's label means, if that name has belonged to different classes over time.
 
-        An image that the set knows keeps its class. The other images go where most of the known ones are.
+        An image that is already in the set keeps its class. The other images with that label get the class that most of
+        those known images have.
         """
         table, meanings = self.table, former_names(self.decisions)
         rows_by_name = defaultdict(list)
@@ -60,7 +61,8 @@ class Replay:
                 *(None if new is None else self._class_ids.get(new, default) for new in meanings[name]),
             }
             evidence = {row: known[self.images[row]] for row in rows if known.get(self.images[row], -1) in possible}
-            votes = Counter([default, *evidence.values(), *evidence.values()])  # Today's meaning breaks a tie.
+            # In a tie, the name's current meaning wins.
+            votes = Counter([default, *evidence.values(), *evidence.values()])
             meant = votes.most_common(1)[0][0]
             for row in rows:
                 if (label := evidence.get(row, meant)) is not None:
@@ -72,7 +74,10 @@ class Replay:
                 say(f"Going by the images that the set knows, the label {quoted(name)} means {target}.")
 
     def apply_removals(self) -> None:
-        """Leave out the images that were removed. One that an earlier set still has is left to `merge_repeats`."""
+        """Leave out the images that a correction removed.
+
+        If an earlier input set still contains the image, it is skipped here and `merge_repeats` handles it.
+        """
         table, rows, retained = self.table, [], set()
         for row in sorted(self._rows_of(self._removals), key=lambda row: table.generations[row]):
             if not self._is_pending(row, self._removals):
@@ -88,7 +93,7 @@ class Replay:
         """Give each image the label that a correction chose or confirmed."""
         table, chosen = self.table, self._chosen_labels()
         rows = [row for row in self._rows_of(self._labels) if table.splits[row] != LEFT_OUT]
-        corrected = defaultdict(list)  # each image's labels in the sets that have the decision already
+        corrected = defaultdict(list)  # for each image, its labels in the sets that already applied the correction
         for row in rows:
             if not self._is_pending(row, self._labels):
                 corrected[self.images[row]].append(table.labels[row])
@@ -103,9 +108,10 @@ class Replay:
             say(f"Kept the corrected label of {counted(len(changed), 'image')}: {table.examples(np.array(changed))}.")
 
     def merge_repeats(self, generation: int, choice: TestChoice, has_automatic_val: bool) -> list[Relabelled]:
-        """Leave out the images of `generation` that an earlier generation has, and return those that changed label.
+        """Drop the images of input number `generation` that an earlier input already has.
 
-        The earlier row stays, with its stored bytes. It takes the newer label, and a split that the source names.
+        The earlier copy is kept, with its stored bytes. It takes the newer copy's label, and also its split if one was
+        given. Returns the images whose label changed.
         """
         table, images = self.table, self.images
         is_in = table.splits != LEFT_OUT
@@ -121,7 +127,8 @@ class Replay:
 
         is_relabelled = ~np.isin(images[old], images[new[self._shares(table.labels, new, old)]])
         is_relabelled &= ~np.isin(images[old], [*self._labels, *self._removals])
-        # If one copy of an image was removed, that copy must not move the one that stayed.
+        # If a correction removed one of two identical images, listing the removed copy again must not change the split
+        # of the copy that was kept.
         has_removed_copy = np.isin(images[old], list(self._removals))
         splits = np.where(has_removed_copy, table.splits[old], self._named_splits(old, new, has_automatic_val))
         leaves_test = is_test(table.splits[old]) & (splits != table.splits[old])
@@ -145,7 +152,7 @@ class Replay:
         ]
         table.labels[old[is_relabelled]] = table.labels[repeats[is_relabelled]]
         table.names[old[is_relabelled]] = table.names[repeats[is_relabelled]]
-        # A moved image joins the later generation, so that it is checked for leakage as a new image is.
+        # An image that changes split is treated as newly added, so that it is checked for leakage.
         is_moved = splits != table.splits[old]
         table.splits[old], table.generations[old[is_moved]] = splits, generation
         table.splits[new] = LEFT_OUT
@@ -155,16 +162,22 @@ class Replay:
         return relabelled
 
     def _named_splits(self, old: np.ndarray, new: np.ndarray, has_automatic_val: bool) -> np.ndarray:
-        """Return the split in which the `new` rows put each `old` row's image. By default it is the old row's own."""
+        """Return the split that each `old` row should have, given the `new` rows that list the same images again.
+
+        An image keeps its old split unless a new row explicitly asks for another.
+        """
         table, images = self.table, self.images
         splits, named = table.splits[old], table.splits[new]
         earlier = table.splits[_first_of_each(old, images, images[new])]
         agrees = (named == UNDECIDED) | self._shares(table.splits, new, old)
-        # Two sets draw their holdouts independently, and an automatic holdout is drawn from a source's `train`.
+        # Two differences between `train` and `val` are not requests to move an image. First, two shard sets choose
+        # their `val` images independently. Second, a label file says `train` for images that were then held out
+        # automatically.
         agrees |= table.is_stored[new] & ~is_test(named) & ~is_test(earlier)
         if has_automatic_val:
             agrees |= (named == "train") & (earlier == "val")
-        # A source that has an image twice moves it only if no copy agrees, or if one copy puts it into a test split.
+        # If the new input lists an image several times, move it only if none of those rows keeps the old split, or if
+        # one of them puts it into a test split.
         moves = ~agrees & (~np.isin(images[new], images[new[agrees]]) | (is_test(named) & ~is_test(earlier)))
         is_moved = np.isin(images[old], images[new[moves]])
         splits[is_moved] = table.splits[_first_of_each(new[moves], images, images[old[is_moved]])]
@@ -176,7 +189,7 @@ class Replay:
         return np.array([pair in found for pair in zip(self.images[rows].tolist(), column[rows].tolist(), strict=True)])
 
     def _chosen_labels(self) -> dict[str, int]:
-        """Return today's class id for the label of each decision, by the decision's key."""
+        """Map the key of each label correction to the current class id of its label, following later class renames."""
         chosen, later_changes = {}, list[ClassDecision]()
         wanted = {decision.key for decision in self._labels.values()}
         for decision in reversed(self.decisions):

@@ -33,7 +33,7 @@ Member = tuple[tarfile.TarInfo, Callable[[], bytes]]
 class Archive(Origin):
     """A tar archive, which is read in one pass.
 
-    `key` reduces both a listed path and a member's name to the part that they have in common.
+    `key` is applied both to the requested paths and to the archive's member names. They match if their keys are equal.
     """
 
     def __init__(self, path: Path, key: Callable[[str], str], nested: bool = False) -> None:
@@ -67,7 +67,8 @@ class Zip(Origin):
                 raise UserError(f"The names in {path} are not UTF-8. Unpack it, and shard the folder.") from None
         files = [file for file in self._zip.infolist() if not file.filename.endswith(("/", "\\"))]
         _check_limits(path, path.stat().st_size, len(files), sum(file.file_size for file in files))
-        # Only for these two methods does zipfile stop at a member's declared size.
+        # Only stored and deflated members are accepted, because for other compression methods zipfile can decompress
+        # far more than a member's declared size.
         if any(file.flag_bits & 1 or file.compress_type not in (0, zipfile.ZIP_DEFLATED) for file in files):
             raise UserError(f"{path} has a password or an unusual compression. Unpack it, and shard the folder.")
         self.names, self.files = [file.filename for file in files], {clean_path(file.filename): file for file in files}
@@ -158,7 +159,7 @@ def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (*damage, NotImplementedError, RecursionError, UnicodeDecodeError, OSError) as error:
-        # The disk failed, and the archive may be sound.
+        # A real I/O error means that the disk failed. The archive itself may be fine, so do not report it as damaged.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         raise UserError(f"{path} is cut short, damaged or not an archive. Download or copy it again.") from None

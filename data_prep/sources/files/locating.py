@@ -14,15 +14,16 @@ from longtail.data_prep.sources.files.archives import clean_path
 from longtail.data_prep.sources.files.places import Place, is_image_name
 from longtail.data_prep.sources.split_names import split_in, split_names_among
 
-# These formats are not decoded. A JPEG with the same name often lies beside them, and is preferred.
+# longtail cannot decode these raw and DICOM formats. If a JPEG has the same name, it is used instead.
 _UNDECODED = (".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2")
 _MANY_WITH_ONE_NAME = 20
 
 
 class Locator:
-    """Finds images in `place` for a label file that lies in its subfolder `base`.
+    """Finds the image files that a label file refers to, inside the folder or archive `place`.
 
-    If `scope` is given, only those images are considered. `split` is the split in the label file's name, if any.
+    `base` is the subfolder that contains the label file. If `scope` is given, only those images are considered. `split`
+    is the split that the label file's name mentions, as in `test.csv`.
     """
 
     def __init__(
@@ -31,7 +32,10 @@ class Locator:
         self.place, self.base, self.scope, self.split = place, base, scope, split
 
     def as_written(self, cell: str) -> str | None:
-        """Return the image if the cell is its exact path, from the label file's folder or from the top of the place."""
+        """Return the image whose exact path is the text `cell`, or None if there is no such image.
+
+        The path may be relative to the label file's folder, or to the root of the folder or archive being searched.
+        """
         path = clean_path(cell)
         for name in dict.fromkeys((self.default(cell), path, self.default(path.lstrip("/")), path.lstrip("/"))):
             if self.place.has(name) if self.scope is None else name in self.scope:
@@ -39,15 +43,14 @@ class Locator:
         return None
 
     def default(self, cell: str) -> str:
-        """Return the path that the cell stands for, without checking that it exists."""
+        """Return the text `cell` as a path relative to the label file's folder, without checking that it exists."""
         return clean_path(posixpath.join(self.base, clean_path(cell))) if self.base else clean_path(cell)
 
     def candidates(self, cell: str, hints: Iterable[str] = ()) -> list[str]:
-        """Return the images whose path ends with the cell, or that the cell ends with, ignoring case and a missing
-        extension.
+        """Return the images whose path loosely matches the text `cell`, ignoring letter case and a missing extension.
 
-        This finds an id, a bare file name, a URL, or a path from another machine. If very many images have the name,
-        only those in a folder named in `hints` are considered.
+        They match if either path ends with the other. So `cell` may be an id, a bare file name, a URL, or a path from
+        another machine. If very many images have that file name, images in the folders named in `hints` are preferred.
         """
         path = fold_name(clean_path(unquote(cell.partition("?")[0]) if "://" in cell else cell)).lstrip("/")
         folder, _, name = path.rpartition("/")
@@ -69,13 +72,17 @@ class Locator:
         return [name] if (name := self.as_written(cell)) else self.candidates(cell)
 
     def search(self, cell: str, split: str | None, row: Collection[str]) -> str | None:
-        """Return the one image that a cell means. If several match, the split or a folder named in `row` decides."""
+        """Return the single image that the text `cell` refers to, or None if nothing matches.
+
+        If several images match, prefer those in the folder of `split`, and then those in a folder that another cell of
+        `row` names. Raise if that still leaves several.
+        """
         if name := self.as_written(cell):
             return name
         found = self.candidates(cell, row)
         if split := split or self.split:
             own = [image for image in found if _split_of(posixpath.dirname(image)) == split]
-            # Val images often lie in the train folder, but test images never do if there is a test folder.
+            # Val images are often stored in the train folder. Test images are not, provided that a test folder exists.
             barred = "test"
             if split == "test":
                 barred = "train" if self._has_test_folder else ""
@@ -103,7 +110,11 @@ class Locator:
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        """A compact index: sorted hashes of each image's stem and of its (stem, folder), and the image of each hash."""
+        """A compact lookup table from file names to images.
+
+        The first array holds sorted hashes: two for each image, of its stem and of (stem, folder name). The second
+        array holds the index of the image that each hash belongs to.
+        """
         stems = (name_key(stem_of(image)) for image in self._images)
         folders = (fold_name(image.rpartition("/")[0].rpartition("/")[2]) for image in self._images)
         hashes = np.fromiter((hash(key) for pair in zip(stems, folders, strict=True) for key in (pair[0], pair)), int)
@@ -125,7 +136,7 @@ def _split_of(folder: str) -> str | None:
 
 
 def _folder_names(image: str) -> set[str]:
-    """Return the names by which a cell may refer to an image's folders. For `a/b/1.jpg` they are `a`, `b` and `a/b`."""
+    """Return the ways in which a table may name an image's folders. For `a/b/1.jpg`: `a`, `b` and `a/b`."""
     parts = image.split("/")[:-1]
     return {*parts, *("/".join(parts[at:]) for at in range(len(parts)))}
 
@@ -136,6 +147,9 @@ def stem_of(image: str) -> str:
 
 
 def name_key(stem: str) -> str:
-    """Return a key for matching an id with a file name. A spreadsheet turns `007` into 7, and pandas into 7.0."""
+    """Normalise an id or a file stem for matching, so that `007`, `7` and `7.0` are equal.
+
+    Spreadsheets and pandas often rewrite numeric ids in these ways.
+    """
     number = as_integer(stem)
     return fold_name(stem) if number is None else str(number)

@@ -11,7 +11,7 @@ from longtail.data_prep.sources.catalog import Item, Origin
 from longtail.data_prep.storage.retries import NotFound, StorageError
 from longtail.data_prep.storage.storage import Storage
 
-READ_ATTEMPTS = 3  # An image that cannot be read is tried again when the command is repeated.
+READ_ATTEMPTS = 3  # Few retries are needed, because running the command again retries the images that failed.
 
 
 class Objects(Origin):
@@ -29,12 +29,12 @@ class Objects(Origin):
 
 
 def spellings_of(name: str) -> list[str]:
-    """Return the Unicode forms of a name. macOS stores an accented letter as two characters, and others as one."""
+    """Return `name` as given, and in Unicode NFC and NFD form. macOS stores accents as NFD, most systems as NFC."""
     return list(dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]))
 
 
 def possible_keys(name: str) -> list[str]:
-    """Return the keys that the object for a listed name may have. A name that is not valid Unicode has none."""
+    """Return the object-store keys under which the file `name` may be stored, or [] if `name` is invalid Unicode."""
     return [] if re.search("[\\ud800-\\udfff]", name) else spellings_of(name)
 
 

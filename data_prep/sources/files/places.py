@@ -1,4 +1,4 @@
-"""One interface to a local folder, a folder in an object store and an archive, which are each called a *place*.
+"""A common interface, called a *place*, to a local folder, a folder in an object store, or an archive.
 
 A place lists its images and other files by their relative paths.
 """
@@ -30,7 +30,7 @@ _CLUTTER = re.compile("[^a-z]*[A-Z][^a-z]*|(?i:readme|licen[sc]e|icon)")  # macO
 SAMPLE_LABEL_SUFFIXES = (".cls", ".cls2")
 SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found", "thumbs.db"}
 MAX_DEPTH = 64
-MOST_LOOKUPS = 5000  # After this many look-ups of single objects, listing the store is cheaper.
+MOST_LOOKUPS = 5000  # After this many requests for single objects, it is cheaper to list the whole folder.
 
 
 def _is_hidden(name: str) -> bool:
@@ -67,7 +67,11 @@ class Listing:
 
 @dataclass
 class Folder(ImageWalk):
-    """A local folder. If `searched` is true, a label file names the images, so unreadable subfolders are skipped."""
+    """A local folder of images.
+
+    Set `searched` if the folder is only searched for images that a label file lists. Unreadable subfolders are then
+    skipped without an error.
+    """
 
     def __init__(self, path: Path, leave_out: Path, searched: bool = False) -> None:
         self.path, self.origin = path, LocalFiles(self._file)
@@ -116,7 +120,11 @@ def _is_on_disk(path: Path) -> bool:
 
 
 class Bucket:
-    """A folder in an object store. If `searched` is true it may be huge, so it is listed only when necessary."""
+    """A folder of images in an object store.
+
+    Set `searched` if the folder is only searched for images that a label file lists. It may then be huge, so it is
+    listed only when necessary.
+    """
 
     def __init__(self, path: Path, leave_out: Path, searched: bool = False) -> None:
         self.path, self._leave_out, self._searched = path, str(leave_out), searched
@@ -160,7 +168,10 @@ class Bucket:
         return self._stamp(name) != "missing"
 
     def _stamp(self, name: str) -> str:
-        """Ask the store about single objects at first, and list the whole folder once that has become cheaper."""
+        """Return a string that changes when the object `name` changes, or "missing" if it does not exist.
+
+        The first MOST_LOOKUPS calls each make a request. After that, the whole folder is listed once, which is cheaper.
+        """
         if name not in self._looked_up:
             is_listed = "listing" in vars(self) or (len(self._looked_up) >= MOST_LOOKUPS and self.listing)
             if is_listed and not any(map(_is_hidden, name.split("/"))):  # The listing leaves hidden files out.
@@ -174,8 +185,9 @@ class Bucket:
 
 
 class Packed:
-    """A zip or tar archive. A tar can only be read in order, so its label files are kept in memory when it is
-    listed.
+    """A zip or tar archive of images.
+
+    A tar has no random access, so its label files are read into memory during the pass that lists its members.
     """
 
     def __init__(self, path: Path) -> None:
@@ -206,8 +218,8 @@ class Packed:
     def listing(self) -> Listing:
         listing, image_folders = Listing(), {name.rpartition("/")[0] for name in self._members if is_image_name(name)}
         for name in sorted(self._members):
-            # Checking the content of a file without an extension would be slow. So it counts as an image if it lies
-            # beside images, unless it has a name such as README.
+            # Reading every file that has no extension would be slow. So such a file is assumed to be an image if its
+            # folder contains other images, unless it has a name such as README.
             folder, _, file = name.rpartition("/")
             may_be_image = "." not in file and folder and folder in image_folders and not _CLUTTER.fullmatch(file)
             if any(_is_hidden(part) and part != ".." for part in name.split("/")):
@@ -234,7 +246,10 @@ def folder_at(path: Path, leave_out: Path, searched: bool = False) -> Folder | B
 
 
 def place_at(root: Path, out: Path) -> Place:
-    """Return the place in which a table's images are searched for. `out` is the new set, which may lie inside it."""
+    """Return the folder or archive `root`, ready to be searched for the images that a label file lists.
+
+    The output folder `out` is excluded from the search, because it may be inside `root`.
+    """
     if is_folder(root):
         return folder_at(root, leave_out=out, searched=True)
     if root.is_file() and is_archive(root):

@@ -23,7 +23,7 @@ from longtail.data_prep.sources.tables.parquet import embedded_table
 from longtail.data_prep.sources.tables.table import NoLabels, Table, UnclearLabels, stacked
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, leave_out_unlabelled_test
 
-# This maps each image to its file, and to the split in that file's name.
+# Maps each image's name to the tar or Parquet file that holds it, and to the split that this file's name mentions.
 Locations = dict[str, tuple[Origin, str | None]]
 LABEL_MEMBERS = ("cls", "cls2", "json")
 MAX_LABEL_BYTES = 4096
@@ -31,7 +31,7 @@ _FIRST_DOT, _LAST_DOT = re.compile(r"\.[^/]*$"), re.compile(r"\.[^/.]*$")
 
 
 def sidecar_suffixes(place: Place) -> list[str]:
-    """The suffixes of the files that accompany most images, such as `txt` if `1.txt` lies beside `1.jpg`."""
+    """Return the extensions of the sidecar files that most images have, such as `txt` for `1.txt` beside `1.jpg`."""
     keys = {_LAST_DOT.sub("", image) for image in place.listing.images}
     suffixes: Counter[str] = Counter()
     for name in place.listing.others:
@@ -42,7 +42,7 @@ def sidecar_suffixes(place: Place) -> list[str]:
 
 
 def sidecar_advice(place: Place) -> str:
-    """Say how to take the labels from the files that accompany the images. Empty if there are no such files."""
+    """Return advice on reading labels from sidecar files, such as `1.txt` beside `1.jpg`, or "" if there are none."""
     suffixes = [suffix for suffix in sidecar_suffixes(place) if suffix != "json" or not _is_tar(place)]
     if not suffixes:
         return ""
@@ -58,13 +58,16 @@ def _is_tar(place: Place) -> bool:
 
 
 def _label_member(tar: Packed, options: ReadOptions) -> str | None:
-    """The suffix of the members that --label-column names, if it names members and not a field."""
+    """Return --label-column as a file extension, if the tar's images have sidecar files with that extension.
+
+    Otherwise return None. The option then names a field in each sample's JSON.
+    """
     suffix = (options.label_column or "").lower().removeprefix(".")
     return suffix if suffix and _is_tar(tar) and suffix in sidecar_suffixes(tar) else None
 
 
 def is_webdataset(tar: Packed, options: ReadOptions) -> bool:
-    """Whether each image's label is in a member that has the same name as the image."""
+    """Return whether the tar is a WebDataset, with each label in a file beside its image, as in `1.jpg`, `1.cls`."""
     if _label_member(tar, options):
         return True
     if any(name.lower().endswith((".cls", ".cls2")) for name in tar.kept):
@@ -104,9 +107,9 @@ def read_webdataset(paths: Sequence[Path], tars: Iterable[Packed], options: Read
     table.roles["path"] = table.titles.index("member")
     for at in table.titled("cls"):
         table.roles["label"], table.class_names[at] = at, {}
-    if label_member == "cls2":  # These members are read into the field `cls`.
+    if label_member == "cls2":  # `_fields` stores the content of `.cls2` files in the field `cls`.
         options = replace(options, label_column="cls")
-    if label_member == "json":  # The label is the whole member, or one of its fields.
+    if label_member == "json":  # The label is in the `.json` file, so let the usual detection find its field.
         options.used.add("label_column")
         options = replace(options, label_column=None)
     try:
@@ -137,7 +140,7 @@ def read_parquet(paths: Sequence[Path], column: str, options: ReadOptions) -> Ca
 
 def _catalog(table: Table, locations: Locations, options: ReadOptions) -> Catalog:
     catalog = catalog_of(table, LocalFiles(Path), options)
-    if catalog.labels_from == "folders":  # Folders inside a tar need not be classes.
+    if catalog.labels_from == "folders":  # The folder names inside a tar are not reliable class names.
         raise NoLabels(f"{table.name} has no field of labels:{table.listed()}Name one with --label-column.")
     own = ((entry, *locations[entry.source]) for entry in catalog.entries)
     catalog.entries = [entry._replace(origin=origin, split=split or entry.split) for entry, origin, split in own]
@@ -159,7 +162,8 @@ def _splits_by_name(paths: Sequence[Path], options: ReadOptions) -> list[str | N
     if options.split_column == NONE:
         return [None] * len(paths)
     mentions = [splits_in(path.name) for path in paths]
-    # A word in every name belongs to the dataset's name, as in `test_kits-train`.
+    # If every file name mentions the same split word, it is part of the dataset's name. For example, `test` is ignored
+    # in `test_kits-train` and `test_kits-val`.
     if len(set(map(frozenset, mentions))) > 1:
         in_every_name = set.intersection(*mentions)
         mentions = [own - in_every_name or own for own in mentions]
@@ -178,9 +182,10 @@ def _splits_by_name(paths: Sequence[Path], options: ReadOptions) -> list[str | N
 
 
 def _samples(tar: Packed, names: list[str], label_member: str) -> dict[str, dict[str, str]]:
-    """Group a tar's members into samples, and key each sample's members by suffix.
+    """Group a tar's files into WebDataset samples. Each sample maps file extensions to member names.
 
-    The suffix begins at the first dot, or at the last if that gives more complete samples, as for `2024.05.01.jpg`.
+    The extension normally starts at the first dot of the file name. The last dot is used instead if that pairs more
+    images with labels, as it does for names like `2024.05.01.jpg`.
     """
 
     def grouped(dot: re.Pattern[str]) -> dict[str, dict[str, str]]:
@@ -217,8 +222,9 @@ def _member_texts(tar: Packed, suffix: str) -> dict[str, str]:
 
 
 def _fields(tar: Packed, sample: dict[str, str], name: str) -> dict[str, Any]:
-    """Return the fields of a sample's `.json`, and its class id as `cls`. Other members may be pickles, and are
-    skipped.
+    """Return the fields of a sample's `.json` file, plus the class id from its `.cls` file under the key `cls`.
+
+    The sample's other files are never parsed, because they may be pickles.
     """
     fields: dict[str, Any] = {}
     for suffix, member in sample.items():

@@ -1,4 +1,4 @@
-"""Recognises the dataset formats of other loaders, which are not read, so that the refusal can name them."""
+"""Recognises dataset formats that longtail cannot read, such as TFRecord, so that the error can name the format."""
 
 import posixpath
 import re
@@ -22,7 +22,7 @@ _FILE_PATTERNS = {
 
 
 def refuse_foreign_format(source: object, files: Iterable[str]) -> None:
-    """Raise if one of `files`, which make up `source`, is named like a file of another loader's format."""
+    """Raise if a file name in `files` shows that `source` is in an unsupported format, such as TFRecord or LMDB."""
     names = [posixpath.basename(file) for file in files]
     for format_name, pattern in _FILE_PATTERNS.items():
         if example := next(filter(re.compile(pattern, re.IGNORECASE).fullmatch, names), None):

@@ -49,7 +49,7 @@ def read_inat2018(root: Path) -> Catalog:
 
 def read_imagenet_lt(root: Path) -> Catalog:
     catalog = _from_lists("imagenet-lt", root, "ImageNet", lambda source: _last_parts(1, source).partition("_")[0])
-    # The val list is drawn from ILSVRC's training images, and the test list is ILSVRC's val.
+    # ImageNet-LT's val images come from ILSVRC's training set, and its test images from ILSVRC's validation set.
     parts = ["val" if "ILSVRC2012_val" in e.source or e.split == "test" else "train" for e in catalog.entries]
     wnids = {_last_parts(1, entry.source): catalog.names.get(int(entry.label), "") for entry in catalog.entries}
     origins = {part: _ilsvrc_origin(root, part, wnids) for part in sorted(set(parts))}
@@ -72,7 +72,7 @@ def _ilsvrc_origin(root: Path, part: str, wnids: dict[str, str]) -> Origin:
 def read_places_lt(root: Path) -> Catalog:
     """Read Places-LT. Its lists use the paths of Places365's "easy" layout, but the other layouts are read too."""
     catalog = _from_lists("places-lt", root, "Places", lambda source: _places_key(source).partition("/")[0])
-    # The val list is drawn from Places365's training images, and the test list is Places365's val.
+    # Places-LT's val images come from Places365's training set, and its test images from Places365's validation set.
     origins = {is_val: _places_origin(root, is_val) for is_val in (False, True)}
     catalog.entries = [entry._replace(origin=origins["Places365_val" in entry.source]) for entry in catalog.entries]
     return catalog
@@ -143,7 +143,10 @@ def _official(name: str, root: Path) -> Catalog:
 
 
 def _from_lists(name: str, root: Path, prefix: str, class_of: Callable[[str], str]) -> Catalog:
-    """Read the three lists of Liu et al. (2019). `class_of` gives a class's name from the path of a training image."""
+    """Read the train, val and test lists of Liu et al. (2019).
+
+    `class_of` returns the class name for the path of a training image.
+    """
     catalog = _official(name, root)
     for split in ("train", "val", "test"):
         if (file := _find(root, f"{prefix}_LT_{split}.txt", f"{prefix}_LT_{split}_flat.txt")) is None:

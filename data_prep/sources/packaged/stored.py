@@ -31,8 +31,10 @@ class StoredSplit(Origin):
             self.tars = [store / path.name if path in split.absent.paths else path for path in split.shards]
 
     def tars_for(self, out: Path) -> list[Path]:
-        """Return the paths of the split's tars. If `out` is in their object store, prefer the store's copies to
-        cached ones.
+        """Return the paths from which to copy this split's tars into the set `out`.
+
+        If `out` is in the same object store as this set, these are the remote paths, so that the store can copy the
+        tars itself. Otherwise locally cached tars are used where they exist.
         """
         if is_remote(out) and not is_web(self.location) and share_store(store := path_at(self.location, "a set"), out):
             return [store / path.name for path in self.tars]
@@ -58,7 +60,7 @@ def _read(tar: Path, offset: int, length: int, checksum: int) -> bytes:
 
 
 def read_set(shard_set: ShardSet) -> Catalog:
-    manifest = shard_set.manifest.model_copy()  # Corrections add their decisions to this copy.
+    manifest = shard_set.manifest.model_copy()  # A copy, because --corrections later appends to its decisions.
     entries = []
     for name in manifest.splits:
         split = shard_set.split(name)
@@ -87,10 +89,10 @@ def stored_keys(catalog: Catalog) -> ImageKeys:
 
 
 def stored_ids(split: Split) -> list[tuple[GroupId, ...]]:
-    """Return the groups of each of a split's images, with the stored hashes in place of the ids."""
+    """Return each image's group ids, such as its patient id. A shard set stores only their hashes."""
     groups = split.groups()
 
-    @cache  # The rows of one group share a tuple, which saves memory.
+    @cache  # The cache lets all images with the same ids share one tuple, which saves memory.
     def ids_of(*hashes: int) -> tuple[GroupId, ...]:
         return tuple(GroupId(kind, value) for kind, value in zip(groups, hashes, strict=True) if value)
 
@@ -98,7 +100,7 @@ def stored_ids(split: Split) -> list[tuple[GroupId, ...]]:
 
 
 def unique_names(sources: list[str]) -> list[str]:
-    """Number the repeats of a name, as in `a.png`, `a.png (2)`."""
+    """Make duplicate names unique by numbering them: the second `a.png` becomes `a.png (2)`."""
     taken, uses = set(sources), Counter[str]()
     names = []
     for source in sources:
