@@ -31,7 +31,8 @@ TRAINER = "longtail.trainer"
 COMPARER = "longtail.launch.compare_worker"
 CONFIGURATIONS = Path(__file__).parent / "accelerate"
 LAUNCHER_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-# After a signal, the launcher kills the processes that have not ended within this time. Its default is 30 s.
+# After a signal, torch's launcher kills any process that has not exited within this time. We raise its default of 30 s,
+# so that there is time to save a checkpoint.
 SHUTDOWN_VARIABLE, SECONDS_TO_SAVE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 600
 Processes = int | str | None
 
@@ -66,7 +67,7 @@ def train_here(job: Job, out: Path, processes: int, zero: int | None, stop: Stop
     from longtail.trainer.workflow.prepare import check_run
 
     _check_launchable(check_run(job.load_recipe(manifest, out), manifest, out, processes, zero))
-    if stop.signal:  # The signal came during the checks, so the launcher would never see it.
+    if stop.signal:  # A signal arrived during the checks above. The launcher would never see it, so stop here.
         return False
     if launch(TRAINER, [*job.arguments(), f"--out={out}", "--quiet"], processes, zero):
         raise UserError("The run did not finish. The same command continues it.")
@@ -111,19 +112,20 @@ def compare_here(
     workers = min(parallel, len(families(runs))) if parallel > 1 else 1
     if workers > 1 and not _run_study_workers(arguments, workers, out, stop):
         return None
-    # Like the last job of a SLURM array, this trains whatever the workers have left and writes the tables.
+    # Train any runs that the workers did not finish, and write the tables, as the final job of a SLURM array does.
     return train_study(out, data, cache, stop)
 
 
 def _run_study_workers(arguments: Sequence[str], count: int, out: Path, stop: StopRequests) -> bool:
-    """Run a comparison's work shards, and return False if any of them was asked to stop."""
+    """Train a comparison in `count` worker processes, and return False if any of them was asked to stop."""
     from longtail.trainer.compare.folder import PART_DONE
 
     statuses = run_workers(COMPARER, arguments, count, stop)
     if stop.signal or (out / STOP).exists():
         return False
     for number, status in enumerate(statuses):
-        if status == 0 and not (out / PART_DONE.format(part=number)).exists():  # This worker was stopped on its own.
+        # This worker exited cleanly without finishing, so it was sent a stop signal of its own.
+        if status == 0 and not (out / PART_DONE.format(part=number)).exists():
             return False
     if any(statuses):
         say("A worker ended before its run did, so this process finishes what is left.")
@@ -135,7 +137,7 @@ def study_arguments(out: Path, data: Sequence[str], cache: Path | None) -> list[
 
 
 def _check_launchable(recipe: "Recipe") -> None:
-    """Refuse a recipe that holds Python objects, because other processes cannot import them."""
+    """Reject a recipe that uses classes or functions passed from Python, which other processes cannot import."""
     if name := next((name for name in recipe.checksums if name.startswith(OBJECT_PREFIX)), None):
         name = short_name(name)
         raise UserError(f"Other processes cannot see {name}. Put it in a file, and name it as 'FILE.py:{name}'.")
@@ -149,7 +151,7 @@ def configuration(name: str) -> Path:
 
 
 def launcher_flags(processes: int, machines: int, zero: int | None) -> list[str]:
-    """Return flags for `accelerate launch`. They name a shipped file, so the user's own configuration is not used."""
+    """Return flags for `accelerate launch`. They select a built-in config file, overriding the user's default."""
     if zero:
         require_extra("deepspeed", "deepspeed")
     name = f"deepspeed-zero{zero}" if zero else "multi-node" if machines > 1 else "multi-gpu"
@@ -178,11 +180,12 @@ def launch(module: str, arguments: Sequence[str], processes: int, zero: int | No
             os.environ.setdefault("OMP_NUM_THREADS", str(1 if gpus else max(1, usable_cores() // processes)))
             os.environ.setdefault(SHUTDOWN_VARIABLE, str(SECONDS_TO_SAVE))
             launch_command(launch_command_parser().parse_args([*flags, "-m", module, *arguments]))
-    except SystemExit as end:  # After a signal, the launcher exits this way once the ranks have saved.
+    except SystemExit as end:  # After a signal, the launcher raises this once the ranks have saved.
         if end.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
-    except ChildFailedError as error:  # Only killed ranks are reported, because the others printed their own error.
+    # Report only the ranks that a signal killed. The others have printed their own error.
+    except ChildFailedError as error:
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
                 say(f"error: Process {rank} was ended by {failure.signal_name()}. The same command continues the run.")

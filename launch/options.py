@@ -1,4 +1,4 @@
-"""What the public functions and the commands share about options: their types, limits and spelling."""
+"""The types, limits and command-line spelling of options, shared by the Python API and the commands."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from longtail.data_prep.storage.staging import DataSource
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# An option is spelt as its keyword with dashes, except for these.
+# A command-line flag is normally its Python keyword with dashes for underscores. These are the exceptions.
 FLAGS = {
     "as_csv": ["--csv"],
     "as_json": ["--json"],
@@ -62,7 +62,7 @@ def as_arguments(options: Mapping[str, Any]) -> list[str]:
 
 
 def union_members(annotation: Any) -> Iterator[Any]:
-    """Yield the types that an annotation allows. One that is not a union yields itself."""
+    """Yield each member of a union annotation, or the annotation itself if it is not a union."""
     if get_origin(annotation) in (Union, UnionType):
         yield from get_args(annotation)
     else:
@@ -101,14 +101,14 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def with_cache_gb(overrides: Sequence[str], cache_gb: float | None) -> tuple[str, ...]:
-    """Append `--cache-gb` to a recipe's overrides, since the option is short for the setting of that name."""
+    """Append `--cache-gb` to a recipe's overrides, since that option is shorthand for the setting `cache_gb`."""
     if cache_gb is None:
         return tuple(overrides)
     return (*overrides, f"cache_gb={cache_gb:.9f}")
 
 
 def check_cache_limit(source: DataSource) -> None:
-    """Refuse `--cache-gb` where nothing is copied, since the limit would silently do nothing."""
+    """Reject `--cache-gb` if the data set will not be copied, since the limit would silently have no effect."""
     if source.cache_gb is not None and source.cache is None and not is_url(source.location):
         raise UserError(
             f"--cache-gb limits a local copy, and {source.location} is read where it lies. "

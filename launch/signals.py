@@ -13,13 +13,14 @@ from longtail.common.terminal import say
 from longtail.trainer.distributed.stopping import StopRequests, lost_peer
 
 SECONDS_FOR_RANK_0 = 10
-# A batch script sets this variable to a path, and requeues after a failure only if that file exists.
+# A SLURM batch script sets this variable to a file path. After a failure, the script requeues the job only if that file
+# exists.
 RETRY_VARIABLE = "LONGTAIL_RETRY_FILE"
 
 
 @contextmanager
 def interruptible() -> Iterator[StopRequests]:
-    """Turn signals into stop requests for a user's command, and then exit with the status that shells expect."""
+    """Turn signals into requests to stop training. If one arrived, exit afterwards with status 128 + its number."""
     with StopRequests().listening() as stop:
         yield stop
     if stop.signal:
@@ -30,7 +31,7 @@ def interruptible() -> Iterator[StopRequests]:
 def as_member() -> Iterator[StopRequests]:
     """Handle signals and errors in a rank that a launcher started.
 
-    An error that all ranks meet is printed only by rank 0. A stop by a scheduler's signal ends with status 0.
+    If all ranks hit the same error, only rank 0 prints it. A run that a scheduler's signal stops exits with status 0.
     """
     retry = Path(os.environ[RETRY_VARIABLE]) if RETRY_VARIABLE in os.environ else None
     if retry:
@@ -45,7 +46,8 @@ def as_member() -> Iterator[StopRequests]:
         if retry and not _is_hardware_fault(error):
             retry.unlink(missing_ok=True)
         if isinstance(error, UserError | OSError) and not is_main_process():
-            # If rank 0 fails too, the launcher ends this rank before it prints the same error.
+            # Wait before raising. If rank 0 has the same error, the launcher kills this rank meanwhile, so the error is
+            # printed only once.
             time.sleep(SECONDS_FOR_RANK_0)
         raise
     if stop.signal == signal.SIGINT and "WORLD_SIZE" not in os.environ:

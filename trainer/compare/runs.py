@@ -1,4 +1,4 @@
-"""Training a comparison's runs in one process group: all of them, or those of one work shard."""
+"""Training a comparison's runs in one process group: all of the runs, or one worker's share (`--part I/N`)."""
 
 import traceback
 from collections.abc import Sequence
@@ -43,11 +43,11 @@ def train_study(
     """Train the unfinished runs of the comparison in `out`. Collective: call on all ranks.
 
     Args:
-        work_shard: Train only this shard's runs, and leave a marker file when they are done. Shards are independent,
-            so they may run at the same time, as the workers of `--parallel` or the jobs of a SLURM array.
+        work_shard: Train only this worker's share of the runs, and create a marker file when they are done. The shares
+            are independent, so `--parallel` workers or the jobs of a SLURM array can train them at once.
 
     Returns:
-        The table, which rank 0 also writes. It is None on other ranks, for a work shard, and after a stop.
+        The table, which rank 0 also writes to disk. None on other ranks, with `work_shard`, or after a stop.
     """
     group, table = ProcessGroup(), None
     with suppress(Stopped), ExitStack() as stack:
@@ -68,7 +68,7 @@ def train_study(
 
 
 class _StudyRunner:
-    """Trains single runs of a comparison. Each set is opened, and perhaps copied, when its first run needs it."""
+    """Trains a comparison's runs one by one. Each data set is opened, and perhaps copied, when a run first needs it."""
 
     def __init__(
         self, out: Path, data: Sequence[str], cache: Path | None, group: ProcessGroup, stop: StopRequests
@@ -111,14 +111,15 @@ class _StudyRunner:
             say(f"{run.folder.name} failed: {reason if is_expected else traceback.format_exc()}")
 
     def _open(self, column: int) -> tuple[ShardSet, Holdout | None, dict[Path, Keys]]:
-        """Return a column's set, the holdout that its runs have in common, and each run's epoch keys."""
+        """Open data set number `column`. Return it, the val images that its runs share, and each run's `epoch_keys`."""
         group, stop, file = self._group, self._stop, set_folders(self.study, self._out)[column] / HOLDOUT
         recipes = {run.folder: run.recipe for run in self.runs if run.recipe and run.column == column}
         cache_gb = next((recipe.config.cache_gb for recipe in recipes.values()), None)
         shard_set = staged_set(self._data[column], self._cache, self._manifests[column], group, stop, cache_gb)
         redrawing = {folder: recipe for folder, recipe in recipes.items() if recipe.config.redraw_holdout}
         if not group.on_main(file.exists) and (drawn := _common_holdout(redrawing, shard_set, group, stop)):
-            with suppress(UserError):  # If another worker has written its holdout first, all workers use that one.
+            # If another worker wrote the file first, keep that version, so that all workers agree.
+            with suppress(UserError):
                 group.on_main(lambda: write_atomically(file, drawn.model_dump_json(), new=True))
         holdout = group.on_main(lambda: Holdout.model_validate_json(file.read_bytes()) if file.exists() else None)
         images = digest([shard_set.split("train").record.fingerprint, holdout and holdout.contents])
@@ -128,13 +129,17 @@ class _StudyRunner:
 def _common_holdout(
     recipes: dict[Path, Recipe], shard_set: ShardSet, group: ProcessGroup, stop: StopRequests
 ) -> Holdout | None:
-    """Return the holdout of any run that has begun. Otherwise the first pretrained backbone draws one for all runs."""
+    """Return the validation images (holdout) for all runs on one data set, or None to use the set's own.
+
+    If a run has already started, its holdout is used. Otherwise the first recipe with a pretrained backbone chooses it.
+    """
     if begun := group.on_main(lambda: [read_identity(folder).holdout for folder in recipes if has_begun(folder)]):
         return begun[0]
     models = list(dict.fromkeys(model for recipe in recipes.values() for model in recipe.stored_models()))
     for recipe in sorted(recipes.values(), key=lambda recipe: not (recipe.config.pretrained or recipe.config.start)):
         quiet = replace(recipe, config=recipe.config.model_copy(update={"trackers": []}))
-        with suppress(UserError):  # That run will later fail for the same reason, and report it.
+        # Try the next recipe. This one will fail again when it is trained, and report the error then.
+        with suppress(UserError):
             group.check(recipe.config)
             return choose_holdout(Session(quiet, shard_set, group, next(iter(recipes)), stop), models)
     return None

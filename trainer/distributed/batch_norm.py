@@ -1,8 +1,8 @@
 """Batch norm on several ranks: synchronised over all their images, or local with shared running statistics.
 
-Torch's SyncBatchNorm supports ranks with empty batches, and to detect them it makes the host wait for the GPU three
-times in every layer. Our ranks always have equal batches, so one all-reduce in each pass is enough and the host never
-waits.
+Torch's SyncBatchNorm supports ranks with empty batches. To detect them, it synchronises the host with the GPU three
+times in every layer. Our ranks always have equal batch sizes, so one all-reduce per forward or backward pass is enough,
+and the host never waits.
 """
 
 from typing import Any
@@ -56,7 +56,7 @@ class SyncedBatchNorm(_BatchNorm):
         super().__init__(local.num_features, local.eps, local.momentum, local.affine, local.track_running_stats)
         for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
             setattr(self, name, getattr(local, name))
-        # timm's norms hold the activation that follows them.
+        # timm's BatchNormAct2d also contains the dropout and activation that follow the norm, so keep them.
         self.drop: nn.Module | None = local.drop if isinstance(local, BatchNormAct2d) else None
         self.act: nn.Module | None = local.act if isinstance(local, BatchNormAct2d) else None
         self.train(local.training)
@@ -91,7 +91,7 @@ class SyncedBatchNorm(_BatchNorm):
 
 
 class _Normalise(torch.autograd.Function):
-    """Normalises with given statistics. The backward pass accounts for their dependence on every rank's input."""
+    """Batch norm with precomputed global statistics. Its backward pass includes their gradient across all ranks."""
 
     @staticmethod
     def forward(
@@ -105,7 +105,7 @@ class _Normalise(torch.autograd.Function):
         x, weight, mean, inverse_std = context.saved_tensors
         others, shape = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
         normalised = (x - mean.view(shape)) * inverse_std.view(shape)
-        # These two are not all-reduced here, since DDP and ZeRO average the parameters' gradients themselves.
+        # The weight and bias gradients are returned without an all-reduce, since DDP and ZeRO average them later.
         of_weight, of_bias = (gradient * normalised).sum(others), gradient.sum(others, dtype=mean.dtype)
         means = torch.stack([of_weight, of_bias]) / _values_per_channel(x)
         dist.all_reduce(means)

@@ -40,10 +40,10 @@ _JOINING = threading.Lock()
 
 
 class _ControlGroup:
-    """A gloo group for flags and counts. They travel between CPUs, so these collectives never wait for a GPU.
+    """A separate gloo process group for flags and counts. It runs on CPUs, so its collectives never wait for a GPU.
 
-    Gloo's threads end only when their group is freed, and a thread that frees a tensor during Python's shutdown aborts
-    the process. So we hold only a weak reference to the group, and always destroy it at exit.
+    Gloo's threads end only when their group is freed. If one is still running during Python's shutdown and frees a
+    tensor, the process aborts. So we hold only a weak reference to the group, and always destroy it at exit.
     """
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class _ControlGroup:
 def _join(on_cpu: bool) -> tuple[Accelerator, _ControlGroup | None]:
     """Initialise torch.distributed. Returns the accelerator, and the control group if there are several ranks."""
     handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
-    # Accelerate offers no other way to keep DDP from sending buffers at every step.
+    # We pass `broadcast_buffers` anyway, as Accelerate has no other way to stop DDP broadcasting buffers at every step.
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
     check_launcher()
     plugin = zero.plugin_from_launcher()
@@ -94,7 +94,7 @@ def _leave() -> None:
 
 
 class ProcessGroup:
-    """This rank's view of the process group. Each run may create its own, on any thread."""
+    """This rank's handle on the process group. Each run may create a new instance, on any thread."""
 
     def __init__(self) -> None:
         on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true" or not use_cuda()
@@ -114,13 +114,14 @@ class ProcessGroup:
         if on_cpu:
             keep_freed_memory()
         torch.backends.cudnn.benchmark = True
-        if "OMP_NUM_THREADS" not in os.environ:  # torch counts the host's cores, whatever a container's quota
+        # By default torch uses all of the host's cores, even beyond a container's CPU quota.
+        if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
 
     def _check_joined(self) -> None:
         launched = int(os.environ.get("WORLD_SIZE", self.size))
-        # If Accelerate is asked for several processes without --multi_gpu, it starts only one. These variables are the
-        # only sign of that.
+        # If Accelerate is asked for several processes without --multi_gpu, it silently starts only one. The only way to
+        # detect that is from these environment variables.
         asked_for_more = (
             self.size == 1
             and "WORLD_SIZE" not in os.environ
@@ -169,7 +170,7 @@ class ProcessGroup:
         return "bf16" if half == torch.bfloat16 else "fp32"
 
     def workers(self, config: Config) -> int:
-        """Return this rank's number of loader workers. Training on a CPU gets none, as the model needs every core."""
+        """Return this rank's number of loader workers. On a CPU the default is 0, as the model needs every core."""
         if config.workers is not None:
             return config.workers
         return min(MAX_WORKERS, max(1, cores_per_rank() - 1)) if self.device.type == "cuda" else 0
@@ -269,7 +270,7 @@ class ProcessGroup:
         """Wait for all ranks at the end of a run. They stay connected for further runs until they exit."""
         if dist.is_initialized():
             self.sum(np.zeros(1))  # a barrier, so that no rank disconnects while another still needs it
-            # Registered only after a clean end, since destroying the group would wait for a failed rank.
+            # Destroy the group at exit only after a clean finish. If a rank has failed, destroying it would hang.
             atexit.register(_leave)
 
 
@@ -284,10 +285,10 @@ class StepVotes:
         self._under_way: Callable[[], np.ndarray] | None = None
 
     def exchange(self, *answers: bool) -> list[bool]:
-        """Cast this step's votes, and return for each question whether any rank voted yes at the previous step.
+        """Submit this step's votes. For each question, return whether any rank voted yes at the previous step.
 
-        A single process gets its own votes back at once. After a yes, the current votes are dropped, so that one
-        request is not acted on twice.
+        With a single process, this step's votes are returned without delay. When the result contains a yes, this step's
+        votes are discarded, so that the same request is not acted on twice.
         """
         if self._group.size == 1:
             return list(answers)

@@ -28,7 +28,7 @@ class Replica:
     ) -> None:
         self._accelerator = accelerator = group.accelerator
         self._is_sharded = group.zero_stage is not None
-        # Gradients get averaged over ranks and micro-batches, but our losses are shares that must be summed.
+        # Each loss is already divided by the global batch's weight, so undo the averaging over ranks and micro-batches.
         self._loss_factor = group.size * config.accumulate
         self._optimizer, self._parameters, self._clip_norm = optimizer, parameters, clip_norm
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=group.precision(config) == "fp16")

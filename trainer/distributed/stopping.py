@@ -12,14 +12,14 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 STOP = "STOP"
-# Names a SLURM job's own stop file. Unlike STOP it is never cleared, so a request that comes during start-up is not
-# lost.
+# The environment variable that names a SLURM job's own stop file. Unlike the run's STOP file, it is not cleared at
+# start-up, so a request that arrives during start-up is not lost.
 JOB_STOP_VARIABLE = "LONGTAIL_STOP_FILE"
-# The id of the process that started a `--part` worker. The worker stops if that process dies.
+# The environment variable that gives a `--part` worker its parent's process id. The worker stops if that dies.
 PARENT_VARIABLE = "LONGTAIL_PARENT_PID"
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 SECONDS_BETWEEN_LOOKS = 0.1
-SECONDS_TO_FINISH = 1.0  # work that is this short is not interrupted
+SECONDS_TO_FINISH = 1.0  # `interruptible` lets work run for at least this long before interrupting it
 
 
 class Stopped(Exception):
@@ -39,8 +39,8 @@ class StopRequests:
         self.is_listening = False  # Only a command listens for signals, so this shows that the process is ours.
         self._looked = 0.0
         self._left_over: dict[Path, int | None] = {}
-        # Torch's launcher starts each rank in its own session, so ranks would keep training after it died. They stop
-        # when their parent process changes.
+        # Torch's launcher starts each rank in its own session, so the ranks would keep training if the launcher died.
+        # To prevent that, they treat a change of parent process as a request to stop.
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         if PARENT_VARIABLE in os.environ:
             self._launcher = int(os.environ[PARENT_VARIABLE])
@@ -55,12 +55,12 @@ class StopRequests:
         return found
 
     def watch(self, folder: Path) -> None:
-        """Start watching for a STOP file in `folder`. One that is left from an earlier start is ignored."""
+        """Start watching for a STOP file in `folder`. A STOP file that is already there is ignored until it is touched."""
         self.files.append(folder / STOP)
         self._left_over[folder / STOP] = _touched_at(folder / STOP)
 
     def interruptible(self, work: Callable[[], Result]) -> Result:
-        """Run `work`, which must be safe to abandon, and raise `Stopped` in it if a stop is requested.
+        """Run `work`, but abort it and raise `Stopped` if a stop is requested. It must be safe to abort at any point.
 
         Only Python's main thread can be interrupted. On any other thread, the work runs to its end.
         """

@@ -14,7 +14,7 @@ from longtail.common.errors import require_extra
 from longtail.trainer.distributed.launchers import wants_deepspeed, zero_settings
 from longtail.trainer.model.files import Tensors
 
-BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's default takes 2 GB, whatever the model's size
+BUCKET_ELEMENTS = 25_000_000  # DeepSpeed's default bucket takes 2 GB, however small the model is
 
 
 class _Plugin(DeepSpeedPlugin):
@@ -30,7 +30,7 @@ def plugin_from_launcher() -> DeepSpeedPlugin | None:
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     if not torch.cuda.is_available():
-        # Use gloo instead of this extension, which takes a minute to compile.
+        # Disable DeepSpeed's shared-memory extension, which takes a minute to compile. Gloo is used instead.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     config = _deepspeed_config()
     # Accelerate would mix the launcher's variables into the configuration, or refuse them beside it.
@@ -60,7 +60,7 @@ def configure(accelerator: Accelerator, micro_batch: int, accumulate: int, clip_
 
 
 def whole_state(optimizer: torch.optim.Optimizer, engine: Any, parameters: dict[str, nn.Parameter]) -> Tensors:
-    """Join all ranks' partitions of the optimiser's state. Collective: call on all ranks."""
+    """Gather the optimiser's state from all ranks' ZeRO partitions, unsharded. Collective: call on all ranks."""
     names = {parameter: name for name, parameter in parameters.items()}
     tensors = {}
     for partition, members in _groups(engine):

@@ -24,7 +24,7 @@ from longtail.trainer.optim.callbacks import Callback, CallbackContext
 from longtail.trainer.plan.plan import Step
 from longtail.trainer.plan.seeds import Purpose
 
-# These keys are added to an epoch's record after the callback has run, so a callback may not use them.
+# The trainer adds these keys to an epoch's metrics after the callback has run, so a callback may not return them.
 RECORD_KEYS = ("stage", "epoch", "stage_epoch", "seconds", "cpu_seconds")
 
 
@@ -43,7 +43,7 @@ class Hook:
 
 
 class PatchSchedule(Hook):
-    """Chooses the patches that each step drops. The last epochs train on whole images, as inference does."""
+    """Chooses which ViT patches to drop at each step. The last epochs drop none, to match inference."""
 
     def __init__(self, drop: PatchDrop, on_switch: Callable[[], None]) -> None:
         self._drop, self._on_switch, self._was_dropping = drop, on_switch, False
@@ -107,7 +107,8 @@ class PrivateState(Hook):
                 tensors[f"{'array' if isinstance(value, np.ndarray) else 'tensor'}/{name}"] = torch.as_tensor(value)
             elif text := _as_json(value):
                 tensors[f"json/{name}"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
-            elif name not in self._warned_of:  # This is only a warning, because most such values are caches.
+            # Only warn, because such an attribute is usually a cache that can be rebuilt.
+            elif name not in self._warned_of:
                 self._warned_of.add(name)
                 owner = type(self._component).__name__
                 say(
@@ -125,7 +126,7 @@ class PrivateState(Hook):
 
 
 class LossState(PrivateState):
-    """Calls the loss's step hooks, and saves both the module that it built and its private attributes."""
+    """Calls the loss's `before_step` and `after_step`, and checkpoints its `build` module and private attributes."""
 
     advice = "keep it in the module that the loss's build() returns"
 
@@ -180,7 +181,7 @@ class CallbackHook(PrivateState):
 
     @torch.no_grad()
     def after_epoch(self, last_step: Step, record: Settings) -> Settings:
-        """Return the numbers that the callback adds to the epoch's record."""
+        """Call the callback's `after_epoch`, and return the metrics that it adds to the epoch's record."""
         with self._watchdog.long_work():
             added = self._callback.after_epoch(self._context(last_step, 3), dict(record)) or {}
         where = f"{short_name(self._callback.name)}.after_epoch"

@@ -30,7 +30,7 @@ from longtail.trainer.plan.seeds import Purpose, generator, seed_torch
 
 
 def stage_generator(seed: int, stage: Stage, purpose: Purpose, position: int = 0) -> np.random.Generator:
-    """Return a random generator that depends only on its arguments, and so is the same on every rank and restart."""
+    """Return a random generator that depends only on these arguments, so it is the same on all ranks and on resuming."""
     return generator(seed, stage.stream, stage.epochs_before, purpose, position)
 
 
@@ -80,14 +80,14 @@ class NetworkBuilder:
         return network
 
     def feature_extractor(self, first_stage: Stage) -> Network:
-        """Return the first stage's backbone under a placeholder head, so that the two share cached features."""
+        """Return the first stage's backbone with a dummy head. That stage can then reuse the features that it caches."""
         self._seed(first_stage, Purpose.BACKBONE)
         backbone, structure = self._initial_backbone()
         linear = Linear(name="linear")
         return self._assemble(backbone, structure, linear, linear.build(backbone, 1, None), 1)
 
     def teacher(self, stage: TrainingStage) -> Network | None:
-        """Return the frozen network that `stage` distils from: another run's model or an earlier stage's end."""
+        """Return the frozen teacher of `stage`: another run's model, or an earlier stage's final network."""
         if (teacher := stage.teacher) is None:
             return None
         if isinstance(teacher, Path):
@@ -115,7 +115,7 @@ class NetworkBuilder:
         return self.group.place(Network(architecture, backbone, classifier), self.config)
 
     def _load_starting_head(self, network: Network, source: Path) -> None:
-        """Copy the head of the `start=` model. Classes that it lacks are initialised from their mean features."""
+        """Copy the head of the `start=` model. Classes that are new to it are initialised from their mean features."""
         stored, names, head = self.read_model(source), self.data.class_names, network.head
         manifest = self.data.shard_set.manifest
         stored_classes = manifest.current_names(stored.metadata.classes, stored.metadata.class_decisions)
@@ -134,7 +134,7 @@ class NetworkBuilder:
         take_over_rows(head, names, stored.network().head, stored_rows, cache(lambda: self._class_features(network)))
 
     def _class_features(self, network: Network) -> ClassFeatures:
-        """Return the mean direction and the mean length of each class's training features."""
+        """Return the mean direction and the mean norm of the features of each class's training images."""
         features, labels, counts = self.training_features(network), self.data.pool().labels, self.data.counts
         lengths = torch.zeros(len(counts), dtype=torch.float64)
         for rows, values in features.chunks():

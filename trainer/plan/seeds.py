@@ -8,7 +8,7 @@ import torch
 
 
 class Purpose(IntEnum):
-    """What random numbers are drawn for. Each purpose has its own generator, so adding one changes no other."""
+    """What random numbers are for. Each purpose has its own generator, so one's draws never affect another's."""
 
     ORDER = 0
     CROP = 1
@@ -33,7 +33,7 @@ def generator(seed: int, stream: int, epoch: int, purpose: Purpose, position: in
 def uniform_rows(random: np.random.Generator, rows: range, columns: int) -> np.ndarray:
     """Return only `rows` of the float32 matrix that `random` would draw next, skipping over the earlier rows."""
     skipped, bits = rows.start * columns, cast(np.random.PCG64, random.bit_generator)
-    # PCG64 yields two 32-bit values at a time, and here one is left over from an earlier draw.
+    # PCG64 produces float32 values in pairs. If half a pair is still buffered, it counts as one skipped value.
     if skipped and bits.state["has_uint32"]:
         skipped -= 1
     if rows.start:

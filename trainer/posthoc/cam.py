@@ -60,7 +60,8 @@ class CamResult(NamedTuple):
 @register("cam")
 class CamGeneration(Action):
     makes_images = True
-    cap: PositiveInt | None = None  # Only smaller classes get new images, and each gets at most this many.
+    # Only classes with fewer images than this get new images, and each gets at most this many.
+    cap: PositiveInt | None = None
     threshold: PositiveFloat = 0.75
     geometry: Geometry = "corrected"
 
