@@ -55,7 +55,7 @@ class StopRequests:
         return found
 
     def watch(self, folder: Path) -> None:
-        """Start watching for a STOP file in `folder`. A STOP file that is already there is ignored until it is touched."""
+        """Start watching for a STOP file in `folder`. One that is already there is ignored until it is touched."""
         self.files.append(folder / STOP)
         self._left_over[folder / STOP] = _touched_at(folder / STOP)
 

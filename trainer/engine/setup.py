@@ -30,7 +30,7 @@ from longtail.trainer.plan.seeds import Purpose, generator, seed_torch
 
 
 def stage_generator(seed: int, stage: Stage, purpose: Purpose, position: int = 0) -> np.random.Generator:
-    """Return a random generator that depends only on these arguments, so it is the same on all ranks and on resuming."""
+    """Return a generator that depends only on these arguments, so it is the same on all ranks and on resuming."""
     return generator(seed, stage.stream, stage.epochs_before, purpose, position)
 
 
@@ -80,7 +80,7 @@ class NetworkBuilder:
         return network
 
     def feature_extractor(self, first_stage: Stage) -> Network:
-        """Return the first stage's backbone with a dummy head. That stage can then reuse the features that it caches."""
+        """Return the first stage's backbone with a dummy head, to compute features that the stage can reuse."""
         self._seed(first_stage, Purpose.BACKBONE)
         backbone, structure = self._initial_backbone()
         linear = Linear(name="linear")
