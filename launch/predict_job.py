@@ -11,13 +11,16 @@ from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path, path_or_url
 from longtail.common.work_shard import WorkShard, parse_work_shard
 from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.sources.catalog import ReadOptions
+from longtail.data_prep.sources.files.places import LABEL_SUFFIXES
 from longtail.launch.local import process_count
 from longtail.launch.options import as_arguments
 from longtail.launch.workers import run_workers
 from longtail.trainer.inference.bulk.predict_files import BulkPrediction
 from longtail.trainer.inference.bulk.predict_output import check_out
-from longtail.trainer.inference.bulk.predict_sources import ImageList, SetImages, open_source
+from longtail.trainer.inference.bulk.predict_sources import ImageList, ImageSource, SetImages, open_source
 from longtail.trainer.inference.bulk.printed_rows import Style
+from longtail.trainer.inference.bulk.table_sources import GroupSource, TableSource
 from longtail.trainer.inference.predictor import Predictor
 
 COMMAND_LINE = "longtail.launch.cli"
@@ -52,16 +55,39 @@ def write_predictions(
 
 
 def _prepare(
-    run: AnyPath, paths: Sequence[str], listing: AnyPath | None, split: str | None, top_k: int, **model_options: Any
+    run: AnyPath,
+    paths: Sequence[str],
+    listing: AnyPath | None,
+    split: str | None,
+    top_k: int,
+    pool: str | int | None,
+    root: AnyPath | None,
+    path_column: str | int | None,
+    **model_options: Any,
 ) -> BulkPrediction:
     if not paths and not listing:
-        raise UserError("Give images, folders of them or a shard set, or --list FILE.")
+        raise UserError("Give images, folders of them, a table or a shard set, or --list FILE.")
     predictor = Predictor(run, **model_options)
     predictor.check_top_k(top_k)
-    source = open_source(paths, local_path(listing, "--list") if listing else None, split)
+    columns: dict[str, Any] = {"root": root, "path_column": path_column, "group_column": pool}
+    reading = ReadOptions(**columns, group_option="--pool")
+    source = _open_images(paths, local_path(listing, "--list") if listing else None, split, reading)
     if isinstance(source, SetImages):
         predictor.metadata.check_white_level(source.shard_set.manifest.white_level, Path(run))
+    if reading.group_column:
+        source = GroupSource(source, reading.group_column)
     return BulkPrediction(predictor, ImageList(source), top_k)
+
+
+def _open_images(paths: Sequence[str], listing: Path | None, split: str | None, reading: ReadOptions) -> ImageSource:
+    tables = [path for path in paths if path.lower().endswith(LABEL_SUFFIXES) and Path(path).is_file()]
+    if tables and (len(paths) > 1 or listing or split):
+        raise UserError(f"{tables[0]} is a table, which is predicted whole and alone. Leave out the rest.")
+    if tables:
+        return TableSource(Path(tables[0]), reading)
+    if reading.root or reading.path_column:
+        raise UserError("--root and --path-column say where a table's images are, and no table was given.")
+    return open_source(paths, listing, split, reading.group_column)
 
 
 def _check_workers_can_read(options: Mapping[str, Any]) -> None:

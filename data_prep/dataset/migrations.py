@@ -12,6 +12,7 @@ VERSION = 4
 UNKEYED, UNTITLED = "unkeyed group", "untitled group"
 BURST = "EXIF burst"  # This kind of group is inferred from the times at which photos were taken.
 NAME_FAMILY = "name family"  # This kind of group is inferred from file names.
+INFERRED_KINDS = (BURST, NAME_FAMILY)
 OLD_DECODING = {"colour_profiles": False, "first_page": True}  # Sets and models up to format 2 used this.
 OLD_RESIZER = {"resizer": "pillow"}  # This is part of the decoding of sets and models up to format 3.
 

@@ -207,6 +207,13 @@ class Split(ImageStore):
         return self.folder / file.name
 
 
+def groups_of(splits: Sequence[Split]) -> dict[str, np.ndarray]:
+    """Return `Split.groups` for the images of several splits, one after the other."""
+    parts = [(split.groups(), np.zeros(len(split), np.uint64)) for split in splits]
+    kinds = dict.fromkeys(kind for groups, _ in parts for kind in groups)
+    return {kind: np.concatenate([own.get(kind, none) for own, none in parts]) for kind in kinds}
+
+
 def is_intact(folder: Path, file: StoredFile, read: bool) -> bool:
     """Tell whether a file has its recorded size and, if `read` is true, its recorded checksum."""
     path = folder / file.name

@@ -172,6 +172,7 @@ class ReadOptions:
     label_column: str | None = None
     split_column: str | None = None
     group_column: str | None = None
+    group_option: str = "--group-column"  # Messages call `group_column` this.
     query: str | None = None
     class_depth: int | None = None
     corrections: Path | None = None

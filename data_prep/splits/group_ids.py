@@ -12,7 +12,7 @@ import xxhash
 
 from longtail.common.errors import UserError
 from longtail.common.text import quoted, some
-from longtail.data_prep.dataset.migrations import BURST, NAME_FAMILY, UNKEYED, UNTITLED, old_spellings
+from longtail.data_prep.dataset.migrations import BURST, INFERRED_KINDS, UNKEYED, UNTITLED, old_spellings
 from longtail.data_prep.sources.catalog import GroupId
 from longtail.data_prep.sources.tables.group_columns import BRIEF_GROUPS, family_of
 from longtail.data_prep.splits.graphs import components, equal_pairs
@@ -44,7 +44,7 @@ class GroupIds:
             for kind, value, _ in own:
                 if kind in sure:
                     self.columns[kind][row] = hashes[kind][value]
-        self.inferred = {kind: self.columns.pop(kind, np.zeros(len(ids), np.uint64)) for kind in (BURST, NAME_FAMILY)}
+        self.inferred = {kind: self.columns.pop(kind, np.zeros(len(ids), np.uint64)) for kind in INFERRED_KINDS}
         if UNKEYED in self.columns:
             self.columns[UNTITLED] = self.columns.pop(UNKEYED) | self.columns.get(UNTITLED, np.uint64(0))
         if UNTITLED in self.columns:

@@ -8,7 +8,7 @@ import xxhash
 
 from longtail.common.files import digest
 from longtail.data_prep.dataset.manifest import Manifest
-from longtail.data_prep.dataset.shard_set import ShardSet, Split
+from longtail.data_prep.dataset.shard_set import ShardSet, Split, groups_of
 
 POOLED = ("train", "val")
 
@@ -35,9 +35,7 @@ class PooledSplit(Split):
         return np.concatenate([part.ids() for part in self.parts])[self._chosen]
 
     def groups(self) -> dict[str, np.ndarray]:
-        parts = [(part.groups(), np.zeros(len(part), np.uint64)) for part in self.parts]
-        kinds = dict.fromkeys(kind for groups, _ in parts for kind in groups)
-        return {kind: np.concatenate([own.get(kind, none) for own, none in parts])[self._chosen] for kind in kinds}
+        return {kind: hashes[self._chosen] for kind, hashes in groups_of(self.parts).items()}
 
 
 class _ResplitManifest(Manifest):

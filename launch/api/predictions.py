@@ -17,6 +17,9 @@ def predict(
     out: AnyPath,
     listing: AnyPath | None = None,
     split: str | None = None,
+    root: AnyPath | None = None,
+    path_column: str | int | None = None,
+    pool: str | int | None = None,
     top_k: Count = 1,
     prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
@@ -31,10 +34,13 @@ def predict(
 
     Args:
         run: A finished run's folder, or a model in safetensors.
-        paths: Images and folders of them, or one shard set. Each may be a URL.
+        paths: Images and folders of them, or one shard set. Each may be a URL. Or one local table that lists images.
         out: The file for the rows, whose name ends in .csv or .parquet. Running again continues or updates it.
         listing: A file with a further path or URL on each line, or - for standard input.
         split: The shard set's split to predict, or "all". Default: test, or else val, or else train.
+        root: The folder or URL where a table's images lie. Default: the table's own folder.
+        path_column: As for `shard`.
+        pool: A column of the table, or of the set's groups. Images that share its value get one answer.
         top_k: How many classes to give for each image.
         prior: The class distribution to assume: "balanced", "train", or a table of class names and counts. In Python,
             it may also be a dictionary. Default: the model's own.

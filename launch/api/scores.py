@@ -16,6 +16,7 @@ def evaluate(
     data: AnyPath | ShardSet,
     *,
     split: str | None = None,
+    pool: str | int | None = None,
     prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
@@ -37,6 +38,7 @@ def evaluate(
         run: A finished run's folder, or a model in safetensors or ONNX.
         data: A shard set or its URL, class folders, a label file, or tars. Classes are matched by name.
         split: The split to score, or "all". Default: test, or else val, or else all the images.
+        pool: A column of the label file, or of the set's groups. Each group gets one answer, which is scored.
         prior, only: As for `predict`.
         taxonomy: A table with a row for each class and a column for each coarser rank. Each rank is scored too.
         confidence: The probability that an answer must reach. The scores then count the answers at each rank.
@@ -56,7 +58,8 @@ def evaluate(
     """
     from longtail.data_prep.sources.catalog import ReadOptions
     from longtail.data_prep.storage.staging import DataSource
-    from longtail.trainer.inference.evaluate import EvalData, evaluate_run
+    from longtail.trainer.inference.eval_data import EvalData
+    from longtail.trainer.inference.evaluate import evaluate_run
     from longtail.trainer.inference.onnx_network import is_onnx
     from longtail.trainer.model.files import model_file
     from longtail.trainer.model.user_backbone import allow_code
@@ -67,6 +70,7 @@ def evaluate(
         raise UserError("--code would have no effect on an ONNX file, which holds its whole network. Leave it out.")
     allow_code(code)
     columns: dict[str, Any] = {"path_column": path_column, "label_column": label_column, "split_column": split_column}
+    columns |= {"group_column": pool, "group_option": "--pool"}
     root_location = None if root is None else path_or_url(root, "--root")
     reading = ReadOptions(root=root_location, **columns, query=query, class_depth=class_depth, keep_case=True)
     return evaluate_run(model, EvalData(source, reading, split, skip_bad), prior, taxonomy, confidence, only)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ from torch import Tensor
 from longtail.trainer.data.loader import Loader
 from longtail.trainer.data.transfer import to_device
 from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.evaluation.block_scoring import score_in_blocks
 from longtail.trainer.evaluation.features import FeatureCache
 from longtail.trainer.evaluation.inference import infer
+from longtail.trainer.evaluation.pooling import Grouping
 from longtail.trainer.evaluation.predictions import Predictions, Scorer
 from longtail.trainer.evaluation.priors import Prior
 from longtail.trainer.evaluation.selection import Selection
@@ -54,11 +57,14 @@ class Evaluator:
         exact: bool = True,
         frozen: bool = False,
         prior: Prior | None = None,
+        grouping: Grouping | None = None,
     ) -> Predictions:
         """Return the predictions for the selected images. Collective: call on all ranks."""
         scorer = Scorer(metadata, self.group.device, prior)
-        summaries = self.reduced_logits(network, loader, selection.rows, scorer.summarise, exact, frozen)
-        return scorer.predictions(summaries, selection)
+        reduced = partial(self.reduced_logits, network, loader, exact=exact, frozen=frozen)
+        if grouping and len(selection.rows):
+            return score_in_blocks(scorer, partial(reduced, reduce=Tensor.detach), selection, grouping)
+        return scorer.predictions(reduced(selection.rows, scorer.summarise), selection)
 
     def reduced_logits(
         self,

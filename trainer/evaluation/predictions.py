@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longtail.trainer.evaluation.pooling import Grouping
 from longtail.trainer.evaluation.priors import PRIORS, Prior
 from longtail.trainer.evaluation.readout import Readout
 from longtail.trainer.evaluation.selection import Selection
@@ -27,6 +28,7 @@ class Predictions:
     by_prior: dict[str, np.ndarray]
     # For each taxonomic rank above the classes: each image's top probability, and the index of that taxon.
     coarser: list[tuple[np.ndarray, np.ndarray]]
+    by_group: "GroupPredictions | None" = None
 
     @property
     def labels(self) -> np.ndarray:
@@ -43,6 +45,14 @@ class Predictions:
     def support_and_correct(self) -> tuple[np.ndarray, np.ndarray]:
         classes = len(self.metadata.classes)
         return np.bincount(self.labels, minlength=classes), np.bincount(self.labels[self.is_right], minlength=classes)
+
+
+@dataclass(frozen=True)
+class GroupPredictions:
+    """The pooled predictions for the images' groups. They have a row for each class in each group."""
+
+    grouping: Grouping
+    predictions: Predictions
 
 
 class Scorer:

@@ -81,6 +81,13 @@ class RankScores(Support):
     intervals: dict[str, Interval]
 
 
+class GroupScores(RankScores):
+    """The accuracy of one answer for each group. `images` counts each group once for each class that it holds."""
+
+    kind: str
+    groups: Count
+
+
 class MixScore(TypedDict):
     top1: Percent
     interval: Interval
@@ -105,6 +112,7 @@ class Evaluation(Accuracies):
     calibration: Calibration
     thresholds: list[Threshold]
     taxonomy: dict[str, RankScores]
+    by_group: NotRequired[GroupScores]
     answers: list[Answers]
     test_mixes: dict[str, MixScore]
     confusions: list[dict[str, Count]]

@@ -74,7 +74,16 @@ def evaluation(predictions: Predictions, groups: ClassGroups) -> Evaluation:
         ],
         "predicted_counts": predicted.tolist(),
     }
+    if pooled := predictions.by_group:
+        about = {"kind": pooled.grouping.kind, "groups": pooled.grouping.count}
+        scores["by_group"] = about | brief_scores(pooled.predictions)
     return cast(Evaluation, scores)
+
+
+def brief_scores(predictions: Predictions) -> Settings:
+    """Return only top-1 and the balanced accuracy, with what they cover."""
+    classes = len(predictions.metadata.classes)
+    return _coarser_scores(predictions, np.arange(classes)) | {"classes": len(predictions.metadata.trained_classes)}
 
 
 def _coarser_scores(predictions: Predictions, parents: np.ndarray) -> Settings:

@@ -19,7 +19,8 @@ from longtail.trainer.checkpoint.stored_holdout import split_as_in
 from longtail.trainer.evaluation.ood import sampled_rows
 from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.trainer.export.onnx_file import fits_one_file
-from longtail.trainer.inference.evaluate import EvalData, evaluate_run
+from longtail.trainer.inference.eval_data import EvalData
+from longtail.trainer.inference.evaluate import evaluate_run
 from longtail.trainer.inference.loading import loader_for
 from longtail.trainer.inference.onnx_network import inference_session
 from longtail.trainer.model.network import Network

@@ -1,44 +1,34 @@
 """`longtail eval`: scoring a model on a shard set, or on labelled images that it shards temporarily."""
 
-import signal
-import sys
-import tempfile
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from longtail.common.errors import UserError, suggest
+from longtail.common.errors import UserError
 from longtail.common.files import AnyPath
 from longtail.common.terminal import say
 from longtail.common.text import counted, some
-from longtail.common.urls import is_url
 from longtail.data_prep.dataset.manifest import Manifest
-from longtail.data_prep.dataset.shard_set import ImageStore, ShardSet
-from longtail.data_prep.sharding.job import ShardOptions, build_set
-from longtail.data_prep.sources.catalog import ReadOptions, split_name
-from longtail.data_prep.sources.reading import is_shard_set, read_sources
+from longtail.data_prep.dataset.shard_set import ImageStore
 from longtail.data_prep.sources.tables.per_class import matching_classes
-from longtail.data_prep.storage.staging import DataSource
 from longtail.trainer.checkpoint.results_file import results_if_whole
 from longtail.trainer.checkpoint.run_dir import CONFIG
-from longtail.trainer.checkpoint.stored_holdout import redrawn_with, split_as_in
+from longtail.trainer.checkpoint.stored_holdout import redrawn_with
 from longtail.trainer.config.recipe.documents import read_document
 from longtail.trainer.config.settings.base import Settings, validated
 from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.checklist import Checklist
 from longtail.trainer.evaluation.evaluator import Evaluator
+from longtail.trainer.evaluation.pooling import Grouping, grouping_to_report, named_kind
 from longtail.trainer.evaluation.priors import ClassMix, PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import answering
-from longtail.trainer.evaluation.scores import evaluation
+from longtail.trainer.evaluation.scores import brief_scores, evaluation
 from longtail.trainer.evaluation.selection import UNKNOWN, TrainedImages, select
+from longtail.trainer.inference.eval_data import EvalData, open_images
 from longtail.trainer.inference.loading import BATCH_SIZE, loader_for, open_model, placed
 from longtail.trainer.inference.onnx_network import OnnxNetwork, is_onnx
 from longtail.trainer.model.checkpoint_layout import run_folder
@@ -46,18 +36,6 @@ from longtail.trainer.model.class_mapping import current_class_names, merge_valu
 from longtail.trainer.model.files import model_file
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.network import Network
-
-ALL = "all"
-
-
-@dataclass(frozen=True)
-class EvalData:
-    """The images to score. `longtail.evaluate` describes the options."""
-
-    source: DataSource
-    reading: ReadOptions
-    split: str | None = None
-    skip_bad: bool = False
 
 
 def evaluate_run(
@@ -81,9 +59,8 @@ def evaluate_run(
     chosen_prior = choose_prior(prior, metadata)
     metadata = answering(metadata, taxonomy, confidence, only, needs_confidence=False)
 
-    location = data.source.location
-    is_stored = is_url(location) or is_shard_set(Path(location))
-    with _stored_set(run, data, trained) if is_stored else _temporary_set(data, metadata) as (shard_set, splits, about):
+    pool = data.reading.group_column
+    with open_images(run, data, metadata, trained) as (shard_set, splits, about, groups):
         metadata.check_white_level(shard_set.manifest.white_level, run)
         if shard_set.manifest.decoding.colour_profiles != metadata.decoding.colour_profiles:
             say(
@@ -107,8 +84,16 @@ def evaluate_run(
             say(f"The checklist lacks the class of {counted(unlisted, 'scored image')}. Each counts as a mistake.")
         stores: list[ImageStore] = [shard_set.split(name) for name in splits]
         loader = loader_for(network, reduce(ImageStore.joined, stores), group.device)
-        predictions = Evaluator(group, BATCH_SIZE).predictions(network, metadata, loader, selection, prior=chosen_prior)
+        if pool:
+            kind = named_kind(groups, pool)
+            grouping: Grouping | None = Grouping.of(kind, groups[kind][selection.rows])
+        else:
+            grouping = grouping_to_report(groups, selection.rows, selection.labels)
+        evaluator = Evaluator(group, BATCH_SIZE)
+        predictions = evaluator.predictions(network, metadata, loader, selection, prior=chosen_prior, grouping=grouping)
 
+    if pool and (pooled := predictions.by_group):
+        about["by_image"], predictions = brief_scores(predictions), replace(pooled.predictions, by_group=pooled)
     manifest = shard_set.manifest
     is_present = np.any([manifest.splits[name].counts for name in splits], axis=0)
     return {
@@ -168,90 +153,3 @@ def _class_groups(run: Path, metadata: ModelMetadata) -> ClassGroups:
         return validated(ClassGroups, read_document(config).get("groups", {}), f"{config}: groups")
     results = results_if_whole(run)
     return ClassGroups(**results["groups"]) if results else ClassGroups()
-
-
-@contextmanager
-def _stored_set(run: Path, data: EvalData, trained: TrainedImages) -> Iterator[tuple[ShardSet, list[str], Settings]]:
-    unused = data.reading.unused()
-    if data.skip_bad:
-        unused.append("--skip-bad")
-    if unused:
-        raise UserError(f"{unused[0]} would have no effect on a shard set. Leave it out.")
-    shard_set = data.source.open(splits=())
-    manifest, wanted = shard_set.manifest, data.split
-    if wanted is None and manifest.automatic_holdout and manifest.splits.keys() == {"train", "val"}:
-        # If this set did not train the model, its automatic holdout is no better than the rest of it.
-        is_new_set = trained.complete and trained.among(shard_set, "train").mean() < 0.5
-        # An export does not list the holdout that its run drew, but those are the images that did not train it.
-        has_other_holdout = not len(trained.signatures) and trained.among(shard_set, "val").any()
-        if is_new_set or has_other_holdout:
-            wanted = ALL
-    splits, about = _choose_splits({name: split.images for name, split in manifest.splits.items()}, wanted)
-    if splits in (["train"], ["val"]):
-        shard_set = split_as_in(run, shard_set, trained)
-        splits, about = _choose_splits(
-            {name: split.images for name, split in shard_set.manifest.splits.items()}, wanted
-        )
-    yield shard_set, splits, about
-
-
-@contextmanager
-def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[tuple[ShardSet, list[str], Settings]]:
-    """Shard the images as the model's training images were, so that it sees the same pixels as in `predict`."""
-    if data.source.cache:
-        raise UserError(f"--cache copies a shard set, and {data.source.location} is none. Leave it out.")
-    with _temporary_folder() as temporary:
-        out = temporary / "set"
-        data.reading.known_classes.update(metadata.classes)
-        catalog = read_sources([data.source.location], out, data.reading, say)
-        sizes = Counter(entry.split or ALL for entry in catalog.entries)
-        splits, about = _choose_splits(dict(sizes) or {ALL: 0}, data.split)
-        # All images go into one split. Calling it "test" keeps a published test set whole when it is scored.
-        name = "test" if about["split"] in ("val", "test") else "scored"
-        entries = [entry._replace(split=None, ids=()) for entry in catalog.entries if (entry.split or ALL) in splits]
-        options = ShardOptions(
-            split=name,
-            short_side=metadata.short_side,
-            white_level=metadata.white_level,
-            decoding=metadata.decoding,
-            skip_bad=data.skip_bad,
-            keep_case=True,
-        )
-        manifest = build_set(replace(catalog, entries=entries), out, options)
-        shard_set = ShardSet(out)
-        shard_set.manifest.differences = []  # These would report the splits that were not asked for as missing.
-        yield shard_set, [name], about | {"unreadable": len(manifest.rejected)}
-
-
-@contextmanager
-def _temporary_folder() -> Iterator[Path]:
-    """Create a temporary folder that is also removed on SIGTERM and SIGHUP, which normally skip Python's clean-up."""
-
-    def leave(number: int, frame: object) -> None:
-        handle_with(signal.SIG_IGN)  # A second signal must not interrupt the removal.
-        sys.exit(128 + number)
-
-    def handle_with(handler: Callable[[int, object], None] | signal.Handlers) -> None:
-        for number in fatal:
-            signal.signal(number, handler)
-
-    may_handle = threading.current_thread() is threading.main_thread()
-    fatal = [
-        each for each in (signal.SIGTERM, signal.SIGHUP) if may_handle and signal.getsignal(each) == signal.SIG_DFL
-    ]
-    with ExitStack() as stack:
-        stack.callback(handle_with, signal.SIG_DFL)
-        handle_with(leave)
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="longtail-eval-"))
-        stack.callback(handle_with, signal.SIG_IGN)
-        yield Path(folder)
-
-
-def _choose_splits(sizes: dict[str, int], wanted: str | None) -> tuple[list[str], Settings]:
-    """Choose among the splits in `sizes`. Return their names, and the result's `split` and `other_splits`."""
-    wanted = split_name(str(wanted)) if wanted else next((name for name in ("test", "val") if name in sizes), ALL)
-    if wanted != ALL and wanted not in sizes:
-        raise UserError(f"--data has no '{wanted}' split. {suggest(wanted, sizes)}")
-    splits = list(sizes) if wanted == ALL else [wanted]
-    others = {name: images for name, images in sizes.items() if name not in splits}
-    return splits, {"split": splits[0] if len(splits) == 1 else ALL, "other_splits": others}

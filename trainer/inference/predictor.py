@@ -28,6 +28,7 @@ from longtail.trainer.evaluation.readout import Readout, answering
 from longtail.trainer.inference.inputs import Images, Input, StoredImage, check_count, named_inputs
 from longtail.trainer.inference.loading import open_model, placed
 from longtail.trainer.inference.migrations import misses_noise
+from longtail.trainer.inference.pooled_outputs import pooled_outputs
 from longtail.trainer.inference.streaming import (
     Decoded,
     Outputs,
@@ -152,13 +153,14 @@ class Predictor:
             self.network.autocast = faster_half_type(self.device, self.network.architecture.model)
         self._familiarity = familiarity
 
-    def predict(self, paths: Images, top_k: int = 1) -> list[Prediction]:
+    def predict(self, paths: Images, top_k: int = 1, pool: bool = False) -> list[Prediction]:
         """Return the likeliest classes of each image.
 
         Args:
             paths: An image, or any iterable of them. Each is a path, a file's bytes, a PIL image, or a uint8 array of
                 height × width × 3 in RGB order. A folder stands for every image below it.
             top_k: How many classes to give for each image.
+            pool: Give one answer for all the images, such as the photos of one observation. It has the first's `path`.
 
         Returns:
             `top_k` rows for each image, in the order of the images, the likeliest class first.
@@ -166,7 +168,9 @@ class Predictor:
         Raises:
             UserError: An image cannot be read.
         """
-        return [prediction for answer in self.stream(paths, top_k) for prediction in _raise_if_rejected(answer)]
+        inputs = list(named_inputs(paths)) if pool else []
+        answers = self.answers(inputs, top_k, group_sizes=[len(inputs)]) if pool else self.stream(paths, top_k)
+        return [prediction for answer in answers for prediction in _raise_if_rejected(answer)]
 
     def stream(self, paths: Images, top_k: int = 1) -> Iterator[list[Prediction] | Reject]:
         """Predict any number of images, holding one batch at a time. A bad image does not raise an error.
@@ -225,11 +229,17 @@ class Predictor:
         ):
             yield from stream_outputs(self.network, images, self._familiarity, store)
 
-    def answers(self, inputs: Iterable[Input], top_k: int, bulk: bool = False) -> Iterator[list[Prediction] | Reject]:
-        """Do what `stream` does, for inputs that already have names. `outputs` describes `bulk`."""
+    def answers(
+        self, inputs: Iterable[Input], top_k: int, bulk: bool = False, group_sizes: Iterable[int] | None = None
+    ) -> Iterator[list[Prediction] | Reject]:
+        """Do what `stream` does, for inputs that already have names. `outputs` describes `bulk`.
+
+        With `group_sizes`, each group of so many consecutive inputs gets one answer.
+        """
         self.check_top_k(top_k)
         held: list[list[Prediction] | Reject] = []
-        for outputs in self.outputs(inputs, bulk, signed=False):
+        batches = self.outputs(inputs, bulk, signed=False)
+        for outputs in batches if group_sizes is None else pooled_outputs(batches, group_sizes):
             yield from held  # The caller writes the previous batch's rows while the GPU works on this one.
             ranked, count = self._ranked(outputs, top_k), len(outputs.images) + len(outputs.rejects)
             held = [outputs.rejects.get(at) or next(ranked) for at in range(count)]

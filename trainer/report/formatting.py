@@ -22,10 +22,17 @@ def support_of(results: Mapping[str, Any], score: str) -> dict[str, int]:
     return results["support"].get(score, results["support"]["all"])
 
 
+def score_text(scores: Mapping[str, Any]) -> str:
+    """Format top-1 and the balanced accuracy with their intervals."""
+    keys = ("top1", "balanced_top1")
+    return ", ".join(
+        f"{SCORE_TITLES[key]} {scores[key]:.1f} ({interval_text(scores['intervals'][key])})" for key in keys
+    )
+
+
 def score_line(scores: Mapping[str, Any], prefix: str = "") -> str:
     """Format an epoch's or a stage's scores as one line. For an epoch's record, give the `prefix` "val_"."""
     own = {key.removeprefix(prefix): value for key, value in scores.items() if key.startswith(prefix)}
-    top1, balanced = (f"{own[key]:.1f} ({interval_text(own['intervals'][key])})" for key in ("top1", "balanced_top1"))
     left_out = sum(filter(None, own["left_out"].values()))
-    line = f"top-1 {top1}, balanced {balanced} on {counted(own['images'], 'image')}"
+    line = f"{score_text(own)} on {counted(own['images'], 'image')}"
     return f"{line}, {left_out:,} left out" if left_out else line

@@ -5,7 +5,14 @@ from typing import Any
 
 from longtail.common.terminal import show, show_table
 from longtail.common.text import counted
-from longtail.trainer.report.formatting import FURTHER_TITLES, SCORE_TITLES, interval_text, percent, support_of
+from longtail.trainer.report.formatting import (
+    FURTHER_TITLES,
+    SCORE_TITLES,
+    interval_text,
+    percent,
+    score_text,
+    support_of,
+)
 
 FEW_IMAGES = 30  # With fewer images than this, the interval around an accuracy of 50% is over 30 points wide.
 NAMES_SHOWN = 5
@@ -35,6 +42,8 @@ def about_images(results: Mapping[str, Any]) -> list[str]:
         lines.append(
             f"Left out: {counted(count, 'image')} of classes that the model lacks{f': {listing}' if names else ''}."
         )
+    if pooled := results.get("by_group"):
+        lines.append(_about_groups(pooled, results.get("by_image")))
     if count := results.get("unreadable"):
         lines.append(f"Left out: {counted(count, 'image')} that could not be used.")
     if count := results["trained_on_kept"]:
@@ -60,6 +69,17 @@ def about_images(results: Mapping[str, Any]) -> list[str]:
     return lines + [
         f"The set differs from the published {results['dataset']}: {text}" for text in results["differences"]
     ]
+
+
+def _about_groups(pooled: Mapping[str, Any], by_image: Mapping[str, Any] | None) -> str:
+    answers = f"one answer for each {pooled['kind']} ({counted(pooled['groups'], 'group')})"
+    if by_image:
+        line = f"These figures are for {answers}. Image by image, {score_text(by_image)} on {by_image['images']:,}."
+    else:
+        line = f"With {answers}, as --pool gives it, {score_text(pooled)}."
+    if pooled["images"] > pooled["groups"]:
+        line += " A group that holds several classes is scored once for each."
+    return line
 
 
 def about_figures(results: Mapping[str, Any]) -> list[str]:
@@ -126,24 +146,25 @@ def show_scores(results: Mapping[str, Any]) -> None:
     for rank, scores in results["taxonomy"].items():
         keys = [key for key in ("top1", "balanced_top1") if scores[key] is not None]
         rows += [_row(f"{rank}: {SCORE_TITLES[key]}", scores, key, scores) for key in keys]
+    unit = "groups" if results.get("by_image") else "images"
     if rows:
         before_refitting = results.get("refit") and not results["refit"]["scored"]
         split = f"{results['split']}, before refitting" if before_refitting else results["split"]
-        show_table([split, "%", "95% interval", "images", "classes"], rows)
+        show_table([split, "%", "95% interval", unit, "classes"], rows)
     if results["answers"]:
-        _show_answers(min(results["answers"], key=lambda row: abs(row["confidence"] - USUAL_CONFIDENCE)))
+        _show_answers(min(results["answers"], key=lambda row: abs(row["confidence"] - USUAL_CONFIDENCE)), unit)
     for remark in remarks(results):
         show(remark)
 
 
-def _show_answers(answers: Mapping[str, Any]) -> None:
+def _show_answers(answers: Mapping[str, Any], unit: str) -> None:
     by_rank = [*answers["ranks"].items(), *([("any rank", answers)] if len(answers["ranks"]) > 1 else [])]
     rows = [
         [rank, f"{row['images']:,}", percent(row["answered"]), percent(row["accuracy"]), interval_text(row["interval"])]
         for rank, row in by_rank
     ]
     show("")
-    show_table([f"answered at {answers['confidence']:g}", "images", "% of all", "% right", "95% interval"], rows)
+    show_table([f"answered at {answers['confidence']:g}", unit, "% of all", "% right", "95% interval"], rows)
 
 
 def _row(title: str, scores: Mapping[str, Any], key: str, support: dict[str, int]) -> list[str]:

@@ -41,18 +41,18 @@ def find_groups(table: Table, free: list[int], labels: Sequence[str], options: R
     if options.group_column == NONE:
         return table.nothing()
     if options.group_column is not None:
-        linking = candidates = [table.named_by("group", options.group_column)]
+        linking = candidates = [table.named_by("group", options.group_column, options.group_option)]
     else:
         candidates = [at for at in free if is_group_title(table.titles[at])]
         linking = table.titled("group", "groupid", among=free)
-    values = {at: _group_values(table.columns[at]) for at in candidates}
+    values = {at: group_values(table.columns[at]) for at in candidates}
     # A column in which nothing repeats groups no rows of this table, but its ids may recur in another table.
     unique = [at for at in candidates if max(Counter(filter(None, values[at])).values(), default=0) == 1]
     linking = linking or [
         at for at in candidates if at not in unique and _is_usable_group(table.titles[at], values[at], labels)
     ]
     columns = sorted({*linking, *unique})
-    kinds = [(re.sub("^id(?=.)|(?<=.)id$", "", title_key(table.titles[at])) or "group", at in columns) for at in values]
+    kinds = [(group_kind(table.titles[at]), at in columns) for at in values]
 
     @cache  # The cache lets all the rows of a group share one tuple.
     def ids_of(*cells: str | None) -> tuple[GroupId, ...]:
@@ -64,6 +64,11 @@ def find_groups(table: Table, free: list[int], labels: Sequence[str], options: R
     names = _merge_groups([values[at] for at in linking or unique])
     described = f"{some(map(table.described, columns))} ({len(set(names) - {None}):,} groups)"
     return Found(names if linking else table.nothing().values, columns, described, ids)
+
+
+def group_kind(title: str) -> str:
+    """Return the name under which a column's groups are stored. Both `Track` and `track_id` give `track`."""
+    return re.sub("^id(?=.)|(?<=.)id$", "", title_key(title)) or "group"
 
 
 def family_of(kind: str) -> str | None:
@@ -93,7 +98,9 @@ def _is_usable_group(title: str, values: Sequence[str | None], labels: Sequence[
     return not is_label and len(sizes) >= (max(3, min(20, len(values) / 10)) if is_bare else 2)
 
 
-def _group_values(cells: Sequence[str]) -> list[str | None]:
+def group_values(cells: Sequence[str]) -> list[str | None]:
+    """Return a key for the group in each cell, or None where it is missing. `007` and `7.0` are one group."""
+
     def group(cell: str) -> str | None:
         number = as_integer(cell)
         if is_missing_mark(cell) or number == -1 or cell.lower() in ("none", "unknown"):

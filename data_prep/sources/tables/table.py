@@ -117,7 +117,7 @@ class Table:
         columns = range(len(self.titles)) if among is None else among
         return [column for column in columns if title_key(self.titles[column]) in keys]
 
-    def named_by(self, role: str, name: str) -> int:
+    def named_by(self, role: str, name: str, option: str = "") -> int:
         """Return the column that an option such as --label-column names, by its title or its number."""
         found = [at for at, title in enumerate(self.titles) if title == name]
         found = found or (self.titled(title_key(name)) if title_key(name) else [])
@@ -125,7 +125,8 @@ class Table:
             found = [int(name) - 1]
         if len(found) != 1:
             problem = "no column" if not found else "several columns, which count from 1, called"
-            raise NoLabels(f"{self.name} has {problem} {quoted(name)} for --{role}-column. It has:{self.listed()}")
+            option = option or f"--{role}-column"
+            raise NoLabels(f"{self.name} has {problem} {quoted(name)} for {option}. It has:{self.listed()}")
         return found[0]
 
     def listed(self, columns: Iterable[int] | None = None) -> str:

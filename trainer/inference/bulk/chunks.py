@@ -97,7 +97,8 @@ class StoredRows:
         self, folder: Path, columns: Sequence[str], scratch: Path, database: duckdb.DuckDBPyConnection
     ) -> None:
         self._folder, self._columns, self._scratch, self._database = folder, columns, scratch, database
-        self._fields = ROW_FIELDS | dict.fromkeys(columns, "VARCHAR")
+        self._stored_columns = ["path", *columns[1:]]  # The name of a group is stored as a path is.
+        self._fields = ROW_FIELDS | dict.fromkeys(self._stored_columns, "VARCHAR")
         # DuckDB reads a path as a pattern. A link with a plain name lets the user's folder have any name.
         self._link = scratch / "rows"
         self._link.symlink_to(folder.resolve())
@@ -148,7 +149,8 @@ class StoredRows:
     def write_output(self, file: IO[bytes], is_parquet: bool) -> None:
         """Write the user's columns of all the rows, in order."""
         typed = PARQUET_VALUES if is_parquet else {}
-        values = ", ".join(f'{typed.get(name, name)} AS "{name}"' for name in self._columns)
+        columns = zip(self._stored_columns, self._columns, strict=True)
+        values = ", ".join(f'{typed.get(stored, stored)} AS "{name}"' for stored, name in columns)
         query = f"SELECT {values} FROM ({self._stored()}) ORDER BY round, position, key, place"
         _move_into(self._export(query, "PARQUET" if is_parquet else "CSV, HEADER"), file)
 

@@ -14,8 +14,8 @@ from longtail.data_prep.dataset.manifest import Reject
 from longtail.trainer.inference.bulk.chunks import StoredRows
 from longtail.trainer.inference.bulk.predict_output import PredictionOutput
 from longtail.trainer.inference.bulk.predict_sources import ImageList, ImageRef
-from longtail.trainer.inference.bulk.printed_rows import Style, cells, row_printer
-from longtail.trainer.inference.predictor import Prediction, Predictor
+from longtail.trainer.inference.bulk.printed_rows import Row, Style, cells, row_printer
+from longtail.trainer.inference.predictor import Predictor
 
 FAILURES_IN_SUMMARY = 100  # Any further images that fail are reported at once, to bound memory.
 FEWEST_FOR_WORKERS = 1000  # When a file is continued, fewer new images are not worth starting processes for.
@@ -31,11 +31,19 @@ class BulkPrediction:
     _failure_count: int = field(default=0, init=False)
     _failure_lines: list[str] = field(default_factory=list, init=False)
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return ("group" if self.images.source.pooled_by else "path", *self.predictor.columns[1:])
+
+    @property
+    def _unit(self) -> str:
+        return "groups" if self.images.source.pooled_by else "images"
+
     def print_rows(self, style: Style) -> None:
         total = len(self.images)
         # On a terminal the rows show the progress themselves, and a bar would garble them.
         answers = self._answers(self.images, "Predicting", total, total, shows_progress=not sys.stdout.isatty())
-        with row_printer(style, self.images, self.predictor) as write, closing(answers):
+        with row_printer(style, self.columns, self.images, self.predictor) as write, closing(answers):
             for answer in filter(None, answers):
                 write(answer)
         self._raise_failures()
@@ -51,7 +59,7 @@ class BulkPrediction:
             with output.locked(shared=True):
                 pending = rows.find_pending()
             if pending < total:
-                say(f"{path} has {total - pending:,} of the {total:,} images already.")
+                say(f"{path} has {total - pending:,} of the {total:,} {self._unit} already.")
             if run_workers and pending >= min(total, FEWEST_FOR_WORKERS):
                 run_workers()
             with output.locked(shared=False):
@@ -60,7 +68,7 @@ class BulkPrediction:
                 self._write_chunks(output, rows, "Predicting", total, pending)
                 output.join(rows)
         done = total - self._failure_count
-        say(f"{path} has the rows of {done:,} of the {total:,} images. Prior: {self.predictor.prior}")
+        say(f"{path} has the rows of {done:,} of the {total:,} {self._unit}. Prior: {self.predictor.prior}")
         self._raise_failures()
 
     def write_work_shard(self, path: Path, work_shard: WorkShard) -> None:
@@ -68,7 +76,7 @@ class BulkPrediction:
         output = self.output(path)
         with output.locked(shared=True), output.opened(work_shard) as (rows, total):
             self._write_chunks(output, rows, f"Part {work_shard}", total, rows.find_pending())
-        say(f"Part {work_shard} of {path} has {total - self._failure_count:,} of its {total:,} images.")
+        say(f"Part {work_shard} of {path} has {total - self._failure_count:,} of its {total:,} {self._unit}.")
 
     def output(self, path: Path) -> PredictionOutput:
         predictor = self.predictor
@@ -76,7 +84,9 @@ class BulkPrediction:
         settings = predictor.identity() | {"top_k": top_k}
         if self.images.source.is_set:
             settings["kind_of_source"] = "set"
-        return PredictionOutput(path, predictor.columns, settings, self.images)
+        if self.images.source.pooled_by:
+            settings["pool"] = self.images.source.pooled_by
+        return PredictionOutput(path, self.columns, settings, self.images)
 
     def _write_chunks(self, output: PredictionOutput, rows: StoredRows, title: str, total: int, pending: int) -> None:
         if not pending:
@@ -85,24 +95,31 @@ class BulkPrediction:
         answers = self._answers((image.ref for image in ahead), title, total, pending)
         with output.chunk_writer() as write, closing(answers):
             for answer, image in zip(answers, listed, strict=True):
-                write(image.position, image.key, image.stamp, [cells(prediction) for prediction in answer])
+                write(image.position, image.key, image.stamp, list(map(cells, answer)))
 
     def _answers(
         self, images: Iterable[ImageRef], title: str, total: int, pending: int, shows_progress: bool = True
-    ) -> Generator[Sequence[Prediction]]:
-        """Yield the predictions for each image. They are empty for an image that failed."""
+    ) -> Generator[Sequence[Row]]:
+        """Yield the rows of each image or group. They are empty for one that failed."""
         if not self.predictor.tells_unfamiliar:
             say("This model cannot tell which images are unfamiliar. One that is trained again can.")
+        source, (images, ahead) = self.images.source, tee(images)
+        sizes = None
+        if source.pooled_by:
+            images, groups = tee(images)
+            sizes = map(source.input_count, groups)
         with (
-            closing(self.images.source.inputs(images)) as inputs,
+            closing(source.inputs(ahead)) as inputs,
             progress(title, total, total - pending, shows_progress) as advance,
         ):
-            for answer in self.predictor.answers(inputs, self.top_k, bulk=True):
+            answers = self.predictor.answers(inputs, self.top_k, bulk=True, group_sizes=sizes)
+            for image, answer in zip(images, answers, strict=True):
                 if isinstance(answer, Reject):
                     self._record_failure(answer)
                     yield ()
                 else:
-                    yield answer
+                    rows = (row._replace(path=image.name)._asdict().values() for row in answer)
+                    yield [dict(zip(self.columns, values, strict=True)) for values in rows]
                 advance(1)
 
     def _record_failure(self, image: Reject) -> None:
@@ -115,7 +132,7 @@ class BulkPrediction:
     def _raise_failures(self) -> None:
         if not self._failure_count:
             return
-        lines = [f"{self._failure_count:,} of the images got no prediction:", *self._failure_lines]
+        lines = [f"{self._failure_count:,} of the {self._unit} got no prediction:", *self._failure_lines]
         if self._failure_count > FAILURES_IN_SUMMARY:
             lines.append(f"  and the {self._failure_count - FAILURES_IN_SUMMARY:,} named above.")
         raise UserError("\n".join(lines))

@@ -55,7 +55,8 @@ class PredictionOutput:
         """Yield the stored rows and the number of distinct images, of the whole list or of one work shard."""
         with stored_rows(self._work, self._columns) as rows:
             folder = Path(self._about()["folder"])
-            if not folder.is_dir() and not self._images.source.is_set and rows.has_relative_paths():
+            has_paths = not self._images.source.is_set and not self._images.source.pooled_by
+            if not folder.is_dir() and has_paths and rows.has_relative_paths():
                 raise UserError(f"{self.path} has paths relative to {folder}, which is gone. Give a new --out.")
             yield rows, rows.compare_with(self._listed(folder, work_shard), for_spreadsheets=not self._is_parquet)
 

@@ -4,11 +4,12 @@ import json
 import os
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import cache, partial, reduce
-from itertools import count, groupby, islice, tee
+from itertools import count, groupby, islice, repeat, tee
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.common.files import digest, local_path
@@ -16,14 +17,16 @@ from longtail.common.prefetch import prefetch_map
 from longtail.common.terminal import say
 from longtail.common.urls import is_url, without_secrets
 from longtail.common.work_shard import WorkShard
-from longtail.data_prep.dataset.shard_set import ImageStore
+from longtail.data_prep.dataset.shard_set import ImageStore, groups_of
 from longtail.data_prep.images.decode import MAX_FILE_BYTES, BadImage
 from longtail.data_prep.sources.catalog import split_name
 from longtail.data_prep.sources.files.places import Bucket, is_image_name
+from longtail.data_prep.sources.packaged.stored import unique_names
 from longtail.data_prep.sources.reading import is_shard_set
 from longtail.data_prep.storage.buckets import explaining_stores, is_web, path_at
 from longtail.data_prep.storage.staging import open_set
 from longtail.data_prep.storage.storage import Storage
+from longtail.trainer.evaluation.pooling import named_kind
 from longtail.trainer.inference.inputs import Input, StoredImage, image_files, listed_files
 
 ALL = "all"
@@ -37,6 +40,7 @@ class ImageRef(NamedTuple):
     name: str
     version: str | None = None  # This changes with the image's content. A local file has none.
     row: int = NO_ROW  # An image of a shard set has its row there.
+    group: str | None = None  # This names the image's group, for `--pool`.
 
 
 def identify(image: ImageRef) -> tuple[str, str]:
@@ -54,14 +58,21 @@ def identify(image: ImageRef) -> tuple[str, str]:
     return key, digest([status.st_size, status.st_mtime_ns, status.st_ctime_ns])
 
 
-class ImageSource(Protocol):
-    is_set: bool
+class ImageSource(ABC):
+    is_set = False
+    pooled_by: str | None = None  # If this names a column, the source lists its groups in place of images.
 
+    @abstractmethod
     def images(self) -> Iterator[ImageRef]:
         """List the images in order. This may be possible only once, as for standard input."""
 
+    @abstractmethod
     def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
         """Yield each of `images` in the form that `Predictor` decodes, fetching remote ones ahead."""
+
+    def input_count(self, image: ImageRef) -> int:
+        """Return how many of the items that `inputs` yields belong to `image`."""
+        return 1
 
 
 class ImageList:
@@ -89,14 +100,16 @@ class ImageList:
             yield position, ImageRef(*json.loads(line))
 
 
-def open_source(paths: Sequence[str], listing: Path | None, split: str | None) -> ImageSource:
+def open_source(paths: Sequence[str], listing: Path | None, split: str | None, pool: str | None = None) -> ImageSource:
     with explaining_stores():
         sets = [path for path in paths if _is_set(path)]
     if sets and (len(paths) > 1 or listing):
         raise UserError(f"{sets[0]} is a shard set, which is predicted alone. Give other images to another command.")
     if split and not sets:
         raise UserError("--split chooses among the images of a shard set, and none was given. Leave it out.")
-    return SetImages(sets[0], split) if sets else FileSource(paths, listing)
+    if pool and not sets:
+        raise UserError("--pool needs a table that has the images' paths and that column, or a shard set with groups.")
+    return SetImages(sets[0], split, pool) if sets else FileSource(paths, listing)
 
 
 def _is_set(path: str) -> bool:
@@ -105,10 +118,8 @@ def _is_set(path: str) -> bool:
     return not is_image_name(without_secrets(path)) and (is_web(path) or is_shard_set(path_at(path, "the images")))
 
 
-class FileSource:
+class FileSource(ImageSource):
     """Image files and folders, on a disk or at URLs."""
-
-    is_set = False
 
     def __init__(self, paths: Sequence[str], listing: Path | None) -> None:
         self._paths, self._listing = paths, listing
@@ -159,27 +170,36 @@ def _fetch(image: ImageRef) -> Input:
         return Input(image.name, BadImage(str(error)))
 
 
-class SetImages:
+class SetImages(ImageSource):
     """A shard set's images, named by their sources. They are read once, so a remote set is not copied."""
 
     is_set = True
 
-    def __init__(self, location: str, split: str | None) -> None:
+    def __init__(self, location: str, split: str | None, pool: str | None) -> None:
         self.shard_set = shard_set = open_set(location, splits=(), cache_gb=0)
         wanted = split_name(split) if split else shard_set.scored_split
         self._splits = [shard_set.split(name) for name in (shard_set.manifest.splits if wanted == ALL else [wanted])]
         if not split and len(shard_set.manifest.splits) > 1:
             say(f"Predicting the split '{wanted}'. --split names another, or all.")
+        self._pool = pool
 
     def images(self) -> Iterator[ImageRef]:
-        rows = count()
+        rows, groups = count(), self._group_names(self._pool) if self._pool else repeat(None)
         for split in self._splits:
             for source, content in zip(split.each_source(), split.index["content"], strict=True):
-                yield ImageRef(source, str(content), next(rows))
+                yield ImageRef(source, str(content), next(rows), next(groups))
 
     def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
         splits: list[ImageStore] = list(self._splits)
         store = reduce(ImageStore.joined, splits)
         images, ahead = tee(images)
-        for (name, version, row), data in zip(images, store.read_many(image.row for image in ahead), strict=True):
+        for (name, version, row, *_), data in zip(images, store.read_many(image.row for image in ahead), strict=True):
             yield Input(name, StoredImage(partial(store.decoded, row, data), int(str(version))))
+
+    def _group_names(self, column: str) -> Iterator[str]:
+        """Yield each image's group. A set holds only hashes of group ids, so a group is named after its first image."""
+        groups = groups_of(self._splits)
+        names = unique_names([source for split in self._splits for source in split.each_source()])
+        first: dict[int, str] = {}
+        for group, name in zip(groups[named_kind(groups, column)].tolist(), names, strict=True):
+            yield first.setdefault(group, name) if group else name

@@ -4,48 +4,51 @@ import json
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 from rich.cells import cell_len
 
 from longtail.common.terminal import printable, show
 from longtail.trainer.inference.bulk.predict_sources import ImageList
-from longtail.trainer.inference.predictor import Prediction, Predictor
+from longtail.trainer.inference.predictor import Predictor
 from longtail.trainer.report.tables import csv_line
 
 WIDEST_COLUMN = 100  # A longer name shifts the rest of its own row to the right.
-Write = Callable[[Sequence[Prediction]], None]
+Row = dict[str, Any]  # This has a value for each of the output's columns, in their order.
+Write = Callable[[Sequence[Row]], None]
 Style = Literal["table", "csv", "json"]
 
 
-def cells(prediction: Prediction) -> list[object]:
-    """Return a prediction's values as a CSV row has them."""
+def cells(row: Row) -> list[object]:
+    """Return a row's values as a CSV file has them."""
     flags = {True: "true", False: "false", None: ""}
-    return list((prediction._asdict() | {"unfamiliar": flags[prediction.unfamiliar]}).values())
+    return list((row | {"unfamiliar": flags[row["unfamiliar"]]}).values())
 
 
-def row_printer(style: Style, images: ImageList, predictor: Predictor) -> AbstractContextManager[Write]:
+def row_printer(
+    style: Style, columns: Sequence[str], images: ImageList, predictor: Predictor
+) -> AbstractContextManager[Write]:
     """Return a context that prints any header and footer, and yields a function that prints one image's rows."""
     if style == "csv":
-        return _csv_printer(predictor.columns)
+        return _csv_printer(columns)
     if style == "json":
         return _json_printer()
-    return _table_printer(max((cell_len(printable(image.name)) for image in images), default=0), predictor)
+    return _table_printer(max((cell_len(printable(image.name)) for image in images), default=0), columns, predictor)
 
 
 @contextmanager
 def _csv_printer(columns: Sequence[str]) -> Iterator[Write]:
     print(csv_line(columns), end="")
-    yield lambda predictions: print("".join(csv_line(cells(row)) for row in predictions), end="", flush=True)
+    yield lambda rows: print("".join(csv_line(cells(row)) for row in rows), end="", flush=True)
 
 
 @contextmanager
 def _json_printer() -> Iterator[Write]:
     opening = "[\n"
 
-    def write(predictions: Sequence[Prediction]) -> None:
+    def write(rows: Sequence[Row]) -> None:
         nonlocal opening
-        objects = ",\n".join(json.dumps(prediction._asdict(), indent=2) for prediction in predictions)
+        objects = ",\n".join(json.dumps(row, indent=2) for row in rows)
         print(opening + textwrap.indent(objects, "  "), end="", flush=True)
         opening = ",\n"
 
@@ -54,10 +57,10 @@ def _json_printer() -> Iterator[Write]:
 
 
 @contextmanager
-def _table_printer(widest_path: int, predictor: Predictor) -> Iterator[Write]:
-    has_rank = "rank" in predictor.columns
+def _table_printer(widest_path: int, columns: Sequence[str], predictor: Predictor) -> Iterator[Write]:
+    has_rank = "rank" in columns
     labels = [label for label, _ in predictor.readout.answers()] if has_rank else predictor.classes
-    widths = max(widest_path, len("path")), max(cell_len(printable(name)) for name in (*labels, "label"))
+    widths = max(widest_path, len(columns[0])), max(cell_len(printable(name)) for name in (*labels, "label"))
 
     def line(path: str, label: str, probability: str, *remarks: str | None) -> None:
         names = (printable(name).replace("\n", "\\n") for name in (path, label))
@@ -66,10 +69,11 @@ def _table_printer(widest_path: int, predictor: Predictor) -> Iterator[Write]:
         )
         show("  ".join([*padded, probability.rjust(len("probability")), *filter(None, remarks)]))
 
-    def write(predictions: Sequence[Prediction]) -> None:
-        for row in predictions:
-            line(row.path, row.label, f"{row.probability:.3f}", row.rank, "unfamiliar" if row.unfamiliar else None)
+    def write(rows: Sequence[Row]) -> None:
+        for row in rows:
+            flag = "unfamiliar" if row["unfamiliar"] else None
+            line(row[columns[0]], row["label"], f"{row['probability']:.3f}", row.get("rank"), flag)
 
-    line("path", "label", "probability", "rank" if has_rank else None)
+    line(columns[0], "label", "probability", "rank" if has_rank else None)
     yield write
     show(f"Prior: {predictor.prior}")

@@ -1,0 +1,90 @@
+"""Pooling: one answer for a group of images, such as an observation or a camera trap's sequence.
+
+The logits are averaged and not summed, because the frames of a burst are not independent. The `Readout` is then applied
+to the mean, so the prior and the context count once. Its temperature is a factor, and so may come before or after.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longtail.common.errors import UserError
+from longtail.common.text import quoted, some
+from longtail.data_prep.dataset.migrations import INFERRED_KINDS
+from longtail.data_prep.sources.tables.group_columns import group_kind
+
+Groups = Mapping[str, np.ndarray]  # For each kind of group, this has a hash of each image's group id, or 0 for none.
+
+
+class GroupMeans:
+    """Averages a stream of rows in which the groups follow one another. Only one group's sum is kept at a time."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._sizes = iter(sizes)
+        self._size = self._missing = 0
+        self._sum: Tensor | float = 0.0
+
+    def add(self, values: Tensor) -> Tensor:
+        """Take the next rows, and return the mean of each group that they complete."""
+        means = [values[:0]]
+        while len(values):
+            if not self._missing:
+                self._size = self._missing = next(self._sizes)
+                self._sum = 0.0
+            own, values = values[: self._missing], values[self._missing :]
+            self._sum, self._missing = self._sum + own.sum(0, keepdim=True), self._missing - len(own)
+            if not self._missing:
+                means.append(self._sum / self._size)
+        return torch.cat(means)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The groups of the scored images."""
+
+    kind: str
+    numbers: np.ndarray  # This gives each image's group, counting from 0.
+
+    @classmethod
+    def of(cls, kind: str, hashes: np.ndarray) -> "Grouping":
+        """Number the groups. An image without a group id is a group by itself."""
+        numbers = np.unique(hashes, return_inverse=True)[1]
+        numbers[hashes == 0] = len(hashes) + np.flatnonzero(hashes == 0)
+        return cls(kind, np.unique(numbers, return_inverse=True)[1])
+
+    @property
+    def count(self) -> int:
+        return int(self.numbers.max(initial=-1)) + 1
+
+    def first_of_each_class(self, labels: np.ndarray) -> np.ndarray:
+        """Return the first image of each class in each group. A group is scored once for each class that it holds."""
+        return np.unique(np.column_stack([self.numbers, labels]), axis=0, return_index=True)[1]
+
+
+def named_kind(groups: Groups, column: str) -> str:
+    """Return the kind of group that `--pool COLUMN` means."""
+    kinds = _named_kinds(groups)
+    if group_kind(column) in kinds:
+        return group_kind(column)
+    others = f"They have {some(map(quoted, kinds))}." if kinds else "A set gets them from `shard --group-column`."
+    raise UserError(f"--pool: these images have no groups called {quoted(column)}. {others}")
+
+
+def grouping_to_report(groups: Groups, rows: np.ndarray, labels: np.ndarray) -> Grouping | None:
+    """Choose the finest groups of the images at `rows` for which one answer makes sense, if there are any.
+
+    It makes none for groups such as a camera's site, which mostly hold several classes.
+    """
+    groupings = (Grouping.of(kind, groups[kind][rows]) for kind in _named_kinds(groups))
+    usable = [
+        own for own in groupings if own.count < len(rows) and len(own.first_of_each_class(labels)) < 1.5 * own.count
+    ]
+    return max(usable, key=lambda own: own.count, default=None)
+
+
+def _named_kinds(groups: Groups) -> list[str]:
+    """Bursts and name families were found with the help of the labels, so pooling by them would flatter the model."""
+    return [kind for kind in groups if kind not in INFERRED_KINDS]
