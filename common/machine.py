@@ -23,7 +23,7 @@ def cache_folder() -> Path:
 
 @cache
 def has_native_bf16() -> bool:
-    """Return whether the processor has bfloat16 instructions, as x86 does from Zen 4 and Sapphire Rapids on."""
+    """Return whether the CPU has bfloat16 instructions, as Zen 4, Sapphire Rapids and later x86 CPUs do."""
     return _has_any_flag("avx512_bf16", "amx_bf16")
 
 

@@ -1,8 +1,8 @@
 """Opening a shard set, and reading any of its images by row.
 
-A `ShardSet` is a folder with a manifest, and gives each split by name. A `Split` is an `ImageStore`: tars, and an index
-with each image's tar, offset and length. Reading an image is therefore one `pread`, so a sampler can ask for images in
-any order.
+A `ShardSet` is a folder with a manifest and one or more splits. Each `Split` consists of tar files and an index that
+gives each image's tar, offset and length. Reading an image therefore takes one `pread`, so a sampler can ask for images
+in any order.
 """
 
 import json
@@ -25,7 +25,7 @@ from longtail.data_prep.storage.image_cache import AbsentTars
 from longtail.data_prep.storage.storage import ByteRange
 
 MAX_OPEN_SHARDS = max(16, os.sysconf("SC_OPEN_MAX") // 8)
-# Remote images are requested in batches of this many rows, and this many batches are prefetched.
+# Remote images are requested ROWS_PER_READING at a time, and READINGS_AHEAD such batches are prefetched.
 ROWS_PER_READING, READINGS_AHEAD = 32, 8
 
 
@@ -71,7 +71,8 @@ class ShardSet:
 class ImageStore:
     """Random access to the images in some tars, by their row in the index. Use it from one thread at a time.
 
-    `absent` describes the tars of a remote set that are not cached. Their images are fetched by range requests.
+    For a remote set, `absent` lists the tars that have no local copy. Images in those tars are fetched with range
+    requests.
     """
 
     def __init__(self, shards: Sequence[Path], index: np.ndarray, absent: AbsentTars | None = None) -> None:
@@ -105,7 +106,7 @@ class ImageStore:
             yield from reading
 
     def start_reading(self, rows: Sequence[int]) -> Iterator[bytes]:
-        """Send the requests for a few rows now, and return an iterator over their bytes."""
+        """Start fetching the images in `rows` without waiting, and return an iterator over their bytes."""
         if not self.absent:
             return map(self._pread, rows)
         places = [
@@ -137,8 +138,9 @@ class ImageStore:
         return map(self.decoded, range(len(self)), self.read_many(range(len(self))))
 
     def decoded(self, row: int, data: bytes, rows_needed: int | None = None) -> np.ndarray:
-        """Decode the bytes that were read for a row. Any thread may call this. Rows below `rows_needed` may be left
-        out.
+        """Decode `data`, the stored bytes of image number `row`. This method is thread-safe.
+
+        If `rows_needed` is given, only that many pixel rows from the top are sure to be decoded, which is faster.
         """
         *_, height, width, encoding = self.index[row].item()
         if encoding == RAW:
@@ -153,7 +155,7 @@ class ImageStore:
 
 
 class Split(ImageStore):
-    """One split of a shard set: its images, and the names, hashes and groups that were stored with them."""
+    """One split of a shard set: its images, with their file names, hashes and group ids (such as patient ids)."""
 
     def __init__(self, folder: Path, name: str, record: SplitRecord, absent: AbsentTars | None = None) -> None:
         self.folder, self.name, self.record = folder, name, record
@@ -167,7 +169,7 @@ class Split(ImageStore):
         super().__init__([folder / shard.name for shard in record.shards], index, absent)
 
     def sources(self) -> list[str]:
-        """Return each image's path in the source that it was sharded from."""
+        """Return each image's original path, in the folder or archive that it was sharded from."""
         return list(self.each_source())
 
     def each_source(self) -> Iterator[str]:
@@ -175,7 +177,10 @@ class Split(ImageStore):
             yield from map(json.loads, lines)
 
     def signatures(self) -> np.ndarray:
-        """Return each image's perceptual hash, as images × 64 bytes. If none were stored, every image is decoded."""
+        """Return each image's perceptual hash, as an array of images × 64 bytes.
+
+        If the set does not store these hashes, every image is decoded to compute them.
+        """
         if self.record.signatures:
             return np.load(self._checked(self.record.signatures))
         if self._signatures is None:
@@ -188,7 +193,7 @@ class Split(ImageStore):
         return self._signatures
 
     def ids(self) -> np.ndarray:
-        """Return each image's `image_id`. It is 0 for an image that was sharded before sets recorded ids."""
+        """Return each image's id, a hash of its original file. The id is 0 if an older release sharded the image."""
         return np.load(self._checked(self.record.ids)) if self.record.ids else np.zeros(len(self), np.uint64)
 
     def keys(self) -> ImageKeys:
@@ -196,7 +201,10 @@ class Split(ImageStore):
         return ImageKeys(self.ids(), self.index["content"], self.signatures())
 
     def groups(self) -> dict[str, np.ndarray]:
-        """Return, for each kind of group such as "patient", a hash of each image's group id, or 0 if it has none."""
+        """Return the hashed group ids, as one array for each kind of group, such as "patient" or "video".
+
+        Each array has one value for each image, which is 0 if the image belongs to no group of that kind.
+        """
         if not self.record.groups:
             return {}
         return dict(zip(self.record.group_kinds, np.load(self._checked(self.record.groups)).T, strict=True))

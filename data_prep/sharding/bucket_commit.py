@@ -3,8 +3,8 @@
 Two `shard` commands that write to one location cannot corrupt the set, for three reasons:
 
 - Files are copied into the set only from a private folder, in which their checksums have been verified.
-- The commit record is created with a conditional write, so only one commit is under way at a time.
-- A record applies only while the set's manifest is the one from which its job began.
+- Only one commit can run at a time, because its record (`commit.json`) is created with a conditional write.
+- A commit is applied only if the set's manifest has not changed since the command started.
 """
 
 from pathlib import Path
@@ -23,7 +23,7 @@ _RECORD = f"{WORK_FOLDER}/{COMMIT}"
 
 
 class CommitRecord(BaseModel):
-    folder: str  # The private folder, relative to the set.
+    folder: str  # The staging folder that only this commit uses, relative to the set.
     copied: list[str]
     deleted: list[str]
     old_manifest_stamp: str
@@ -35,7 +35,10 @@ def another_writer(out: Path) -> UserError:
 
 
 def commit_to_bucket(out: Path, private: Path, copied: list[str], deleted: list[str], manifest_stamp: str) -> None:
-    """Publish the verified files and the manifest in `private`, or raise if another command commits first."""
+    """Copy the verified files and the manifest from the staging folder `private` into the set `out`.
+
+    Raises if another command commits to `out` first.
+    """
     record = CommitRecord(
         folder=f"{WORK_FOLDER}/{private.name}",
         copied=copied,
@@ -47,13 +50,17 @@ def commit_to_bucket(out: Path, private: Path, copied: list[str], deleted: list[
         file.write_text(record.model_dump_json())
     if _read_record(out) == record:
         _apply(out, record)
-    if not _is_published(out, record):  # Another command may have finished this very commit, which is a success.
+    # Check the result and not who wrote it: another command may have completed this commit for us.
+    if not _is_published(out, record):
         Storage(private).remove(recursive=True)
         raise another_writer(out)
 
 
 def finish_bucket_commit(out: Path) -> None:
-    """Finish a commit whose command was killed. If that command is still running, both do the same copies."""
+    """Complete a commit that a killed command left unfinished.
+
+    This is safe even if that command is in fact still running, because both then copy the same files.
+    """
     if record := _read_record(out):
         _apply(out, record)
 
@@ -85,7 +92,8 @@ def _apply(out: Path, record: CommitRecord) -> None:
             if _read_record(out) == record:
                 storage.remove(_RECORD)
             return
-    # The private manifest goes before the record, so that a slow helper cannot publish it over a later commit's.
+    # Delete the staged manifest before the commit record. Otherwise a slow process that is also applying this commit
+    # could copy that manifest over the manifest of a later commit.
     storage.remove(f"{record.folder}/{MANIFEST}")
     if _read_record(out) == record:
         storage.remove(_RECORD)

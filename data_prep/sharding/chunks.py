@@ -1,7 +1,7 @@
 """The slow step of sharding: worker processes convert the images and write them to tars.
 
-The images are divided into *chunks*. When a chunk's tars are complete, its worker writes a small *journal* file, so a
-job that is killed or divided into parts never converts a finished chunk again.
+The images are divided into *chunks*. When a worker has finished a chunk's tars, it writes a small *journal* file. A
+restarted job, or the job that joins the `--part` jobs, skips every chunk that has a journal.
 """
 
 import base64
@@ -36,20 +36,20 @@ from longtail.data_prep.sources.catalog import CatalogEntry, Item, Origin, Store
 from longtail.data_prep.splits.image_table import UNDECIDED
 from longtail.data_prep.storage.buckets import REQUESTS_AT_ONCE, file_sizes, map_over, save
 
-# The size of a chunk depends only on the source, so any number of workers or parts writes the same bytes.
+# The chunk size depends only on the source, so the output is identical for any number of workers or `--part` jobs.
 CHUNKS_WANTED = 64
 FEWEST_IMAGES, MOST_IMAGES = 16, 1000
 MOST_BYTES_HELD = 100 << 20
 _JOURNAL = re.compile(r"chunk-(\d+)\.json")
 
-# What a job records about an image besides its row of the index. Only the id and the signature go into the set.
+# Extra data about each image that is needed while sharding. Only `id` and `signature` are stored in the finished set.
 FACTS = np.dtype(
     [
         ("id", "<u8"),
         ("signature", "u1", SIGNATURE_BYTES),
-        ("camera", "<u8"),  # This is 0 if the time of the photo is unknown.
+        ("camera", "<u8"),  # A hash of the camera's model and serial number, or 0 if EXIF gives no time.
         ("second", "<i8"),
-        ("peak", "<i8"),  # This is the largest value of an image of more than 8 bits, and otherwise -1.
+        ("peak", "<i8"),  # The brightest value, for an image of more than 8 bits. Otherwise -1.
         ("has_more", "?"),  # True if the file has further pages or frames.
     ]
 )
@@ -96,13 +96,13 @@ class NewTars:
 
 @dataclass
 class Written:
-    """The result of one chunk or of several."""
+    """The tars that were written for one or more chunks, and the images that failed."""
 
     tars: list[Tar]
-    bad: dict[int, str]  # This gives the reason why each unusable image was rejected, by its position.
-    not_read: dict[int, str]  # This is the same for transient failures.
+    bad: dict[int, str]  # Why each unusable image was rejected, keyed by its index among the job's entries.
+    not_read: dict[int, str]  # Like `bad`, but for transient failures such as I/O errors.
     white_level: int | None
-    inputs: str = ""  # For a single chunk, this is a digest of everything that it was made from.
+    inputs: str = ""  # For a single chunk, a hash of its images and settings.
 
     @property
     def peak(self) -> int:
@@ -110,7 +110,7 @@ class Written:
 
 
 class Conversion(NamedTuple):
-    """The arguments of `regularise` that are the same for a whole job."""
+    """The image conversion settings, which are the same for every image of a job. `regularise` describes them."""
 
     short_side: int
     white_level: int | None
@@ -129,7 +129,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Chunks:
-    """The chunks of a job. They hold the `entries` at `positions`, and are written to the folder `work`."""
+    """Converts the `entries` at the indices `positions` in resumable chunks, and writes tars to the folder `work`."""
 
     entries: Sequence[CatalogEntry]
     positions: np.ndarray
@@ -139,7 +139,11 @@ class Chunks:
     worker_count: int
 
     def write_all(self) -> Written:
-        """Write every chunk. Those with images of more than 8 bits are written again once the white level is known."""
+        """Write every chunk.
+
+        Chunks with images of more than 8 bits are written twice. The first pass finds the brightest value in the whole
+        set, and the second scales those images accordingly.
+        """
         written = self.write(WorkShard(0, 1))
         if self.conversion.white_level is None and written.peak >= 0 and not written.not_read:
             return self.write(WorkShard(0, 1), white_level_for(written.peak))
@@ -154,7 +158,7 @@ class Chunks:
         begun = [int(match[1]) for match in map(_JOURNAL.fullmatch, sizes) if match]
         earlier = self._read_journals(list(filter(share.takes, begun)))
         chunks: dict[int, Written | None] = {}
-        started: dict[int, str] = {}  # This holds the input digest of each chunk that is written now.
+        started: dict[int, str] = {}  # The input hash of each chunk that this call writes, by chunk number.
         may_shrink = conversion.short_side > 0 and len(self.positions) > 0
         workers = Workers(self.worker_count, needs_torch=may_shrink and conversion.decoding.resizer == "torch")
         with workers, progress(title, len(self.positions) // share.count) as advance:
@@ -217,12 +221,16 @@ class Chunks:
 
 
 def _still_holds(chunk: Written, samples: list[Sample], conversion: Conversion, sizes: dict[str, int]) -> bool:
-    """Tell whether a chunk that was written earlier can be kept. `sizes` are the sizes of the work folder's files."""
+    """Return whether a chunk that an earlier run wrote is still valid and can be reused.
+
+    `sizes` maps the name of each file in the work folder to its size.
+    """
     if chunk.not_read or any(sizes.get(tar.file.name) != tar.file.bytes for tar in chunk.tars):
         return False
     if chunk.peak >= 0 and conversion.white_level not in (None, chunk.white_level):
         return False
-    # A bad image that has no stamp must be read again to see whether it was repaired.
+    # If a rejected image has no stamp (size and modification time), only reading it again shows whether the user has
+    # repaired it.
     for item in (sample.item for sample in samples if sample.item.position in chunk.bad and not sample.stamp):
         with suppress(BadImage):
             _regular(item.load(), item.stored, conversion)
@@ -273,7 +281,8 @@ def _write_chunk(samples: list[Sample], conversion: Conversion, journal: Path, i
 
 def _loads(items: list[Item]) -> Generator[Callable[[], bytes], None, None]:
     """Yield a function that returns each item's bytes. Remote items are prefetched while earlier ones are decoded."""
-    yield items[0].load  # The first is loaded alone, so that a new process sets up its client only once.
+    # Load the first item before starting threads, so that they do not each create their own storage client.
+    yield items[0].load
     if any(item.is_remote for item in items):
         yield from prefetch_map(_loaded, items[1:], REQUESTS_AT_ONCE)
     else:
@@ -281,7 +290,7 @@ def _loads(items: list[Item]) -> Generator[Callable[[], bytes], None, None]:
 
 
 def _loaded(item: Item) -> Callable[[], bytes]:
-    """Load an item now. Return a function that gives its bytes, or raises its error, when the item's turn comes."""
+    """Load `item` immediately, and return a function that returns its bytes or raises its loading error."""
     outcome: Future[bytes] = Future()
     try:
         outcome.set_result(item.load())
@@ -291,8 +300,8 @@ def _loaded(item: Item) -> Callable[[], bytes]:
 
 
 def _regular(data: bytes, stored: Stored | None, conversion: Conversion) -> RegularImage:
-    # A stored image is copied as it is, unless it must shrink. One without a signature is from format 1, and may hold
-    # metadata.
+    # An image from an existing shard set is copied unchanged, unless it must be shrunk. An image without a signature
+    # comes from a format 1 set and may still contain metadata, so it is converted again.
     if stored and stored.signature and not 0 < conversion.short_side < min(stored.height, stored.width):
         encoding = JPEG if data.startswith(JPEG_START) else PNG
         return RegularImage(data, encoding, stored.height, stored.width, stored.content, stored.signature)

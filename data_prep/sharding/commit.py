@@ -1,8 +1,8 @@
 """The output folder of `shard`: checking what it already holds, and committing a finished job's files to it.
 
-A job writes only to the work folder inside the output folder. Its commit then verifies those files, records in
-`commit.json` where they go, and puts them in place with the manifest last. If it is killed after writing that record,
-the next command finishes the commit.
+A job writes only to a work folder inside the output folder. To commit, it verifies the files there, lists their final
+names in `commit.json`, and moves them into place, the manifest last. If the job is killed after writing `commit.json`,
+the next command completes the commit.
 """
 
 import json
@@ -75,9 +75,9 @@ def existing_splits(out: Path, manifest: Manifest) -> list[Split]:
 
 @contextmanager
 def working_in(out: Path, manifest_stamp: str, as_part: bool) -> Iterator[Path]:
-    """Yield the work folder, locked so that only the parts of one job can use it together.
+    """Lock the work folder and yield it. Jobs run with `--part` share the lock, and any other job holds it alone.
 
-    A bucket cannot be locked, so there the commit detects other writers.
+    An object store has no locks, so there a concurrent writer is only detected when committing.
     """
     work, busy = out / WORK_FOLDER, f"Another `longtail shard` is writing to {out}."
     if not is_remote(out):
@@ -97,7 +97,7 @@ def check_unchanged(out: Path, manifest_stamp: str) -> None:
 
 
 def check_replaceable(out: Path, manifest: Manifest, name: str) -> None:
-    """Raise if `out` has files of the split that no manifest lists, unless they were made from the same images."""
+    """Raise if writing the split `name` would overwrite leftover files in `out` that were made from other images."""
     record = manifest.splits[name]
     if not file_sizes(out).keys().isdisjoint(file.name for file in record.files):
         listed = out / record.sources.name
@@ -108,7 +108,7 @@ def check_replaceable(out: Path, manifest: Manifest, name: str) -> None:
 
 
 def check_work_file(path: Path, sha256: str, expected: StoredFile) -> None:
-    """Raise if a work file's checksum is wrong. The file is deleted first, so that a second run writes it again."""
+    """Raise if a file in the work folder has the wrong checksum. Delete it first, so that a rerun rewrites it."""
     if sha256 != expected.sha256:
         remove_file(path)
         raise UserError(
@@ -117,7 +117,7 @@ def check_work_file(path: Path, sha256: str, expected: StoredFile) -> None:
 
 
 def commit(out: Path, manifest: Manifest, moves: dict[str, str | None], manifest_stamp: str) -> None:
-    """Make `manifest` and its files the content of `out`.
+    """Move a finished job's files from the work folder into the set `out`, and write `manifest` last.
 
     Args:
         out: The set's folder.
@@ -131,7 +131,8 @@ def commit(out: Path, manifest: Manifest, moves: dict[str, str | None], manifest
     if any(sizes.get(moves[file.name] or "") != file.bytes for file in new_files):
         raise another_writer(out)
     manifest.version = VERSION
-    # No lock protects a bucket's work folder, so its files are verified in a folder that only this commit knows.
+    # Another job could overwrite files in an object store's work folder, which cannot be locked. So copy them to a
+    # uniquely named folder, and verify them there.
     private = work / f"commit-{uuid.uuid4().hex}"
 
     def verify(file: StoredFile) -> None:
@@ -160,7 +161,7 @@ def finish_commit(out: Path) -> None:
         for name, work_name in (read_json(work / COMMIT) | {MANIFEST: MANIFEST}).items():
             if work_name is None:
                 remove_file(out / name)
-            elif (work / work_name).exists():  # Otherwise it was moved before the kill.
+            elif (work / work_name).exists():  # If not, an interrupted commit has already moved it.
                 (work / work_name).replace(out / name)
         (work / COMMIT).unlink()
         remove_folder(work)

@@ -1,4 +1,4 @@
-"""Choosing how a job converts its images, and reporting the unusual ones."""
+"""Choosing a job's image conversion settings, and reporting multi-page and 16-bit images to the user."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ NEARLY_BLACK = 1 / 16  # An image is reported as dark if its brightest value is 
 def conversion_for(
     sets: Sequence[Manifest], short_side: int, first_page: bool, white_level: int | None, decoding: Decoding | None
 ) -> Conversion:
-    """Convert new images as the `sets` converted theirs, so that a photo which is given again has the same pixels."""
+    """Return conversion settings that match the existing `sets`.
+
+    A photo that is added a second time then gets the same pixels, and is recognised as a duplicate.
+    """
     levels = [level for level in (white_level, *(manifest.white_level for manifest in sets)) if level is not None]
     if len(known := sorted(set(levels) - {PER_FILE})) > 1:
         raise UserError(

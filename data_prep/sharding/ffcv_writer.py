@@ -1,7 +1,7 @@
 """Writing a split as one FFCV `.beton` file.
 
-FFCV's own writer hangs when a worker fails, as on a full disk, and it recompresses every JPEG. So this module fills in
-FFCV's record types itself. JPEGs keep their bytes, and lossless images become raw pixels.
+FFCV's own writer hangs if a worker fails, for example on a full disk, and it recompresses every JPEG. So this module
+writes the file format directly, using FFCV's NumPy dtypes. JPEGs are stored unchanged, and PNGs as raw pixels.
 """
 
 from pathlib import Path
@@ -21,7 +21,7 @@ def require_ffcv() -> None:
 
 
 def write_beton(images: ImageStore, path: Path) -> np.ndarray:
-    """Write the fields `image` and `label`, with sample i from row i, and return the file's index."""
+    """Write `images` in order to a `.beton` file with the fields `image` and `label`. Return that file's index."""
     from ffcv import types
     from ffcv.fields import IntField, RGBImageField
     from ffcv.fields.rgb_image import IMAGE_MODES

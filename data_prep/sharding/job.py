@@ -55,7 +55,7 @@ from longtail.data_prep.splits.image_table import TestChoice
 
 @dataclass(frozen=True)
 class ShardOptions:
-    """The options of `longtail.shard` that apply once the sources have been read. Its docstring describes them."""
+    """The options of `longtail.shard` that apply after the sources are read. See that function's docstring."""
 
     split: str | None = None
     storage: ShardFormat | None = None
@@ -71,13 +71,13 @@ class ShardOptions:
     group_key: Path | None = None
     name_families: bool = True
     lineages: Lineages | None = None  # `choose_taxonomy` gives these.
-    # `eval` sets these two, to read a folder's files in the way that the model's training set did.
+    # `longtail eval` sets these two, so that it converts images exactly as the model's training images were converted.
     white_level: int | None = None
     decoding: Decoding | None = None
 
 
 def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
-    """Make the set `out` or add splits to it. The same call continues an unfinished set, and mends a damaged one."""
+    """Create the shard set `out`, or add splits to it. Calling this again resumes or repairs the set."""
     commit.finish_commit(out)
     job = ShardJob(catalog, out, options)
     if job.is_done():
@@ -94,7 +94,10 @@ def build_set(catalog: Catalog, out: Path, options: ShardOptions) -> Manifest:
 
 
 def build_part(catalog: Catalog, out: Path, options: ShardOptions, part: WorkShard) -> None:
-    """Write only the chunks that belong to `part`. A later `build_set` finds them written and does the other steps."""
+    """Convert only the images that belong to one `--part I/N`.
+
+    A later call to `build_set` reuses the tars of all the parts, and finishes the set.
+    """
     if (out / WORK_FOLDER / commit.COMMIT).exists():
         say(f"{out} needs only its last step, which the command without --part takes.")
         return
@@ -137,11 +140,11 @@ class ShardJob:
 
     @cached_property
     def stamps(self) -> list[str]:
-        """The size and time of every source file. A part looks only at its own files instead."""
+        """The size and modification time of every source file. A `--part` process does not use this full list."""
         return list(map(_stamp, self.entries))
 
     def is_done(self, read: bool = True) -> bool:
-        """Tell whether this job has already written its splits, and they are intact."""
+        """Return whether an earlier run of this job already wrote its splits, and their files are intact."""
         if not self.own_splits:
             return False
         if damaged := commit.damaged_splits(self.out, self.manifest, self.own_splits, read):
@@ -151,7 +154,7 @@ class ShardJob:
         return not damaged
 
     def plan(self, work: Path, stamp_at: Callable[[int], str]) -> tuple[list[Tar], Chunks]:
-        """Return the tars of a source set that can be reused unchanged, and the chunks of all other images."""
+        """Return the existing tars that can be reused unchanged, and a `Chunks` that converts all the other images."""
         old_tars = unchanged_tars(self.entries, self.conversion.short_side, self.out)
         is_left = np.ones(len(self.entries), bool)
         for tar in old_tars:
@@ -162,7 +165,7 @@ class ShardJob:
         """Decide the label and the split of each image in `tars`."""
         others = {name: split for name, split in self.manifest.splits.items() if name not in self.own_splits}
         if self.own_splits and self.choices.tied_to_test != "skip":
-            others = {}  # The splits were checked against each other when they were added.
+            others = {}  # This is a repair. The splits were already checked for leakage when they were first written.
         other_splits = commit.existing_splits(self.out, self.manifest.model_copy(update={"splits": others}))
         placement = place_images(
             tars, self.entries, self.classes, self.catalog, self.manifest, other_splits, self.choices, self.out
@@ -177,7 +180,9 @@ class ShardJob:
         manifest.classes, manifest.decoding = placement.classes, self.conversion.decoding
         manifest.taxonomy = self.options.lineages.taxonomy(manifest.classes) if self.options.lineages else None
         entries, stamps = self.entries, self.stamps
-        if manifest.classes != self.classes:  # The next start of this command will number the classes differently.
+        # Some classes were dropped, so a rerun will use different class ids. Compute the job's hash with those ids, so
+        # that the rerun recognises its splits.
+        if manifest.classes != self.classes:
             entries = self._classes_and_entries()[1]
             stamps = list(map(_stamp, entries))
         signature = self._signatures(entries, stamps)[-1]
@@ -223,18 +228,22 @@ class ShardJob:
         return classes, chosen_entries(self.catalog, ids, options.split, options.holdout, options.imbalance)
 
     def _signatures(self, entries: list[CatalogEntry], stamps: list[str]) -> list[str]:
-        """Return the digests by which this job recognises a split as its own. A new split records the last one."""
+        """Return hashes of this job's images and options, used to recognise splits that the same job wrote earlier.
+
+        A split matches if it recorded any of these hashes. A newly written split records the last hash in the list.
+        """
         hashed = hashlib.sha256(repr((self.conversion.short_side, self.choices.holdout)).encode())
         for entry, stamp in zip(entries, stamps, strict=True):
             hashed.update(repr((entry.source, entry.label, entry.split, entry.group, stamp)).encode())
         if not self.options.name_families:
             hashed.update(b"no name families")
         signature, answers = hashed.hexdigest()[:16], [self.choices.tied_to_test, self.choices.group_ids]
-        # These two options only answer refusals, so a split that was made without them is the same with them.
+        # --tied-to-test and --group-ids matter only when the job would otherwise fail. So a split that was written
+        # without them also matches a command that has them.
         return [signature, digest([signature, answers])] if any(answers) else [signature]
 
     def _splits_made_earlier(self) -> list[str]:
-        """Return the splits that this same job wrote earlier. It must not overwrite any other."""
+        """Return the splits that an earlier run of this same job wrote. Raise if it would overwrite another job's."""
         splits = self.manifest.splits
         if not splits:
             return []
@@ -250,7 +259,7 @@ class ShardJob:
         return own
 
     def _check_other_splits(self) -> None:
-        """Damage in a split that another command made is an error when adding a split, and a warning when mending."""
+        """Check the splits that other jobs wrote. Damage raises an error, or only warns if this job is a repair."""
         others = [name for name in self.manifest.splits if name not in self.own_splits]
         if damaged := commit.damaged_splits(self.out, self.manifest, others, read=False):
             message = f"The '{damaged[0]}' split of {self.out} is damaged. The command that added it mends it."

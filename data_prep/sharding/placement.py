@@ -29,7 +29,7 @@ from longtail.data_prep.splits.replay import Replay
 
 
 class Choices(NamedTuple):
-    """The options of `shard` that affect where images go."""
+    """The options of `longtail shard` that affect which split each image is put in."""
 
     holdout: float
     tied_to_test: TestChoice
@@ -40,7 +40,7 @@ class Choices(NamedTuple):
 
 @dataclass
 class Placement:
-    """Where a job's images go. The arrays have one row for each of the job's entries."""
+    """The final split, label and name of each image. Every array has one row for each of the job's entries."""
 
     classes: list[str]
     splits: np.ndarray  # LEFT_OUT for an entry that does not go into the set
@@ -48,7 +48,7 @@ class Placement:
     names: np.ndarray
     ids: np.ndarray
     groups: dict[str, np.ndarray]
-    is_changed: np.ndarray  # whether the label or name differs from the entry's, which the image's tar has
+    is_changed: np.ndarray  # True if the final label or name differs from what was written in the image's tar
     relabelled: list[Relabelled]
     has_automatic_val: bool
 
@@ -63,14 +63,16 @@ def place_images(
     choices: Choices,
     out: Path,
 ) -> Placement:
-    """Replay the decisions, merge repeated images, and give every image a split that leaks into no other.
+    """Decide each image's final label and split.
+
+    This applies earlier corrections, drops images that the set already has, and keeps related images in one split.
 
     Args:
         tars: The tars that hold the images which could be read.
         entries: The job's entries, whose labels are ids into `classes`.
         classes: The class names by id.
-        catalog: What the sources were read into. It has the manifests and the decisions of the sets among them.
-        manifest: What `out` holds before this job.
+        catalog: The catalog of all the sources. It includes the manifests and corrections of any input shard sets.
+        manifest: The manifest that `out` had before this job.
         other_splits: The splits that `out` has already, if the job adds a split to it.
         choices: The user's options.
         out: The set that is being written.
@@ -117,7 +119,7 @@ def place_images(
 
 
 def _assign_splits(table: ImageTable, choices: Choices, is_growing: bool, has_automatic_val: bool) -> None:
-    """Give a split to each undecided image, and check the named splits of new images against the old ones."""
+    """Assign a split to each image that has none, and check that new images do not leak into existing splits."""
     is_undecided = table.splits == UNDECIDED
     has_two_sides = choices.holdout > 0 or not np.isin(table.splits, ["train", UNDECIDED]).all()
     needs_groups = has_two_sides and (is_growing or is_undecided.any())
@@ -181,7 +183,7 @@ def _image_table(
 
 
 def _check_reviewed_files(table: ImageTable, entries: Sequence[CatalogEntry]) -> None:
-    """A camera may have reused a file name since the photo was labelled on a review page."""
+    """Raise if an image file has changed since it was labelled on a review page, as when a camera reuses a name."""
     allowed = (entries[position].reviewed_ids for position in table.positions)
     if replaced := [row for row, ids in enumerate(allowed) if ids and int(table.keys.ids[row]) not in ids]:
         raise UserError(
@@ -192,7 +194,7 @@ def _check_reviewed_files(table: ImageTable, entries: Sequence[CatalogEntry]) ->
 
 
 def _make_names_unique(table: ImageTable) -> None:
-    """Number the later of two images that have the same name in one split."""
+    """Make image names unique within each split, by renaming the second `a.png` to `a.png (2)`."""
     for split in set(table.splits):
         rows = np.flatnonzero(table.splits == split)
         if len(set(table.names[rows])) < len(rows):
@@ -234,7 +236,10 @@ def _placement(
 
 
 def restore_holdout(placement: Placement, manifest: Manifest, out: Path) -> None:
-    """Give a set that is being mended the holdout that it had, which the sources of `val` or of `train` still tell."""
+    """When repairing a damaged set, restore its original division into `train` and `val`.
+
+    The division is read from the stored list of image names of either split, whichever is still intact.
+    """
     rows = np.flatnonzero(np.isin(placement.splits, ["train", "val"]))
     if len(set(placement.names[rows])) < len(rows):
         return

@@ -1,4 +1,4 @@
-"""Regrouping the chunks' tars, so that each holds one split and a mix of its classes."""
+"""Rewriting the workers' tars, so that each final tar holds images of one split and of many classes."""
 
 import math
 from collections import defaultdict
@@ -26,16 +26,16 @@ from longtail.data_prep.storage.buckets import map_over, on_disk
 # The images of this many tars are shuffled together. For a set in a bucket, they are all downloaded first.
 TARS_MIXED_TOGETHER = 32
 MIXING_THREADS, MIXING_THREADS_FOR_A_BUCKET = 8, 2
-# Tars are mixed if they hold less than this share of the classes that shuffled tars would hold.
+# A split's tars are shuffled if they hold fewer distinct classes than this fraction of what shuffled tars would hold.
 MIX_BELOW = 0.75
 _IMAGE_FIELDS = ["content", "height", "width", "encoding"]
 
 
 def tars_by_split(tars: list[Tar], placement: Placement, work: Path, threads: int, mix: bool) -> list[Tar]:
-    """Return tars in `work` that hold one split each. Only a tar that is divided, changed or mixed is rewritten.
+    """Return tars in the folder `work` that each hold one split. Tars that need no change are not rewritten.
 
-    An archive can only be read in its own order, which is often by class. With `mix`, the new tars of such a split are
-    shuffled together, because a program that streams tars can shuffle only within a small buffer.
+    A source archive can only be read in its stored order, which is often sorted by class. With `mix`, such images are
+    shuffled across tars, because a streaming loader such as WebDataset can only shuffle within a small buffer.
     """
     splits, largest = placement.splits, max(len(tar.index) for tar in tars)
     to_mix = _groups_to_mix([tar for tar in tars if mix and _is_new(tar, work)], placement)
@@ -76,7 +76,10 @@ def _stays_whole(tar: Tar, placement: Placement) -> bool:
 
 
 def _groups(tars: list[Tar], placement: Placement, enough: float) -> list[list[Tar]]:
-    """Group the tars that are rewritten together, so that those which lose most of their images leave no tiny tars."""
+    """Divide `tars` into batches that are each rewritten together, so that the output has no tiny tars.
+
+    A batch is closed once it keeps `enough` images. A tar that needs no rewriting is a batch of its own.
+    """
     groups: list[list[Tar]] = []
     filling: list[Tar] = []
     held = 0
@@ -95,7 +98,10 @@ def _groups(tars: list[Tar], placement: Placement, enough: float) -> list[list[T
 
 
 def _groups_to_mix(tars: list[Tar], placement: Placement) -> list[list[Tar]]:
-    """Group the tars of each split that is ordered by class. A group takes tars from all over its split."""
+    """Return batches of tars whose images should be shuffled together, for each split that is sorted by class.
+
+    Each batch takes every n-th tar of its split, so that it covers the whole range of classes.
+    """
     by_split = defaultdict(list)
     for tar in tars:
         by_split[tar.split].append(tar)

@@ -1,4 +1,4 @@
-"""Reusing the tars of a source set. A tar whose images all stay as they are goes into the new set unchanged."""
+"""Reusing the tars of an existing shard set. A tar is copied or linked whole if none of its images changes."""
 
 import os
 import shutil
@@ -17,7 +17,8 @@ from longtail.data_prep.storage.buckets import copy_within_store, on_disk, savin
 
 def unchanged_tars(entries: Sequence[CatalogEntry], short_side: int, out: Path) -> list[Tar]:
     """Return the source sets' tars whose images are all among `entries`, with the same split, class id and size."""
-    found: dict[StoredSplit, np.ndarray] = {}  # Each row has the image's position among the entries, and its new label.
+    # For each stored split, one row per image: (index in `entries`, new class id).
+    found: dict[StoredSplit, np.ndarray] = {}
     for position, entry in enumerate(entries):
         if isinstance(origin := entry.origin, StoredSplit) and entry.split == origin.split.name:
             if origin not in found:
@@ -28,7 +29,8 @@ def unchanged_tars(entries: Sequence[CatalogEntry], short_side: int, out: Path) 
 
 def _unchanged(origin: StoredSplit, now: np.ndarray, short_side: int, out: Path) -> list[Tar]:
     split, index, (positions, labels) = origin.split, origin.split.index, now.T
-    # Images without signatures are from format 1, and may hold metadata that has to be stripped.
+    # A split without signatures (perceptual hashes) is from format 1, and its images may still contain metadata to
+    # strip.
     if origin.manifest.storage != "wds" or not split.record.signatures:
         return []
     is_same = labels == index["label"]
@@ -39,7 +41,7 @@ def _unchanged(origin: StoredSplit, now: np.ndarray, short_side: int, out: Path)
     sizes = np.bincount(index["shard"], minlength=len(split.shards))
     rows_of = np.split(np.lexsort((index["offset"], index["shard"])), sizes.cumsum()[:-1])
     index = index.copy()
-    index["shard"] = 0  # The index of a `Tar` always refers to that one tar.
+    index["shard"] = 0  # Each `Tar` has its own index, in which the tar number is always 0.
     return [
         Tar(split.name, path, file, positions[rows], index[rows], facts[rows])
         for path, file, rows in zip(origin.tars_for(out), split.record.shards, rows_of, strict=True)
@@ -48,7 +50,7 @@ def _unchanged(origin: StoredSplit, now: np.ndarray, short_side: int, out: Path)
 
 
 def take_over(tar: Tar, target: Path) -> None:
-    """Put an old tar at `target`, if possible by a hard link or a copy within its object store."""
+    """Copy an existing set's tar to `target`, using a hard link or a server-side copy where possible."""
     if share_store(tar.path, target):
         copy_within_store(tar.path, target)
         if sha256_of(target) != tar.file.sha256:

@@ -1,4 +1,4 @@
-"""Choosing which of a catalog's images a job takes, and comparing the result with a published set."""
+"""Choosing which of a catalog's images to shard, and comparing the counts with those of the published dataset."""
 
 import numpy as np
 
@@ -21,8 +21,9 @@ def long_tail_counts(largest: int, classes: int, imbalance: float) -> list[int]:
 
 
 def cut_long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
-    """Return the rows that the long-tail subsampling of Cui et al. (2019) keeps. Classes are ranked by size, then
-    by id.
+    """Return the rows to keep for a long-tailed subset, following Cui et al. (2019).
+
+    The number of images kept falls exponentially from the largest class to the smallest. Ties are broken by class id.
     """
     present, counts = np.unique(labels, return_counts=True)
     keep = np.empty_like(counts)
@@ -38,8 +39,9 @@ def cut_long_tail(labels: np.ndarray, imbalance: float) -> np.ndarray:
 def chosen_entries(
     catalog: Catalog, ids: dict[int | str, int], split: str | None, holdout: float | None, imbalance: float | None
 ) -> list[CatalogEntry]:
-    """Give the entries their class ids and splits, apply --imbalance, and sort them in the same way for every
-    source.
+    """Return the catalog's entries with their final class ids, after applying --split and --imbalance.
+
+    The entries are sorted by class and name, so their order does not depend on the source's format.
     """
     named = {entry.split for entry in catalog.entries}
     if split is not None:
@@ -70,7 +72,7 @@ def chosen_entries(
 
 
 def holdout_share(entries: list[CatalogEntry], asked: float | None, is_growing: bool) -> float:
-    """Return the share of the entries without a split that becomes `val`."""
+    """Return the fraction to hold out as `val`, from the entries that have no split yet."""
     named = {entry.split for entry in entries}
     if None not in named:
         return 0
@@ -80,8 +82,9 @@ def holdout_share(entries: list[CatalogEntry], asked: float | None, is_growing: 
 
 
 def _check_imbalance(counts: np.ndarray, imbalance: float) -> None:
-    """Refuse a ratio below the present one. Subsampling keeps the largest class whole, so it can only raise the
-    ratio.
+    """Raise if `imbalance` is lower than the ratio of largest to smallest class that the data already has.
+
+    Subsampling keeps all of the largest class, so it can only increase that ratio.
     """
     largest, smallest = counts.max(), counts.min()
     if smallest < int(largest / imbalance):
@@ -92,7 +95,10 @@ def _check_imbalance(counts: np.ndarray, imbalance: float) -> None:
 
 
 def _reopened(catalog: Catalog, named: set[str | None], holdout: float) -> tuple[str, ...]:
-    """Return the splits that --holdout pools and divides again, for a source in which every image has a split."""
+    """Return the splits whose images --holdout should divide again between `train` and `val`.
+
+    This applies only to a source in which every image already has a split.
+    """
     if "train" in named and all(entry.origin.manifest for entry in catalog.entries):
         return "train", "val"
     if not holdout:
@@ -108,8 +114,8 @@ def differences_from_published(manifest: Manifest, imbalance: float | None) -> l
         return []
     classes, images = PUBLISHED[manifest.dataset]
     if manifest.dataset.startswith("cifar") and "train" in manifest.splits:
-        # Each standard imbalance ratio gives a published set. A copied set does not record its ratio, but its counts
-        # show it.
+        # CIFAR-LT has one published version for each standard imbalance ratio. If --imbalance was not given, as when
+        # copying a set, accept the class counts of any standard ratio.
         ratios = [imbalance] if imbalance else [1, 10, 20, 50, 100, 200]
         cuts = [long_tail_counts(images["train"] // classes, classes, ratio) for ratio in ratios]
         counts = manifest.splits["train"].counts

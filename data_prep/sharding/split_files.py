@@ -54,13 +54,15 @@ def _write_split(
     manifest: Manifest,
     work: Path,
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Write one split's index files. Return the fields of its record, and its tars' names in `work` by their final
-    names.
+    """Write one split's index files.
+
+    Returns the fields of its `SplitRecord`, and a map from each tar's final name to its current name in `work`.
     """
     positions = np.concatenate([tar.positions for tar in tars])
     index = np.concatenate([tar.index for tar in tars])
     index["shard"] = np.repeat(np.arange(len(tars)), [len(tar.index) for tar in tars])
-    # The index follows the entries' order, so neither training batches nor the fingerprint depend on the tars' layout.
+    # Sort the index in catalog order. Training batches and the fingerprint then do not depend on which tar an image is
+    # in.
     order = np.argsort(positions)
     index, facts = index[order], np.concatenate([tar.facts for tar in tars])[order]
     if manifest.storage == "ffcv":

@@ -21,7 +21,7 @@ _BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
 
 
 def member_header(name: str, size: int) -> bytes:
-    """Return the same header as `tarfile` does for a short name, but faster. Each image needs three headers."""
+    """Return the tar header of a file with a short name. This equals `tarfile`'s output, but is faster to compute."""
     name_field, size_field = name.encode(), b"%011o" % size
     checksum = b"%06o" % (_BLANK_SUM + sum(name_field) + sum(size_field))
     return b"".join((name_field, _BLANK[len(name_field) : 124], size_field, _BLANK[135:148], checksum, _BLANK[154:]))

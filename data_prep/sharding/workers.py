@@ -1,4 +1,4 @@
-"""A pool of worker processes that exit with their parent, and that limits the bytes of work waiting for them."""
+"""A process pool whose workers exit when their parent dies, and whose queue of tasks is limited in bytes."""
 
 import importlib
 import multiprocessing
@@ -18,10 +18,10 @@ MAX_BYTES_HELD = 400 << 20
 
 
 class Workers:
-    """Runs tasks, each of which returns the number of images that it finished. With one worker, they run in this
-    process.
+    """Runs tasks in worker processes, or in this process if `count` is 1. Each task returns its number of images.
 
-    If the tasks may need torch, it is imported before the fork, so that the workers share its time and memory.
+    If `needs_torch` is true, torch is imported before forking, so that each worker does not pay for the import again in
+    time and memory.
     """
 
     def __init__(self, count: int, needs_torch: bool) -> None:
@@ -32,7 +32,7 @@ class Workers:
             if needs_torch:
                 importlib.import_module("torch")
             self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker)
-            # Fork now, before this process has other threads or holds an archive's bytes.
+            # A no-op task forces the fork to happen here, before this process starts threads or loads data into memory.
             self._pool.submit(int).result()
 
     def __enter__(self) -> "Workers":

@@ -1,4 +1,4 @@
-"""The readers' input and output: the user's options, and a catalog of labelled images."""
+"""The types that all source readers share: the user's options, and the resulting catalog of labelled images."""
 
 import re
 from abc import ABC, abstractmethod
@@ -28,28 +28,30 @@ SPLIT_NAMES = {
 
 
 class GroupId(NamedTuple):
-    """A group that an image belongs to, in the form in which groups are matched across tables and sets."""
+    """The id of a group that an image belongs to, such as a patient. It is comparable across tables and sets."""
 
-    kind: str  # It comes from the column's title, and is "patient" for `patient_id`.
-    value: str | int  # This is the cell's text, or the hash that a shard set stores in its place.
-    is_sure: bool = True  # False if the table does not show whether the column is a group.
+    kind: str  # The kind of group, taken from the column's title. `patient_id` gives "patient".
+    value: str | int  # The id as the table writes it, or its hash if it comes from a shard set.
+    is_sure: bool = True  # False if it is unclear whether the column really holds group ids.
 
 
 class CatalogEntry(NamedTuple):
-    """One labelled image. `source` is its name within its origin, which is usually a relative path."""
+    """One labelled image. `source` is its name (usually a relative path) in the folder or archive `origin`."""
 
     source: str
     label: int | str  # This is a class id or a class name.
-    split: str | None  # If None, the holdout decides.
+    split: str | None  # If None, the image is later assigned to `train` or `val` automatically.
     origin: "Origin"
     group: str | None = None  # Entries with the same group stay in the same split.
     ids: tuple[GroupId, ...] = ()
-    given_label: str | None = None  # This is the source's own label, if a class was once renamed from it.
-    reviewed_ids: frozenset[int] = frozenset()  # If a review page saved the label, the image's id must be one of these.
+    given_label: str | None = None  # The label as the source wrote it. Set only if it is a former class name.
+    # For labels saved by a review page: the file hashes of the reviewed images. This image's hash must be among them,
+    # or else its file has changed since the review.
+    reviewed_ids: frozenset[int] = frozenset()
 
 
 class Stored(NamedTuple):
-    """What a shard set has already recorded about one of its images."""
+    """The size and hashes of an image, as an existing shard set has stored them."""
 
     height: int
     width: int
@@ -80,9 +82,9 @@ class Origin(ABC):
 
     @abstractmethod
     def items(self, sources: dict[int, str]) -> Iterator[Item]:
-        """Yield one item for each of `sources`, which are keyed by position.
+        """Yield an `Item` for each image in `sources`, which maps positions in the catalog to image names.
 
-        Items come in the order given, unless another order is much faster to read, as in a tar.
+        Items come in the order given, unless another order is much faster to read, as it is for a tar.
         """
 
 
@@ -119,19 +121,21 @@ class Catalog:
     dataset: str | None = None
     short_side: int = 512  # This is the default of --short-side for this source.
     passed_over: int = 0
-    rejected: list[Reject] = field(default_factory=list)  # These have no label, or several.
+    rejected: list[Reject] = field(default_factory=list)  # The images that have no label, or several.
     rejected_earlier: list[Reject] = field(default_factory=list)
-    sets: list[Manifest] = field(default_factory=list)  # These belong to the shard sets among the sources.
-    decisions: list[Decision] = field(default_factory=list)  # These have the same meaning as in a manifest.
-    relabelled: list[Relabelled] = field(default_factory=list)  # This command's --corrections changed these.
+    sets: list[Manifest] = field(default_factory=list)  # The manifests of the inputs that are shard sets.
+    decisions: list[Decision] = field(default_factory=list)  # Users' corrections, as in `Manifest.decisions`.
+    relabelled: list[Relabelled] = field(default_factory=list)  # The images that --corrections relabelled.
     published_ids: bool = False  # True if other label files may refer to these classes by id alone.
-    # It says where the images, labels, splits and groups were found.
+    # For the printed summary: where the "images", "labels", "splits" and "groups" were found.
     reading: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # These are printed below the reading.
-    label_option: str | None = None  # If the labels were inferred, this option would confirm them.
-    # "title" means a column with a label's title, and "column" means a column without such a title.
+    notes: list[str] = field(default_factory=list)  # Remarks that are printed below the summary of the source.
+    # If the labels' location was guessed, the command-line option that would confirm it.
+    label_option: str | None = None
+    # Where the labels came from: a column with a title such as `label` or `class` ("title"), some other column
+    # ("column"), or folder names ("folders").
     labels_from: Literal["title", "column", "folders"] = "title"
-    # This says why a table that was read for its splits and groups gave no labels.
+    # If a table gave only splits and groups, this error explains why it gave no labels.
     label_fault: UserError | None = None
     categories: "Table | None" = None  # This has the ranks of the classes, if the source gives them.
 
@@ -177,7 +181,8 @@ class ReadOptions:
     class_depth: int | None = None
     corrections: Path | None = None
     keep_case: bool = False
-    known_classes: set[str] = field(default_factory=set, compare=False)  # These are labels even if spelt like `NA`.
+    # Class names that count as labels even if they look like missing values, such as `NA`.
+    known_classes: set[str] = field(default_factory=set, compare=False)
     used: set[str] = field(default_factory=set, compare=False)  # The readers add each option that had an effect.
 
     def __post_init__(self) -> None:
@@ -188,7 +193,7 @@ class ReadOptions:
                 setattr(self, name, str(column))
 
     def titles(self) -> list[str]:
-        """Return the column titles that the options name."""
+        """Return the column titles that the user gave in options such as --label-column."""
         return [title for name in _COLUMNS if (title := getattr(self, name) or NONE) != NONE and not title.isdecimal()]
 
     def unused(self) -> list[str]:

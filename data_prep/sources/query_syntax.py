@@ -1,4 +1,4 @@
-"""Answers questions about a --query from DuckDB's syntax tree, and makes two small changes to that tree."""
+"""Inspects a --query through DuckDB's syntax tree. It can also seed SAMPLE clauses and add selected columns."""
 
 import copy
 import json
@@ -10,7 +10,7 @@ from longtail.common.text import fold_name
 
 Node = dict[str, Any]
 
-# For each function that orders its values, the arguments that it orders by.
+# For each SQL function that compares values, the slice of its arguments that it compares.
 _ORDERING_FUNCTIONS = {
     **dict.fromkeys(("min", "max", "median", "quantile_disc"), slice(1)),
     **dict.fromkeys(("arg_min", "arg_max", "argmin", "argmax", "min_by", "max_by"), slice(1, 2)),
@@ -26,7 +26,7 @@ def sql_name(name: str) -> str:
 
 
 class ParsedQuery:
-    """The syntax tree of a query. Column names are given as `fold_name` gives them, without their table's name.
+    """The syntax tree of a query. Its methods return column names in lower case and without a table prefix.
 
     DuckDB gives a tree only for a SELECT. For anything else the tree is empty, and the query runs as it is written.
     """
@@ -36,7 +36,7 @@ class ParsedQuery:
         self._tree = self._parse(sql)
         statements = self._tree.get("statements", [])
         self._top: Node = statements[0]["node"] if len(statements) == 1 else {}
-        # Every part of a sharding job runs the query, and all must get the same rows.
+        # Every --part process runs the query and must get the same rows, so each unseeded SAMPLE clause gets a seed.
         self._unseeded = [node for node in _nodes(self._tree) if "sample_size" in node and node["seed"] == -1]
         for sample in self._unseeded:
             sample.update(seed=0, repeatable=True)
@@ -56,7 +56,10 @@ class ParsedQuery:
         return self._text(self._tree) if self._unseeded and self._top else self._sql
 
     def alias_of(self, table: str) -> str | None:
-        """The name by which the outermost SELECT reads `table`, or None if columns of it cannot be added there."""
+        """Return the alias (or name) of `table` in the FROM clause of the outermost SELECT.
+
+        Returns None if that SELECT does not read the table directly, or if it cannot take extra columns.
+        """
         if self._top.get("aggregate_handling") != "STANDARD_HANDLING":
             return None
         pending = [self._top["from_table"]]
@@ -69,14 +72,14 @@ class ParsedQuery:
         return None
 
     def sql_with(self, expressions: Sequence[str]) -> str:
-        """The query, with `expressions` as further columns at the end."""
+        """Return the query's SQL with `expressions` appended to its SELECT list."""
         tree = copy.deepcopy(self._tree)
         added = self._parse(f"SELECT {', '.join(expressions)}")["statements"][0]["node"]["select_list"]
         tree["statements"][0]["node"]["select_list"] += added
         return self._text(tree)
 
     def strings_by_column(self) -> dict[str, set[str]]:
-        """For each column, the string literals that it is compared with or passed to a function with."""
+        """Map each column to the string literals that appear with it in a comparison or a function call."""
         strings: dict[str, set[str]] = defaultdict(set)
         for node in _nodes(self._tree):
             literals = [operand.get("literal", {}) for operand in _operands(node)]
@@ -86,9 +89,10 @@ class ParsedQuery:
         return strings
 
     def columns_that_need_nulls(self) -> set[str]:
-        """The columns that are tested for NULL, cast, or used to compute a value.
+        """Return the columns whose missing-value markers, such as `NA`, should be loaded as NULL.
 
-        A column that is only compared is left out: if its `NA` became NULL, `column != 'x'` would drop the row.
+        These are the columns that the query tests for NULL, casts, or computes a value from. A column that is only
+        compared is excluded, because `column != 'x'` would drop every row whose `NA` had become NULL.
         """
         columns = set()
         for node in _nodes(self._tree):
@@ -100,7 +104,7 @@ class ParsedQuery:
         return columns
 
     def columns_ordered_as_text(self) -> set[str]:
-        """The columns whose order decides the result, and that are not cast first."""
+        """Return the columns that are sorted or compared without a cast, where the order affects the result."""
         modifiers = self._top.get("modifiers", [])
         # An outermost ORDER BY with no LIMIT or DISTINCT ON changes only the order of the rows.
         picks_rows = any("LIMIT" in modifier["type"] or modifier.get("distinct_on_targets") for modifier in modifiers)
@@ -114,7 +118,7 @@ class ParsedQuery:
             elif str(node.get("type")).startswith(_ORDERING_COMPARISONS):
                 ordered += _operands(node)
         columns = {name for node in ordered if node["class"] == "COLUMN_REF" for name in _columns_in(node)}
-        # After `votes::INTEGER AS votes` in a subquery, the name no longer means the text.
+        # Exclude aliases. After `votes::INTEGER AS votes` in a subquery, `votes` is a number and no longer text.
         return columns - {fold_name(node["alias"]) for node in _nodes(self._tree) if node.get("alias")}
 
 

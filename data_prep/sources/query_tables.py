@@ -23,8 +23,9 @@ ALL_ROWS = "all_rows"
 def source_tables(
     sources: Sequence[Path | Table], places: dict[Path, Any], root: Path, words: Collection[str], options: ReadOptions
 ) -> Iterator[tuple[Table, Path]]:
-    """Yield each source as a table, with its path. Label files inside a source are read only if the query names
-    them.
+    """Yield each source as a table, together with its path.
+
+    A label file inside a source folder is read only if its name is among `words`, the identifiers in the query.
     """
     for source in sorted(sources, key=lambda source: not isinstance(source, Table) and source in places):
         if isinstance(source, Table):
@@ -42,7 +43,7 @@ def source_tables(
 
 
 def _folder_table(place: Place, root: Path, options: ReadOptions) -> Table:
-    """A table of the folder's images, with the class and the split that its subfolders give."""
+    """Return a table of the folder's images, with the label and split that each image's subfolder implies."""
     images, layout, prefix = place.listing.images, _layout(place, options), _prefix(place, root)
     folders = zip(images, map(posixpath.dirname, images), strict=True)
     rows = ([prefix + image, layout.classes.get(f, ""), layout.splits.get(f) or ""] for image, f in folders)
@@ -50,7 +51,10 @@ def _folder_table(place: Place, root: Path, options: ReadOptions) -> Table:
 
 
 def groups_in_folder(place: Place, root: Path, options: ReadOptions) -> Table | None:
-    """A table of the groups and splits that the label files inside a folder give to its images, if they give any."""
+    """Return a table of each image's group ids and split, read from the label files inside the folder `place`.
+
+    Returns None if those files contain neither.
+    """
     own_options = replace(options, path_column=None, label_column=None, used=set())
     layout = replace(_layout(place, own_options), classes={})  # The query gives the labels.
     files = InnerFiles(place, layout, own_options)
@@ -79,7 +83,8 @@ def _layout(place: Place, options: ReadOptions) -> Layout:
     folders = set(map(posixpath.dirname, place.listing.images))
     try:
         return find_layout(place, folders, options)
-    except UserError:  # The query may be the user's answer to this very refusal.
+    # The folder layout is ambiguous, but the user may have written the query to resolve exactly that.
+    except UserError:
         return Layout(splits=dict.fromkeys(folders), parts=dict.fromkeys(folders, ""))
 
 
@@ -88,7 +93,10 @@ def _prefix(place: Place, root: Path) -> str:
 
 
 def combine_tables(name: str, parts: list[tuple[Table, Path]], root: Path) -> Table:
-    """Return the table called `name`. Several files of that name are stacked, and class names are added beside ids."""
+    """Concatenate the tables in `parts` into the one SQL table `name`.
+
+    For each column of class ids whose names are known, a column of class names is added.
+    """
     for table, _ in parts:
         while table.class_names:
             at, by_id = table.class_names.popitem()

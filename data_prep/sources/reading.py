@@ -1,4 +1,4 @@
-"""Reads a command's sources into one catalog, and prints what was understood before any image is decoded."""
+"""Reads all the sources of a command into one catalog, and prints how each source was interpreted."""
 
 import glob
 import posixpath
@@ -57,9 +57,9 @@ Source = str | Table | ShardSet  # A shard set at a URL is opened by the caller.
 
 
 def read_sources(given: Sequence[Source], out: Path, options: ReadOptions, tell: Callable[[str], None]) -> Catalog:
-    """Read all the sources into one catalog, and print the reading with `tell`.
+    """Read all the sources into one catalog, and call `tell` with a summary of how each was interpreted.
 
-    If there are several sources, those without splits of their own have been assigned to `options.split`.
+    If there are several sources, any source without splits of its own is assigned to `options.split`.
     """
     if not given:
         raise UserError("Give at least one source: a folder, a label file, an archive or a shard set.")
@@ -67,7 +67,7 @@ def read_sources(given: Sequence[Source], out: Path, options: ReadOptions, tell:
     places = Counter(name.rstrip("/") if is_url(name) else Path(name).resolve() for name in names)
     if repeated := [place for place, count in places.items() if count > 1]:
         raise UserError(f"{repeated[0]} is given twice.")
-    # A set that is being grown comes first, so that its classes keep their ids.
+    # Existing shard sets come first, so that their classes keep their ids when new images are added.
     sets = [s for s in given if isinstance(s, ShardSet) or (isinstance(s, str) and is_shard_set(Path(s)))]
     others = [source for source in given if source not in sets]
     is_queried = bool(options.query and others)
@@ -116,7 +116,7 @@ def line(key: str, text: str) -> str:
 
 
 def _assign_splits(sources: Sequence[str], catalogs: Sequence[Catalog], options: ReadOptions) -> list[str]:
-    """Give each source without splits the split of --split, or the split in its name, as in `test.csv`.
+    """Assign a split to each source that has none: --split if given, or else the split in its name (`test.csv`).
 
     Returns notes for the user.
     """
@@ -225,7 +225,7 @@ def _read_folder(folder: Path, out: Path, options: ReadOptions) -> Catalog:
     place = folder_at(folder, leave_out=out)
     names = [name for name in place.listing.others if name.lower().endswith(CONTAINER_SUFFIXES)]
     containers = sorted(folder / name for name in names if not name.lower().endswith(".json.tar.gz"))
-    # A folder of tars may also hold a few pictures for its README.
+    # Treat this as a folder of tars or Parquet files even if it has a few images, which may belong to its README.
     if containers and len(place.listing.images) < 5 and len(set(map(posixpath.dirname, place.listing.images))) < 2:
         return _read_containers(containers, out, options)
     return read_tree(place, options)
@@ -235,7 +235,7 @@ def _read_containers(paths: list[Path], out: Path, options: ReadOptions) -> Cata
     parquet = [path for path in paths if path.suffix.lower() == ".parquet"]
     archives = [path for path in paths if path.suffix.lower() != ".parquet"]
     first = Packed(archives[0]) if archives else None
-    # Tars are tried first, because Parquet files beside them hold only metadata and need an optional dependency.
+    # Try tars first. Parquet files next to WebDataset tars hold only metadata, and reading them needs pyarrow.
     if first and is_webdataset(first, options):
         return read_webdataset(archives, chain([first], map(Packed, archives[1:])), options)
     if parquet and (column := image_column(parquet[0], options)):
@@ -275,7 +275,10 @@ def manifest_so_far(out: Path) -> Manifest:
 
 
 def check_sense(catalog: Catalog, manifest: Manifest, split: str | None, keep_case: bool) -> list[str]:
-    """Refuse a catalog that was most likely misread. Return notes about anything that is merely unusual."""
+    """Raise if the labels were probably misread, as when nearly every image has its own class.
+
+    Returns notes for the user about anything that is unusual but acceptable.
+    """
     classes, ids = class_table(catalog, manifest.classes, keep_case, manifest.decisions)
     present: dict[str, set[int]] = defaultdict(set)
     unnamed = split_name(split) if split else "train"

@@ -1,4 +1,7 @@
-"""The table that the page of `suggest` saves: a label file that also has image ids, and rows to leave out."""
+"""Reads the table that users save from the review page of `longtail suggest`.
+
+It is a label file with two extra columns: each image's id, and whether to leave the image out.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +16,10 @@ from longtail.data_prep.sources.tables.table import Table, title_key
 
 
 def read_reviewed(table: Table, read_labels: Callable[[Table], Catalog]) -> Catalog:
-    """Read a label file with `read_labels`. If it was saved by a review page, its `remove` rows become decisions."""
+    """Read a label file by calling `read_labels`, after handling any columns that a review page added.
+
+    Rows marked `remove` are recorded as decisions to remove those images, and are not passed to `read_labels`.
+    """
     id_columns, remove_columns = table.titled(title_key(ID_TITLE)), table.titled("remove")
     if not id_columns and not (remove_columns and list(map(title_key, table.titles)) == ["path", "label", "remove"]):
         return read_labels(table)
@@ -45,7 +51,7 @@ def read_reviewed(table: Table, read_labels: Callable[[Table], Catalog]) -> Cata
         if is_left_out[row] and ids[row] != UNKNOWN and ids[row] in reviewed:
             raise UserError(f"{places[row]} leaves out an image that another row labels. Keep one of the two rows.")
         if is_left_out[row] and ids[row] != UNKNOWN:
-            # The key depends on the image alone, so giving the same table again adds no second decision.
+            # The decision's key is the image id, so reading the same table twice does not record the removal twice.
             catalog.decisions.append(ImageDecision(action="remove", key=id_text(ids[row]), image_id=ids[row]))
     if any(is_left_out):
         catalog.notes.append(f"The table leaves out {counted(sum(is_left_out), 'image')}.")

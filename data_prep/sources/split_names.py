@@ -1,4 +1,4 @@
-"""Recognises the splits that the names of files, folders and columns mention."""
+"""Recognises train, val and test in the names of files, folders and columns."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -11,7 +11,7 @@ def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These words never name a class, so `Training Data` names a split as clearly as `train` does.
+# Generic words that are ignored in a name, so that `Training Data` is recognised as the split `train`.
 FILLERS = word_set(
     "image images img imgs jpg jpeg jpegs png photo photos pics pictures files data dataset set split input all"
 )
@@ -40,12 +40,12 @@ def split_in(name: str) -> str | None:
 
 
 def other_words(name: str) -> tuple[str, ...]:
-    """Return the words of a name that are neither splits nor fillers."""
+    """Return the words in `name`, except split names (`train`) and generic words (`images`, `data`)."""
     return tuple(word for word in words_of(name) if word not in SPLIT_NAMES and word not in FILLERS)
 
 
 def ends_in_split(name: str) -> bool:
-    """Whether the name ends in a split, as `lab_train` and `Field Test Set` do, but `test tube` does not."""
+    """Return whether `name` ends in a split name. `lab_train` and `Field Test Set` do, but `test tube` does not."""
     words = [word for word in words_of(name) if word not in FILLERS]
     return bool(words) and words[-1] in SPLIT_NAMES
 
@@ -57,9 +57,10 @@ def is_filler(name: str) -> bool:
 
 
 def split_names_among(names: Collection[str]) -> dict[str, str]:
-    """Map the names that stand for splits to those splits.
+    """Find the `names` that refer to a split, and map each of them to its split.
 
-    `train_images` is a split, and so is `seg_train` beside `seg_test`. `bullet_train` by itself is not.
+    `train_images` counts, because `images` is a generic word. `seg_train` counts only if a matching name such as
+    `seg_test` is present too. So `bullet_train` on its own does not count.
     """
     mentions = {name: (split, other_words(name)) for name in names if (split := split_in(name))}
     splits_with: dict[tuple[str, ...], set[str]] = {}
@@ -69,9 +70,9 @@ def split_names_among(names: Collection[str]) -> dict[str, str]:
 
 
 def notes_on_merging(splits: Mapping[str, str | None]) -> list[str]:
-    """Return a note if different files, such as `test` and `test_hard`, merge into one scored split.
+    """Return a note for the user if different files, such as `test` and `test_hard`, end up in the same split.
 
-    Numbered parts of one file get no note.
+    Only `val` and `test` are checked. Numbered shards such as `test-0` and `test-1` do not cause a note.
     """
     files = {split: [name for name in splits if splits[name] == split] for split in ("val", "test")}
     return [

@@ -1,4 +1,4 @@
-"""Matching groups, such as patients, across tables and sets, and refusing where that cannot be done."""
+"""Matching group ids, such as patient ids, between label files and existing shard sets."""
 
 import re
 from collections import defaultdict
@@ -23,10 +23,11 @@ _IF_NEW = "If no new image belongs to one of the set's groups, say so with --gro
 
 
 class GroupIds:
-    """The groups of a job's images.
+    """The group ids, such as patient or video ids, of the images that are being sharded.
 
-    `columns` has an array for each kind of named group, with the keyed hash of each image's id, or 0 if it has none.
-    `inferred` has the same for bursts and name families, whose numbers are no secret.
+    `columns` has one array for each kind of id that the label files give. It holds each image's id, hashed with the
+    user's secret key, or 0 if the image has none. `inferred` has similar arrays for the groups that longtail detects
+    itself, from EXIF times (bursts) and from file names. Those values are not secret.
     """
 
     def __init__(self, ids: Sequence[tuple[GroupId, ...]], key_file: Path | None, out: Path) -> None:
@@ -51,7 +52,7 @@ class GroupIds:
             self._respell(self.columns[UNTITLED])
 
     def numbers(self) -> np.ndarray:
-        """Number the rows so that those which share a named group, directly or through others, have one number."""
+        """Return a component number for each image. Images that share a group id, even transitively, get one number."""
         return components(len(self.inferred[BURST]), *map(equal_pairs, self.columns.values()))
 
     def keep_rows(self, mask: np.ndarray) -> None:
@@ -59,7 +60,10 @@ class GroupIds:
         self.inferred = {kind: column[mask] for kind, column in self.inferred.items()}
 
     def copy_ids(self, rows: np.ndarray, to: np.ndarray) -> None:
-        """Give old images the ids, and the bursts, that they have where a new source lists them again."""
+        """Copy the group ids and burst ids from `rows` to the rows `to`.
+
+        `rows` are new listings of images that the set already has, and `to` are the set's own rows for those images.
+        """
         bursts = self.inferred[BURST]
         bursts[to] = np.where(bursts[rows] != 0, bursts[rows], bursts[to])
         has_ids = np.any([np.zeros(len(rows)), *(column[rows] for column in self.columns.values())], axis=0)
@@ -70,7 +74,7 @@ class GroupIds:
             column[to] = np.where(column[rows] != 0, column[rows], kept)
 
     def join_renamed_columns(self) -> None:
-        """Match columns that two tables title differently: an id that occurs under both titles is copied into both."""
+        """Link id columns that two tables name differently. An id that occurs in both columns is copied into both."""
         for (kind, one), (other_kind, other) in combinations(self.columns.items(), 2):
             are_unlike = len({family_of(kind), family_of(other_kind)} - {None}) > 1
             if not are_unlike and not ((one != 0) & (other != 0) & (one != other)).any():
@@ -79,7 +83,7 @@ class GroupIds:
                 one[is_shared] = other[is_shared] = either[is_shared]
 
     def check_one_key(self) -> None:
-        """Refuse ids that were hashed with different keys, because they cannot be compared."""
+        """Raise if the group ids were hashed with different secret keys, because such hashes cannot be compared."""
         marks = {mark for column in self.columns.values() for mark in np.unique(marks_of(column[column != 0])).tolist()}
         if len(marks) > 1:
             cause = f"another key than {self._key.file}" if self._key else "different keys"
@@ -89,13 +93,16 @@ class GroupIds:
             )
 
     def match(self, old: np.ndarray, new: np.ndarray, choice: IdChoice) -> None:
-        """Refuse to grow if equal ids may name different groups, or if one side lacks ids. `old` and `new` are row
-        masks.
+        """Check that the group ids of new images can be matched with those of the set's existing images.
+
+        Raises if equal ids may mean different groups, or if only the old or only the new images have ids. `old` and
+        `new` are row masks. `choice` is the user's --group-ids answer, which settles the question instead.
         """
         counters = {kind: found for kind in self.columns if (found := self._reused_counters(kind, old, new))}
         if choice == "new":
             for column in (self.columns[kind] for kind in counters or self.columns):
-                # Renumber the old groups whose ids are used again. The low bits, which mark the key, must not change.
+                # The user said that equal ids mean different groups, so change the old ids that the new images reuse.
+                # The low MARK_BITS bits identify the hashing key and must not change.
                 column[old & (column != 0) & np.isin(column, column[new])] += np.uint64(old.sum() << MARK_BITS)
         if choice is not None:
             return
@@ -120,13 +127,14 @@ class GroupIds:
                 )
 
     def _is_needed(self, kind: str, rows: np.ndarray, shared: list[str]) -> bool:
-        """Tell whether growth needs ids of this kind on both sides.
+        """Return whether both the old and the new images must have ids of this `kind` for the set to be extended.
 
-        It does not if such groups are short-lived, as a video is, or if each lies within a `shared` group, as a lesion
-        lies within a patient.
+        They need not if such groups are short-lived, like a video, which gains no frames later. They also need not if
+        each group lies inside a larger group whose kind is in `shared`, as a lesion belongs to one patient.
         """
         family, rows = family_of(kind), rows & (self.columns[kind] != 0)
-        # A patient who has had one lesion so far may come back with another.
+        # Lesion ids can never replace patient ids, even if each patient has only one lesion so far, because a patient
+        # may come back with another lesion.
         wider = [other for other in shared if family != "patient" or family_of(other) in (family, None)]
         is_covered = any(_lies_within(self.columns[kind][rows], self.columns[other][rows]) for other in wider)
         return bool(rows.any()) and family not in BRIEF_GROUPS and not is_covered
@@ -139,14 +147,16 @@ class GroupIds:
         return self._key.hashed(number)
 
     def _respell(self, untitled: np.ndarray) -> None:
-        """Replace the hashes of a format 2 set's groups with the hashes that their ids have today."""
+        """Update group id hashes from a format 2 set in place, so that they match the current hashes of those ids."""
         texts = {text for own in self._texts.values() for text in own}
         today = {self._hashed("", old): self._hashed("", text) for text in texts for old in old_spellings(text)}
         untitled[:] = [today.get(value, value) for value in untitled.tolist()]
 
     def _reused_counters(self, kind: str, old: np.ndarray, new: np.ndarray) -> list[str]:
-        """Return the ids on both sides that look like counters, such as `7` or `seq_007`. Patient numbers are
-        trusted.
+        """Return the ids that both old and new images have and that look like counters, such as `7` or `seq_007`.
+
+        Such a counter may have restarted, so equal ids may mean different groups. Ids of lasting things, such as
+        patients, are assumed never to be reused.
         """
         family, column = family_of(kind), self.columns[kind]
         if family and family not in BRIEF_GROUPS:

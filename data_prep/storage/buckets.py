@@ -15,7 +15,7 @@ from longtail.common.urls import is_url, with_secrets
 from longtail.data_prep.storage.storage import Storage
 
 REQUESTS_AT_ONCE = 10  # botocore keeps this many connections open.
-FIRST_CONTACT_ATTEMPTS = 3  # The URL may be mistyped, so the first request is given up early.
+FIRST_CONTACT_ATTEMPTS = 3  # Few retries for the first request, because the URL may just be mistyped.
 SEEKING_BLOCK_BYTES = 256 << 10
 _VERSION_KEYS = ("ETag", "etag", "mtime", "last_modified")  # Each store names an object's version differently.
 _CLIENT_PACKAGES = ("aiobotocore", "aiohttp", "azure", "botocore", "gcsfs", "google", "paramiko")
@@ -31,8 +31,8 @@ def is_web(location: str) -> bool:
 def path_at(value: object, name: str, writing: bool = False) -> Path:
     """Convert the argument called `name` to a path.
 
-    A URL becomes a `UPath`, which has the methods of a `Path`. Its store is contacted once, to report a wrong URL
-    early and to find out whether it is read with credentials or anonymously.
+    A URL becomes a `UPath`, which has the same methods as a `Path`. One request is sent immediately, to report a wrong
+    URL early and to find out whether the store needs credentials.
     """
     if hasattr(value, "storage_options"):
         return cast(Path, value)
@@ -52,7 +52,10 @@ def path_at(value: object, name: str, writing: bool = False) -> Path:
 
 @contextmanager
 def explaining_stores() -> Iterator[None]:
-    """Turn the exceptions of a store's client, which a `UPath`'s own methods let through, into a `UserError`."""
+    """Convert exceptions from object-store clients, such as botocore, into a `UserError`.
+
+    Calling a `UPath` method directly can raise these, because it does not go through `Storage`.
+    """
     try:
         yield
     except Exception as error:
@@ -62,7 +65,7 @@ def explaining_stores() -> Iterator[None]:
 
 
 def is_folder(path: Path) -> bool:
-    """This replaces `is_dir`, which would list a remote folder in full."""
+    """Return whether `path` is a folder. Unlike `is_dir`, this does not list the whole of a remote folder."""
     if not is_remote(path):
         return path.is_dir()
     info = Storage(path).info()
@@ -75,13 +78,16 @@ def object_stamp(info: dict[str, Any]) -> str:
 
 
 def remote_stamp(path: Path, name: str = "") -> str:
-    """Return the `object_stamp` of a remote file, or of the file `name` in a remote folder, or else "missing"."""
+    """Return a string that changes whenever a remote file is replaced, or "missing" if it does not exist.
+
+    The file is `path` itself or, if `name` is given, the file `name` in the folder `path`.
+    """
     info = Storage(path).info(name)
     return object_stamp(info) if info and info["type"] == "file" else "missing"
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    """Return the size of each file in `folder` by name, and -1 for each subfolder. A missing folder is empty."""
+    """Map the name of each file in `folder` to its size, and each subfolder to -1. A missing folder gives {}."""
     if is_remote(folder):
         listed = Storage(folder).list().items()
         return {name.rstrip("/"): -1 if name.endswith("/") else info["size"] for name, info in listed}
@@ -93,7 +99,7 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def map_over(folder: Path, function: Callable[[T], R], items: Iterable[T], local_threads: int = 1) -> list[R]:
-    """Apply a function that works on files in `folder` to each item, with many threads if the folder is remote."""
+    """Return `function(item)` for each item, using many threads if `folder`, where the function does I/O, is remote."""
     threads = REQUESTS_AT_ONCE if is_remote(folder) else local_threads
     if threads == 1:
         return list(map(function, items))
@@ -102,7 +108,7 @@ def map_over(folder: Path, function: Callable[[T], R], items: Iterable[T], local
 
 
 def open_for_jumps(path: Path) -> IO[bytes]:
-    """Open a file for reading at many offsets. By default a store's client reads tens of megabytes after each seek."""
+    """Open a file for random access. A remote file gets a small read-ahead, instead of tens of megabytes per seek."""
     return cast(Any, path).open("rb", block_size=SEEKING_BLOCK_BYTES) if is_remote(path) else path.open("rb")
 
 
@@ -133,7 +139,7 @@ def on_disk(path: Path) -> Iterator[Path]:
 def saving(path: Path, overwrite: bool = True) -> Iterator[Path]:
     """Yield a temporary local file to write, which becomes `path` once it is complete.
 
-    `overwrite` applies only to remote paths; see `Storage.put`.
+    If `overwrite` is false, an existing remote file is silently kept. A local file is always replaced.
     """
     if not is_remote(path):
         with atomic_path(path) as temporary:
@@ -151,7 +157,7 @@ def save(path: Path, content: bytes | str) -> None:
 
 
 def share_store(one: Path, other: Path) -> bool:
-    """Return whether both paths are in the same object store, which can then copy between them by itself."""
+    """Return whether both paths are in the same object store, so that a server-side copy is possible."""
     return is_remote(one) and is_remote(other) and cast(Any, one).fs == cast(Any, other).fs
 
 
@@ -170,4 +176,5 @@ def remove_folder(folder: Path) -> None:
     if is_remote(folder):
         Storage(folder).remove(recursive=True)
     else:
-        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a deleted file for a moment if it is still open.
+        # On NFS, a deleted file that is still open lingers and can make this fail.
+        shutil.rmtree(folder, ignore_errors=True)

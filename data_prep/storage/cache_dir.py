@@ -30,10 +30,13 @@ class CacheDir:
         self._unlock: weakref.finalize | None = None
 
     def hold(self) -> None:
-        """Create the folder if necessary, and protect it from removal until `release` or garbage collection."""
+        """Create the folder if needed, and stop other processes from deleting it.
+
+        The protection lasts until `release` is called or this object is garbage-collected.
+        """
         while True:
             self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(mode=0o700, exist_ok=True)  # Other people may use the same scratch disk.
+            self.folder.mkdir(mode=0o700, exist_ok=True)  # Private, because other users may share the scratch disk.
             with suppress(FileNotFoundError):  # Another process has just removed the folder, so start again.
                 descriptor = self._lock_for_use(fcntl.LOCK_SH)
                 if os.fstat(descriptor).st_nlink:
@@ -47,7 +50,7 @@ class CacheDir:
             self._unlock()
 
     def writing(self) -> AbstractContextManager[None]:
-        """Wait until no other process is adding files, and keep the others waiting while the context is open."""
+        """Return a context manager that holds the folder's exclusive write lock, waiting for it as long as needed."""
         return locked(self.folder / WRITE_LOCK, busy="", patience=math.inf)
 
     @property
@@ -85,7 +88,7 @@ class CacheDir:
                     file.unlink(missing_ok=True)
 
     def remove_if_unused(self) -> bool:
-        """Delete the folder unless a process holds it. Return whether it is gone."""
+        """Delete the folder unless a process is using it (see `hold`). Return whether it is gone."""
         try:
             descriptor = self._lock_for_use(fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -93,7 +96,8 @@ class CacheDir:
         except FileNotFoundError:
             return True
         try:
-            # The lock files are deleted last, so that no process starts a new copy while the old one is being deleted.
+            # Delete the lock files last, so that no process starts caching a set here while the old files are being
+            # deleted.
             for item in sorted(
                 self.folder.glob("*"), key=lambda item: (item.name == USE_LOCK, item.name == WRITE_LOCK)
             ):
@@ -108,7 +112,10 @@ class CacheDir:
         return True
 
     def _lock_for_use(self, kind: int) -> int:
-        """Lock the file that readers share and that a removal needs alone. Return its open descriptor."""
+        """Lock the folder's `.in-use` file and return its open descriptor.
+
+        Readers take a shared lock, and a process that deletes the folder takes an exclusive lock.
+        """
         descriptor = os.open(self.folder / USE_LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, kind)
@@ -121,7 +128,7 @@ class CacheDir:
 
 @dataclass(frozen=True)
 class CacheEntry:
-    """One row of `longtail cache`."""
+    """One folder of the cache, as the `longtail cache` command lists it."""
 
     folder: Path
     origin: str
@@ -130,7 +137,10 @@ class CacheEntry:
 
 
 def copies(cache: Path) -> list[Path]:
-    """Return the folders in `cache` that are copies of sets, the most recently used first. Others are the user's."""
+    """Return the folders in `cache` that hold cached shard sets, most recently used first.
+
+    Any other folder there may belong to the user, and is ignored.
+    """
     last_used = {}
     for folder in cache.glob("*"):
         if re.fullmatch("[0-9a-f]{16}", folder.name) and (folder / WRITE_LOCK).exists() and not folder.is_symlink():
@@ -142,7 +152,7 @@ def copies(cache: Path) -> list[Path]:
 def cache_entries(cache: Path | None = None, names: Collection[str] = ()) -> list[CacheEntry]:
     """List the cache's folders, or only those in `names`, the most recently used first.
 
-    A file that several copies share through hard links is counted once.
+    A file that is hard-linked into several folders counts towards the size of only the first.
     """
     cache = cache or cache_folder()
     origins = {folder: CacheDir(folder).origin for folder in copies(cache)}

@@ -32,10 +32,10 @@ class RangesNotSupported(Exception):
 
 
 class HttpFile:
-    """One URL, with the login and the proxy that the user's environment gives for it."""
+    """An HTTP URL to read from, with the credentials and proxy from `~/.netrc` and the environment variables."""
 
     def __init__(self, url: str) -> None:
-        # aiohttp can read ~/.netrc and the proxy variables too, but it reads them again for every request.
+        # Use `requests` to look up the credentials and proxy once. aiohttp would repeat that lookup for every request.
         import requests
         from yarl import URL
 
@@ -70,7 +70,7 @@ class HttpFile:
                 to_skip = max(0, to_skip - len(block))
 
     def _get(self, byte_range: str | None, timeout: float) -> Any:
-        """`timeout` is the longest silence in seconds. A transfer may take any time while bytes keep arriving."""
+        """Start a GET request. `timeout` limits the seconds without any data arriving, and not the total time."""
         import aiohttp
 
         return _session(asyncio.get_running_loop()).get(
@@ -94,9 +94,13 @@ def run_in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 @cache
 def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """A forked worker gets its own loop. It must not close the inherited one, whose sockets its parent still uses."""
+    """Return this process's background event loop. It is cached by process id, so a forked worker gets a new loop.
+
+    The worker must not close the loop that it inherited, because its parent still uses that loop's sockets.
+    """
     loop = asyncio.new_event_loop()
-    # Errors reach callers through their futures. The default handler would only report the open session at exit.
+    # Silence the loop's own error log. Callers get errors through their futures, and the log would only complain about
+    # the unclosed session at exit.
     loop.set_exception_handler(lambda *_: None)
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

@@ -1,8 +1,9 @@
-"""A node's cache of single images, for a set that is larger than the node's disk.
+"""A cache of individual images on a node's disk, for a remote shard set that is too large to copy whole.
 
-Each cached image has a fixed slot in one large file. The slot is filled when the image is first read and is never
-evicted, because with shuffled epochs eviction only lowers the hit rate. A slot counts as filled if its bytes have the
-image's checksum. Processes therefore need no lock, and neither a kill nor disk damage can produce a wrong image.
+Each cached image has a fixed byte range, its *slot*, in one large file. A slot is filled when its image is first read.
+Nothing is ever evicted, because with shuffled epochs eviction would only lower the hit rate. A slot counts as filled
+only if its bytes match the image's checksum. So processes need no locks, and a killed process or a corrupt disk cannot
+produce a wrong image.
 """
 
 import os
@@ -18,16 +19,17 @@ from longtail.common.files import atomic_writer
 from longtail.data_prep.storage.storage import ByteRange, Storage
 
 IMAGES = ".kept-images"
-# The slot table has two rows: the images' checksums in ascending order, and their slots' offsets.
+# This file holds the *slot table*, which says where each image goes in the IMAGES file. It has two rows: the images'
+# checksums in ascending order, and their byte offsets.
 SLOTS = ".kept-slots-{limit}.npy"
-INHERITED = "inherited"  # This replaces the limit in the name of a table from another copy.
+INHERITED = "inherited"  # Used as `limit` in the SLOTS file name, for a table taken from another version of the set.
 SLOT_BYTES, TABLE_HEADER_BYTES = 16, 128
 NO_SLOTS = np.empty((2, 0), np.uint64)
-MIN_OCCUPANCY = 0.8  # An inherited file is started again if less of it than this is still in use.
+MIN_OCCUPANCY = 0.8  # A reused cache file is refilled from scratch if less than this fraction of it is still needed.
 
 
 def owns(file: Path) -> bool:
-    """Return whether a file in a copy's folder belongs to the image cache."""
+    """Return whether `file`, in the folder of a cached set, is one of the image cache's own files."""
     return file.name.startswith(".kept-")
 
 
@@ -36,9 +38,10 @@ def slots_file(folder: Path) -> Path | None:
 
 
 def has_slots_for(folder: Path, limit: int | None) -> bool:
-    """Return whether the slots were allocated for `limit`.
+    """Return whether the image cache in `folder` was already laid out for a size limit of `limit` bytes.
 
-    Without a limit, any slots are accepted, because the free space that would set their number keeps changing.
+    If `limit` is None, any existing layout is accepted. The size then depends on the free disk space, which keeps
+    changing.
     """
     file = slots_file(folder)
     if file is None or file.name == SLOTS.format(limit=INHERITED) or not (folder / IMAGES).exists():
@@ -54,7 +57,7 @@ def read_slots(folder: Path) -> np.ndarray:
 
 
 def offsets_in(slots: np.ndarray, checksums: np.ndarray) -> np.ndarray:
-    """Return the offset of each image's slot, or -1 for an image that has none."""
+    """Return each image's byte offset in the cache file, or -1 if the table `slots` has no place for it."""
     if not slots.size:
         return np.full(len(checksums), -1)
     at = np.searchsorted(slots[0], checksums).clip(max=slots.shape[1] - 1)
@@ -62,10 +65,10 @@ def offsets_in(slots: np.ndarray, checksums: np.ndarray) -> np.ndarray:
 
 
 def planned_slots(checksums: np.ndarray, lengths: np.ndarray, room: int, earlier: np.ndarray) -> np.ndarray:
-    """Return a slot table for as many images as fit in `room` bytes, including the table itself.
+    """Choose which images to cache in `room` bytes, and return a table of their checksums and file offsets.
 
-    The images are given in order of priority. Slots in the `earlier` table keep their offsets, except that those at the
-    end of the file are given up to make room for images of higher priority.
+    The images are given in order of priority, and the table's own size counts towards `room`. Images in the `earlier`
+    table keep their offsets, but those at the end of the file are dropped if higher-priority images need the space.
     """
     firsts = np.sort(np.unique(checksums, return_index=True)[1])
     checksums, lengths = checksums[firsts], lengths[firsts].astype(np.int64)
@@ -84,7 +87,7 @@ def planned_slots(checksums: np.ndarray, lengths: np.ndarray, room: int, earlier
 
 
 def allocate_slots(folder: Path, limit: int | None, checksums: np.ndarray, lengths: np.ndarray, room: int) -> int:
-    """Replace the folder's slot table with one from `planned_slots`, and return the number of slots."""
+    """Lay out the image cache in `folder` to fit in `room` bytes, and return how many images it can hold."""
     room = max(0, room - TABLE_HEADER_BYTES)
     slots = planned_slots(checksums, lengths, room, read_slots(folder))
     if earlier := slots_file(folder):
@@ -97,8 +100,11 @@ def allocate_slots(folder: Path, limit: int | None, checksums: np.ndarray, lengt
 
 
 def inherit(folder: Path, other: Path) -> None:
-    """Hard-link the image cache of the copy in `other`. Call `allocate_slots` afterwards."""
-    with suppress(OSError):  # The other copy is being removed, or the disk has no hard links.
+    """Reuse the cached images of another version of the set, by hard-linking them from the folder `other`.
+
+    Call `allocate_slots` afterwards.
+    """
+    with suppress(OSError):  # `other` is being deleted, or the disk does not support hard links.
         if table := slots_file(other):
             os.link(other / IMAGES, folder / IMAGES)
             os.link(table, folder / SLOTS.format(limit=INHERITED))
@@ -110,7 +116,7 @@ def remove(folder: Path) -> None:
 
 
 class AbsentTars:
-    """The tars that were left in the store. Their images come from the cache, or else from range requests."""
+    """Reads images from the tars that were not downloaded, using the local image cache or else range requests."""
 
     def __init__(self, folder: Path, storage: Storage) -> None:
         self.paths: set[Path] = set()
@@ -123,7 +129,10 @@ class AbsentTars:
             self._slots = read_slots(self._folder)
 
     def start_reading(self, ranges: Sequence[ByteRange]) -> Iterator[bytes]:
-        """Start the requests now, and return an iterator over the images. Dropping the iterator cancels them."""
+        """Start fetching `ranges` without waiting, and return an iterator over the images' bytes.
+
+        If the iterator is garbage-collected, the outstanding requests are cancelled.
+        """
         checksums = np.array([part.checksum for part in ranges], np.uint64)
         offsets = dict(zip(ranges, offsets_in(self._slots, checksums).tolist(), strict=True))
         cached = {part: data for part, offset in offsets.items() if (data := self._read_cached(part, offset))}

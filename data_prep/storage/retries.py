@@ -1,4 +1,4 @@
-"""The retry policy for every request to a store, and the error that a user sees when a request fails for good."""
+"""The retry policy for requests to remote storage, and the errors that are raised when it gives up."""
 
 import errno
 import random
@@ -24,7 +24,7 @@ _PERMANENT_ERRORS = (
 )
 _EXPIRED_CREDENTIALS_CODES = ("ExpiredToken", "RequestExpired", "TokenRefreshRequired")
 
-_quiet_until = 0.0  # When many requests fail together, only the first one prints its pause.
+_quiet_until = 0.0  # Retry messages are suppressed until this time, so that many failures at once print only one.
 
 
 class StorageError(UserError):
@@ -40,7 +40,7 @@ class Unavailable(StorageError):
 
 
 class NoCredentials(StorageError):
-    """The S3 credentials were not found or have expired, so the request may succeed after a new look-up."""
+    """The S3 credentials are missing or expired. The request may succeed once they are loaded again."""
 
 
 def error_kind(error: Exception) -> type[StorageError]:
@@ -57,7 +57,7 @@ def error_kind(error: Exception) -> type[StorageError]:
 
 
 def s3_error_code(error: Exception) -> str | None:
-    """s3fs raises an `OSError`, and keeps botocore's error with S3's own code as its cause."""
+    """Return S3's error code, such as "ExpiredToken", from an `OSError` that s3fs raised. Otherwise return None."""
     response = getattr(error.__cause__, "response", None)
     return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
@@ -76,7 +76,8 @@ def pause_or_raise(error: Exception, message: str, failures: int, attempts: int)
     if failures <= 1 and kind is Unavailable and not isinstance(error, HttpError):
         return 0  # Single dropped connections are routine, so the first retry is immediate and silent.
     pause = min(FIRST_PAUSE_SECONDS * 2 ** max(failures - 1, 0), LONGEST_PAUSE_SECONDS)
-    pause += random.SystemRandom().uniform(0, FIRST_PAUSE_SECONDS)  # This leaves the seeded generator untouched.
+    # `SystemRandom` does not disturb the seeded global generator.
+    pause += random.SystemRandom().uniform(0, FIRST_PAUSE_SECONDS)
     if isinstance(error, HttpError):
         pause = max(pause, min(error.retry_after_seconds, LONGEST_RETRY_AFTER_SECONDS))
     if time.monotonic() >= _quiet_until:

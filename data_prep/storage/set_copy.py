@@ -32,9 +32,10 @@ class NoRoom(UserError):
 
 
 class SetCopy(ShardSet):
-    """A set's copy in a cache. It downloads a split's missing files on demand, and cannot be cleared while it is open.
+    """A local cached copy of a shard set. Each split is downloaded when first needed.
 
-    If the tars would exceed `limit_gb` or fill the disk, they stay in the store, and single images are cached instead.
+    The copy cannot be deleted while this object is open. If the tars would exceed `limit_gb` or fill the disk, they are
+    not downloaded, and individual images are fetched and cached instead.
     """
 
     def __init__(self, location: str, manifest: Manifest, cache: Path, limit_gb: float | None = None) -> None:
@@ -67,8 +68,8 @@ class SetCopy(ShardSet):
     def fetch(self, splits: Collection[str], evict: bool = False, whole: bool = False) -> None:
         """Download what is needed to read `splits`.
 
-        With `evict`, copies of other sets that nobody is using are deleted first. With `whole`, the tars are downloaded
-        even if they exceed the limit.
+        With `evict`, other cached sets that no process is using are deleted first. With `whole`, the tars are
+        downloaded even if they exceed the cache's size limit.
         """
         wanted = [name for name in self.manifest.splits if name in splits and (whole or name not in self._fetched)]
         if not wanted:
@@ -94,14 +95,14 @@ class SetCopy(ShardSet):
 
     def _fits(self, files: list[StoredFile]) -> bool:
         needed = self._bytes_left(files)
-        if self.absent:  # The image cache has already taken the free space.
+        if self.absent:  # Some tars are already read remotely, and the cache of their images has taken the free space.
             return False
         if self._limit is not None and self._copied_bytes() + needed > self._limit:
             return False
         return needed <= WHOLE_COPY_FRACTION * self._free_bytes()
 
     def _copied_bytes(self) -> int:
-        """Return the size of the copy without its image cache."""
+        """Return the bytes in this set's cache folder, not counting the cache of individual images."""
         return sum(status.st_size for file, status in self.cache_dir.files().items() if not image_cache.owns(file))
 
     def _free_bytes(self) -> int:
@@ -110,7 +111,10 @@ class SetCopy(ShardSet):
         return shutil.disk_usage(self.folder).free + 512 * blocks
 
     def _inherit_cached_images(self, tars: Iterable[StoredFile]) -> None:
-        """Reuse the image cache of the most recently used version of this set, so a grown set does not start empty."""
+        """Reuse the individually cached images of another version of this set, if that version shares a tar with it.
+
+        The cache then stays warm after images are added to a set.
+        """
         if self._limit == 0 or image_cache.slots_file(self.folder):
             return
         checksums = {tar.sha256 for tar in tars}
@@ -144,7 +148,8 @@ class SetCopy(ShardSet):
     def _images_by_priority(self, splits: list[str], absent: set[Path]) -> tuple[np.ndarray, np.ndarray]:
         """Return the checksums and lengths of the images in `absent` tars, in the order in which to cache them.
 
-        The rarest training classes come first, because no built-in sampler draws their images less often than others.
+        The rarest training classes come first, because every built-in sampler draws each of their images at least as
+        often as any other image.
         """
         checksums, lengths = [], []
         for name in sorted(splits, key=lambda name: (name != "train", name != "val")):
@@ -159,8 +164,9 @@ class SetCopy(ShardSet):
         return np.concatenate(checksums), np.concatenate(lengths)
 
     def _missing_files(self, split: str) -> list[StoredFile]:
-        """Return the split's missing or damaged files. Tars are checked by size only, as each image is checked when
-        read.
+        """Return the split's files that are missing or damaged in the local copy.
+
+        Tars are checked only by size, because each image's checksum is verified when it is read.
         """
         record = self.manifest.splits[split]
         shards = {shard.name for shard in record.shards}
@@ -216,7 +222,8 @@ class SetCopy(ShardSet):
                 errors.append(error)
                 cancel.set()
 
-        # These are daemon threads, because an executor would make a stopped command wait for a silent server.
+        # Use daemon threads and not an executor, which would block the program's exit until an unresponsive server
+        # answers.
         threads = [threading.Thread(target=copy_files, daemon=True) for _ in files[:PARALLEL_COPIES]]
         try:
             for thread in threads:
@@ -224,7 +231,7 @@ class SetCopy(ShardSet):
             while not _join_within(threads, SECONDS_BETWEEN_REPORTS):
                 say(f"{self._bytes_left(files) / 1e6:,.0f} MB left to copy")
         finally:
-            cancel.set()  # Partial downloads are kept, so that a later start continues them.
+            cancel.set()  # Partial downloads stay on disk, so that the next run resumes them.
             _join_within(threads, seconds=1)
         if errors:
             raise errors[0]
@@ -243,7 +250,8 @@ class SetCopy(ShardSet):
         unfinished.unlink()
         if not continued:
             raise UserError(f"{file.name} in {self._storage.shown} is damaged: it does not match its checksum.")
-        self._copy(file, cancel)  # The damage may be in the part that an earlier start downloaded.
+        # Retry from scratch, since the damage may be in the part that an earlier run downloaded.
+        self._copy(file, cancel)
 
     def _partial_path(self, file: StoredFile) -> Path:
         return self.folder / f".{file.name}{UNFINISHED_SUFFIX}"
@@ -263,7 +271,10 @@ def copy_folder(manifest: Manifest, cache: Path) -> Path:
 
 
 def is_whole_copy(folder: Path, splits: Collection[str] | None) -> bool:
-    """Return whether a copy has all files of `splits` (by default of every split), and at least one whole split."""
+    """Return whether the cached set in `folder` has every file of `splits`, which defaults to all splits.
+
+    Splits that the set does not have are ignored, but at least one split must be complete.
+    """
     try:
         records = read_manifest(folder).splits
     except (UserError, OSError):

@@ -1,4 +1,4 @@
-"""Opening a shard set from a path or a URL, through a copy on the node's own disk where that is needed."""
+"""Opening a shard set from a path or a URL, and copying it to the node's local disk if necessary."""
 
 import json
 import os
@@ -23,20 +23,20 @@ SCRATCH_VARIABLE = "LONGTAIL_SCRATCH"  # A batch script sets this to a folder on
 TRAINING_SPLITS = ("train", "val", "test")
 LARGEST_MANIFEST_BYTES = 256 << 20
 MANIFEST_ATTEMPTS = 5  # The URL may be mistyped, so the manifest gets fewer attempts than the other files.
-# An unavailable store is given up sooner if a cached copy can be used instead.
+# If a cached copy exists to fall back on, use fewer retries and a shorter timeout.
 ATTEMPTS_WITH_A_COPY, TIMEOUT_WITH_A_COPY_SECONDS = 2, 10
 
 
 @dataclass(frozen=True)
 class DataSource:
-    """Where a shard set is and how this machine may cache it. Pass this around in place of the three options.
+    """A shard set's location and its cache settings, bundled so that they can be passed around together.
 
     Attributes:
         location: The set's folder, or its `http(s)://`, `s3://` or other fsspec URL.
         cache: The folder that holds copies of sets. Without it a local set is read in place, and a remote set is
             copied to the user's cache folder.
-        cache_gb: The most that the copy may take. The default is what fits on the disk. Images that do not fit are
-            read from `location`.
+        cache_gb: The maximum size of the cached copy, in GB. By default it may use most of the free disk space.
+            Images that do not fit are read from `location`.
     """
 
     location: str
@@ -49,15 +49,18 @@ class DataSource:
         return cls(set_location(data), None if cache is None else local_path(cache, "--cache"), cache_gb)
 
     def open(self, splits: Collection[str] | None = None) -> ShardSet:
-        """Open the set and copy `splits` now (by default all). Any other split is copied when it is first read."""
+        """Open the set, and cache `splits` (by default all) before returning. Other splits are cached on first use."""
         return open_set(self.location, self.cache, splits, self.cache_gb)
 
     def manifest(self) -> Manifest:
-        """Return the manifest to train on, without copying any images. See `checked_manifest`."""
+        """Return the set's manifest without copying any images. A local set is also checked for missing files."""
         return checked_manifest(self.location, self.cache)
 
     def open_for_training(self, manifest: Manifest | None = None) -> ShardSet:
-        """Open the version of the set that `manifest` describes, on a batch job's scratch disk if it has one."""
+        """Open the set for training. Inside a batch job, it is copied to the node's scratch disk.
+
+        If `manifest` is given, that version of the set is opened.
+        """
         return open_job_set(self.location, self.cache, manifest, self.cache_gb)
 
 
@@ -76,13 +79,13 @@ def set_location(data: object) -> str:
 def open_set(
     location: str, cache: AnyPath | None = None, splits: Collection[str] | None = None, cache_gb: float | None = None
 ) -> ShardSet:
-    """Open the set at a path or a URL. A remote set is always copied, and a local one if `cache` is given.
+    """Open the set at a path or a URL. A remote set is always cached locally, and a local set only with `cache`.
 
     Args:
         location: A set's folder, or its `http(s)://`, `s3://` or other fsspec URL.
         cache: The folder that holds copies. For a URL the default is `cache_folder()`.
-        splits: The splits to copy now, by default all. Any other split is copied when it is first read.
-        cache_gb: The most that the copy may take, by default what fits. Other images are read from `location`.
+        splits: The splits to copy before returning, by default all. Any other split is copied when it is first read.
+        cache_gb: The maximum size of the copy in GB, by default what fits. The rest is read from `location`.
 
     Raises:
         UserError: The set cannot be reached or is damaged, or not even its index fits in the cache.
@@ -98,17 +101,17 @@ def open_set(
 def open_job_set(
     data: str, cache: Path | None, manifest: Manifest | None = None, cache_gb: float | None = None
 ) -> ShardSet:
-    """Open the splits that training reads. If `manifest` is given and the copy is whole, the store is not contacted.
+    """Open a set for training, and cache its train, val and test splits if necessary.
 
-    Without `cache`, a batch job copies the set to its node's scratch disk, and deletes idle copies of earlier jobs
-    there.
+    If `manifest` is given and the cached copy is complete, the remote store is not contacted. Inside a batch job,
+    `cache` defaults to the node's scratch disk, and unused sets that earlier jobs left there are deleted.
     """
     scratch = None if cache else os.environ.get(SCRATCH_VARIABLE)
     if not (cache or scratch or cache_gb or is_url(data)):
         return ShardSet(data)
     manifest, copy = manifest or checked_manifest(data, cache), None
     if scratch and is_url(data) and is_whole_copy(home_copy := copy_folder(manifest, cache_folder()), TRAINING_SPLITS):
-        data = str(home_copy)  # The compute node may have no network, so it copies from the home folder.
+        data = str(home_copy)  # Compute nodes may have no network, so copy from the cache in the home folder.
     try:
         copy = SetCopy(data, manifest, local_path(cache or scratch or cache_folder(), "--cache"), cache_gb)
         copy.fetch(TRAINING_SPLITS, evict=bool(scratch))
@@ -139,7 +142,7 @@ def fetch_manifest(location: str, attempts: int = MANIFEST_ATTEMPTS, timeout: fl
 
 
 def _current_manifest(location: str, caches: list[Path], splits: Collection[str] | None) -> Manifest:
-    """Fetch the set's manifest. If the store is unavailable, return that of the most recently used whole copy."""
+    """Fetch the set's manifest. If the store cannot be reached, use the manifest of a complete cached copy instead."""
     origin = without_secrets(location).rstrip("/")
     known = [copy for cache in caches for copy in copies(cache) if CacheDir(copy).origin.rstrip("/") == origin]
     known.sort(key=lambda copy: CacheDir(copy).last_used, reverse=True)
@@ -149,7 +152,8 @@ def _current_manifest(location: str, caches: list[Path], splits: Collection[str]
     try:
         return fetch_manifest(location, ATTEMPTS_WITH_A_COPY, TIMEOUT_WITH_A_COPY_SECONDS)
     except NotFound:
-        for copy in known:  # These must not stand in for the deleted set during a later outage either.
+        # The set was deleted. Mark its cached copies, so that they are not used as a fallback in a later outage.
+        for copy in known:
             CacheDir(copy).record_origin(f"{origin} (deleted)")
         raise
     except Unavailable as error:

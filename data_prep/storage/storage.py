@@ -25,13 +25,13 @@ from longtail.data_prep.storage.http_client import HttpError, HttpFile, RangesNo
 from longtail.data_prep.storage.retries import ATTEMPTS, NoCredentials, error_kind, pause_or_raise, s3_error_code
 
 TIMEOUT_SECONDS = 60
-FIRST_RANGE_TIMEOUT_SECONDS = 10  # Training waits for a range, so a silent first attempt is given up sooner.
+FIRST_RANGE_TIMEOUT_SECONDS = 10  # Training blocks on range requests, so a stalled first attempt is retried sooner.
 BLOCK_BYTES = 8 << 20
 RANGES_AT_ONCE = 128
 CHECKSUM_ATTEMPTS = 3  # Bytes that fail their checksum may have been damaged only in transit.
 SIGNATURE_SECONDS = 12 * 3600
 PRESIGNED_FAILURE_LIMIT, PRESIGNING_BREAK_SECONDS = 2 * RANGES_AT_ONCE, 600
-# The module that a scheme needs, and the extra that installs it.
+# For each URL scheme: the module that it needs, and the pip extra that installs that module.
 _CLIENTS = {
     "s3": ("s3fs", "remote"),
     **dict.fromkeys(("http", "https"), ("aiohttp", "remote")),
@@ -55,16 +55,16 @@ class ByteRange(NamedTuple):
 
 
 class Storage:
-    """The files under a local folder, an HTTP URL or an fsspec URL such as `s3://`. HTTP can only be read.
+    """Access to the files under a local folder, an fsspec URL such as `s3://`, or (read-only) an HTTP URL.
 
-    A method's `name` is relative to the location, and an empty name means the location itself. A request that fails
-    for good raises a `StorageError`, whose message never contains a URL's password or token.
+    Each method's `name` argument is a path relative to `location`, and "" means `location` itself. A request that still
+    fails after its retries raises a `StorageError`, whose message never contains a URL's password or token.
 
     Args:
         location: A folder, a URL, or a remote path from `buckets.path_at`.
         attempts: How many times in a row a request may fail before it is given up.
-        timeout: How many seconds an HTTP server may stay silent.
-        try_anonymous: Whether to try an S3 bucket as a public one if the first request is refused.
+        timeout: How many seconds to wait for an HTTP server to send any data.
+        try_anonymous: Whether to retry without credentials if S3 refuses the first request, for public buckets.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Storage:
         self._is_http = self._scheme in ("http", "https")
         if self._scheme in _CLIENTS:
             require_extra(*_CLIENTS[self._scheme])
-        # A remote path already carries the choice between credentials and anonymous access.
+        # A `UPath` has already chosen between credentials and anonymous access, so only a string URL may switch.
         self._may_turn_anonymous = try_anonymous and self._scheme == "s3" and isinstance(location, str)
         self.options: dict[str, Any] = {}  # These are passed to fsspec.
         self._http_files: dict[str, HttpFile] = {}
@@ -117,7 +117,7 @@ class Storage:
                     return run_in_background(download).result()
                 return self._call(name, copy_blocks)
             except Exception as error:
-                failures = 0 if target.tell() > start else failures + 1  # An attempt that made progress is free.
+                failures = 0 if target.tell() > start else failures + 1  # Progress resets the count of failures.
                 cancel.wait(self._pause_or_raise("read", name, error, failures))
 
     def read_ranges(self, ranges: Iterable[ByteRange]) -> Future[dict[ByteRange, bytes]]:
@@ -150,7 +150,8 @@ class Storage:
             found = {}
             with suppress(FileNotFoundError):
                 for info in system.ls(folder, detail=True):
-                    # A web console's "create folder" leaves an empty object that is named like the folder itself.
+                    # The "create folder" button of a cloud console makes an empty object with the folder's own name.
+                    # Skip that object.
                     if child := info["name"].removeprefix(folder).strip("/"):
                         found[f"{child}/" if info["type"] == "directory" else child] = info
             return found
@@ -162,7 +163,7 @@ class Storage:
         return self._request("list", "", lambda system, _: system.glob(pattern))
 
     def put(self, name: str, file: Path, overwrite: bool = True) -> None:
-        """Upload a local file. Without `overwrite`, a file that exists already is kept, and this is not an error."""
+        """Upload a local file. If `overwrite` is false and the target exists, it is kept and no error is raised."""
 
         def upload(system: Any, path: str) -> None:
             system.put_file(str(file), path)
@@ -185,17 +186,17 @@ class Storage:
 
         def copy(system: Any, path: str) -> None:
             if self._scheme == "s3":
-                try:  # S3 then computes the copy's SHA-256 and keeps it, which spares `sha256` a download.
+                try:  # Ask S3 to compute and store the copy's SHA-256, so that `sha256` does not have to download it.
                     return system.cp_file(path, target_path, ChecksumAlgorithm="SHA256")
                 except OSError as error:
-                    if error.errno not in (errno.ENOSYS, errno.EINVAL):  # Not every S3-compatible store can.
+                    if error.errno not in (errno.ENOSYS, errno.EINVAL):  # Some S3-compatible stores lack checksums.
                         raise
             return system.cp_file(path, target_path)
 
         self._request("copy", name, copy)
 
     def sha256(self, name: str = "") -> str:
-        """Return the file's SHA-256. The file is downloaded only if the store does not know it."""
+        """Return the file's SHA-256. The file is downloaded only if the store has no checksum recorded for it."""
 
         def checksum(system: Any, path: str) -> str:
             if self._scheme == "s3":
@@ -232,10 +233,10 @@ class Storage:
                 time.sleep(self._pause_or_raise(action, name, error, failures))
 
     def _call(self, name: str, operation: Callable[[Any, str], T]) -> T:
-        """Make one attempt through fsspec.
+        """Call `operation(file system, path)` once, without retries.
 
-        The first request that succeeds decides for good whether an S3 bucket is read with credentials or anonymously.
-        A later failure to find the credentials therefore leads to a retry, not to anonymous requests.
+        The first successful request fixes whether an S3 bucket is accessed with credentials or anonymously. If the
+        credentials go missing later, the request is retried and never falls back to anonymous access.
         """
         may_turn_anonymous = self._may_turn_anonymous
         try:
@@ -287,7 +288,10 @@ class Storage:
         )
 
     async def _read_range_once(self, part: ByteRange, timeout: float) -> bytes:
-        """S3 is read through presigned URLs where possible, because s3fs takes several times the CPU for a request."""
+        """Read one byte range, without retries.
+
+        S3 is read through presigned HTTP URLs where possible, because s3fs uses several times more CPU per request.
+        """
         name, start, length, _ = part
         if self._is_http:
             if name not in self._http_files:
@@ -299,7 +303,8 @@ class Storage:
                     data = await file.read_range(start, length, timeout)
                     self._presigned_failures = 0
                     return data
-            except Exception as error:  # The same read follows through s3fs, which raises if the fault is real.
+            # Fall back to s3fs below, which raises if the problem is not specific to presigned URLs.
+            except Exception as error:
                 self._note_presigned_failure(name, error)
         return await _in_thread(lambda: self._call(name, partial(_read, start=start, end=start + length)))
 
@@ -325,7 +330,7 @@ class Storage:
 
     def _pause_or_raise(self, action: str, name: str, error: Exception, failures: int) -> float:
         if error_kind(error) is NoCredentials:
-            # A client keeps the result of its first look-up of credentials, so only a new client looks again.
+            # An S3 client caches its credentials, so discard the cached clients to make the retry load them again.
             self._locate(name)[0].clear_instance_cache()
         where = f"{self.shown.rstrip('/')}/{name}" if name else self.shown
         return pause_or_raise(error, f"Cannot {action} {where}: {self._cause(error)}.", failures, self._attempts)
@@ -358,11 +363,11 @@ class Storage:
 
 
 def _read(system: Any, path: str, start: int, end: int | None) -> bytes:
-    """Read with one request. An open file would read megabytes ahead."""
+    """Read a byte range with one request. Using `open` instead would read megabytes ahead."""
     try:
         return system.cat_file(path, start=start, end=end)
     except Exception as error:
-        # Stores refuse every range of an empty file. S3, Google and Azure each report that in their own way.
+        # A range request on an empty file is an error, which S3, Google Cloud and Azure each report differently.
         if s3_error_code(error) == "InvalidRange" or 416 in (getattr(error, key, 0) for key in ("code", "status_code")):
             return b""
         raise
@@ -370,12 +375,12 @@ def _read(system: Any, path: str, start: int, end: int | None) -> bytes:
 
 @cache
 def _range_limit(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
-    """Return the semaphore that limits the range requests of one process."""
+    """Return the semaphore that limits how many range requests this process has in flight."""
     return asyncio.Semaphore(RANGES_AT_ONCE)
 
 
 def _in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Run `work` on a daemon thread. With an executor, a stopped command would wait for a silent server at exit."""
+    """Run `work` on a daemon thread. An executor would block the program's exit until a stalled server answers."""
     result: Future[T] = Future()
 
     def run() -> None:

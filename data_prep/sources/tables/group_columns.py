@@ -1,4 +1,4 @@
-"""Finds the columns that put rows into groups, such as patients, whose images must stay in one split."""
+"""Finds the columns of group ids, such as patient ids. Images with the same group id must stay in one split."""
 
 import re
 from collections import Counter
@@ -36,7 +36,10 @@ def is_place_title(title: str) -> bool:
 
 
 def find_groups(table: Table, free: list[int], labels: Sequence[str], options: ReadOptions) -> Found:
-    """Read the groups from the column that the user named, or else from the `free` columns with a group's title."""
+    """Read each row's group id, such as its patient, from the column that --group-column names.
+
+    Without that option, use the `free` (not yet assigned) columns that have a title such as `patient_id`.
+    """
     options.used.add("group_column")
     if options.group_column == NONE:
         return table.nothing()
@@ -46,7 +49,8 @@ def find_groups(table: Table, free: list[int], labels: Sequence[str], options: R
         candidates = [at for at in free if is_group_title(table.titles[at])]
         linking = table.titled("group", "groupid", among=free)
     values = {at: group_values(table.columns[at]) for at in candidates}
-    # A column in which nothing repeats groups no rows of this table, but its ids may recur in another table.
+    # A column whose ids are all distinct groups nothing in this table. It is still recorded, because the same ids may
+    # appear in another table.
     unique = [at for at in candidates if max(Counter(filter(None, values[at])).values(), default=0) == 1]
     linking = linking or [
         at for at in candidates if at not in unique and _is_usable_group(table.titles[at], values[at], labels)
@@ -72,12 +76,12 @@ def group_kind(title: str) -> str:
 
 
 def family_of(kind: str) -> str | None:
-    """Return the general kind of a group, if its name shows it. Both `subjectno` and `patient` give `patient`."""
+    """Return the standard name for a kind of group id, or None. Both `subjectno` and `patient` give `patient`."""
     return next((family for word, family in _FAMILIES.items() if kind.startswith(word)), None)
 
 
 def possible_groups(table: Table, unused: Sequence[int]) -> list[int]:
-    """Return the `unused` columns that may be groups, such as a camera's site, though their titles do not say so."""
+    """Return the `unused` columns that might hold group ids, such as `site`, so that the user can be told."""
 
     def may_be(column: int) -> bool:
         words = words_of(table.titles[column])
@@ -88,9 +92,10 @@ def possible_groups(table: Table, unused: Sequence[int]) -> list[int]:
 
 
 def _is_usable_group(title: str, values: Sequence[str | None], labels: Sequence[str]) -> bool:
-    """Whether a column with a group's title really is a group.
+    """Return whether a column with a title such as `patient_id` really holds group ids.
 
-    It is not if it merely repeats the labels, or if its title is a bare word such as `study` and it has few values.
+    It does not if its values correspond one-to-one with the labels. Nor does it if it has few distinct values and its
+    title is a single word without `id`, such as `study`.
     """
     sizes = Counter(filter(None, values))
     is_label = len(sizes) == len(set(labels)) == len(set(zip(values, labels, strict=True)))

@@ -1,6 +1,7 @@
 """Turns the rows of a spreadsheet or list into a table, by finding its header, title rows and footer.
 
-The data rows are recognised by the *key column*, whose cells name images or, in a table of classes, name classes.
+The data rows are recognised by the *key column*. That is the column of image names or, in a table with one row for each
+class, the column of class names.
 """
 
 import re
@@ -36,9 +37,10 @@ IsKey = Callable[[str], object]
 
 
 class ClassNames(NamedTuple):
-    """Recognises the data rows of a table that has a row for each class, as a `Locator` does for images.
+    """Tells the parser to recognise data rows by a class name, for a table with one row for each class.
 
-    Most rows may be of classes that `is_class` does not know.
+    `is_class` tests whether a cell names a known class. It may be false for most rows, because the table may list many
+    other classes.
     """
 
     is_class: IsKey
@@ -48,13 +50,16 @@ class _Parse(NamedTuple):
     """One way to split a file into rows and cells."""
 
     rows: Rows
-    column: int | None  # This is the key column, if one was found.
+    column: int | None  # The index of the column of image or class names, if one was found.
     is_key: IsKey
     has_classes: bool = False
 
 
 def text_table(name: str, data: bytes, keys: Locator | ClassNames | None, named: Collection[str]) -> Table:
-    """Read a CSV, a TSV or a list, with the first separator that gives a key column."""
+    """Read a CSV, TSV or space-separated file, using the first separator that reveals a column of image names.
+
+    If `keys` is a `ClassNames`, a column of class names is looked for instead.
+    """
     is_list = Path(name).suffix.lower() not in SEPARATED_SUFFIXES
 
     def separated(separator: str) -> Iterator[SheetRow]:
@@ -78,7 +83,10 @@ def text_table(name: str, data: bytes, keys: Locator | ClassNames | None, named:
 
 
 def workbook_table(name: str, data: bytes, keys: Locator | ClassNames | None, named: Collection[str]) -> Table:
-    """Read the one sheet that has a key column, or several such sheets that are called train, val and test."""
+    """Read the workbook's sheet that lists the images (or classes).
+
+    Several sheets may list images only if they have names like train, val and test. They are then concatenated.
+    """
     book = sheets.workbook_sheets(name, data)
     readings = [sheet.__iter__ for sheet in book.values()]
     if isinstance(keys, ClassNames):
@@ -100,9 +108,10 @@ def workbook_table(name: str, data: bytes, keys: Locator | ClassNames | None, na
 
 
 def _first_parse_with_images(readings: Iterable[Rows], locator: Locator | None) -> _Parse:
-    """Return the first reading in which a column names images that exist.
+    """Return the first of `readings` (alternative ways to parse a file) in which a column names existing images.
 
-    Failing that, return the first with what look like image names, or else the first that has several columns.
+    If there is none, return the first that has a column of image-like file names, or else the first that has several
+    columns.
     """
     failed: list[tuple[Rows, int | None, bool]] = []
     for rows in readings:
@@ -118,7 +127,7 @@ def _first_parse_with_images(readings: Iterable[Rows], locator: Locator | None) 
 
 
 def _parse_with_most_classes(readings: list[Rows], is_class: IsKey) -> _Parse:
-    """Return the reading in which one column names the most classes. Of equally good ones, the first wins."""
+    """Of `readings` (alternative ways to parse a file), return the one whose best column names the most classes."""
     best, most = _Parse(readings[0] if readings else partial(iter, ()), None, is_class, has_classes=True), 0
     for rows in readings:
         found = {(at, cell) for row in rows() for at, cell in enumerate(row.cells) if is_class(cell)}
@@ -140,9 +149,10 @@ def _sample(rows: Iterable[SheetRow]) -> list[SheetRow]:
 
 
 def _image_column(sample: list[SheetRow], names_image: IsKey) -> int | None:
-    """Return the column that names the most images, or None if it names fewer than about a tenth of the rows.
+    """Return the column that names the most images, or None if it does so in under about 10% of the sampled rows.
 
-    The threshold is low because most of a list's images may be missing, while a single match may be chance.
+    The threshold is low because most of the listed images may be missing. It is above zero because a single match may
+    be a coincidence.
     """
     found = {(at, cell) for row in sample for at, cell in enumerate(row.cells[:1000]) if cell and names_image(cell)}
     if not found:
@@ -169,7 +179,7 @@ def _table(name: str, parse: _Parse, named: Collection[str], unit: str) -> Table
     first = next((at for at, row in enumerate(head[: MAX_TITLE_ROWS + 2]) if is_data(row)), MAX_TITLE_ROWS + 1)
     header, start = _header(head[:first], head[first:] or head[-1:], parse, named)
     titles, head = header and header.cells, [row for row in head[start:] if not _is_comment(row)]
-    # R's `write.table` begins each row with its name, and gives that column no title.
+    # R's `write.table` starts each data row with a row name, so its header is one cell shorter than the data rows.
     is_one_short = header and column and all(row.width == header.width + 1 for row in head)
     template = header or SheetRow(0, [], Counter(row.width for row in head).most_common(1)[0][0] if head else 0)
     if is_one_short and column and title_key(_cell(template, column - 1)) in PATH_TITLES:
@@ -177,7 +187,7 @@ def _table(name: str, parse: _Parse, named: Collection[str], unit: str) -> Table
 
     def body() -> Iterator[list[str]]:
         below = (row for row in chain(head, rows) if not _is_comment(row) and row.cells != titles)
-        # In a table of classes, a last row that names no known class is still data.
+        # Footers are not removed from a table of classes, because its last rows may be classes that the model lacks.
         for row in below if column is None or parse.has_classes else _without_footer(below, column, is_data, table):
             if 0 < template.width < row.width and len(row.cells) > (len(template.cells) or template.width):
                 raise UserError(
@@ -199,8 +209,8 @@ def _header(
 ) -> tuple[SheetRow | None, int]:
     """Return the header, if there is one, and the position of the first data row.
 
-    `above` are the rows before the first one whose key was recognised. A row that has titles from `named` is the
-    header, whatever the other rows look like.
+    `above` holds the rows that precede the first row with a recognised image or class name. If one of them contains
+    column titles from `named`, it is always taken as the header.
     """
     column = parse.column
     hits = [(len(set(map(title_key, row.cells)).intersection(named)), len(row.cells)) for row in above]
@@ -210,7 +220,7 @@ def _header(
         best, start = (_header_above_classes if parse.has_classes else _likeliest_header)(above, data, column)
         if best < 0:
             return None, start
-    # A query uses such names for columns without titles.
+    # The user's query refers to columns as `column1`, `column2` and so on, so the file has no header.
     elif any(re.fullmatch("column[0-9]+", title) for title in named):
         return None, 0
     else:
@@ -220,9 +230,10 @@ def _header(
 
 
 def _header_above_classes(above: list[SheetRow], data: list[SheetRow], column: int) -> tuple[int, int]:
-    """Like `_likeliest_header`, for a table of classes, where the rows `above` may be those of other classes.
+    """Find the header of a table with one row for each class. Return its index (or -1) and the first data row's.
 
-    Only the first row that is about as wide as the data can be the header.
+    `above` holds the rows before the first known class, and they may be data rows for unknown classes. So only the
+    first row that is about as wide as the data is considered as the header.
     """
     width = Counter(len(row.cells) for row in data).most_common(1)[0][0]
     for at, row in enumerate(above):
@@ -251,7 +262,10 @@ def _likeliest_header(above: list[SheetRow], data: list[SheetRow], column: int) 
         return [has_path, has_label].count(True)
 
     def is_like_data(row: SheetRow) -> bool:
-        """Whether the row is data whose image is missing: it shares a value with the data, or has a similar id."""
+        """Return whether `row` looks like a data row, even though its image was not found.
+
+        It does if it shares a value with the data rows, or if its image id has the same pattern as theirs.
+        """
         shares_value = any((at, cell) in values for at, cell in enumerate(row.cells) if cell and at != column)
         forms = {re.sub("[0-9a-f]+", "0", _cell(own, column)) for own in (row, data[0])}
         is_id = _has_digit(_cell(row, column)) and len(forms) == 1
@@ -283,7 +297,7 @@ def _without_footer(
 ) -> Iterator[SheetRow]:
     """Yield the rows without a footer such as `Total, 120`.
 
-    The last few rows are a footer if they name nothing like an image and share no value with the data.
+    The last few rows count as a footer if none of them seems to name an image or shares a value with the data.
     """
     held: deque[SheetRow] = deque()
     for row in rows:

@@ -47,7 +47,7 @@ def is_json(name: str, data: bytes) -> bool:
 
 
 def json_table(name: str, data: bytes, flatten: bool, of_classes: bool = False) -> Table:
-    """Read JSON or JSON Lines. With `of_classes`, a COCO-style file gives its categories and not its annotations."""
+    """Read JSON or JSON Lines as a table. With `of_classes`, read a COCO file's categories, not its annotations."""
     if _TWO_RECORDS.match(data) or (name.lower().endswith((".jsonl", ".ndjson")) and b"{" in data[:4]):
         numbers = array("L", (at for at, line in enumerate(text_lines(name, data), start=1) if line.strip()))
         lines = zip(numbers, filter(str.strip, text_lines(name, data)), strict=True)
@@ -89,7 +89,7 @@ def add_fields_of_json_cells(table: Table) -> None:
     """For each column of JSON objects, add a column `outer.inner` for each of their fields."""
     for at, title in enumerate(list(table.titles)):
         if table.example(at).startswith("{"):
-            with suppress(UserError):  # The text may only begin like JSON.
+            with suppress(UserError):  # A cell may start with "{" and still not be JSON.
                 records = ({title: parse_json("", cell or "{}")} for cell in table.columns[at])
                 fields = records_table(table.name, records, table.numbers, table.unit)
                 table.columns += [fields.columns[at] for at, own in enumerate(fields.titles) if own != title]
@@ -117,7 +117,8 @@ def _flattened(record: Record, prefix: str, depth: int) -> Iterator[tuple[str, A
 def _records_in(name: str, document: Any, may_be_split: bool = True) -> Iterator[Any]:
     """Yield the records of a JSON document.
 
-    It may be a list, an object that holds a list, or an object keyed by split, column, class or image.
+    The document may be a list of records, an object that contains such a list, or an object whose keys are splits,
+    column names, classes or image names.
     """
     if isinstance(document, list):
         yield from document
@@ -129,7 +130,7 @@ def _records_in(name: str, document: Any, may_be_split: bool = True) -> Iterator
     parts: Record = lists or objects
     splits = split_names_among(parts) if may_be_split else {}
     if not lists and (len(splits) > len(set(splits.values())) or any(map(is_image_name, splits))):
-        splits = {}  # The keys are images, such as `train_1`, `train_2` and `test_1`.
+        splits = {}  # The keys only look like splits. They are image names, such as `train_1` and `test_1`.
     if columns := _columns_in(parts):
         yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     elif len(splits) > 1 and 2 * len(splits) >= len(parts):
@@ -147,9 +148,9 @@ def _records_in(name: str, document: Any, may_be_split: bool = True) -> Iterator
 
 
 def _columns_in(parts: Record) -> dict[str, list[Any]]:
-    """Return the columns of a column-oriented document, or an empty dict for any other.
+    """If the JSON object `parts` stores a table column by column, return its columns. Otherwise return {}.
 
-    That is `{"file": [...], "label": [...]}`, or `{"file": {"0": ...}, "label": {"0": ...}}` as pandas writes it.
+    Two layouts count: `{"file": [...], "label": [...]}`, and pandas' `{"file": {"0": ...}, "label": {"0": ...}}`.
     """
     firsts = {key: next(iter(part.values() if isinstance(part, dict) else part)) for key, part in parts.items()}
     plain = [key for key, first in firsts.items() if not isinstance(first, dict | list)]
@@ -170,7 +171,10 @@ def _as_record(value: Any, key: str) -> Record:
 
 
 def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
-    """Read a COCO-style file. Each annotation is a row with its image's fields, and so is each image without one."""
+    """Read a COCO-style file as a table with one row for each annotation, joined with its image's fields.
+
+    An image that has no annotation also gets a row, with no label.
+    """
     images: dict[str, Record] = {}
     for at, key, image in _keyed(name, document.get("images", []), "images", "id", "image_id"):
         if images.setdefault(key, image).get("file_name") != image.get("file_name"):
@@ -183,7 +187,7 @@ def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
             raise UserError(f"{name}: annotations[{at}] has no 'category_id'.")
         annotated.add(key)
         annotation.pop("id", None)
-        annotation.pop("file_name", None)  # In an annotation, this names the mask and not the image.
+        annotation.pop("file_name", None)  # An annotation's `file_name` is its mask file, not its image.
         records[f"annotations[{at}]"] = images.get(key, {}), annotation
     unlabelled = ((at, image) for at, (key, image) in enumerate(images.items()) if key not in annotated)
     records |= {f"images[{at}]": (image, {"category_id": None}) for at, image in unlabelled}
@@ -197,7 +201,7 @@ def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
     if len(numbers) == len(categories):
         count = class_id(document.get("num_classes", 0), f"{name}, num_classes")
         table.class_names[label] = {i: str(i) for i in range(count)} | {int(k): v for k, v in categories.items()}
-    else:  # Ids such as `n01440764` cannot be class ids, so their names are used.
+    else:  # The category ids are not integers (`n01440764`, say), so use the category names as labels.
         table.columns[label] = [categories.get(_id(cell), cell) for cell in table.columns[label]]
     return table
 

@@ -1,4 +1,4 @@
-"""Finds the column of labels, and parses each of its cells into no class, one class or several."""
+"""Finds a table's label column, and parses each of its cells into zero, one or several class names."""
 
 import posixpath
 import re
@@ -53,10 +53,10 @@ def mentions_label(title: str) -> bool:
 
 
 def find_labels(table: Table, free: list[int], images: Sequence[str | None], options: ReadOptions) -> Labels:
-    """Find the labels among the `free` columns, which are those that have no other role.
+    """Find each row's label. `free` lists the columns that are not already used for paths or splits.
 
-    In order of preference, they are in the column that the user named, a column with a label's title, one-hot columns,
-    the only column left, or the names of the images' folders.
+    These are tried in order: the column named by --label-column, a column with a title such as `label` or `species`,
+    one-hot columns, the only remaining column, and the name of each image's folder.
     """
     options.used.add("label_column")
     chosen = table.named_by("label", options.label_column) if options.label_column else table.roles.get("label")
@@ -75,7 +75,7 @@ def find_labels(table: Table, free: list[int], images: Sequence[str | None], opt
     by_folder = folder_labels(images)
     names = set(by_folder.cells) - {"."}
     are_classes = len(names) > 1 and not any(map(is_filler, names)) and not all(map(split_in, names))
-    # A JSON cell's fields are columns of their own.
+    # Skip columns of JSON objects, because their fields have already been expanded into separate columns.
     free = [at for at in free if not table.example(at).startswith("{")]
     possible = [at for at in free if _may_be_label(table, at)]
     only = possible if len(free) == 1 else []
@@ -85,8 +85,8 @@ def find_labels(table: Table, free: list[int], images: Sequence[str | None], opt
             raise table.ambiguity("label", rivals)
     if len(only) == 1 and not (are_classes and is_place_title(table.titles[only[0]])):
         return _single_column(table, only)._replace(is_titled=False)
-    # Class folders give the labels unless another column could. Unique ids and untitled numbers, such as boxes, could
-    # not.
+    # Fall back to the folder names as labels only if no column is a plausible label. Columns of unique ids, and
+    # untitled numeric columns such as box coordinates, are not plausible.
     rivals = [at for at in possible if (table.titles[at] or _is_text(table, at)) and _repeats(table, at)]
     if len(free) > 1 and rivals:
         likely = {at: (not _LABEL_WORDS.isdisjoint(table.words(at)), at in rivals, _is_text(table, at)) for at in free}
@@ -103,7 +103,10 @@ def folder_labels(images: Sequence[str | None]) -> Labels:
 
 
 def _is_label_title(title: str, is_nested: bool) -> bool:
-    """Whether the whole title means a label, as `dx` and `class_name` do, but `dx_type` and `Finding Labels` do not."""
+    """Return whether a column title clearly means "label".
+
+    `dx` and `class_name` do. `dx_type` and `Finding Labels` do not, because they contain other words too.
+    """
     own = title.rpartition(".")[2] if is_nested else title
     is_whole = set(words_of(own)) <= _LABEL_WORDS | {"id", "name"} or title_key(own) in _SPECIES_TITLES
     is_joined = title_key(own) in ("classid", "categoryid", "labelid", *_PLAIN_TITLES)
@@ -111,7 +114,10 @@ def _is_label_title(title: str, is_nested: bool) -> bool:
 
 
 def _single_column(table: Table, columns: list[int]) -> Labels:
-    """Choose among columns that give the same classes, preferring names to ids. Refuse columns that disagree."""
+    """Pick one of the candidate label `columns`, preferring class names to numeric ids.
+
+    Raises if the columns do not divide the rows into the same classes.
+    """
     if not (filled := [at for at in columns if table.example(at)]):
         raise UnclearLabels(
             f"{table.name}: {table.described(columns[0])} is empty, so no image has a label. The columns are:"
@@ -124,7 +130,10 @@ def _single_column(table: Table, columns: list[int]) -> Labels:
 
 
 def _usual_label_columns(table: Table, free: list[int]) -> list[int]:
-    """Return the columns with a label's usual title. In a taxonomy, `class` is a rank and the species is the label."""
+    """Return the columns with a common label title, such as `class`, `category` or `species`.
+
+    If the table is a biological taxonomy, `class` is a rank (such as Aves), so the species column is returned.
+    """
     titled = table.titled(*_PLAIN_TITLES, among=free)
     for column in table.titled("class", among=titled):
         species = table.titled(*_SPECIES_TITLES, among=free)
@@ -140,7 +149,10 @@ def _usual_label_columns(table: Table, free: list[int]) -> list[int]:
 
 
 def _check_epithets(table: Table, labels: Labels) -> Labels:
-    """Refuse a `species` column of epithets that would merge classes: `americana` is both a marten and a coot."""
+    """Raise if the `species` column omits the genus, and that would merge different species.
+
+    For example, `americana` is both a marten (Martes americana) and a coot (Fulica americana).
+    """
     for genus, species in zip(table.titled("genus"), table.titled("species", among=labels.columns), strict=False):
         if " " not in table.example(species) and table.example(genus) and not table.divides(species, genus):
             raise UnclearLabels(
@@ -180,8 +192,9 @@ def _may_be_label(table: Table, column: int) -> bool:
 def _untitled_candidates(table: Table, possible: list[int], free: list[int]) -> list[int]:
     """Return the columns that may be the label in a table without a header.
 
-    If a column of names is followed only by numbers, such as a box, it is the label. Otherwise the candidates are the
-    columns of names, and the columns of whole numbers that leave few gaps, as class ids do.
+    If the first free column is the only text column, it is the label, and the numbers after it are probably a bounding
+    box. Otherwise the candidates are all text columns, plus the integer columns whose values cover most of the range
+    from 0 to their maximum, as class ids do.
     """
     names = [at for at in possible if _is_text(table, at)]
     if names == free[:1]:
@@ -191,11 +204,11 @@ def _untitled_candidates(table: Table, possible: list[int], free: list[int]) -> 
 
 
 def _rival_id_columns(table: Table, dense: list[int], possible: list[int], by_folder: Labels | None) -> list[int]:
-    """Return the untitled columns of whole numbers that could each be the class id, if there are several.
+    """In a table without a header, return the integer columns that could each be the class id, if there are several.
 
-    `dense` are the columns whose numbers leave few gaps. A column with many gaps counts only if there are just two
-    columns of numbers, since with more it is probably a size or part of a box. `by_folder` are the labels that class
-    folders would give.
+    `dense` lists the columns whose values cover most of their range, as class ids do. A column with sparse values
+    counts only if the table has exactly two numeric columns, because otherwise it is probably an image size or a box
+    coordinate. `by_folder` holds the labels that the images' folder names would give.
     """
     if any(_is_text(table, at) for at in possible):
         return []
@@ -222,9 +235,9 @@ def _is_text(table: Table, column: int) -> bool:
 
 
 def classes_in(cells: Collection[str], known: Collection[str] = ()) -> dict[str, tuple[str, ...]]:
-    """Return the classes that each distinct cell names: none, one or several.
+    """Map each distinct label cell to the class names in it. A cell may hold zero, one or several names.
 
-    A cell that is in `known` names that class, even if it looks like `NA` or `a;b`.
+    A cell that is in `known` is always one class name, even if it looks like a missing value (`NA`) or a list (`a;b`).
     """
     plain = _plain_numbers(cells)
     names = {cell: [cell] if cell in known else _names(without_apostrophe(plain.get(cell, cell))) for cell in cells}
@@ -243,7 +256,8 @@ def classes_in(cells: Collection[str], known: Collection[str] = ()) -> dict[str,
             return [name]
         if name in missing:
             return []
-        if name.startswith("'") and means_no_label(name[1:]):  # As in a spreadsheet, an apostrophe marks plain text.
+        # As in a spreadsheet, a leading apostrophe makes `'NA` the literal name `NA`.
+        if name.startswith("'") and means_no_label(name[1:]):
             return [name[1:] or name]
         if as_integer(name) is not None:
             return [shortest.get(name.partition(".")[0], name)]
@@ -257,9 +271,9 @@ def classes_in(cells: Collection[str], known: Collection[str] = ()) -> dict[str,
 
 
 def notes_on_doubtful_classes(classes: Collection[str]) -> list[str]:
-    """Return notes on names that may not be classes.
+    """Return notes for the user about suspicious class names, such as `unknown`, or `cat dog` beside `cat` and `dog`.
 
-    They are kept as classes, since a set may really have `tiger shark` as well as `tiger` and `shark`.
+    Such names are still kept as classes, because a dataset may really have `tiger shark`, `tiger` and `shark`.
     """
     notes = []
     compounds = sorted(name for name in classes if " " in name and all(word in classes for word in name.split()))
@@ -277,7 +291,7 @@ def _plain_numbers(cells: Collection[str]) -> dict[str, str]:
     Returns the plain spelling of each cell, or an empty dict if some label is not a number.
     """
     numbers = [unicodedata.normalize("NFKC", cell) for cell in cells]
-    # `1.000` is read as a thousand only if another label has three or more digits and no point.
+    # `1.000` is read as one thousand only if some other label is a plain number of three or more digits.
     has_bare = any(number.isdecimal() and len(number) > 2 for number in numbers)
     plain = {}
     for cell, number in zip(cells, numbers, strict=True):

@@ -18,11 +18,12 @@ from longtail.data_prep.storage.buckets import open_for_jumps
 
 IMAGES_PER_BATCH = 32
 MAX_GROUP_BYTES = 4 << 30
-MAX_EXPANSION = 1000  # This limits the cells for each byte of a file. Real tables have less than one.
+# The most cells allowed per byte of file, to stop decompression bombs. Real tables have fewer than one.
+MAX_EXPANSION = 1000
 
 
 class Embedded(Origin):
-    """The images in a column of a Parquet file. `rows` gives each source's row."""
+    """The images stored in one column of a Parquet file. `rows` maps each image's name to its row number."""
 
     def __init__(self, path: Path, column: str, rows: dict[str, int]) -> None:
         self.path, self.column, self.rows, self.version = path, column, rows, file_stamp(path)
@@ -63,10 +64,14 @@ def image_column(path: Path, options: ReadOptions) -> str | None:
 
 
 def embedded_table(path: Path, column: str, prefix: str) -> tuple[Table, Embedded]:
-    """Return a table in which a name for each image replaces `column`, and the origin that reads those images."""
+    """Read a Parquet file whose `column` holds image bytes.
+
+    Returns a table in which that column holds a generated name for each image, and an `Embedded` that loads the images
+    by those names.
+    """
     with _opened(str(path), path, for_text=True) as file:
         table = _table(str(path), file, path.stat().st_size)
-    if f"{column}.path" not in table.titles:  # If present, it holds the original file names.
+    if f"{column}.path" not in table.titles:  # This optional column holds the images' original file names.
         table.titles, table.columns = [*table.titles, f"{column}.path"], [*table.columns, [""] * len(table)]
     at = table.roles["path"] = table.titles.index(f"{column}.path")
     sources = [f"{prefix}:{row:06d} {name.rpartition('/')[2]}".strip() for row, name in enumerate(table.columns[at])]

@@ -12,7 +12,8 @@ from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import is_image_name
 from longtail.data_prep.sources.tables.table import BY_QUERY, NoLabels, Table, title_key
 
-# Titles matter only if several columns name files equally well. A title in an earlier tuple is preferred.
+# Common titles of a path column, best first. They only break ties between columns that match the image files equally
+# well.
 _TITLES_BY_RANK = (
     ("path",),
     ("file", "filename", "filepath", "fpath", "image", "imagepath", "imagefile", "photo", "filepaths", "filenames"),
@@ -67,13 +68,13 @@ def images_of(
     where = f"starting from {locator.place.path / locator.base}/"
     if 2 * len(found) > len(sample):
         is_plain = all(name == locator.default(cell) for cell, name in found)
-        # This avoids a look-up for every file.
+        # The cells are plain relative paths, so skip the slow check that each file exists.
         if is_plain and not any(cell.startswith(("/", "\\")) for cell in cells):
             return [locator.default(cell) if cell else None for cell in cells], where
         return [(locator.as_written(cell) or locator.default(cell)) if cell else None for cell in cells], where
 
     images: list[str | None] = []
-    written_in: dict[str, str] = {}  # For each image, this is the folder in the first cell that named it.
+    written_in: dict[str, str] = {}  # For each image, the folder part of the first cell that matched it.
     example = ""
     for row, (split, own) in enumerate(zip(splits, zip(*table.columns, strict=True), strict=True)):
         cell, folder = own[column], sys.intern(posixpath.dirname(own[column]))

@@ -1,4 +1,4 @@
-"""Reads a table that has a row for each class, such as a taxonomy or the counts of a prior."""
+"""Reads a table with one row for each class, such as a taxonomy or a list of class counts."""
 
 import difflib
 import re
@@ -27,7 +27,7 @@ _LONGER_SCIENTIFIC_NAME = re.compile(r"([A-Z][a-z]+ [a-z-]+) (\(|[^\Wa-z\d]|(sub
 class PerClassTable(NamedTuple):
     table: Table
     column: int  # This column holds the class names.
-    names: list[str]  # These are its cells.
+    names: list[str]  # The class name in each row.
     matches: list[list[int]]  # For each row, the ids of the classes that its name may mean.
 
 
@@ -91,12 +91,15 @@ def read_per_class_table(source: Path | Table, classes: Sequence[str], usual_tit
 
 
 def near_matches(wanted: Sequence[str], written: Iterable[str]) -> str:
-    """A sentence that pairs the first few `wanted` names with similar `written` ones. Empty if none is similar."""
+    """Return a hint that shows how the file seems to have misspelt the first few `wanted` class names.
+
+    `written` holds the names in the file. The hint is empty if none of them is similar.
+    """
     spellings = {title_key(name): name for name in islice(written, _MOST_NAMES_COMPARED)}
     pairs = []
     for name in wanted[:_NEAR_MATCHES_SHOWN]:
         key = title_key(name)
-        # A scientific name may be followed by its author, and a folder's name may begin with a number.
+        # Also match a name that contains the other, as in `Quercus alba L.` or `001.Albatross`.
         longer = [other for other in spellings if len(key) > 5 and len(other) > 5 and (key in other or other in key)]
         nearest = [key] if key in spellings else longer or difflib.get_close_matches(key, spellings, n=1, cutoff=0.75)
         if nearest:

@@ -36,12 +36,13 @@ class SheetRow(NamedTuple):
     width: int = 0  # In a text table, this counts the trailing empty cells too.
 
 
-# Each call parses the file again, so that the rows of a large file are never all in memory.
+# A function that returns a fresh iterator over a file's rows. Each call parses the file again, so a large file's rows
+# are never all in memory.
 Rows = Callable[[], Iterator[SheetRow]]
 
 
 def likely_separators(data: bytes) -> list[str]:
-    """Return the separators that split the first rows into columns, ordered by how regular those columns are."""
+    """Return the separators that split the file's first rows into columns, most consistent column count first."""
     text = data[: csv.field_size_limit()].decode("utf-8-sig", errors="replace")
 
     def regularity(separator: str) -> int:
@@ -54,8 +55,8 @@ def likely_separators(data: bytes) -> list[str]:
 
 def text_rows(name: str, data: bytes, separator: str) -> Iterator[SheetRow]:
     lines = text_lines(name, data)
-    # If every line has the same number of tabs, no cell spans a tab or a line, and a quotation mark that is never
-    # closed is plain text. GBIF's exports are like this.
+    # If every line has the same number of tabs, no quoted cell contains a tab or a newline. An unclosed quotation mark
+    # is then just a stray character, so drop it. GBIF's exports have such marks.
     if separator == "\t" and len({line.count("\t") for line in text_lines(name, data) if line.strip()}) == 1:
         lines = (_OPEN_QUOTE.sub("", line) if '"' in line else line for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -119,7 +120,8 @@ def _check_unpacked_size(name: str, data: bytes) -> None:
                 f"{name} unpacks to {size >> 20:,} MiB, over the limit for a workbook of "
                 f"{MAX_WORKBOOK_BYTES >> 30} GiB or {MAX_WORKBOOK_RATIO} times its size. Save its labels as CSV."
             )
-        for part in book.infolist():  # openpyxl reads some parts whole, so check that none is longer than it declares.
+        # Openpyxl loads some zip members fully into memory, so check that no member is larger than its header says.
+        for part in book.infolist():
             declared, part.file_size = part.file_size, part.file_size + 1
             if part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise zipfile.BadZipFile
@@ -129,14 +131,14 @@ def _check_unpacked_size(name: str, data: bytes) -> None:
 
 
 def list_rows(name: str, data: bytes, split: Callable[[str], list[str]]) -> Iterator[SheetRow]:
-    """Yield each line of a list as `split` divides it. Empty lines and comments are skipped."""
+    """Split each line of a text file into cells with the function `split`. Skip empty lines and comments."""
     for number, line in enumerate(map(str.strip, text_lines(name, data)), start=1):
         if line and not (line.startswith("#") and not _PATH_END.search(line)):
             yield SheetRow(number, split(line))
 
 
 def list_readings(name: str, data: bytes) -> Iterator[Rows]:
-    """Yield the possible ways to split a list into columns, the likeliest first.
+    """Yield the possible ways to parse a space-separated file into rows of cells, the likeliest first.
 
     Spaces separate the columns, but paths and class names may contain spaces too.
     """
@@ -156,13 +158,15 @@ def _path_and_rest(line: str) -> list[str]:
 
 
 def _with_columns(name: str, rows: Rows) -> Rows:
-    """Split the text after the path into further columns, if every line ends in numbers or a split.
+    """Given rows of (path, rest of line), split numbers and split names off the end of the rest, as extra columns.
 
-    A name that ends in one number, such as `Boeing 737`, stays whole.
+    This is done only if every line ends in such fields. A class name that ends in one number, such as `Boeing 737`, is
+    not split.
     """
     uses = Counter(row.cells[1] for row in rows() if row.cells[1:])
     rests = {rest: rest.split() for rest in uses}
-    # If every line has a name followed by the same split word, that word belongs to the name: `bullet train`.
+    # If all lines end in the same word, such as `train`, that word is part of the class name (`bullet train`) and is
+    # not a split column.
     endings = {word.lower() for words in rests.values() for word in words[-1:]}
     ends_names = len(endings) == 1 and not all(_NUMBER.fullmatch(words[0]) for words in rests.values())
     splits = () if ends_names else SPLIT_NAMES
@@ -177,9 +181,10 @@ def _with_columns(name: str, rows: Rows) -> Rows:
 
 
 def _refuse_merged_classes(name: str, rests: list[list[str]], extra: int) -> None:
-    """Refuse a list in which splitting off the numbers may merge classes, as in `Boeing 737 800` and `Boeing 747 400`.
+    """Raise if treating trailing numbers as columns could merge classes, like `Boeing 737 800` and `Boeing 747 400`.
 
-    The numbers are surely columns if they seldom repeat (boxes), or if several classes share them (image sizes).
+    No error is raised if the numbers are clearly separate columns. That is the case if they rarely repeat, like box
+    coordinates, or if several classes share them, like image sizes.
     """
     named = [words for words in rests if len(words) > extra and not _NUMBER.fullmatch(words[0])]
     wholes = [(" ".join(words[:-extra]), " ".join(takewhile(str.isdecimal, words[-extra:]))) for words in named]

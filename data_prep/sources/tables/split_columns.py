@@ -22,7 +22,10 @@ _MOST_SPLITS = 20
 
 
 def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
-    """Read the splits from the column that the user named, or else from the `free` columns that look like splits."""
+    """Read each row's split from the column that --split-column names.
+
+    Without that option, look among the `free` (not yet assigned) columns for one that holds splits.
+    """
     options.used.add("split_column")
     if options.split_column == NONE:
         return table.nothing()
@@ -33,8 +36,8 @@ def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
         columns = table.titled("split", among=free) or table.titled("subset", among=free)
         columns = columns or [at for at in free if _holds_split_words(table, at)]
         if not columns:
-            # If `is_valid` is true for few rows, it marks val. If it is true for most, it marks rows that passed a
-            # check.
+            # A column such as `is_valid` marks the validation split only if at most half of its rows are true.
+            # Otherwise it probably means that the row passed some check.
             flags = [at for at in free if _is_flag(table, at)]
             marked = {at: sum(BOOLEANS.get(cell.lower(), 0) for cell in table.columns[at]) for at in flags}
             flags = [at for at in marked if "valid" not in table.words(at) or 2 * marked[at] <= len(table)]
@@ -48,7 +51,7 @@ def find_splits(table: Table, free: list[int], options: ReadOptions) -> Found:
 
 
 def may_hold_splits(table: Table, column: int) -> bool:
-    """Whether `find_splits` would use this column, or `check_no_split_is_missed` would refuse it."""
+    """Return whether the column seems to hold splits, even if they are too unclear to be read automatically."""
     if not table.example(column):
         return False
     if table.titled("split", "subset", among=[column]) or _holds_split_words(table, column) or _is_flag(table, column):
@@ -58,7 +61,7 @@ def may_hold_splits(table: Table, column: int) -> bool:
 
 
 def check_no_split_is_missed(table: Table, unused: Sequence[int]) -> None:
-    """Refuse an `unused` column that seems to give splits, since ignoring it could put test images in train."""
+    """Raise if one of the `unused` columns seems to hold splits. Ignoring it could put test images in `train`."""
     for column in unused:
         values = sorted(table.few_values(column, 4))
         if len(values) > 1 and _may_give_splits(table, column, values):
@@ -71,7 +74,8 @@ def _unclear_splits_error(table: Table, column: int, values: list[str], problem:
 
 
 def _may_give_splits(table: Table, column: int, values: list[str]) -> bool:
-    # A `cv_split` of 0 and 1 may give the splits, but `three_partition_label` and `soil_partition` do not.
+    # A column titled `cv_split` with values 0 and 1 may hold splits. Columns titled `three_partition_label` or
+    # `soil_partition` do not.
     title = set(other_words(table.titles[column]))
     mentioned = _SPLIT_TITLE_WORDS.intersection(table.words(column))
     if mentioned and (title <= mentioned or (_are_codes(values) and "partition" not in title)):
@@ -81,7 +85,7 @@ def _may_give_splits(table: Table, column: int, values: list[str]) -> bool:
     words = [value for value in values if _is_split_word(value)]
     if {"train", "test"} <= set(map(split_in, values)) or any(split_in(word) != "train" for word in words):
         return True
-    # If only a minority of the rows say `train`, it probably means the vehicle.
+    # If the value `train` appears in less than half of the rows, it probably means the vehicle and not the split.
     return 2 * sum(map(table.columns[column].count, words)) >= len(table)
 
 
@@ -90,7 +94,8 @@ def _holds_split_words(table: Table, column: int) -> bool:
     if not values or title_key(table.titles[column]) in ("label", "labels", "class", "category"):
         return False
     mentions = {value: split for value in values if "/" not in value and (split := split_in(value))}
-    are_codes = len(mentions) == len(values) and not any(" " in value for value in values)  # An example is `train_lab`.
+    # Values such as `train_lab`.
+    are_codes = len(mentions) == len(values) and not any(" " in value for value in values)
     if not (are_codes or split_names_among(mentions) or all(map(ends_in_split, mentions))):
         return False
     splits = [*mentions.values()]
@@ -106,7 +111,7 @@ def _are_codes(values: Sequence[str]) -> bool:
 
 
 def _is_split_word(value: str) -> bool:
-    """Whether the value names a split by itself. `valid` does not, since it may mean that a row passed a check."""
+    """Return whether `value` is a split name. `valid` is excluded, since it may mean that a row passed a check."""
     return value.lower() in SPLIT_NAMES and value.lower() != "valid"
 
 
@@ -115,8 +120,8 @@ def _from_words(table: Table, column: int) -> Found:
     values = list(dict.fromkeys(cells))
     if _are_codes(values):
         raise _unclear_splits_error(table, column, values, "which do not say which images are for training")
-    # `seg_test` means test. But `test_hard` is a separate split if the column also has `test`, or is titled `split` and
-    # has a plain `train`.
+    # A value such as `seg_test` normally means the split `test`. It becomes a separate split of its own name in two
+    # cases: if the column also has a plain `test`, or if the column is titled `split` and has a plain `train`.
     plain = {SPLIT_NAMES.get(value.lower()) for value in values}
     are_names = "train" in plain and column in table.titled("split", "subset")
     marks_only_scored = "train" not in plain and all(map(_is_split_word, filter(None, values)))

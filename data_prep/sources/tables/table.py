@@ -1,4 +1,4 @@
-"""The table of text that every format of label file is parsed into."""
+"""`Table`, which holds a label file's cells as strings. Every label file format is parsed into one."""
 
 import marshal
 import zlib
@@ -25,7 +25,7 @@ SEVERAL = "\x1f"  # This separates the values of a cell that held a list.
 
 
 class NoLabels(UserError):
-    """The file names no images, or gives them no labels. Such a file is ignored if it lies inside a source folder."""
+    """Raised for a file that lists no images or no labels. Such a file is ignored if found inside a source folder."""
 
 
 class UnclearLabels(UserError):
@@ -48,7 +48,7 @@ class Found(NamedTuple):
     values: Sequence[str | None]
     columns: list[int]
     described: str
-    ids: Sequence[tuple[GroupId, ...]] = ()  # These identify each row's groups across tables.
+    ids: Sequence[tuple[GroupId, ...]] = ()  # Each row's group ids, in a form that is comparable across tables.
 
 
 class Column(Sequence[str]):
@@ -75,17 +75,17 @@ class Table:
     """A label file's cells as text, stored by column. A column is referred to by its position."""
 
     name: str
-    titles: list[str]  # A column without a title has "".
+    titles: list[str]  # The title is "" for an untitled column.
     columns: list[Sequence[str]]
     numbers: Sequence[object]  # Each row's line or record number in the file, for messages.
     unit: str = "line {}"
-    # These are columns that the format defines, such as COCO's label.
+    # The columns whose role is fixed by the file format. For COCO, "label" maps to the `category_id` column.
     roles: dict[str, int] = field(default_factory=dict)
-    # For each column of class ids, the name of each id.
+    # For each column of class ids, a map from id to class name.
     class_names: dict[int, dict[int, str]] = field(default_factory=dict)
     integers_are_ids: bool = False
     is_nested: bool = False  # If true, a title such as `outer.inner` names a nested field.
-    splits_optional: bool = False  # If true, the holdout decides the split of a row whose split cell is empty.
+    splits_optional: bool = False  # If true, a row may leave its split empty, and is then assigned one automatically.
     notes: list[str] = field(default_factory=list)
     categories: "Table | None" = None  # These are a COCO-style file's categories, if they have taxonomic ranks.
 
@@ -93,7 +93,7 @@ class Table:
         return len(self.numbers)
 
     def nothing(self) -> Found:
-        """The result for a table that has no split column, or no group column."""
+        """Return a `Found` with None for every row, for a table that has no split column or no group column."""
         return Found([None] * len(self), [], "")
 
     def place(self, row: int) -> str:
@@ -113,7 +113,7 @@ class Table:
         return words_of(self.titles[column])
 
     def titled(self, *keys: str, among: Iterable[int] | None = None) -> list[int]:
-        """Return the columns whose `title_key` is one of `keys`."""
+        """Return the indices of the columns whose title is one of `keys`, ignoring letter case and punctuation."""
         columns = range(len(self.titles)) if among is None else among
         return [column for column in columns if title_key(self.titles[column]) in keys]
 
@@ -193,7 +193,8 @@ def columns_of(name: str, rows: Iterable[Sequence[str]], width: int = 0) -> list
 def stacked(name: str, tables: Sequence[Table], **constants: Sequence[str]) -> Table:
     """Concatenate the rows of several tables, matching their columns by title.
 
-    Each keyword in `constants` adds a column, and gives that column's value for each table.
+    Each keyword argument adds a column of that name. Its value is a list with one string for each table, which fills
+    all the rows from that table.
     """
     keys = [[(title, table.titles[:at].count(title)) for at, title in enumerate(table.titles)] for table in tables]
     every = list(dict.fromkeys(chain(*keys)))

@@ -22,14 +22,16 @@ _LINNAEAN_RANKS = [
     for rank in ("species", "genus", "tribe", "family", "order", "class", "phylum", "kingdom")
     for prefix in ("infra", "sub", "", "super")
 ]
-# A column with one of these words in its title describes a class, and is not a rank even if it nests by chance.
+# A column with one of these words in its title is an attribute of a class. It is never used as a taxonomic rank, even
+# if its values happen to form a hierarchy.
 _ATTRIBUTE_WORDS = word_set(
     "status rank level epithet author authors authority authorship source note notes remark remarks comment comments "
     "description common vernacular synonym synonyms count images photos year date iucn native invasive extinct"
 )
 _ATTRIBUTE_VALUES = word_set("accepted doubtful synonym valid invalid true false yes no")
 _UNKNOWN_TAXA = frozenset(("none", "unknown", "unassigned", "not assigned", "unclassified", "incertae sedis"))
-# Homonyms, such as the bird and the herb Prunella, give a few taxa several parents in a real taxonomy.
+# A few taxa in a real taxonomy seem to have two parents because they share a name: Prunella is both a bird genus and a
+# plant genus. This is the largest fraction of rows that may be affected.
 _MAX_SHARE_OF_HOMONYMS = 0.05
 
 Ancestry = tuple[str, ...]  # The keys of a taxon's ancestors, coarsest first. An unknown ancestor is "".
@@ -37,13 +39,13 @@ Ancestry = tuple[str, ...]  # The keys of a taxon's ancestors, coarsest first. A
 
 class TaxonomyTable(NamedTuple):
     lineages: Lineages
-    reading: str  # This tells the user which columns were used, and why the others were not.
+    reading: str  # A message that says which columns were used, and why the others were not.
 
 
 class _Column(NamedTuple):
     title: str
     cells: list[str]  # A missing value is "".
-    keys: list[str]  # These are the cells in the form in which they are compared.
+    keys: list[str]  # The cells normalised for comparison: case-folded, with no trailing full stop.
 
 
 def read_taxonomy_table(source: Path | Table, classes: Sequence[str], needs_every_class: bool = True) -> TaxonomyTable:
@@ -61,7 +63,7 @@ def read_taxonomy_table(source: Path | Table, classes: Sequence[str], needs_ever
             raise UserError(f"{file} has two different rows for {quoted(name)}. Keep one.")
     listed, first_rows = list(rows_of_class), [rows[0] for rows in rows_of_class.values()]
     ranks = [_rank(column, hierarchy[at + 1 :][::-1], first_rows, listed) for at, column in enumerate(hierarchy)]
-    # The JSON reader calls the keys of an object `path`.
+    # If the file is a JSON object keyed by class name, the JSON reader has titled that column `path`.
     class_title = "class" if written[found.column] in ("", "path") else titles[found.column]
     lineages = Lineages.of(Taxonomy(class_title=class_title, ranks=ranks), listed)
     if needs_every_class and (missing := [name for name in classes if lineages.find(name) is None]):
@@ -105,10 +107,10 @@ def _column(title: str, cells: Sequence[str]) -> _Column:
 
 
 def _find_hierarchy(file: str, columns: list[_Column], names: _Column) -> tuple[list[_Column], dict[str, str]]:
-    """Return the columns that are ranks, finest first, and the reason why each other column is not a rank.
+    """Return the columns that are taxonomic ranks, finest first, and a reason for rejecting each other column.
 
-    A Linnaean rank is trusted. Any other column must nest with the rest: each of its values lies within one value of
-    a coarser rank, and each value of a finer rank lies within one of its own.
+    A standard rank such as genus or family is always accepted. Any other column must form a hierarchy with the rest:
+    each of its values has one parent in every coarser rank, and each value of a finer rank has one parent in it.
     """
     unused: dict[str, str] = {}
     linnaean: list[tuple[int, _Column]] = []
@@ -128,11 +130,11 @@ def _find_hierarchy(file: str, columns: list[_Column], names: _Column) -> tuple[
         else:
             candidates.append(column)
     hierarchy = [column for _, column in sorted(linnaean, key=lambda pair: pair[0])]
-    # For the comparisons below, the homonyms in a Linnaean rank are told apart by their Linnaean ancestors.
+    # Qualify each taxon with its ancestors, so that two taxa with the same name count as different below.
     compared = [_with_ancestors(column, hierarchy[at + 1 :]) for at, column in enumerate(hierarchy)]
     nested = [column for column in candidates if all(_nest(column, rank) for rank in compared)]
     nested = _without_crossing_columns(file, nested)
-    # Names come before numbers, so that a column such as `genus_id` is found to repeat `genus`.
+    # Handle text columns before numeric columns, so that `genus_id` is dropped as a duplicate of `genus`.
     for column in sorted(candidates, key=_is_numeric):
         finer = [rank for rank in compared if _lies_within(rank, column)]
         if column not in nested:
@@ -151,7 +153,7 @@ def _with_ancestors(column: _Column, ancestors: list[_Column]) -> _Column:
 
 
 def _without_crossing_columns(file: str, columns: list[_Column]) -> list[_Column]:
-    """Drop the columns that cut across the others. Refuse if it is unclear which of two to drop."""
+    """Drop the columns that do not form a hierarchy with the others. Raise if it is unclear which one to drop."""
     crossing = [
         (one, other) for one, other in combinations(range(len(columns)), 2) if not _nest(columns[one], columns[other])
     ]
@@ -172,7 +174,7 @@ def _without_crossing_columns(file: str, columns: list[_Column]) -> list[_Column
 
 
 def _rank_title(column: _Column) -> str:
-    """`taxon_family_name` and `Family` are both `family`."""
+    """Return the column's title as a plain rank name. `taxon_family_name` and `Family` both give `family`."""
     return re.sub("^taxon|name$", "", title_key(column.title))
 
 
@@ -181,7 +183,8 @@ def _linnaean_rank(column: _Column, names: _Column, titles: set[str]) -> str | N
     title = _rank_title(column)
     if _is_numeric(column):
         return None
-    # Outside biology a `class` may be finer than a `family`.
+    # Treat `class` as the biological rank only if other biological ranks are present. In other datasets, a `class` may
+    # be finer than a `family`.
     if title in _LINNAEAN_RANKS and (title != "class" or titles & {"genus", "order", "phylum", "kingdom"}):
         return title
     pairs = [(key, name) for key, name in zip(column.keys, names.keys, strict=True) if key]
@@ -210,7 +213,10 @@ def _nest(one: _Column, other: _Column) -> bool:
 
 
 def _lies_within(finer: _Column, coarser: _Column) -> bool:
-    """Whether nearly every value of `finer` that has several rows goes with a single value of `coarser`."""
+    """Return whether nearly every value of `finer` appears with only one value of `coarser`.
+
+    Values that occur in just one row are no evidence either way, and are not counted.
+    """
     pairs = Counter(pair for pair in zip(finer.keys, coarser.keys, strict=True) if all(pair))
     parents = Counter(value for value, _ in pairs)
     rows_of_homonyms = sum(rows for (value, _), rows in pairs.items() if parents[value] > 1)
@@ -219,7 +225,7 @@ def _lies_within(finer: _Column, coarser: _Column) -> bool:
 
 
 def _rank(column: _Column, ancestors: list[_Column], rows: list[int], classes: Sequence[str]) -> Rank:
-    """Group the classes by their taxon in `column`. Taxa with the same name and different `ancestors` stay apart."""
+    """Group the classes by their taxon in `column`. Same-named taxa with different `ancestors` are kept separate."""
     lineages = [tuple(ancestor.keys[row] for ancestor in ancestors) for row in rows]
     by_name = defaultdict(list)
     for row, lineage in zip(rows, lineages, strict=True):
@@ -244,7 +250,10 @@ def _rank(column: _Column, ancestors: list[_Column], rows: list[int], classes: S
 
 
 def _complete_lineages(lineages: list[Ancestry]) -> dict[Ancestry, Ancestry]:
-    """Map the lineages under which one name appears to their taxa. A gap is filled if only one taxon fits it."""
+    """Fill in the unknown ancestors in `lineages`, which are the ancestor lists of taxa that have the same name.
+
+    Returns a map from each lineage to its completed form. Gaps are filled only if exactly one other lineage fits.
+    """
     taxa: list[list[str]] = []
     taxon_of = {}
     for lineage in sorted(dict.fromkeys(lineages), key=lambda lineage: lineage.count("")):
@@ -259,7 +268,7 @@ def _complete_lineages(lineages: list[Ancestry]) -> dict[Ancestry, Ancestry]:
 
 
 def _distinguishing_ancestors(lineage: Ancestry, homonyms: set[Ancestry]) -> list[str]:
-    """The coarsest ancestors that tell a taxon from the others of its name."""
+    """Return the coarsest ancestors in `lineage` that distinguish this taxon from other taxa with the same name."""
     ancestors, others = [], homonyms - {lineage}
     for at, ancestor in enumerate(lineage):
         alike = {other for other in others if other[at] == ancestor}

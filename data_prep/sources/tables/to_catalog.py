@@ -35,8 +35,9 @@ _SEVERAL_LABELS = "has several labels"
 def table_of(name: str, data: bytes, keys: Locator | ClassNames | None, named: Collection[str] = ()) -> Table:
     """Parse a label file of any format.
 
-    `keys` recognises the data rows, by the images or classes that they name. If it is None, as for a query, nested JSON
-    is left as text. `named` are column titles that the user gave, which identify the header.
+    `keys` is used to recognise the data rows by the image or class names in them. It is None when the table is read for
+    a SQL query, and nested JSON is then left as text. `named` holds column titles that the user mentioned, which help
+    to find the header row.
     """
     if name.lower().endswith(".parquet"):
         table = parquet_table(name, data)
@@ -54,9 +55,9 @@ def table_of(name: str, data: bytes, keys: Locator | ClassNames | None, named: C
 def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, needs_labels: bool = True) -> Catalog:
     """Find the path, label, split and group columns of a table, and list its images.
 
-    `source` is a locator that searches for the images, or their origin if the paths are known to be exact. If
-    `needs_labels` is false, a table without labels is still read for its splits and groups, and the catalog's
-    `label_fault` says why it had none.
+    `source` is a `Locator` if the image files must be searched for, or an `Origin` if the table's paths are exact. If
+    `needs_labels` is false, a table without labels is not an error. It is still read for its splits and groups, and the
+    catalog's `label_fault` explains why no labels were found.
     """
     paths = path_column(table, source, options) if isinstance(source, Locator) else table.roles.get("path", 0)
     free = [at for at in range(len(table.columns)) if at != paths]
@@ -124,7 +125,7 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
 
 
 def _rows_by_image(images: Sequence[str | None], columns: Sequence[Any]) -> Iterator[tuple[str | None, list[Any]]]:
-    """Yield each image with its rows, where a row is its position followed by its cells in `columns`.
+    """Yield each image with the list of table rows that mention it. A row is (row index, *cells of `columns`).
 
     To save memory, only the images that have several rows are collected in a dict.
     """
@@ -139,7 +140,10 @@ def _rows_by_image(images: Sequence[str | None], columns: Sequence[Any]) -> Iter
 
 
 def leave_out_unlabelled_test(catalog: Catalog, test_images: Collection[str]) -> None:
-    """Drop a test split that has no labels at all, as in a competition. If only train remains, it gets a holdout."""
+    """Drop the test split if none of its images has a label, as in a Kaggle competition.
+
+    If only `train` is left, its images are marked as having no split, so that `val` is later held out from them.
+    """
     rejected = [reject for reject in catalog.rejected if reject.source in test_images]
     if not rejected or len(rejected) < len(test_images) or any(r.reason.startswith(_SEVERAL_LABELS) for r in rejected):
         return
@@ -150,13 +154,16 @@ def leave_out_unlabelled_test(catalog: Catalog, test_images: Collection[str]) ->
 
 
 def _is_class_flag(table: Table, column: int) -> bool:
-    """Whether a column titled `train` is a class (the vehicle) in a table of one-hot labels."""
+    """Return whether a column titled `train` is the one-hot column of the class "train", and not a split flag."""
     flags = [cells for cells in table.columns if table.titles[column].lower() == "train" and set(cells) <= {"0", "1"}]
     return len(flags) > 3 and all(row.count("1") <= 1 for row in zip(*flags, strict=True))
 
 
 def _named_like_their_folder(cells: Sequence[str], images: Sequence[str | None]) -> set[str]:
-    """Return the labels such as `NA` that are classes, because all their images lie in a folder of that name."""
+    """Return the labels that look like missing values, such as `NA`, but are real class names.
+
+    The evidence is that every image with that label is in a folder of the same name.
+    """
     names = set(filter(means_no_label, set(cells) - {"", "."}))
     if not names:
         return names
@@ -167,7 +174,10 @@ def _named_like_their_folder(cells: Sequence[str], images: Sequence[str | None])
 
 
 def _classes(table: Table, labels: Labels, catalog: Catalog, known_classes: set[str]) -> dict[str, Sequence[int | str]]:
-    """Return the classes of each distinct cell. If the file has class ids, return those and name them in `catalog`."""
+    """Map each distinct label cell to the classes in it.
+
+    If the file uses numeric class ids, the classes are those ids, and their names are stored in `catalog.names`.
+    """
     classes = classes_in(dict.fromkeys(labels.cells), known_classes)
     names = {name for own in classes.values() for name in own}
     known = table.class_names.get(labels.columns[0]) if len(labels.columns) == 1 else None

@@ -18,45 +18,49 @@ from longtail.data_prep.sources.tables.table import NoLabels, UnclearLabels
 from longtail.data_prep.sources.tables.to_catalog import catalog_of, table_of
 from longtail.data_prep.sources.trees.layout import Layout
 
-MOST_FILES_IN_A_FOLDER = 40  # If a folder has more, they are taken to describe single images.
-BY_NAME = "its name"  # This is the reading for a file whose split comes from its name and not from a column.
+# A folder with more label files than this is assumed to hold per-image annotations, and they are ignored.
+MOST_FILES_IN_A_FOLDER = 40
+BY_NAME = "its name"  # The description of a split that comes from a file's name, and not from a column.
 _MAY_NAME_IMAGES = re.compile(rb"\.(jpe?g|png|tiff?|webp|bmp|heic)\b|^PK", re.IGNORECASE)  # A workbook begins with PK.
 _NOT_LABELS = word_set("submission submissions readme license licence prediction predictions requirements")
-Splits = dict[str, tuple[str, str]]  # This maps each image to the file that gives its split, and to that split.
+Splits = dict[str, tuple[str, str]]  # Maps each image to (the file that gives its split, that split).
 _LIST_WORDS = word_set("list label labels id ids names filenames paths annotations")
 
 
 class InnerFiles:
-    """The label files inside a source. It records which were used, and why others could not be."""
+    """The label files inside a folder or archive of images. It tracks which were used, and why others failed."""
 
     def __init__(self, place: Place, layout: Layout, options: ReadOptions) -> None:
         self.place, self.layout, self.options = place, layout, options
         self.names = _candidates(place)
         self.used: list[str] = []
         self.faults: dict[str, UserError] = {}
-        self.unread: list[UserError] = []  # These are the errors of files that mention images but could not be parsed.
+        self.unread: list[UserError] = []  # The errors from files that mention images but could not be parsed.
 
     def unused(self) -> list[str]:
         return sorted(set(self.names).difference(self.used))
 
     def problems(self, of_any_file: bool = False) -> list[str]:
-        """Say why files were not used. Files without labels are included only with `of_any_file`, and come last."""
+        """Return the error messages of the label files that could not be used.
+
+        Files that simply contain no labels are included only if `of_any_file` is true, and come last.
+        """
         faults = sorted(filter(None, map(self.faults.get, self.unused())), key=lambda e: isinstance(e, NoLabels))
         return [str(fault) for fault in faults if of_any_file or not isinstance(fault, NoLabels)]
 
     def label(self, images: Collection[str], classes: Collection[str] = ()) -> list[Catalog]:
-        """Label `images` from the files, and return a catalog for each file used. An image is taken from one file only.
+        """Look up the labels of `images` in the label files, and return one catalog for each file that was used.
 
-        `classes` are the classes that class folders have already given.
+        Each image appears in only one catalog. `classes` are the class names that are already known from folder names.
         """
         catalogs = []
         known = set(map(name_key, classes))
         first: dict[str, tuple[str, str, str | None]] = {}
-        # A column with a label's title is tried before one that is merely the table's only other column, since that may
-        # hold something else, such as left or right.
+        # First use the files whose label column has a title such as `label`. Only then use files whose label column was
+        # guessed by elimination, because such a column may hold something else, such as left or right.
         for evidence in ("title", "column"):
             found = self.about({image for image in images if image not in first})
-            # Files of a single split come first, so that `all.csv` is not used if `train.csv` and `test.csv` suffice.
+            # Try per-split files first, so that `all.csv` is not used if `train.csv` and `test.csv` cover every image.
             for name in sorted(found, key=lambda name: {"train": 0, None: 2}.get(found[name].entries[0].split, 1)):
                 catalog = found[name]
                 if catalog.labels_from != evidence or (
@@ -79,8 +83,9 @@ class InnerFiles:
         return catalogs
 
     def about(self, images: set[str]) -> dict[str, Catalog]:
-        """Return each unused file's catalog, limited to `images`. Listed images that are missing stay, to be
-        reported.
+        """Return the catalog of each label file that is not used yet, restricted to `images`.
+
+        Entries whose image file does not exist are kept too, so that they are reported as missing later.
         """
         if not images or not self.names:
             return {}
@@ -97,7 +102,7 @@ class InnerFiles:
         in_part = defaultdict(set)
         for image in self.place.listing.images:
             in_part[self.layout.parts[posixpath.dirname(image)]].add(image)
-        # The files in a split's folder share one locator, because each locator builds an index of its images.
+        # All label files in one split's folder share a `Locator`, because each `Locator` builds its own image index.
         scopes = in_part | {"": set(self.place.listing.images)}
         locators = {part: Locator(self.place, scope=scope) for part, scope in scopes.items()}
         catalogs = {}
@@ -124,7 +129,7 @@ class InnerFiles:
         return split_in(posixpath.basename(name)) if self.options.split_column != NONE else None
 
     def _with_split(self, entry: CatalogEntry, of_file: str | None) -> CatalogEntry:
-        """Choose the entry's split. A file may move an image out of the train folder, but not out of val or test."""
+        """Set the entry's split. A label file can override a `train/` folder, but not a `val/` or `test/` folder."""
         of_folder = self.layout.splits.get(posixpath.dirname(entry.source))
         if of_folder in (None, "train"):
             return entry._replace(split=entry.split or of_file or of_folder)
@@ -155,14 +160,14 @@ def _disagreement(place: Place, one: str, other: str, entry: CatalogEntry) -> Us
 
 
 def _matches_known_classes(catalog: Catalog, known: set[str]) -> bool:
-    """Whether the labels of an untitled column match the `known` classes, by name or as their ids."""
+    """Return whether the labels in `catalog` look like the `known` classes, either as names or as numeric ids."""
     labels = {entry.label for entry in catalog.entries}
     are_ids = all(isinstance(label, int) for label in labels) and len(labels) <= len(known)
     return are_ids or any(name_key(catalog.name_of(label)) in known for label in labels)
 
 
 def add_splits_and_groups(catalog: Catalog, files: InnerFiles) -> None:
-    """Add to `catalog` the groups that the files give, and also their splits if the catalog has none."""
+    """Add the group ids from the label `files` to `catalog`. If `catalog` has no splits, add their splits too."""
     sources = {entry.source for entry in catalog.entries}
     needs_splits = files.options.split_column != NONE and not any(entry.split for entry in catalog.entries)
     splits: Splits = {}
@@ -170,7 +175,8 @@ def add_splits_and_groups(catalog: Catalog, files: InnerFiles) -> None:
     lists = _split_lists(found)
     catalog.notes += _compare_with_folders(found, files)
     grouped: dict[str, CatalogEntry] = {}
-    # `trainval.txt` repeats `train.txt` and `val.txt`, so it is read last and never counts as a contradiction.
+    # `trainval.txt` lists the images of both `train.txt` and `val.txt`. So it is read last, and it is not an error if
+    # it disagrees with them.
     trainval_files = {
         name for name in found if {"train", "val"} <= set(words_of(stem_of(name))) and "test" not in stem_of(name)
     }
@@ -196,9 +202,9 @@ def _with_groups(entry: CatalogEntry, other: CatalogEntry | None) -> CatalogEntr
 
 
 def _split_lists(names: Collection[str]) -> set[str]:
-    """Return the files whose names give their images' split, such as `test.txt`.
+    """Return the files whose name says which split their images are in, such as `test.txt`.
 
-    A name with other words, such as `test_results`, counts only if there is a file for another split too.
+    A name with extra words, such as `test_results`, counts only if there is also a file for a different split.
     """
     stems = {name: stem for name in names if split_in(stem := stem_of(name))}
     are_several = len(set(map(split_in, stems.values()))) > 1
@@ -206,9 +212,12 @@ def _split_lists(names: Collection[str]) -> set[str]:
 
 
 def _apply_splits(catalog: Catalog, splits: Splits, files: InnerFiles) -> None:
-    """Apply the listed splits. An unlisted image trains, unless train is listed too, in which case it is rejected."""
+    """Give the catalog's images the splits in `splits`.
+
+    An image that is not listed is used for training, unless the training images are listed too. It is then rejected.
+    """
     named = {split for _, split in splits.values()}
-    # A `valid.txt` that lists most of the images names the usable ones, and is not a split.
+    # If `valid.txt` lists most of the images, "valid" means usable and not validation.
     if named <= {"train"} or (named == {"val"} and 2 * len(splits) > len(catalog.entries)):
         return
     lists = sorted({name for name, _ in splits.values()})
@@ -224,9 +233,9 @@ def _apply_splits(catalog: Catalog, splits: Splits, files: InnerFiles) -> None:
 
 
 def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[str]:
-    """Refuse a label file that contradicts the class folders, since it may hold the true labels.
+    """Raise if a label file disagrees with the labels from the folder names, because the file may be the correct one.
 
-    Returns notes on differences that are too small to refuse.
+    Small disagreements do not raise. They are returned as notes for the user.
     """
     classes, notes = files.layout.classes, []
     if files.options.class_depth is not None or not classes:
@@ -237,8 +246,8 @@ def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[
         pairs = [(classes[folder], e.label) for e in own.entries if (folder := posixpath.dirname(e.source)) in classes]
         if pairs and isinstance(own.label_fault, UnclearLabels):
             raise UserError(f"{own.label_fault} {by_folders}")
-        # Tables inside class folders are judged together if they have the same label column. Untitled numbers in such a
-        # table are boxes, and not labels.
+        # Label files inside class folders are compared as one table if they use the same label column. Their untitled
+        # numeric columns are taken to be bounding boxes and not labels.
         is_in_class = not files.layout.class_folders.isdisjoint(folders_above(name))
         if own.label_option and not (is_in_class and own.published_ids and own.labels_from == "column"):
             readings.setdefault(own.label_option if is_in_class else name, (name, own, Counter()))[2].update(pairs)
@@ -248,9 +257,10 @@ def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[
         differing = listed - sum(agreeing.values())
         if 1 < labels < len(agreeing) and 10 * differing <= listed:
             finding = f"gives {counted(labels, 'label')} to {counted(len(agreeing), 'class folder')}"
-            # Folders that differ only in a number may be patients, sites or days.
+            # If the folder names differ only in a number, they are probably patients, sites or days, and not classes.
             contradicts_folders = len({re.sub("[0-9]+", "0", folder) for folder in agreeing}) == 1
-        elif differing and labels < listed:  # A table of class names may match numbered images by chance.
+        # If every row has a different label, the file is a list of classes whose ids match image names by chance.
+        elif differing and labels < listed:
             finding = f"labels {counted(differing, 'image')} unlike the others in their class folder"
             contradicts_folders = 10 * differing > listed
         else:
@@ -263,7 +273,10 @@ def _compare_with_folders(found: dict[str, Catalog], files: InnerFiles) -> list[
 
 
 def _numbered_splits(files: InnerFiles, images: set[str]) -> Splits:
-    """Read CUB's and NABirds' splits: `images.txt` numbers the images, and `train_test_split.txt` has 1 for train."""
+    """Read splits in the CUB and NABirds format.
+
+    `images.txt` gives each image a number, and `train_test_split.txt` marks each number 1 for train or 0 for test.
+    """
     for name in (name for name in files.names if posixpath.basename(name) == "train_test_split.txt"):
         if (index := name.replace("train_test_split.txt", "images.txt")) in files.names:
             lines = (decode(file, files.place.read(file)).splitlines() for file in (index, name))

@@ -1,4 +1,4 @@
-"""Works out which folders of a source are splits, which are classes, and which only enclose the others."""
+"""Works out which subfolders of a source are splits, which are classes, and which are just wrapper folders."""
 
 import re
 from collections import Counter, defaultdict
@@ -21,7 +21,7 @@ from longtail.data_prep.sources.split_names import (
 _NO_CLASS = ("unknown", "unlabeled", "unlabelled")
 _BATCH_WORDS = {"part", "batch", "chunk", "shard", "fold", "folder", "vol", "volume"}
 _CONTAINERS = {"images", "imgs", "img", "jpegimages"}
-# These generic words may also be classes: `ALL` beside `AML`, or `photo` beside `sketch`.
+# These generic words can also be real class names, as in `ALL` versus `AML` (leukaemias), or `photo` versus `sketch`.
 _ALSO_CLASSES = {"all", "data", "image", "photo"}
 Parts = tuple[str, ...]
 
@@ -32,12 +32,12 @@ class Layout:
 
     splits: dict[str, str | None] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
-    # This is the path of each folder's split folder, or "" if it has none.
+    # Maps each image folder to the split folder that contains it, such as `data/train`, or to "" if there is none.
     parts: dict[str, str] = field(default_factory=dict)
     class_folders: set[str] = field(default_factory=set)
-    strays: set[str] = field(default_factory=set)  # These folders lie beside the splits but are not splits.
-    is_doubtful: bool = False  # If true, a label file takes precedence over the class folders.
-    refusal: str = ""  # This is the error to raise if the layout is doubtful and there is no label file.
+    strays: set[str] = field(default_factory=set)  # Folders next to `train/` or `val/` that are not splits themselves.
+    is_doubtful: bool = False  # True if the folder names may not be classes. A label file is then preferred.
+    refusal: str = ""  # The error message to raise if `is_doubtful` is true and there is no label file.
     notes: list[str] = field(default_factory=list)
 
 
@@ -45,7 +45,7 @@ def find_layout(place: Place, folders: Collection[str], options: ReadOptions) ->
     paths = {folder: tuple(part for part in folder.split("/") if part not in ("", "..")) for folder in sorted(folders)}
     depth, splits = split_level(place, list(paths.values()), options)
     layout = Layout()
-    # It has several entries if the classes lie above the splits.
+    # The paths above the split level. There are several if the layout is `class/split/image`.
     above = {parts[:depth] for parts in paths.values() if len(parts) > depth}
     by_part: dict[str | None, dict[str, Parts]] = defaultdict(dict)
     for folder, parts in paths.items():
@@ -125,9 +125,10 @@ def _is_batch(name: str) -> bool:
 def _reason_to_doubt(
     place: Place, layout: Layout, deeper: dict[Parts, str], may_be_wrappers: bool, are_batches: bool
 ) -> str:
-    """Say why the supposed class folders may not be classes, or return "".
+    """Return an error message if the folders that were taken as classes may not be classes, and otherwise "".
 
-    Either they hold subfolders with the same names, as batches do, or one of them has a name such as `images`.
+    There are two signs: several of them contain subfolders with the same names, as in `batch1/cat` and `batch2/cat`, or
+    one of them has a generic name such as `images`.
     """
     names, pairs = set(layout.classes.values()), {parts[:2] for parts in deeper}
     recurring = [name for name, count in Counter(inner for _, inner in pairs).items() if count > 1]
@@ -151,9 +152,10 @@ def _reason_to_doubt(
 
 
 def check_no_classes_merge(place: Place, layout: Layout) -> None:
-    """Refuse class folders that have one name but different parents, such as `Martes/americana` and `Fulica/americana`.
+    """Raise if folders of the same name would merge into one class, like `Martes/americana` and `Fulica/americana`.
 
-    They may merge if the parents look like sites or batches, which are numbered or all share classes.
+    The merge is allowed if the parent folders look like sites or batches. That is, their names differ only in a number,
+    or each of them shares classes with another.
     """
     parents = defaultdict(set)
     for *above, name in (folder.split("/") for folder in layout.class_folders):
@@ -170,7 +172,10 @@ def check_no_classes_merge(place: Place, layout: Layout) -> None:
 
 
 def split_level(place: Place, paths: list[Parts], options: ReadOptions) -> tuple[int, dict[str, str]]:
-    """Return the depth of the first level whose folders are splits, and each folder's split. A class may be `train`."""
+    """Find the folder level that holds the splits. Return its depth, and a map from folder name to split.
+
+    Returns (0, {}) if there is no such level. A folder called `train` is not always a split, because it may be a class.
+    """
     for depth in range(max(map(len, paths), default=0)):
         names = {parts[depth] for parts in paths if len(parts) > depth}
         nested = {parts[depth] for parts in paths if len(parts) > depth + 1}
@@ -181,7 +186,8 @@ def split_level(place: Place, paths: list[Parts], options: ReadOptions) -> tuple
             continue
         parents = {parts[:depth] for parts in paths if len(parts) > depth}
         is_only_valid = {name.lower() for name in splits} == {"valid"} and not has_classes_below
-        if is_only_valid and (others or len(parents) > 1):  # Here it is a class, the opposite of `invalid`.
+        # Here `valid` is a class name, as in `valid` versus `invalid`.
+        if is_only_valid and (others or len(parents) > 1):
             continue
         is_unclear = not split_names_among(splits) and not all(map(ends_in_split, splits))
         if is_unclear and options.class_depth is None:
@@ -213,8 +219,9 @@ def _beside_split(place: Place, folder: str, split: str) -> str:
 
 
 def _splits_among(names: set[str], nested: set[str]) -> dict[str, str]:
-    """Map the folders that are splits to their splits. Beside `train`, `public_test` is one but `train_masks` is
-    not.
+    """Map each of the sibling folder `names` that is a split to its standard split name.
+
+    For example, next to `train`, `public_test` is the test split, but `train_masks` is not a split.
     """
     splits = split_names_among(names)
     plain = {name: split for name, split in splits.items() if not other_words(name)}

@@ -19,9 +19,10 @@ from longtail.data_prep.sources.trees.layout import Layout, check_no_classes_mer
 
 
 def read_tree(place: Place, options: ReadOptions) -> Catalog:
-    """Read the images of `place`. Class folders give the labels, and label files cover the images outside them.
+    """Read a folder or archive of images, taking each label from the image's folder name or from a label file.
 
-    Label files come first instead if the user named a label column, or if the folders may not be classes.
+    Folder names are used first, and label files cover the images that are not in a class folder. Label files take
+    priority instead if the user gave --label-column, or if the folders do not look like classes.
     """
     listing = place.listing
     images_in = defaultdict(list)
@@ -47,7 +48,7 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
 
     class_parts = {layout.parts[folder] for folder in layout.classes}
     has_splits = any(layout.parts.values())
-    # An image beside class folders, or beside the splits' folders, was most likely misplaced.
+    # An image that is outside every class folder, or outside every split folder, was probably put there by mistake.
     misplaced = class_parts | ({""} if has_splits else set())
     rest = [(i, layout.parts[f]) for f in sorted(images_in.keys() - layout.classes.keys()) for i in images_in[f]]
     unlabelled = {image: part for image, part in rest if part not in misplaced}
@@ -56,7 +57,8 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
         wanted = [image for image, part in unlabelled.items() if part not in layout.strays]
         catalogs += files.label(wanted, set(layout.classes.values()))
     if not catalogs:
-        if len(listing.images) < 5:  # A README's pictures may lie beside the data.
+        # So few images may just be a README's pictures, next to data in an unsupported format.
+        if len(listing.images) < 5:
             refuse_foreign_format(place.path, listing.others)
         folder = min(images_in, key=lambda folder: layout.splits[folder] != "train")
         raise UserError(_why_unlabelled(layout.parts[folder], files))
@@ -78,7 +80,8 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
     if len(set(layout.classes.values())) == 1 and (advice := sidecar_advice(place)):
         catalog.notes.append(advice)
     _describe(catalog, files)
-    # If train is the only split, it gets a holdout, unless the source is simply a folder `train/` of class folders.
+    # If `train` is the only split, clear it so that `val` is held out automatically. The exception is a source that is
+    # just a `train/` folder of class folders, whose split is kept.
     splits = {entry.split for entry in catalog.entries}
     is_lone_split = all(part.lower() in SPLIT_NAMES for part in class_parts) and not files.used and not left_out
     if (splits == {"train"} and not is_lone_split) or (len(splits) == 1 and options.split and not has_splits):
@@ -87,13 +90,16 @@ def read_tree(place: Place, options: ReadOptions) -> Catalog:
 
 
 def _class_folders_still_needed(layout: Layout, catalogs: list[Catalog]) -> dict[str, str]:
-    """The class folders of the splits that no table labels, as when `val` has a table and `train` has folders."""
+    """Return the class folders in those splits that no label file covers.
+
+    For example, `val` may be labelled by a CSV file while `train` is labelled by its folder names.
+    """
     if layout.is_doubtful or not catalogs:
         return {}
     folders = {posixpath.dirname(entry.source) for catalog in catalogs for entry in catalog.entries}
     covered = {layout.parts.get(folder) for folder in folders}
     others = {folder: name for folder, name in layout.classes.items() if layout.parts[folder] not in covered}
-    # If the folders share no name with the table's labels, they may be patients or sites, and not classes.
+    # If no folder name matches a label in the label files, the folders may be patients or sites and not classes.
     labels = {catalog.name_of(entry.label) for catalog in catalogs for entry in catalog.entries}
     has_train = any(layout.splits[folder] == "train" for folder in others)
     return others if has_train or not labels.isdisjoint(others.values()) else {}
@@ -113,9 +119,10 @@ def _class_folders(place: Place, layout: Layout, images_in: dict[str, list[str]]
 
 
 def _handle_unlabelled(part_of: dict[str, str], named: set[str], catalog: Catalog, files: InnerFiles) -> list[str]:
-    """Leave out each split that has no labels at all, and return their folders. Reject other unlabelled images.
+    """Drop each split folder that has no labels at all, and reject the unlabelled images in other folders.
 
-    `part_of` maps each image without a class folder to its split's folder. `named` are the images that got a label.
+    Returns the dropped folders. `part_of` maps each image that is not in a class folder to its split folder. `named`
+    holds the images that did get a label.
     """
     layout, sizes = files.layout, Counter(part_of.values())
     left_out = sorted(sizes.keys() - {part for image, part in part_of.items() if image in named})
@@ -138,7 +145,7 @@ def _handle_unlabelled(part_of: dict[str, str], named: set[str], catalog: Catalo
 
 
 def _table_advice(images: set[str], files: InnerFiles) -> list[str]:
-    """Say how to use a table that lists these unlabelled `images` and has columns that were not taken as labels."""
+    """If a label file lists these unlabelled `images` and has unused columns, suggest trying --label-column."""
     for name, catalog in files.about(images).items():
         if catalog.reading.get("not used"):
             columns = catalog.reading["not used"]
