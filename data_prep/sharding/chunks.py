@@ -150,7 +150,7 @@ class Chunks:
         return written
 
     def write(self, share: WorkShard, white_level: int | None = None) -> Written:
-        """Write the chunks that belong to `share`, except those that an earlier start or a part has finished."""
+        """Write the chunks that belong to `share`, one `--part` of the job. Skip chunks that are already finished."""
         settings = [VERSION, repr(self.conversion), reads_heic()]
         conversion = self.conversion._replace(white_level=white_level) if white_level else self.conversion
         title = "Scaling to 8 bits" if white_level else "Sharding"

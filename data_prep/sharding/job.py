@@ -115,7 +115,7 @@ def build_part(catalog: Catalog, out: Path, options: ShardOptions, part: WorkSha
 
 
 class ShardJob:
-    """The work that a command's sources and options describe. Every part of a job computes the same one."""
+    """One `longtail shard` job, defined by its sources and options. Every `--part` process builds the same job."""
 
     def __init__(self, catalog: Catalog, out: Path, options: ShardOptions) -> None:
         self.catalog, self.out, self.options = catalog, out, options

@@ -45,7 +45,7 @@ class Workers:
             raise UserError("A worker was killed, perhaps for memory. Run the command again, with fewer --workers.")
 
     def start(self, task: Callable[[], int], bytes_held: int, advance: Callable[[int], None]) -> None:
-        """Start a task, and block until there is room for another."""
+        """Submit a task, then block until the queue has room. `advance` is called with each task's result."""
         if self._pool is None:
             advance(task())
             return

@@ -124,7 +124,7 @@ class SetCopy(ShardSet):
                     return image_cache.inherit(self.folder, other)
 
     def _read_remotely(self, tars: Collection[StoredFile], splits: list[str]) -> None:
-        """Leave `tars` in the store, and set up the image cache through which they are read."""
+        """Read `tars` by range requests instead of downloading them, and set up a local cache of their images."""
         if self.manifest.storage == "ffcv":
             raise NoRoom(
                 f"{self.folder.parent} has no room for the set's {sum(tar.bytes for tar in tars) / 1e9:.1f} GB, and "
@@ -178,7 +178,7 @@ class SetCopy(ShardSet):
         ]
 
     def _link_from_other_copies(self, files: list[StoredFile]) -> list[StoredFile]:
-        """Hard-link the files that another copy in the cache already has, and return the remaining files."""
+        """Hard-link each of `files` that another cached set has. Return the files that still need downloading."""
         known: dict[str, list[Path]] = {}
         for other in copies(self.folder.parent) if files else ():
             with suppress(UserError, OSError):
