@@ -51,7 +51,10 @@ def process_count(processes: Processes) -> int:
 
 
 def processes_for_run(processes: Processes) -> int:
-    """Return how many ranks to start for one run. One of srun's tasks starts none, and joins the others instead."""
+    """Return how many ranks to start for one run.
+
+    A process that srun started as one of several tasks launches no more, and joins the other tasks instead.
+    """
     if processes is None:
         adopt_launcher()
     return 1 if processes is None and is_launched() else process_count(processes)

@@ -40,13 +40,13 @@ def write_predictions(
     check_out(file)
     locations = [path.location if isinstance(path, ShardSet) else path_or_url(path, "An image") for path in paths]
     if not isinstance(options["code"], str | os.PathLike):
-        options["code"] = list(options["code"])  # An iterator could be read only once.
+        options["code"] = list(options["code"])  # It is used more than once, and may be an iterator.
     if count > 1:
         _check_workers_can_read(options)
     job = _prepare(paths=locations, **options)
     launch = partial(_run_workers, count, work_shard, locations, out=file, **options) if count > 1 else None
     if work_shard and launch:
-        job.output(file)  # This reports a mistake once, instead of once in each worker.
+        job.output(file)  # Check the output here, so that an error is reported once and not by every worker.
         launch()
     elif work_shard:
         job.write_work_shard(file, work_shard)
@@ -107,7 +107,7 @@ def _run_workers(count: int, within: WorkShard | None, paths: Sequence[str], run
             listing.write(os.fsencode("\n".join(paths)))
             listing.flush()
             paths, options["listing"] = [], listing.name
-        # Typer would take a path that begins with a dash for an option.
+        # Prefix a path that begins with a dash, or Typer would parse it as an option.
         positional = [f"./{path}" if path.startswith("-") else path for path in (os.fspath(run), *paths)]
         statuses = run_workers(COMMAND_LINE, ["predict", *positional, *as_arguments(options)], count, within=within)
     if any(statuses):

@@ -35,8 +35,8 @@ def predict(
     Args:
         run: A finished run's folder, or a model in safetensors.
         paths: Images and folders of them, or one shard set. Each may be a URL. Or one local table that lists images.
-        out: The file for the rows, whose name ends in .csv or .parquet. Running again continues or updates it.
-        listing: A file with a further path or URL on each line, or - for standard input.
+        out: The output file, whose name ends in .csv or .parquet. Running the command again resumes or updates it.
+        listing: A text file that lists further images, one path or URL per line, or - for standard input.
         split: The shard set's split to predict, or "all". Default: test, or else val, or else train.
         root: The folder or URL where a table's images lie. Default: the table's own folder.
         path_column: As for `shard`.
@@ -44,23 +44,25 @@ def predict(
         top_k: How many classes to give for each image.
         prior: The class distribution to assume: "balanced", "train", or a table of class names and counts. In Python,
             it may also be a dictionary. Default: the model's own.
-        taxonomy: A table with a row for each class and a column for each coarser rank. Default: the model's own.
-        confidence: Answer at the deepest rank whose probability reaches this, or not at all.
+        taxonomy: A table with a row for each class and a column for each higher rank, such as genus or family. Default:
+            the taxonomy stored in the model.
+        confidence: Predict the most specific taxonomic rank whose probability reaches this, or nothing if none does.
         only: A checklist: a file with a species or a higher taxon on each line. No other class is predicted. In
             Python, it may also be a list of names.
-        precision: "half" runs the backbone in 16 bits where that is faster, which can change nearly tied answers.
+        precision: "half" runs the backbone in 16 bits where that is faster. This can change nearly tied predictions.
         processes: Divide the images among this many processes, each with one GPU if there are any. "all" starts one
             for each GPU.
-        part: Predict only work shard I of N, written "I/N" and counting from 0. Running without it joins the shards.
-        code: A Python file that defines the model's backbone or head, if those are your own. The file is run. In
+        part: Predict only part I of N of the images, written "I/N" and counting from 0. Afterwards, run the command
+            without this option to merge the parts.
+        code: A Python file that defines the model's backbone or head, if you wrote them. The file is executed. In
             Python, give a list of files, classes or functions.
 
     Returns:
         `out`.
 
     Raises:
-        UserError: The model cannot be read, or `out` holds something else. It is also raised if some images got no
-            row; the file then has the rows of all the others.
+        UserError: The model cannot be read, or `out` is an unrelated file. It is also raised if some images could not
+            be predicted; the file then holds the predictions for all the others.
     """
     options = dict(locals())
 

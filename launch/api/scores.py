@@ -32,7 +32,7 @@ def evaluate(
     cache_gb: Gigabytes | None = None,
     code: Iterable[Code] = (),
 ) -> dict[str, Any]:
-    """Score a model on labelled images. Images that trained it, or whose class it lacks, are left out.
+    """Score a model on labelled images, skipping its own training images and classes that it does not know.
 
     Args:
         run: A finished run's folder, or a model in safetensors or ONNX.
@@ -40,8 +40,10 @@ def evaluate(
         split: The split to score, or "all". Default: test, or else val, or else all the images.
         pool: A column of the label file, or of the set's groups. Each group gets one answer, which is scored.
         prior, only: As for `predict`.
-        taxonomy: A table with a row for each class and a column for each coarser rank. Each rank is scored too.
-        confidence: The probability that an answer must reach. The scores then count the answers at each rank.
+        taxonomy: A table with a row for each class and a column for each higher rank, such as genus or family. Each
+            rank is scored too.
+        confidence: The minimum probability for a prediction. The scores then show how many images get a prediction at
+            each taxonomic rank.
         root, path_column, label_column, split_column, query, class_depth: As for `shard`.
         skip_bad: Leave out and count the images that cannot be read, instead of refusing them.
         cache, cache_gb: As for `train`.

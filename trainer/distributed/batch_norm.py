@@ -25,10 +25,10 @@ def sync_batch_norm(module: nn.Module) -> None:
 
 
 class StatisticsAverage:
-    """Keeps the running statistics of local batch norms at their mean over the ranks.
+    """Averages the running statistics of unsynchronised batch norm layers over the ranks.
 
-    Rank 0's alone would describe only its share of the latest batches. They are averaged after every step, and not
-    only before saving, so that the moment of a checkpoint has no effect on how they are rounded.
+    Without this, the saved statistics would be rank 0's, which reflect only its slice of the latest batches. They are
+    averaged after every step, not just before saving, so that when checkpoints are taken does not affect the result.
     """
 
     def __init__(self, module: nn.Module) -> None:

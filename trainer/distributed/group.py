@@ -32,8 +32,9 @@ from longtail.trainer.distributed.watchdog import Watch, Watchdog
 from longtail.trainer.model.network import Network
 
 Result = TypeVar("Result")
-# A node may take hours to stage the set, and NCCL would give up after ten minutes of another rank's compiling. A rank
-# that dies is noticed at once, and the watchdog notices one that hangs.
+# The timeout for collectives. It is long because a node may take hours to copy the data set, and NCCL's default of ten
+# minutes could expire while another rank compiles. A rank that dies is still noticed at once, and the watchdog notices
+# a rank that hangs.
 PATIENCE = timedelta(hours=6)
 SYNC_BN_BELOW = 16
 _JOINING = threading.Lock()
@@ -184,12 +185,13 @@ class ProcessGroup:
 
     @contextmanager
     def watched(self, minutes: float, say: Callable[[str], None], owns_process: bool) -> Iterator[None]:
-        """Report a hang in this block, and end the process after one. Collective: call on all ranks.
+        """Watch for a hang inside this context: report it, and end the process. Collective: call on all ranks.
 
         Args:
-            minutes: How long the ranks may make no progress. With 0 they are not watched.
+            minutes: How long the ranks may make no progress before that counts as a hang. 0 turns the watchdog off.
             say: Writes the report. It may be called on any rank.
-            owns_process: Whether a command runs this process. A caller's own single process is never ended.
+            owns_process: Whether this process is a longtail command. If not, and it is the only rank, a hang is only
+                reported, since the process may be the user's notebook.
         """
         if not minutes:
             yield
@@ -237,7 +239,7 @@ class ProcessGroup:
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Run `work` on rank 0, and broadcast its result or its error. Collective: call on all ranks.
 
-        The work may take any time without counting as a hang.
+        The watchdog does not treat `work` as a hang, however long it takes.
         """
         outcome: list[Any] = [None, None]
         if self.is_main:

@@ -26,7 +26,7 @@ def adopt_launcher() -> None:
     if "CROSS_RANK" in environment and "LOCAL_SIZE" in environment:  # Only DeepSpeed's launcher sets these.
         environment.setdefault("LOCAL_WORLD_SIZE", environment["LOCAL_SIZE"])
         request_deepspeed()
-    # `srun --pty -n 8 bash` counts eight tasks, but the shell is the only one that runs the user's commands.
+    # Ignore `srun --pty -n 8 bash`: it reports eight tasks, but only the shell runs the user's commands.
     if is_launched() or int(environment.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or "SLURM_PTY_PORT" in environment:
         return
     tasks, nodes = int(environment["SLURM_STEP_NUM_TASKS"]), int(environment.get("SLURM_STEP_NUM_NODES", 1))
@@ -51,7 +51,7 @@ def first_node(node_list: str) -> str:
 
 
 def _address(node: str) -> str:
-    """Return the address at which SLURM reaches a node. Within a container there is no scontrol, so the name serves."""
+    """Return the address at which SLURM reaches a node, or the node's name if there is no scontrol (in a container)."""
     if shutil.which("scontrol") is None:
         return node
     answer = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, check=False)
@@ -79,14 +79,14 @@ def wants_deepspeed() -> bool:
 
 
 def zero_settings() -> dict[str, Any]:
-    """Return the launcher's `zero_optimization` settings. Those that it leaves to us with "auto" are left out."""
+    """Return the launcher's `zero_optimization` settings, without those whose value is "auto"."""
     given = _deepspeed_file().get("zero_optimization", {})
     stage = int(_option("DEEPSPEED_ZERO_STAGE") or 2)
     return {"stage": stage} | {key: value for key, value in given.items() if value != AUTO}
 
 
 def launcher_overrides() -> list[str]:
-    """Return the launcher's accumulation and compiling as a run's settings, written KEY=VALUE."""
+    """Convert the launcher's gradient accumulation and compile options to KEY=VALUE overrides for the run."""
     steps = _deepspeed_value("gradient_accumulation_steps")
     overrides = [] if str(steps) in ("None", "1") else [f"accumulate={steps}"]
     if _option("DYNAMO_BACKEND") == "inductor":
@@ -95,12 +95,12 @@ def launcher_overrides() -> list[str]:
 
 
 def unused_batch_sizes() -> list[str]:
-    """Return the batch sizes in the launcher's DeepSpeed file. The recipe's `batch_size` takes their place."""
+    """Return the names of the batch sizes that the DeepSpeed file sets. The recipe's `batch_size` overrides them."""
     return [key for key in ("train_batch_size", "train_micro_batch_size_per_gpu") if _deepspeed_value(key)]
 
 
 def check_launcher() -> None:
-    """Raise one UserError that lists everything which the launcher asked for and a run cannot do."""
+    """Raise one UserError that lists all the launcher's options that longtail does not support."""
     backend = _option("DYNAMO_BACKEND") or "no"
     tunes_compiler = _option("DYNAMO_MODE") not in (None, "default") or any(
         _is_on(f"DYNAMO_USE_{name}") for name in ("FULLGRAPH", "DYNAMIC", "REGIONAL_COMPILATION")
@@ -149,7 +149,7 @@ def _deepspeed_file() -> dict[str, Any]:
 
 
 def _option(name: str) -> str | None:
-    """Return one of Accelerate's variables in lower case, or None if it makes no choice."""
+    """Return the variable ACCELERATE_`name` in lower case, or None if it is unset or has a value that means "off"."""
     value = os.environ.get(f"ACCELERATE_{name}", "").lower()
     return None if value in ("", "none", AUTO) else value
 

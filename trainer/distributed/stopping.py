@@ -36,7 +36,8 @@ class StopRequests:
     def __init__(self) -> None:
         self.files = [Path(os.environ[JOB_STOP_VARIABLE])] if JOB_STOP_VARIABLE in os.environ else []
         self.signal: int | None = None
-        self.is_listening = False  # Only a command listens for signals, so this shows that the process is ours.
+        # True if our signal handlers are installed, which means that this process is a longtail command.
+        self.is_listening = False
         self._looked = 0.0
         self._left_over: dict[Path, int | None] = {}
         # Torch's launcher starts each rank in its own session, so the ranks would keep training if the launcher died.

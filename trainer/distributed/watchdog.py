@@ -1,8 +1,8 @@
 """Noticing that a run has hung, naming the rank that holds it up, and ending it so that it can be requeued.
 
-Each rank counts the collectives that it has entered. All ranks enter the same ones, so a hang stops every count, and
-the rank with the lowest count is the one that the others wait for. The ranks tell each other their counts through
-the process group's key-value store, which still works while a collective is stuck.
+Each rank counts the collectives that it has entered. All ranks enter the same collectives, so in a hang every count
+stops, and the rank with the lowest count is the one that the others are waiting for. The ranks exchange their counts
+through the process group's key-value store, which still works while a collective is stuck.
 """
 
 import json
@@ -19,16 +19,17 @@ from dataclasses import asdict, dataclass
 import psutil
 import torch.distributed as dist
 
-FEWEST_BEATS = 20  # The limit is measured in at least this many beats.
+FEWEST_BEATS = 20  # The hang timeout is divided into at least this many heartbeat intervals.
 LONGEST_BEAT_SECONDS = 10
-BEATS_FOR_SPEAKER = 3  # One rank reports a hang. The others do so this much later, if they are still alive.
+# One rank reports a hang. The other ranks report it this many heartbeats later, if they are still alive.
+BEATS_FOR_SPEAKER = 3
 FRAMES_SHOWN, RANKS_SHOWN = 12, 4
 COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """What a rank last said about itself. The `number` rises with each beat, for as long as the process runs."""
+    """The status that a rank last published. `number` increases with each heartbeat while the process is alive."""
 
     number: int
     host: str
@@ -38,19 +39,22 @@ class Heartbeat:
 
 
 class Watchdog:
-    """Records this rank's progress. Within `watching`, two threads share it with the other ranks and judge it."""
+    """Records this rank's progress.
+
+    A `Watch` shares that with the other ranks, and decides whether the run has hung.
+    """
 
     def __init__(self) -> None:
         self.collectives = 0
         self._long_works = 0
 
     def note_collective(self) -> None:
-        """Count a collective that this rank is about to enter. All ranks must count the same ones."""
+        """Count a collective that this rank is about to enter. All ranks must count the same collectives."""
         self.collectives += 1
 
     @contextmanager
     def long_work(self) -> Iterator[None]:
-        """Let this block take any time. While one rank is in such a block, the others may wait for it."""
+        """Mark this context as slow work. While any rank is inside it, waiting ranks do not count as hung."""
         self._long_works += 1
         try:
             yield
@@ -59,7 +63,7 @@ class Watchdog:
 
     def heartbeat(self, number: int, thread: int) -> Heartbeat:
         frames = sys._current_frames()
-        # The backward pass is compiled on one of autograd's threads, so all threads are searched.
+        # Check every thread for torch.compile, because the backward pass is compiled on one of autograd's threads.
         modules = {frame.f_globals.get("__name__") for top in frames.values() for frame, _ in traceback.walk_stack(top)}
         is_in_long_work = self._long_works > 0 or not modules.isdisjoint(COMPILER_MODULES)
         # Source lines are left out, because reading them would block if the hang is in the file system.
@@ -72,10 +76,10 @@ class Watchdog:
 
 
 class Watch:
-    """One rank's watch over a run. Every rank must have created its watch before any enters `running`.
+    """One rank's hang detector for a run. Every rank must create its `Watch` before any rank enters `running`.
 
     Args:
-        store: A connection to the ranks' store that nothing else uses.
+        store: A connection to the process group's key-value store. Nothing else may use this connection.
         minutes: How long the run may go without progress.
         say: Writes a message to the run's log.
         ends_process: Whether a hang ends this process. Otherwise it is only reported.
@@ -103,7 +107,8 @@ class Watch:
     @contextmanager
     def running(self) -> Iterator[None]:
         self._listen()
-        # A call to the store blocks for ever if the process that hosts it is frozen, so judging has its own thread.
+        # Detect hangs on a separate thread from the one that uses the store, because a call to the store blocks for
+        # ever if the process that hosts it is frozen.
         threads = [threading.Thread(target=work, daemon=True) for work in (self._exchange, self._judge)]
         for thread in threads:
             thread.start()
@@ -115,9 +120,9 @@ class Watch:
                 thread.join(LONGEST_BEAT_SECONDS)
 
     def _beats(self) -> Iterator[bool]:
-        """Yield at each beat whether this rank has made progress since the last.
+        """Once per heartbeat interval, yield whether this rank has entered a collective since the previous interval.
 
-        Time is counted in beats and not read from a clock, so that a job which was suspended as a whole is no hang.
+        Time is counted in intervals, not read from a clock, so that suspending the whole job does not look like a hang.
         """
         before = self._watchdog.collectives
         while not self._ended.wait(self._beat_seconds):
@@ -132,7 +137,8 @@ class Watch:
         self._heard = [Heartbeat(**json.loads(text)) for text in self._store.multi_get(self._keys)]
 
     def _exchange(self) -> None:
-        with suppress(dist.DistError):  # The store's host has gone, which `_judge` notices as silence.
+        # The process that hosts the store has died. `_judge` notices that the heartbeats stop.
+        with suppress(dist.DistError):
             for number, has_progressed in enumerate(self._beats(), start=1):
                 self._publish(number)
                 if not has_progressed:
@@ -140,7 +146,8 @@ class Watch:
 
     def _judge(self) -> None:
         before, silent_beats = self._heard, [0] * len(self._keys)
-        idle_beats = stalled_beats = 0  # Long work on any rank resets only the second count.
+        # Both count heartbeats without progress, but `stalled_beats` also resets while any rank is in `long_work`.
+        idle_beats = stalled_beats = 0
         for has_progressed in self._beats():
             heard = self._heard
             for rank, (old, new) in enumerate(zip(before, heard, strict=True)):
@@ -151,7 +158,8 @@ class Watch:
             before = heard
 
             silent = [rank for rank, beats in enumerate(silent_beats) if beats > self._limit // 2]
-            # If no rank is heard, the store has failed. It is on rank 0's host, so rank 1 speaks.
+            # The lowest responsive rank reports the hang. If none responds, the store on rank 0's host has failed, so
+            # rank 1 reports it.
             speaker = next((rank for rank in range(len(heard)) if rank not in silent), 1)
             delay = 0 if self._rank == speaker else BEATS_FOR_SPEAKER
             if max(stalled_beats, *silent_beats) == self._limit + delay:
@@ -179,7 +187,7 @@ class Watch:
 
 
 def _culprits(heard: list[Heartbeat], silent: list[int]) -> list[str]:
-    """Return the lines that name the ranks which hold the run up."""
+    """Return the lines of the error message that say which ranks are holding up the run."""
     if len(silent) == len(heard):
         return [f"  Rank 0 on {heard[0].host} does not answer, or the network has failed."]
     if silent:
@@ -200,7 +208,7 @@ def _described(heard: list[Heartbeat], ranks: list[int], state: str) -> list[str
 
 
 def _end_process() -> None:
-    """Exit at once, since the main thread cannot unwind. The loader's workers ignore SIGTERM, so they are killed."""
+    """Kill the loader's workers, which ignore SIGTERM, and exit without clean-up, as the main thread is stuck."""
     for worker in psutil.Process().children(recursive=True):
         with suppress(ProcessLookupError):
             os.kill(worker.pid, signal.SIGKILL)

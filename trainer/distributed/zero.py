@@ -33,7 +33,8 @@ def plugin_from_launcher() -> DeepSpeedPlugin | None:
         # Disable DeepSpeed's shared-memory extension, which takes a minute to compile. Gloo is used instead.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     config = _deepspeed_config()
-    # Accelerate would mix the launcher's variables into the configuration, or refuse them beside it.
+    # Hide the launcher's environment variables. Accelerate would merge them into our DeepSpeed configuration, or reject
+    # the combination.
     with patch_environment(
         accelerate_config_ds_fields="",
         accelerate_deepspeed_config_file="none",

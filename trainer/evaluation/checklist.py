@@ -23,9 +23,9 @@ _MOST_TITLE_ROWS = 10
 
 
 def listed_classes(checklist: Checklist, metadata: ModelMetadata) -> list[bool]:
-    """Tell for each class id whether the checklist names the class or one of its higher taxa.
+    """Return, for each class id, whether the checklist names the class or one of its higher taxa.
 
-    Names that the model lacks are counted and passed over, since a region has many species that no model knows.
+    Names that the model does not know are counted and skipped, since a regional list has many such species.
     """
     index = _ModelNames(metadata)
     if isinstance(checklist, str | os.PathLike):
@@ -56,7 +56,8 @@ class _ModelNames:
         self._ids, self._species = np.flatnonzero(metadata.train_counts), SpeciesIndex(metadata.trained_classes)
         self._taxa: dict[str, list[int]] = defaultdict(list)
         for rank in metadata.taxonomy.ranks if metadata.taxonomy else ():
-            # `Morus` means both of its homonyms, and `Morus (Plantae)` only one.
+            # Two taxa can share a name. Plain `Morus` then matches both of them, and `Morus (Plantae)` matches only
+            # one.
             keys = [{spelling_key(name), taxon_key(name)} for name in rank.names]
             for label in self._ids.tolist():
                 for key in keys[rank.parents[label]]:
@@ -70,7 +71,7 @@ class _ModelNames:
 
 
 def _read_names(file: Path, index: _ModelNames) -> list[str]:
-    """Read a list with a name on each line, or the column of a table that holds the finest names."""
+    """Read a checklist with one name per line. For a table, read the column with the most specific names."""
     rows = [row for row in read_rows(file) if not row[0].startswith("#")]
     if len(rows) == 1:
         return list(filter(None, rows[0]))
@@ -79,14 +80,14 @@ def _read_names(file: Path, index: _ModelNames) -> list[str]:
         if any(map(index.classes_of, row)):
             break
         if titled := [column for column, cell in enumerate(row) if title_key(cell) in _TITLES]:
-            # Beside a column of species, `class` is a rank.
+            # If there is also a species column, a column titled `class` holds the taxonomic rank, not the names.
             titled = [column for column in titled if title_key(row[column]) != "class"] or titled
             rows = rows[at + 1 :]
             break
     columns = [list(filter(None, dict.fromkeys(cells))) for cells in zip_longest(*rows, fillvalue="")]
 
     def fitness(column: int) -> tuple[int, bool, int]:
-        # A column of genera would allow species that the table does not list, so a column of species comes first.
+        # Prefer a column of species, because a column of genera would also allow species that the table does not list.
         names = columns[column]
         species, taxa = (sum(bool(find(name)) for name in names) for find in (index.species, index.classes_of))
         return species, column in titled, taxa

@@ -15,7 +15,7 @@ from longtail.trainer.evaluation.class_tables import read_taxonomy
 from longtail.trainer.evaluation.priors import NO_SHARE, PRIORS, Prior, distribution
 from longtail.trainer.model.metadata import ModelMetadata
 
-NEVER = -1e4  # A class that cannot be the answer gets this logit, which is finite in half precision.
+NEVER = -1e4  # The logit of a class that must never be predicted. It is finite in half precision.
 SAME_WITHIN = 0.05  # Two priors count as the same if no log probability differs by more than this.
 
 
@@ -106,7 +106,7 @@ def answering(
 ) -> ModelMetadata:
     """Return a copy of the metadata with the user's `--taxonomy` and `--confidence` applied, if they were given.
 
-    `only` can narrow an export's checklist, but not widen it.
+    If the model already has a checklist, `only` can remove classes from it, but cannot add any.
     """
     if confidence is not None:
         if not isinstance(confidence, Real) or not 0 < confidence < 1:

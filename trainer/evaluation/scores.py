@@ -17,16 +17,16 @@ from longtail.trainer.evaluation.results import Evaluation
 CALIBRATION_BINS = 10
 CONFUSIONS_KEPT = 12
 THRESHOLDS = (*(step / 20 for step in range(20)), 0.99)
-# A taxonomy's answers are scored at these confidences, unless the user gives one.
+# The confidence thresholds at which predictions with a taxonomy are scored, unless the user gives `--confidence`.
 CONFIDENCES = (0.5, 0.7, 0.8, 0.9, 0.95)
 IMBALANCES = (50, 25, 10, 5, 2)  # These are the test distributions' imbalance ratios, as in LADE (Hong et al. 2021).
 
-# Each score maps to its percentage and its effective sample size, or to None if it covers no image.
+# Maps a score's name to (percentage, effective sample size), or to None if there are no images to compute it on.
 Estimates = dict[str, tuple[float, float] | None]
 
 
 def accuracies(predictions: Predictions, groups: ClassGroups) -> Settings:
-    """Return the accuracies that are logged for an epoch or a stage. They are empty if no image could be scored."""
+    """Return the accuracies that are logged for an epoch or a stage, or {} if there are no images to score."""
     if not len(predictions.labels):
         return {}
     return _with_intervals(_accuracies(predictions, groups)) | predictions.selection.summary()
@@ -97,7 +97,7 @@ def _coarser_scores(predictions: Predictions, parents: np.ndarray) -> Settings:
 
 
 def _answers(predictions: Predictions) -> list[Settings]:
-    """For each confidence, count the images that are answered at each taxonomic rank, and measure their accuracy."""
+    """For each confidence threshold, count the images predicted at each taxonomic rank, and measure their accuracy."""
     metadata, total = predictions.metadata, len(predictions.labels)
     confidences = [metadata.confidence] if metadata.confidence else CONFIDENCES if metadata.taxonomy else ()
     probabilities = np.stack([predictions.confidence, *(summed for summed, _ in predictions.coarser)])
@@ -116,14 +116,14 @@ def _answers(predictions: Predictions) -> list[Settings]:
 
 
 def _coverage_and_accuracy(is_right: np.ndarray, total: int) -> Settings:
-    """Return coverage and accuracy. `is_right` has an entry for each answered image, out of `total` images."""
+    """Return coverage and accuracy. Of `total` images, `is_right` covers only those that got a prediction."""
     found = _accuracy(is_right)
     scores = {"accuracy": found[0] if found else None, "interval": wilson_interval(*found) if found else None}
     return {"images": len(is_right), "answered": 100 * len(is_right) / total} | scores
 
 
 def _test_mixes(train_counts: np.ndarray, support: np.ndarray, correct: np.ndarray) -> Settings:
-    """Reweight the class accuracies to test distributions that fall, or rise, exponentially from head to tail."""
+    """Return top-1 accuracy under simulated test distributions that fall, or rise, exponentially from head to tail."""
     order = np.argsort(-train_counts, kind="stable")
     order = order[support[order] > 0]
     if len(order) < 2:

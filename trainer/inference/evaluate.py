@@ -51,7 +51,7 @@ def evaluate_run(
     """Score a model, and return what `eval --json` prints.
 
     Args:
-        onnx_file: An export of `run` to score in its place, on the images that `run` would be scored on.
+        onnx_file: An ONNX export of `run` to score instead of it, on the same images.
         also_trained: Further images to leave out, such as those that calibrated `onnx_file`.
     """
     group = ProcessGroup()
@@ -134,7 +134,11 @@ def _refuse_trained_splits(run: Path, metadata: ModelMetadata, manifest: Manifes
 
 
 def _refuse_automatic_val(run: Path, metadata: ModelMetadata, manifest: Manifest) -> None:
-    """A run that redraws its holdout or refits also trains on val, whose fingerprint changes with any correction."""
+    """Refuse to score an automatic `val` split that the model may have been trained on.
+
+    A run that chose its own val split, or was refitted, trained on some of these images. Comparing fingerprints cannot
+    rule that out, because any label correction changes a split's fingerprint.
+    """
     if manifest.automatic_holdout and len(metadata.trained_splits) > 1:
         raise UserError(
             f"More than one split trained {run}, and it does not record its images, so they may be in this set's val. "
@@ -148,7 +152,7 @@ def _class_ids(names: list[str], metadata: ModelMetadata) -> np.ndarray:
 
 
 def _class_groups(run: Path, metadata: ModelMetadata) -> ClassGroups:
-    """Return the limits of head and tail that the model's run reports with, or else the default ones."""
+    """Return the class sizes that define head, medium and tail in the model's run, or else the defaults."""
     if metadata.checkpoint and (config := run_folder(run) / CONFIG).is_file():
         return validated(ClassGroups, read_document(config).get("groups", {}), f"{config}: groups")
     results = results_if_whole(run)

@@ -58,10 +58,10 @@ class Prediction(_PredictionFields):
         path: The image's file. An image in memory is named by its position in the call, as `<image 0>`.
         label: The class's name.
         probability: From 0 to 1, under `prior`.
-        prior: `balanced`, `train`, `other`, `unknown`, or the name of the user's own.
+        prior: The class prior assumed: `balanced`, `train`, `other`, `unknown`, or the name of the user's prior.
         unfamiliar: Whether the image is unlike the training images. None if the model cannot tell.
-        rank: With a `confidence`, the rank that `label` belongs to, such as `genus`. It is `none` if no rank reaches
-            the confidence; `label` is then empty, and `probability` is the likeliest class's.
+        rank: If a `confidence` was set, the taxonomic rank of `label`, such as `genus`. It is `none` if no rank reaches
+            the confidence; `label` is then empty, and `probability` is that of the likeliest class.
     """
 
     unfamiliar: bool | None
@@ -93,19 +93,21 @@ class Prediction(_PredictionFields):
 class Predictor:
     """A trained model, ready to classify images. It is safe to use from several threads.
 
-    Each image is preprocessed as it would be by `shard` and `eval`. Its answer does not depend on the other images.
+    Each image is preprocessed as it would be by `shard` and `eval`. Its prediction does not depend on the other images
+    in the batch.
 
     Args:
         run: A finished run or its folder, or a model in safetensors.
         prior: The class distribution to assume: "balanced", "train", the path of a table of class names and counts or
-            shares, or a dictionary of them. By default the model's own.
+            shares, or a dictionary of them. By default, the distribution that the model has learnt.
         device: Such as "cpu" or "cuda:1". By default a GPU if there is one.
-        code: The Python files, classes, functions or modules that define the model's backbone or head, if they are
-            your own. A file is run.
-        precision: "fp32" gives what `eval` scores and exports compute. "half" runs the backbone in 16 bits where
-            that is faster, and pads every batch to its full size, so it suits many images at a time.
-        taxonomy: A table with a row for each class and a column for each coarser rank. By default the model's own.
-        confidence: Answer at the deepest rank whose probability reaches this, or not at all.
+        code: The Python files, classes, functions or modules that define the model's backbone or head, if you wrote
+            them. Files are executed.
+        precision: "fp32" matches `eval` and exported models. "half" runs the backbone in 16 bits where that is faster.
+            It pads every batch to full size, so use it only for many images at a time.
+        taxonomy: A table with a row for each class and a column for each higher rank, such as genus or family. By
+            default, the taxonomy stored in the model.
+        confidence: Predict the most specific taxonomic rank whose probability reaches this, or nothing if none does.
         only: The path of a checklist of species or higher taxa, or a list of their names. No other class is predicted.
 
     Attributes:
@@ -115,8 +117,8 @@ class Predictor:
         tells_unfamiliar: Whether the model can flag images that are unlike its training images.
 
     Raises:
-        UserError: The model or the prior cannot be read, the model needs code that was not given, or `prior` is
-            given for a model whose own is unknown.
+        UserError: The model or the prior cannot be read, the model needs code that was not given, or `prior` is given
+            but the model's own prior is unknown.
     """
 
     def __init__(
@@ -202,7 +204,7 @@ class Predictor:
             raise UserError("With --confidence each image gets one answer. Leave out --top-k.")
 
     def identity(self) -> dict[str, str]:
-        """Return everything that decides an image's rows. An output file is continued only while this is unchanged."""
+        """Return hashes of everything that affects the predictions. An output file resumes only if they match."""
         metadata = self.metadata
         identity = {
             "model": tensors_checksum(self.network.state_dict(), metadata.classes),
@@ -219,7 +221,7 @@ class Predictor:
         """Yield the features and logits of one batch at a time.
 
         Args:
-            bulk: Decode later batches while the model runs, and read and fill the feature cache.
+            bulk: Decode upcoming batches while the model runs, and use the on-disk feature cache.
             signed: Also compute each image's perceptual hash.
         """
         decode = partial(self._decode_or_reject, signed=signed)
@@ -232,7 +234,7 @@ class Predictor:
     def answers(
         self, inputs: Iterable[Input], top_k: int, bulk: bool = False, group_sizes: Iterable[int] | None = None
     ) -> Iterator[list[Prediction] | Reject]:
-        """Do what `stream` does, for inputs that already have names. `outputs` describes `bulk`.
+        """Like `stream`, but for `Input` objects. `bulk` turns on prefetching and the on-disk feature cache.
 
         With `group_sizes`, each group of so many consecutive inputs gets one answer.
         """
@@ -240,7 +242,8 @@ class Predictor:
         held: list[list[Prediction] | Reject] = []
         batches = self.outputs(inputs, bulk, signed=False)
         for outputs in batches if group_sizes is None else pooled_outputs(batches, group_sizes):
-            yield from held  # The caller writes the previous batch's rows while the GPU works on this one.
+            # Yield one batch late, so that the caller writes the previous batch while the GPU computes this one.
+            yield from held
             ranked, count = self._ranked(outputs, top_k), len(outputs.images) + len(outputs.rejects)
             held = [outputs.rejects.get(at) or next(ranked) for at in range(count)]
             if not bulk:

@@ -41,7 +41,7 @@ class DamagedFile(UserError):
 
 
 class NotAModel(UserError):
-    """The checkpoint is whole, but it cannot name any image's class."""
+    """The checkpoint is undamaged, but cannot be used as a model because it does not predict classes."""
 
 
 def write_tensors(path: Path, tensors: Tensors, description: Settings) -> None:
@@ -95,7 +95,7 @@ def is_whole(path: Path) -> bool:
 
 
 def checkpoint_weights(path: Path, tensors: Tensors, description: Settings, averaged: bool) -> Tensors:
-    """Return the network's weights among a checkpoint's tensors, with the frozen ones from the file that holds those.
+    """Return the network's weights from a checkpoint. Frozen weights that it omits are read from its base file.
 
     With `averaged` they are the moving-average weights, if the stage kept an average.
     """
@@ -105,7 +105,8 @@ def checkpoint_weights(path: Path, tensors: Tensors, description: Settings, aver
             raise DamagedFile(f"{path} reads its frozen weights from {frozen['file']}, which must lie beside it.")
         base = checkpoint_weights(base_file, *read_tensors(base_file), averaged=True)
         borrowed = {name: base[name] for name in frozen["names"] if name in base}
-        if tensors_checksum(borrowed) != frozen["checksum"]:  # The parent stage has been trained again since.
+        # The parent stage was retrained after this checkpoint was saved.
+        if tensors_checksum(borrowed) != frozen["checksum"]:
             raise DamagedFile(f"{path} was not made from the weights that {frozen['file']} now holds.")
         weights |= borrowed
     return weights | without_prefix(without_prefix(tensors, HOOKS), AVERAGE) if averaged else weights
@@ -117,10 +118,11 @@ def model_file(run: Path) -> Path:
 
 
 def _model_files(run: Path) -> list[Path]:
-    """Return the files that may stand for `run`, the best first."""
+    """Return the files that can be loaded as the model of `run`, in order of preference."""
     if run.is_file():
         return [run]
-    # A run deletes checkpoints once it has written its model, so they are listed before the model is looked for.
+    # List the checkpoints before looking for the model file. A live run deletes checkpoints after writing its model, so
+    # the opposite order could miss both.
     checkpoints = checkpoint_files(run)
     if (run / MODEL).is_file():
         return [run / MODEL]
@@ -136,14 +138,14 @@ def _model_files(run: Path) -> list[Path]:
 def read_latest(
     run: Path, read: Callable[[Path], Result], files: Callable[[Path], list[Path]] = _model_files
 ) -> Result:
-    """Call `read` on the first of the run's `files` that it can use. This changes nothing, so the run may be live."""
+    """Return `read(file)` for the first usable one of the run's `files`. It is safe while the run is training."""
     while True:
         errors: list[UserError] = []
         for file in files(run):
             try:
                 return read(file)
             except (UserError, OSError, RuntimeError) as error:
-                if not os.path.lexists(file):  # A live run has replaced it with a later one, so the list is old.
+                if not os.path.lexists(file):  # A live run has just deleted this checkpoint, so list the files again.
                     break
                 if not isinstance(error, DamagedFile | NotAModel):
                     raise

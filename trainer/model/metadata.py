@@ -45,7 +45,7 @@ class TrainingPosition(Strict):
     """The point in a run at which a checkpoint was saved."""
 
     stage: str
-    step: int  # This counts the steps of the stage that were done.
+    step: int  # The number of steps that the stage had completed.
 
     def __str__(self) -> str:
         return f"step {self.step:,} of stage '{self.stage}'"
@@ -58,7 +58,7 @@ class ModelMetadata(Strict):
         prior: The class distribution that the model's probabilities assume, by class id. None if unknown.
         prior_fit: The fit on `val` that gave `prior`, or None if `prior` was derived from the loss and sampler.
         temperature: The logits are divided by this to calibrate the probabilities.
-        taxonomy: The higher taxa of the classes that have training images. The model may answer with one of them.
+        taxonomy: The higher taxa, such as genera, of the trained classes. The model may predict these instead.
         confidence: The minimum probability for a prediction. With None, the likeliest class is always predicted.
         checklist: For each class id, whether `--only` allows it. With None, every class is allowed.
         prior_is_checked: False for files of formats 1 and 2, whose `prior` may be only a guess.
@@ -69,7 +69,7 @@ class ModelMetadata(Strict):
         white_level: The pixel value that was treated as white in training images of more than 8 bits.
         decoding: The settings with which the training images were decoded.
         trained_head: The settings of the user's own head, if it was folded into a linear layer for storage.
-        checkpoint: Where in its run the model was taken from, or None for a run's final model.
+        checkpoint: The stage and step at which these weights were saved, or None for a run's final model.
     """
 
     architecture: Architecture

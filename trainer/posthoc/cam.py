@@ -35,7 +35,7 @@ from longtail.trainer.posthoc.cam_maps import (
     write_cam_picture,
 )
 
-SOURCES_PER_BATCH = 32  # Evaluation's batches are never smaller, so this many fit on the device.
+SOURCES_PER_BATCH = 32  # Evaluation always uses batches at least this large, so this many images fit on the device.
 PIXELS_PER_BATCH = 1 << 22
 LARGEST_LOSSLESS_SIDE = 64
 PICTURED_CLASSES = 6
@@ -52,7 +52,7 @@ class CamSource:
 
 
 class CamResult(NamedTuple):
-    source: np.ndarray  # The source's pixels have the size of the new images.
+    source: np.ndarray  # The source image, resized to match the new images.
     heat: Tensor
     images: list[np.ndarray]
 
@@ -179,14 +179,17 @@ def _maps_in_equal_batches(
 
 
 def _composited(images: Tensor, masks: Tensor, owners: Tensor, moves: Tensor) -> Iterator[np.ndarray]:
-    """Yield one new image, as height × width × 3 bytes, for each move. `owners` are the moves' rows in `images`."""
+    """Yield a new uint8 image (height × width × 3) for each affine matrix in `moves`.
+
+    `owners` gives, for each move, the index of its source in `images`.
+    """
     per_batch = max(1, PIXELS_PER_BATCH // masks[0].numel())
     for own, move in zip(owners.split(per_batch), moves.split(per_batch), strict=True):
         yield from composite(images[own], masks[own], move).permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
 def _encoded(result_and_kind: tuple[CamResult, bool]) -> list[RegularImage]:
-    """Encode a source's new images. JPEG is used only if the source is a JPEG and is not small.
+    """Encode the images generated from one source. JPEG is used only if the source is a JPEG and is not small.
 
     Otherwise only the rare classes would have JPEG's artefacts, and the network could learn to look for those.
     """

@@ -1,4 +1,4 @@
-"""Printing a result's scores, and the remarks that qualify them wherever they are shown."""
+"""Printing a result's scores, and the caveats (remarks) that are shown with them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -102,9 +102,10 @@ def about_figures(results: Mapping[str, Any]) -> list[str]:
 
 
 def _val_against_test(results: Mapping[str, Any]) -> list[str]:
-    """Return a warning if val and the scored split disagree beyond their intervals.
+    """Return a warning if the val score and the final (test) score have confidence intervals that do not overlap.
 
-    They are compared by balanced accuracy, since top-1 differs whenever their classes are in different proportions.
+    The scores compared are balanced accuracies, since top-1 differs whenever two splits have different class
+    proportions.
     """
     val, own = results.get("val"), results["intervals"].get("balanced_top1")
     if not val or not own or (val["interval"][0] <= own[1] and own[0] <= val["interval"][1]):

@@ -18,9 +18,10 @@ from longtail.trainer.workflow.stage_runner import StageRunner
 
 
 def refit(session: Session, first_model: Path, should_train: bool) -> Predictions | None:
-    """Return the refitted model's predictions, or None if no split is left to score. Collective: call on all ranks.
+    """Retrain on train + val, and return the new model's test predictions. Collective: call on all ranks.
 
-    With `should_train`, the model is first trained in a subfolder, and then replaces the run's model.
+    The model is trained in a subfolder, and then replaces the run's model. Without `should_train`, the existing
+    refitted model is only scored. Returns None if the run is scored on train or val, which the model has now seen.
     """
     group, config, folder = session.group, session.config, session.folder
     recipe = replace(session.recipe, config=config.model_copy(update={"trackers": []}))

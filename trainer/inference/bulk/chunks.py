@@ -1,10 +1,10 @@
-"""The rows of one `predict --out`, stored as chunk files and joined by DuckDB.
+"""Storing the predictions (rows) of `predict --out` as chunk files, and merging them with DuckDB.
 
-A chunk is a CSV file that appears under its name only when it is whole, so a kill never leaves one half written.
-Joining merges the chunks into `joined.parquet`, from which the user's file is written. Each stored row begins with:
+A chunk is a CSV file that is written atomically, so a kill never leaves half of one. The chunks are merged into
+`joined.parquet`, from which the user's output file is written. Each stored row starts with these columns:
 
-- `round`, `position` and `place`, which order the rows: by the command that wrote them, by the image's position in
-  that command's list, and by the class's place among the image's `top_k`.
+- `round`, `position` and `place`, which are the sort order: which invocation of the command wrote the row, the image's
+  position in that invocation's list, and the class's rank among the image's `top_k`.
 - `key` and `stamp`, which identify the image and its version. See `predict_sources.identify`.
 
 DuckDB spills to disk beyond a fixed limit, so memory does not grow with the number of images.
@@ -28,12 +28,13 @@ from longtail.trainer.inference.bulk.predict_sources import ImageRef
 from longtail.trainer.report.tables import csv_line
 
 ROWS_PER_CHUNK = 1 << 14
-SECONDS_PER_CHUNK = 30  # A kill loses at most this much work.
+SECONDS_PER_CHUNK = 30  # A chunk is saved at least this often, which limits the work lost to a kill.
 MEMORY_LIMIT = "256MB"
 JOINED, CHUNKS = "joined.parquet", "chunk-*.csv"
 ROW_FIELDS = {"round": "BIGINT", "position": "BIGINT", "place": "BIGINT", "key": "VARCHAR", "stamp": "VARCHAR"}
 LISTED_FIELDS = {"position": "BIGINT", "key": "VARCHAR", "stamp": "VARCHAR", "path": "VARCHAR", "ref": "VARCHAR"}
-# The rows are stored as text, in which an empty cell reads as NULL. Parquet gets these types instead.
+# Values are stored as text, where an empty cell reads as NULL. For Parquet output, these SQL expressions convert them
+# to their proper types.
 PARQUET_VALUES = {
     "label": "coalesce(label, '')",
     "probability": "probability::DOUBLE",
@@ -42,7 +43,7 @@ PARQUET_VALUES = {
 
 
 class ListedImage(NamedTuple):
-    """One of a command's images, at `position` in its list."""
+    """An image to predict, with its `position` in the command's list of images."""
 
     position: int
     key: str
@@ -55,7 +56,7 @@ WriteImage = Callable[[int, str, str, Sequence[Sequence[object]]], None]
 
 @contextmanager
 def chunk_writer(folder: Path, round_number: int, for_spreadsheets: bool) -> Iterator[WriteImage]:
-    """Yield a function that stores an image's rows, given its position, key and stamp.
+    """Yield a function `write(position, key, stamp, rows)` that stores one image's predictions in a chunk file.
 
     The last chunk is saved even if the block ends with an exception, such as KeyboardInterrupt.
     """
@@ -65,7 +66,7 @@ def chunk_writer(folder: Path, round_number: int, for_spreadsheets: bool) -> Ite
     def save() -> None:
         nonlocal saved_at
         if text := "".join(lines):
-            # The digest keeps apart the chunks of two commands that list different images.
+            # The name includes a hash, so that two commands with different images do not overwrite each other's chunks.
             write_atomically(folder / f"chunk-{round_number:04}-{first_position:010}-{digest(text)}.csv", text)
         lines.clear()
         saved_at = time.monotonic()
@@ -91,7 +92,10 @@ def delete_rows(folder: Path) -> None:
 
 
 class StoredRows:
-    """Compares the rows in `folder` with a command's images, and joins them. `stored_rows` opens it."""
+    """The predictions stored in `folder`. It finds the images that still lack one, and merges the chunk files.
+
+    Create it with `stored_rows`.
+    """
 
     def __init__(
         self, folder: Path, columns: Sequence[str], scratch: Path, database: duckdb.DuckDBPyConnection
@@ -99,12 +103,12 @@ class StoredRows:
         self._folder, self._columns, self._scratch, self._database = folder, columns, scratch, database
         self._stored_columns = ["path", *columns[1:]]  # The name of a group is stored as a path is.
         self._fields = ROW_FIELDS | dict.fromkeys(self._stored_columns, "VARCHAR")
-        # DuckDB reads a path as a pattern. A link with a plain name lets the user's folder have any name.
+        # DuckDB treats paths as glob patterns. Reading through a plainly named symlink works for any folder name.
         self._link = scratch / "rows"
         self._link.symlink_to(folder.resolve())
 
     def compare_with(self, images: Iterable[ListedImage], for_spreadsheets: bool) -> int:
-        """Take `images` as the command's list, and return how many distinct images it has."""
+        """Load the command's `images` into the table `listed`, and return the number of distinct images."""
         listing = self._scratch / "listed.csv"
         with listing.open("w", encoding="utf-8", newline="") as file:
             for position, key, stamp, ref in images:
@@ -116,7 +120,7 @@ class StoredRows:
         return self._count("listed")
 
     def find_pending(self) -> int:
-        """Find the listed images that have no current rows, and return their number."""
+        """Find the listed images whose predictions are missing or out of date, and return how many there are."""
         self._database.execute(
             f"CREATE OR REPLACE TABLE pending AS FROM listed ANTI JOIN ({self._stored()}) USING (key, stamp)"
         )
@@ -147,7 +151,7 @@ class StoredRows:
             chunk.unlink()
 
     def write_output(self, file: IO[bytes], is_parquet: bool) -> None:
-        """Write the user's columns of all the rows, in order."""
+        """Write all predictions to `file` in order, without the internal bookkeeping columns."""
         typed = PARQUET_VALUES if is_parquet else {}
         columns = zip(self._stored_columns, self._columns, strict=True)
         values = ", ".join(f'{typed.get(stored, stored)} AS "{name}"' for stored, name in columns)
@@ -157,7 +161,8 @@ class StoredRows:
     def _stored(self) -> str:
         """Return a query for every stored row, with the name of the file that holds it."""
         nulls = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in self._fields.items())
-        queries = [f"SELECT {nulls}, '' AS filename WHERE false"]  # This gives the columns even if there is no file.
+        # An empty query that defines the columns, in case there are no files.
+        queries = [f"SELECT {nulls}, '' AS filename WHERE false"]
         if (self._folder / JOINED).exists():
             queries.append(f"SELECT *, '' FROM read_parquet({_quoted(self._link / JOINED)}, hive_partitioning = false)")
         if any(self._folder.glob(CHUNKS)):
@@ -186,7 +191,7 @@ def stored_rows(folder: Path, columns: Sequence[str]) -> Iterator[StoredRows]:
 
 
 def _read_csv(files: Path, fields: dict[str, str]) -> str:
-    """Return SQL that reads files written by `csv_line`. Nothing is guessed, so a name such as 007 stays text."""
+    """Return SQL that reads files written by `csv_line`. Type detection is off, so a name such as 007 stays text."""
     return (
         f"read_csv({_quoted(files)}, columns = {fields}, auto_detect = false, header = false, delim = ',', "
         """quote = '"', escape = '"', new_line = '\\n', filename = true, hive_partitioning = false)"""

@@ -1,4 +1,4 @@
-"""Runs any number of images through a model, and prints their rows or writes them to a file."""
+"""Runs any number of images through a model, and prints the predictions or writes them to a file."""
 
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -17,13 +17,14 @@ from longtail.trainer.inference.bulk.predict_sources import ImageList, ImageRef
 from longtail.trainer.inference.bulk.printed_rows import Row, Style, cells, row_printer
 from longtail.trainer.inference.predictor import Predictor
 
-FAILURES_IN_SUMMARY = 100  # Any further images that fail are reported at once, to bound memory.
-FEWEST_FOR_WORKERS = 1000  # When a file is continued, fewer new images are not worth starting processes for.
+FAILURES_IN_SUMMARY = 100  # The failures kept for the final summary. Any more are printed at once, to limit memory.
+# When resuming a file, worker processes are started only if at least this many images remain.
+FEWEST_FOR_WORKERS = 1000
 
 
 @dataclass
 class BulkPrediction:
-    """One `predict` command. If any images get no row, it ends with a `UserError` that names them."""
+    """One `predict` command. If any images cannot be predicted, it ends with a `UserError` that lists them."""
 
     predictor: Predictor
     images: ImageList
@@ -41,7 +42,7 @@ class BulkPrediction:
 
     def print_rows(self, style: Style) -> None:
         total = len(self.images)
-        # On a terminal the rows show the progress themselves, and a bar would garble them.
+        # If the predictions are printed to a terminal, hide the progress bar, which would garble them.
         answers = self._answers(self.images, "Predicting", total, total, shows_progress=not sys.stdout.isatty())
         with row_printer(style, self.columns, self.images, self.predictor) as write, closing(answers):
             for answer in filter(None, answers):
@@ -49,10 +50,10 @@ class BulkPrediction:
         self._raise_failures()
 
     def write_whole(self, path: Path, run_workers: Callable[[], None] | None = None) -> None:
-        """Predict the images that have no current rows, then join all the chunks into `path`.
+        """Predict the images whose predictions are missing or out of date, and merge all predictions into `path`.
 
         Args:
-            run_workers: Predicts the work shards in other processes. This process then does whatever they left.
+            run_workers: Runs the prediction in worker processes. This process then predicts any images they missed.
         """
         output = self.output(path)
         with output.opened() as (rows, total):
@@ -72,7 +73,10 @@ class BulkPrediction:
         self._raise_failures()
 
     def write_work_shard(self, path: Path, work_shard: WorkShard) -> None:
-        """Write one work shard's chunks. A bad image is not an error here, so that SLURM goes on to the join."""
+        """Predict one `--part I/N` of the images into chunk files.
+
+        An unreadable image does not raise an error here, so that SLURM still starts the job that merges the parts.
+        """
         output = self.output(path)
         with output.locked(shared=True), output.opened(work_shard) as (rows, total):
             self._write_chunks(output, rows, f"Part {work_shard}", total, rows.find_pending())

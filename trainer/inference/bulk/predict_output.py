@@ -28,14 +28,15 @@ def check_out(path: Path) -> None:
 
 
 class PredictionOutput:
-    """Begins the output at `path`, or checks that the one there can be continued with these `settings`.
+    """Initialises the output at `path`, or checks that an existing output can be resumed with these `settings`.
 
-    The folder `.NAME.rows` holds the chunks and `about.json`, which has these keys:
+    The hidden folder `.NAME.rows` holds the predictions as chunk files, and `about.json`, which has these keys:
 
-    - `settings`: everything that decides an image's rows. A command with other settings is refused.
-    - `folder`: the working directory that the relative paths in the rows start from.
+    - `settings`: everything that affects an image's predictions. A command with other settings is refused.
+    - `folder`: the working directory that the image paths in the output are relative to.
     - `joins`: how many times the output file has been written.
-    - `checksums`: those of the output file before and after the last join. Any other file is never replaced.
+    - `checksums`: the output file's checksums before and after its last rewrite. A file that matches neither has been
+      edited, and is never overwritten.
     """
 
     def __init__(self, path: Path, columns: Sequence[str], settings: dict[str, Any], images: ImageList) -> None:
@@ -45,14 +46,14 @@ class PredictionOutput:
         if self._has_output() and not self._work.exists() and not migrations.old_files(path, self._work):
             raise self._not_ours()
         self._work.mkdir(parents=True, exist_ok=True)
-        # All work shards may start at once, and only the first must begin the folder.
+        # All `--part` workers may start at once, and only the first may initialise the folder.
         with locked(self._work / "begin.lock", "", patience=math.inf):
             self._begin(settings)
         self._check_unedited()
 
     @contextmanager
     def opened(self, work_shard: WorkShard | None = None) -> Iterator[tuple[StoredRows, int]]:
-        """Yield the stored rows and the number of distinct images, of the whole list or of one work shard."""
+        """Yield the stored predictions, and the number of distinct images in total or in the part `work_shard`."""
         with stored_rows(self._work, self._columns) as rows:
             folder = Path(self._about()["folder"])
             has_paths = not self._images.source.is_set and not self._images.source.pooled_by
@@ -61,14 +62,14 @@ class PredictionOutput:
             yield rows, rows.compare_with(self._listed(folder, work_shard), for_spreadsheets=not self._is_parquet)
 
     def locked(self, shared: bool) -> AbstractContextManager[None]:
-        """Lock the rows. Work shards share the lock. A join needs it alone, because it deletes the chunks."""
+        """Lock the stored predictions. Workers take a shared lock. Merging deletes chunks, so its lock is exclusive."""
         return locked(self._work / "rows.lock", f"Another `longtail predict` is writing {self.path}.", shared=shared)
 
     def chunk_writer(self) -> AbstractContextManager[WriteImage]:
         return chunk_writer(self._work, self._about()["joins"] + 1, for_spreadsheets=not self._is_parquet)
 
     def join(self, rows: StoredRows) -> None:
-        """Merge the chunks and replace the output file. A kill at any point leaves a state that can be continued."""
+        """Merge the chunk files and replace the output file. The command can be resumed after a kill at any point."""
         rows.join()
         about, target = self._about(), self.path.resolve()
         with atomic_path(target) as new:
@@ -83,7 +84,8 @@ class PredictionOutput:
     def _begin(self, settings: dict[str, Any]) -> None:
         if self._about_file.exists():
             about = self._about()
-            # Deleting a finished CSV file begins it anew. A deleted Parquet file is written again from the rows.
+            # If the user deleted a finished CSV output, restart from scratch. A deleted Parquet output is rebuilt from
+            # the stored predictions instead.
             was_deleted = about["joins"] and not self._has_output() and not self._is_parquet
             if not was_deleted:
                 self._check_settings(about["settings"], settings)
@@ -109,7 +111,10 @@ class PredictionOutput:
                 )
 
     def _check_unedited(self) -> str | None:
-        """Refuse to replace an output file that this command did not write. Return its checksum, if it exists."""
+        """Raise a UserError if the output file was edited or is not ours.
+
+        Otherwise return its checksum, if it exists.
+        """
         if not self._has_output():
             return None
         checksum, known = file_sha256(self.path), self._about()["checksums"]
@@ -120,7 +125,8 @@ class PredictionOutput:
     def _listed(self, folder: Path, work_shard: WorkShard | None) -> Iterator[ListedImage]:
         is_elsewhere = folder != Path.cwd()
         for position, image in self._images.numbered(work_shard):
-            if is_elsewhere and image.version is None:  # A relative path would be read as relative to `folder`.
+            # The output's paths are relative to `folder`, but we are in another directory, so make the path absolute.
+            if is_elsewhere and image.version is None:
                 image = image._replace(name=str(Path(image.name).absolute()))
             yield ListedImage(position, *identify(image), image)
 

@@ -38,14 +38,14 @@ class ImageRef(NamedTuple):
     """Where to find one image, without its pixels."""
 
     name: str
-    version: str | None = None  # This changes with the image's content. A local file has none.
-    row: int = NO_ROW  # An image of a shard set has its row there.
+    version: str | None = None  # A string that changes with the image's content. None for a local file.
+    row: int = NO_ROW  # The image's index in its shard set, or NO_ROW if it is not from one.
     group: str | None = None  # This names the image's group, for `--pool`.
 
 
 def identify(image: ImageRef) -> tuple[str, str]:
-    """Return a key that identifies an image by whatever path it is named, and a stamp that changes with its content."""
-    if image.row != NO_ROW:  # Two images of a set may have the same name.
+    """Return two hashes: a key that identifies the image under any path, and a stamp that changes with its content."""
+    if image.row != NO_ROW:  # Two images in a shard set may have the same name, so the key includes the content.
         return digest([image.name, image.version]), digest(image.version)
     if image.version is not None:
         return digest(image.name), digest(image.version)
@@ -54,7 +54,7 @@ def identify(image: ImageRef) -> tuple[str, str]:
         status = Path(image.name).stat()
     except OSError:
         return key, "missing"
-    # A copy can preserve a file's size and modification time, but not its ctime.
+    # Include ctime, because a file that is replaced by a copy can keep its size and mtime, but not its ctime.
     return key, digest([status.st_size, status.st_mtime_ns, status.st_ctime_ns])
 
 
@@ -64,11 +64,11 @@ class ImageSource(ABC):
 
     @abstractmethod
     def images(self) -> Iterator[ImageRef]:
-        """List the images in order. This may be possible only once, as for standard input."""
+        """Yield the images in order. Call this only once, since the source may be standard input."""
 
     @abstractmethod
     def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
-        """Yield each of `images` in the form that `Predictor` decodes, fetching remote ones ahead."""
+        """Yield each of `images` as an `Input` for `Predictor`. Remote images are prefetched."""
 
     def input_count(self, image: ImageRef) -> int:
         """Return how many of the items that `inputs` yields belong to `image`."""
@@ -93,7 +93,7 @@ class ImageList:
         return (image for _, image in self.numbered())
 
     def numbered(self, work_shard: WorkShard | None = None) -> Iterator[tuple[int, ImageRef]]:
-        """Yield all the images, or those of one work shard, with their positions. Run one iteration at a time."""
+        """Yield (position, image) for all images, or only the part `work_shard`. Two iterations must not overlap."""
         own = work_shard.of(len(self)) if work_shard else range(len(self))
         self._file.seek(0)
         for position, line in islice(enumerate(self._file), own.start, own.stop):
@@ -171,7 +171,7 @@ def _fetch(image: ImageRef) -> Input:
 
 
 class SetImages(ImageSource):
-    """A shard set's images, named by their sources. They are read once, so a remote set is not copied."""
+    """The images of a shard set, under their original file names. A remote set is streamed, not copied to disk."""
 
     is_set = True
 

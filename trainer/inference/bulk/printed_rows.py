@@ -13,7 +13,7 @@ from longtail.trainer.inference.bulk.predict_sources import ImageList
 from longtail.trainer.inference.predictor import Predictor
 from longtail.trainer.report.tables import csv_line
 
-WIDEST_COLUMN = 100  # A longer name shifts the rest of its own row to the right.
+WIDEST_COLUMN = 100  # A longer name overflows its column, without widening it for the other rows.
 Row = dict[str, Any]  # This has a value for each of the output's columns, in their order.
 Write = Callable[[Sequence[Row]], None]
 Style = Literal["table", "csv", "json"]
