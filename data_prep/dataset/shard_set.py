@@ -216,7 +216,7 @@ class Split(ImageStore):
 
 
 def groups_of(splits: Sequence[Split]) -> dict[str, np.ndarray]:
-    """Return `Split.groups` for the images of several splits, one after the other."""
+    """Return the hashed group ids (such as patient ids) of all `splits`, concatenated in order, by kind of id."""
     parts = [(split.groups(), np.zeros(len(split), np.uint64)) for split in splits]
     kinds = dict.fromkeys(kind for groups, _ in parts for kind in groups)
     return {kind: np.concatenate([own.get(kind, none) for own, none in parts]) for kind in kinds}

@@ -70,7 +70,7 @@ class ShardOptions:
     group_ids: IdChoice = None
     group_key: Path | None = None
     name_families: bool = True
-    lineages: Lineages | None = None  # `choose_taxonomy` gives these.
+    lineages: Lineages | None = None  # Each class's genus, family and so on, from `choose_taxonomy`.
     # `longtail eval` sets these two, so that it converts images exactly as the model's training images were converted.
     white_level: int | None = None
     decoding: Decoding | None = None

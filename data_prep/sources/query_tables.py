@@ -83,8 +83,8 @@ def _layout(place: Place, options: ReadOptions) -> Layout:
     folders = set(map(posixpath.dirname, place.listing.images))
     try:
         return find_layout(place, folders, options)
-    # The folder layout is ambiguous, but the user may have written the query to resolve exactly that.
     except UserError:
+        # The folder layout is ambiguous, but the user may have written the query to resolve exactly that.
         return Layout(splits=dict.fromkeys(folders), parts=dict.fromkeys(folders, ""))
 
 

@@ -267,7 +267,7 @@ def _files_matching(pattern: str, path: Path) -> list[Path]:
 
 
 def manifest_so_far(out: Path) -> Manifest:
-    """Return what `out` holds already. It is empty for a new set, and for one that sharding will repair or refuse."""
+    """Return the manifest of the set in `out`, or an empty manifest if the set is new or cannot be read."""
     try:
         return read_manifest(out)
     except UserError:

@@ -17,9 +17,10 @@ from longtail.data_prep.sources.tables.taxonomy import read_taxonomy_table
 def choose_taxonomy(
     catalog: Catalog, manifest: Manifest, file: Path | None, keep_case: bool, tell: Callable[[str], None]
 ) -> Lineages | None:
-    """Return the lineages of the set's classes, and print where they came from. `manifest` is what --out holds now.
+    """Return each class's higher taxa (genus, family and so on), and print where they came from.
 
-    A `file` replaces any earlier taxonomy. Without one, the classes keep the lineages that they had.
+    The taxonomy `file` is used if given. Otherwise the taxa come from the existing sets and from COCO-style categories.
+    `manifest` describes the current contents of the output folder.
     """
     classes, ids = class_table(catalog, manifest.classes, keep_case, manifest.decisions)
     with_images = {ids[label] for label in {entry.label for entry in catalog.entries} if label in ids}
@@ -38,7 +39,7 @@ def choose_taxonomy(
         try:
             found.append(read_taxonomy_table(catalog.categories, names, needs_every_class=False).lineages)
             origin = origin if earlier else f"the categories of {catalog.categories.name}"
-        except UserError as error:  # Nobody asked for a taxonomy, so the images are sharded without it.
+        except UserError as error:  # The user did not ask for a taxonomy, so this is only a note.
             tell(line("note", f"The categories give no taxonomy. {error}"))
     if not found:
         return None
@@ -51,7 +52,7 @@ def choose_taxonomy(
 
 
 def _renamed(lineages: Lineages, successors: dict[str, str | None]) -> Lineages:
-    """Pass a renamed class's lineage on to its new name. A class that others were merged into keeps its own."""
+    """Give each renamed class the taxa of its old name. If the new name already has taxa, those are kept."""
     renamed = {
         new: tuple(new if taxon == old else taxon for taxon in lineages.by_class[old])
         for old, new in successors.items()
@@ -61,7 +62,7 @@ def _renamed(lineages: Lineages, successors: dict[str, str | None]) -> Lineages:
 
 
 def _combined(found: Sequence[Lineages]) -> Lineages:
-    """Join taxonomies under the ranks of the first. Each class's taxon comes from the first one that knows it."""
+    """Merge several taxonomies, keeping the ranks of `found[0]`. Where they disagree, the earliest one wins."""
     titles = found[0].titles
     taxa: dict[str, dict[str, str]] = {}
     for lineages in reversed(found):

@@ -303,8 +303,8 @@ class Storage:
                     data = await file.read_range(start, length, timeout)
                     self._presigned_failures = 0
                     return data
-            # Fall back to s3fs below, which raises if the problem is not specific to presigned URLs.
             except Exception as error:
+                # Fall back to s3fs below, which raises if the problem is not specific to presigned URLs.
                 self._note_presigned_failure(name, error)
         return await _in_thread(lambda: self._call(name, partial(_read, start=start, end=start + length)))
 

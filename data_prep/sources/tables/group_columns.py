@@ -71,7 +71,7 @@ def find_groups(table: Table, free: list[int], labels: Sequence[str], options: R
 
 
 def group_kind(title: str) -> str:
-    """Return the name under which a column's groups are stored. Both `Track` and `track_id` give `track`."""
+    """Return the kind of group id that a column title names. Both `Track` and `track_id` give `track`."""
     return re.sub("^id(?=.)|(?<=.)id$", "", title_key(title)) or "group"
 
 
@@ -104,7 +104,7 @@ def _is_usable_group(title: str, values: Sequence[str | None], labels: Sequence[
 
 
 def group_values(cells: Sequence[str]) -> list[str | None]:
-    """Return a key for the group in each cell, or None where it is missing. `007` and `7.0` are one group."""
+    """Return each cell's normalised group id, or None if it is missing. `007` and `7.0` give the same id."""
 
     def group(cell: str) -> str | None:
         number = as_integer(cell)

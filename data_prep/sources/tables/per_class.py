@@ -20,7 +20,7 @@ from longtail.data_prep.sources.tables.to_catalog import table_of
 CLASS_TITLES = ("class", "classname", "name", "label", "category", "species", "scientificname")
 _NEAR_MATCHES_SHOWN = 3
 _MOST_NAMES_COMPARED = 50_000
-# This is a scientific name that is followed by its author, or by a subspecies or variety.
+# Matches a scientific name followed by its author, subspecies or variety, such as `Quercus robur L.`
 _LONGER_SCIENTIFIC_NAME = re.compile(r"([A-Z][a-z]+ [a-z-]+) (\(|[^\Wa-z\d]|(subsp|ssp|var|f)\. )")
 
 
@@ -46,7 +46,10 @@ class _ClassIndex:
 
 
 class SpeciesIndex(_ClassIndex):
-    """Also finds `Quercus_robur` under `Quercus robur L.`, for long lists of names that others have written."""
+    """Looks up classes by scientific name, ignoring underscores and a trailing author or subspecies.
+
+    For example, `Quercus robur L.` from a published checklist finds the class `Quercus_robur`.
+    """
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__(classes)
@@ -66,9 +69,10 @@ def matching_classes(names: Iterable[str], classes: Sequence[str]) -> list[list[
 
 
 def read_per_class_table(source: Path | Table, classes: Sequence[str], usual_titles: Collection[str]) -> PerClassTable:
-    """Read `source` as a label file is read. The class column is the one that names the most of `classes`.
+    """Read a table with one row for each class, in any format that label files may have.
 
-    A row above the data that has some of `usual_titles` is the header.
+    The column that contains the most names from `classes` is taken as the class column. `usual_titles` are the column
+    titles to expect, and help to find the header row.
     """
     find = cache(_ClassIndex(classes).find)
     file, titles = source.name if isinstance(source, Table) else str(source), [*CLASS_TITLES, *usual_titles]

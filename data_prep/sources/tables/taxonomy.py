@@ -49,7 +49,11 @@ class _Column(NamedTuple):
 
 
 def read_taxonomy_table(source: Path | Table, classes: Sequence[str], needs_every_class: bool = True) -> TaxonomyTable:
-    """Read the lineages of `classes`. A class needs a row, unless it is a higher taxon of classes that have one."""
+    """Read the higher taxa (genus, family and so on) of each of `classes` from a taxonomy table.
+
+    With `needs_every_class`, a class that has no row is an error, unless it is itself a higher taxon in the table, such
+    as the genus `Quercus sp.`
+    """
     found = read_per_class_table(source, classes, _LINNAEAN_RANKS)
     file, written, rows_of_class = found.table.name, found.table.titles, _rows_of_classes(found, classes)
     titles = [title or f"column {at + 1}" for at, title in enumerate(written)]
@@ -86,7 +90,7 @@ def read_taxonomy_table(source: Path | Table, classes: Sequence[str], needs_ever
 
 
 def _rows_of_classes(found: PerClassTable, classes: Sequence[str]) -> dict[str, list[int]]:
-    """Return the rows of each class that has any."""
+    """Map each class name to its row numbers in the table. Classes that have no row are left out."""
     rows = defaultdict(list)
     for row, labels in enumerate(found.matches):
         if len(labels) == 1:
