@@ -65,6 +65,7 @@ def main(photos, counts_file):
             for seed, (name, share) in enumerate(shares.items())
         }
         loaders["DALI"] = peers.dali(photos, BATCH)
+        os.sync()  # Otherwise the kernel writes the new cache files to disk during the race.
         rates = race({name: some_batches(batches, BATCHES_PER_ROUND, BATCH) for name, batches in loaders.items()})
         print(f"{counts.sum():,} images of {len(counts)} classes")
         for name in shares:
