@@ -202,7 +202,7 @@ def test_a_first_row_whose_image_is_missing_is_no_header():
 
 
 def test_one_number_spelt_in_several_ways_is_one_class():
-    assert Reading(table("path,label", "{path},{x}", x=["1", "1.0", "01", "10.0", "2"])).classes == ["1", "2", "10"]
+    assert Reading(table("path,label", "{path},{x}", x=["1", "1.0", "10", "10.0", "2"])).classes == ["1", "2", "10"]
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_an_argument_of_the_wrong_kind_is_named(photo_run, photos):
         (lambda: Predictor(photo_run, np.ones(6)), "The prior must be"),
         (lambda: Predictor(photo_run).predict(photos, top_k=1.5), "top_k must be a whole number"),
         (lambda: longtail.evaluate(photo_run, photos), "not a list"),
-        (lambda: longtail.export(photo_run, format=None, out="model"), "no format"),
+        (lambda: longtail.export(photo_run, format=None, out="model"), "format must be"),
     ):
         with pytest.raises(longtail.UserError, match=cause):
             call()

@@ -41,7 +41,8 @@ def photograph(folder, scenes):
 def top(tmp_path_factory):
     """A set with an automatic holdout, a backbone's weights, and a run of the two."""
     top = tmp_path_factory.mktemp("redrawn")
-    shard(photograph(top / "photos", range(SCENES)), out=top / "set", holdout=0.25, workers=1)
+    # Name families are turned off, since the file names would show `shard` the scenes.
+    shard(photograph(top / "photos", range(SCENES)), out=top / "set", holdout=0.25, workers=1, group_column="none")
     torch.manual_seed(0)
     save_file(build_backbone("cifar_resnet8", "batch", 16).net.state_dict(), top / "weights")
     with pytest.MonkeyPatch.context() as patch:
@@ -128,9 +129,10 @@ def test_a_run_that_learns_from_it_holds_out_the_same(top, tmp_path, setting):
     assert results(tmp_path)["left_out"]["trained_on"] == 0
 
 
-def test_the_sets_val_scores_no_run_that_starts_from_its_export(cli, top, tmp_path):
+def test_a_run_that_starts_from_its_export_is_scored_on_nothing_that_trained_it(cli, top, tmp_path):
     cli("export", top / "run", "--format", "safetensors", "--out", tmp_path / "export.safetensors")
-    assert not scored(train("ce", top / "set", tmp_path / "run", "epochs=1", f"start={tmp_path}/export.safetensors"))
+    run = train("ce", top / "set", tmp_path / "run", "epochs=1", f"start={tmp_path}/export.safetensors")
+    assert scored(run) and scored(run) <= scored(top / "run")
 
 
 def test_a_run_that_starts_from_one_on_the_sets_holdout_keeps_that(top, tmp_path):
