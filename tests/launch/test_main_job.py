@@ -9,7 +9,6 @@ import pytest
 from braceexpand import braceexpand
 
 from tests.helpers import ACCELERATE, ROOT, SMALL, need_extra, results, run_process
-from tests.launch.test_slurm import login_node, slurm  # noqa: F401 (fixtures)
 from tests.samples import COUNTS, encoded, fill, photo_size, picture, write_tar
 
 pytestmark = pytest.mark.processes
@@ -64,7 +63,7 @@ def miniature_imagenet(folder):
 
 
 @pytest.fixture
-def run(cli, slurm, login_node, tmp_path, monkeypatch):  # noqa: F811
+def run(cli, slurm, login_node, tmp_path, monkeypatch):
     """Runs one printed command: `submit` on a real SLURM, and `accelerate launch` with real processes."""
     monkeypatch.chdir(tmp_path)
 
@@ -114,7 +113,7 @@ def test_inaturalist_and_imagenet_lt_from_download_to_score(run):
         for recipe in ("tricks", "graded"):
             found = results(Path(f"{name}-{recipe}"))
             assert (found["preset"], found["split"]) == (preset, split)
-    assert "graded-distillation" in printed["report"]
+    assert "inat-tricks" in printed["report"] and "inat-graded" in printed["report"]
 
 
 def test_the_files_to_read_first_are_few_and_short():
