@@ -12,11 +12,16 @@ from longtail.trainer.engine.run_data import RunData, scored_split
 from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.evaluation.selection import UNKNOWN, Selection
 from longtail.trainer.model.class_mapping import current_class_names, rename_classes
-from longtail.trainer.model.files import load_model
+from longtail.trainer.model.files import StoredModel
 
 
 def correct_at_start(
-    recipe: Recipe, data: RunData, evaluator: Evaluator, scored: Selection, say: Callable[[str], None]
+    recipe: Recipe,
+    data: RunData,
+    evaluator: Evaluator,
+    scored: Selection,
+    read_model: Callable[[Path], StoredModel],
+    say: Callable[[str], None],
 ) -> list[int | None] | None:
     """Count, for each class, the `scored` images that the `start=` model gets right. Collective: call on all ranks.
 
@@ -27,7 +32,8 @@ def correct_at_start(
     if not config.start or not len(scored.rows):
         return None
     try:
-        network, metadata = load_model(Path(config.start))
+        stored = read_model(Path(config.start))
+        network, metadata = stored.network(), stored.metadata
     except UserError as error:  # The model may have a head that the user wrote, whose code this run did not load.
         say(f"The starting model cannot be scored beside this one. {error}")
         return None
