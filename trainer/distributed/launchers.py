@@ -149,7 +149,7 @@ def _deepspeed_file() -> dict[str, Any]:
 
 
 def _option(name: str) -> str | None:
-    """Return the variable ACCELERATE_`name` in lower case, or None if it is unset or has a value that means "off"."""
+    """Return the variable ACCELERATE_`name` in lower case, or None if it is unset, "none" or "auto"."""
     value = os.environ.get(f"ACCELERATE_{name}", "").lower()
     return None if value in ("", "none", AUTO) else value
 

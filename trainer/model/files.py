@@ -41,7 +41,7 @@ class DamagedFile(UserError):
 
 
 class NotAModel(UserError):
-    """The checkpoint is undamaged, but cannot be used as a model because it does not predict classes."""
+    """The file is undamaged but cannot be used as a model, for example a checkpoint without class names."""
 
 
 def write_tensors(path: Path, tensors: Tensors, description: Settings) -> None:

@@ -137,7 +137,7 @@ class StoredRows:
         return self._count(f"({self._stored()}) WHERE NOT starts_with(path, '/') AND NOT contains(path, '://')") > 0
 
     def join(self) -> None:
-        """Merge the chunks into the joined rows. Outdated rows are dropped, and each image keeps its latest ones."""
+        """Merge the chunk files into `joined.parquet`, keeping each image's newest up-to-date predictions."""
         current = f"SELECT * FROM ({self._stored()}) SEMI JOIN listed USING (key, stamp)"
         unlisted = f"SELECT * FROM ({self._stored()}) ANTI JOIN listed USING (key) ANTI JOIN listed again USING (path)"
         merged = self._export(
