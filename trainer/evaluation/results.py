@@ -82,7 +82,7 @@ class RankScores(Support):
 
 
 class GroupScores(RankScores):
-    """The accuracy of one answer for each group. `images` counts each group once for each class that it holds."""
+    """The accuracy with one prediction per group of images. `images` counts a group once for each class in it."""
 
     kind: str
     groups: Count

@@ -81,7 +81,7 @@ def evaluation(predictions: Predictions, groups: ClassGroups) -> Evaluation:
 
 
 def brief_scores(predictions: Predictions) -> Settings:
-    """Return only top-1 and the balanced accuracy, with what they cover."""
+    """Return only top-1 and the balanced accuracy, with the numbers of images and classes behind them."""
     classes = len(predictions.metadata.classes)
     return _coarser_scores(predictions, np.arange(classes)) | {"classes": len(predictions.metadata.trained_classes)}
 

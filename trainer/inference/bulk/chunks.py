@@ -101,7 +101,8 @@ class StoredRows:
         self, folder: Path, columns: Sequence[str], scratch: Path, database: duckdb.DuckDBPyConnection
     ) -> None:
         self._folder, self._columns, self._scratch, self._database = folder, columns, scratch, database
-        self._stored_columns = ["path", *columns[1:]]  # The name of a group is stored as a path is.
+        # With `--pool`, the first column holds a group's name, but it is still stored as `path`.
+        self._stored_columns = ["path", *columns[1:]]
         self._fields = ROW_FIELDS | dict.fromkeys(self._stored_columns, "VARCHAR")
         # DuckDB treats paths as glob patterns. Reading through a plainly named symlink works for any folder name.
         self._link = scratch / "rows"
