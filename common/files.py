@@ -18,6 +18,7 @@ from longtail.common.urls import was_url
 AnyPath = str | os.PathLike[str]
 UNFINISHED_SUFFIX = ".unfinished"
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # These errors mean that the file system has no locks.
+_held_locks: list[Path] = []  # This process holds a POSIX lock on each of these files.
 
 
 def path_or_url(value: object, name: str) -> str:
@@ -163,7 +164,27 @@ def locked(path: Path, busy: str, patience: float = 0, shared: bool = False) -> 
             if time.monotonic() >= deadline:
                 raise UserError(busy)
             time.sleep(0.1)
-        yield
+        _held_locks.append(resolved := path.resolve())
+        try:
+            yield
+        finally:
+            _held_locks.remove(resolved)
+
+
+def is_locked(path: Path) -> bool:
+    """Return whether any process holds `path` with `locked`, without taking the lock or writing anything."""
+    if path.resolve() in _held_locks:  # Closing the file here would release this process's own lock.
+        return True
+    try:
+        with path.open("rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError):
+                return True
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, *NO_LOCKS):
+            raise
+    return False
 
 
 def _try_lock(lock: Callable[[IO[Any], int], object], file: IO[Any], kind: int = fcntl.LOCK_EX) -> bool:

@@ -51,6 +51,13 @@ def some(names: Iterable[str], most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
+def duration(seconds: float) -> str:
+    """Return `40 s`, `12 min` or `3.5 hours`."""
+    if seconds < 60:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{seconds / 60:.0f} min"
+
+
 def counted(count: int, noun: str) -> str:
     """Return `1 image`, `2 images` or `3 classes`."""
     if count != 1:

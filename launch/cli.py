@@ -22,6 +22,7 @@ COMMANDS = {
         "submit compare": clusters.submit_compare,
         "submit shard": clusters.submit_shard,
         "submit predict": clusters.submit_predict,
+        "status": models.status,
         "accelerate-config": clusters.accelerate_config,
     },
     "Score and use a model": {

@@ -1,6 +1,8 @@
 import importlib.util
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import time
@@ -72,6 +74,11 @@ def assert_same_weights(first, second, tolerance=0.0):
 
 def run_process(*command, **options):
     return subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=400, **options)
+
+
+def printed_command(log):
+    """The arguments of the `longtail` command that a message tells the user to run."""
+    return shlex.split(re.search(r"^  longtail (.*)$", log, re.MULTILINE)[1])
 
 
 def wait_for(condition, seconds=180):

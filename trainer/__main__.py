@@ -17,7 +17,7 @@ app = new_app()
 
 
 @app.command()
-@command(runs.train, arguments=RECIPE_ARGUMENTS, without=["processes", "stop"])
+@command(runs.train, arguments=RECIPE_ARGUMENTS, without=["processes", "dry_run", "stop"])
 def train(call: Call, *, quiet: bool = False, deepspeed_config: Path | None = None, local_rank: int = 0) -> None:
     """Train a recipe, as one of the ranks that Accelerate, torchrun, DeepSpeed's launcher or srun started.
 

@@ -29,6 +29,7 @@ class Job:
     Attributes:
         overrides: Settings from a command line, as KEY=VALUE.
         values: Further settings from Python, already parsed.
+        fork: The run or checkpoint that a new run continues from.
     """
 
     recipe: str
@@ -37,18 +38,27 @@ class Job:
     cache: Path | None = None
     overrides: tuple[str, ...] = ()
     values: dict[str, Any] = field(default_factory=dict)
+    fork: Path | None = None
+
+    def without(self, *keys: str) -> "Job":
+        """Return the job without its overrides of these keys."""
+        overrides = tuple(word for word in self.overrides if word.partition("=")[0].strip() not in keys)
+        return replace(self, overrides=overrides, values={k: v for k, v in self.values.items() if k not in keys})
 
     def arguments(self) -> list[str]:
         """Return the command-line arguments that give this job to another process."""
-        options = {"data": self.data, "preset": self.preset, "cache": self.cache}
+        options = {"data": self.data, "preset": self.preset, "cache": self.cache, "fork": self.fork}
         flags = [f"--{name}={value}" for name, value in options.items() if value]
         return [self.recipe, *self.overrides, *as_overrides(self.values), *flags]
 
     def load_recipe(self, manifest: "Manifest", run_dir: Path | None = None) -> "Recipe":
-        """Resolve the recipe for a set. A run that has begun in `run_dir` keeps its default preset."""
+        """Resolve the recipe for a set. A run in `run_dir` keeps its default preset, and a fork takes its source's."""
         from longtail.trainer.config.recipe.resolve import load_recipe
+        from longtail.trainer.workflow.prepare import settled_run
 
-        return load_recipe(self.recipe, manifest, self.preset, self.overrides, self.values, run_dir=run_dir)
+        run_dir = run_dir and settled_run(run_dir, self.fork)
+        recipe = load_recipe(self.recipe, manifest, self.preset, self.overrides, self.values, run_dir=run_dir)
+        return replace(recipe, fork=self.fork)
 
     def checked(self, processes: int) -> tuple["Recipe", "Manifest"]:
         """Load the recipe and the manifest without copying any images, and check that the ranks can split a batch."""
@@ -69,16 +79,19 @@ def run_job(job: Job, out: Path, stop: StopRequests) -> "Results | None":
     """Join the process group, open the set and train. Return the results, or None if the run was stopped."""
     stop.watch(out)
     from longtail.trainer.distributed.group import ProcessGroup
+    from longtail.trainer.recovery import printing_recovery
     from longtail.trainer.train import run_recipe
 
     group, results = ProcessGroup(), None
     _check_same_run(out, group)
     with suppress(Stopped):
         manifest = agreed_manifest(job.data, job.cache, group, stop)
-        recipe = _as_launched(job, group).load_recipe(manifest, out)
+        job = _as_launched(job, group)
+        recipe = job.load_recipe(manifest, out)
         with watched_run(recipe, out, group, stop):
             shard_set = staged_set(job.data, job.cache, manifest, group, stop, recipe.config.cache_gb)
-            results = run_recipe(recipe, shard_set, out, group, stop)
+            with printing_recovery(job, recipe, manifest, out, group):
+                results = run_recipe(recipe, shard_set, out, group, stop)
     group.close()
     return results
 

@@ -22,7 +22,7 @@ from longtail.trainer.model.files import MODEL, load_model, read_metadata
 from longtail.trainer.tracking.log import RunLog
 from longtail.trainer.tracking.software import record_start
 from longtail.trainer.workflow.choose_holdout import ChooseHoldout, split_for_run
-from longtail.trainer.workflow.failures import explaining_failures
+from longtail.trainer.workflow.failures import explaining_failures, noting_failure
 from longtail.trainer.workflow.final_model import save_final_model
 from longtail.trainer.workflow.prepare import prepare_run
 from longtail.trainer.workflow.refit import refit
@@ -65,7 +65,7 @@ def run_recipe(
         state = group.on_main(lambda: _read_state(folder, recipe, shard_set))
         if next_steps(state, recipe.config.refit):
             session = Session(recipe, shard_set, group, folder, stop)
-            with closing(session.log), explaining_failures(recipe, group.size):
+            with closing(session.log), noting_failure(session.log), explaining_failures(recipe, group.size):
                 try:
                     record_start(session.log, group)
                     session.data = RunData(split_for_run(session, choose_holdout), recipe.config, group, folder)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from longtail.models import export as export
     from longtail.models import suggest as suggest
     from longtail.predictions import predict as predict
+    from longtail.reports import report as report
+    from longtail.reports import status as status
     from longtail.runs import Run as Run
     from longtail.runs import compare as compare
     from longtail.runs import train as train
@@ -48,7 +50,9 @@ _HOMES = {
     "evaluate": "scores",
     "export": "models",
     "predict": "predictions",
+    "report": "reports",
     "shard": "sets",
+    "status": "reports",
     "suggest": "models",
     "train": "runs",
 }

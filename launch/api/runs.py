@@ -23,6 +23,7 @@ from longtail.trainer.distributed.stopping import StopRequests
 from longtail.trainer.job import Job, as_overrides
 
 if TYPE_CHECKING:
+    from longtail.launch.dry_run import RunPlan
     from longtail.trainer.compare.folder import Table
 
 # Runs in two threads would share torch's global random generator, so neither would be reproducible.
@@ -36,10 +37,12 @@ class Run:
     Attributes:
         folder: The run's folder.
         finished: False if the run was stopped. The same call then continues it.
+        plan: With `dry_run`, what the run would do and cost. Print it to see what `--dry-run` shows.
     """
 
     folder: Path
     finished: bool = True
+    plan: "RunPlan | None" = None
 
     @property
     def results(self) -> dict[str, Any]:
@@ -61,6 +64,8 @@ def train(
     cache_gb: Gigabytes | None = None,
     processes: Processes = None,
     zero: ZeroStage | None = None,
+    fork: AnyPath | None = None,
+    dry_run: bool = False,
     stop: StopRequests | None = None,
     **settings: Any,
 ) -> Run:
@@ -79,6 +84,9 @@ def train(
         processes: The number of ranks to launch, each on one GPU if there are any. "all" launches one for each GPU.
             Default: 1, or the tasks that srun has started.
         zero: Use DeepSpeed with this ZeRO stage, 1 or 2.
+        fork: Continue from this run's latest checkpoint, or from this checkpoint, in a new folder. Give that run's own
+            recipe and settings, with changes such as lr, optimizer.clip_norm or epochs. That run is left as it is.
+        dry_run: Check everything and give the stages, steps, disk and estimated GPU-hours, without training.
         stop: Receives requests to stop. The command line passes signals through it.
         settings: Any key of a recipe, such as `epochs=5` or `stages={"train": {"loss": MyLoss(margin=2)}}`. A
             component may be a class or an instance. `model` may be a `torch.nn.Module` that maps normalised images
@@ -92,8 +100,13 @@ def train(
     """
     out = local_path(out)
     recipe, preset = path_or_url(recipe, "recipe"), _text(preset, "preset")
-    job = Job(recipe, set_location(data), preset, _path(cache), with_cache_gb(overrides, cache_gb), _plain(settings))
+    words, source = with_cache_gb(overrides, cache_gb), None if fork is None else local_path(fork, "--fork")
+    job = Job(recipe, set_location(data), preset, _path(cache), words, _plain(settings), source)
     with _exclusively():
+        if dry_run:
+            from longtail.launch.dry_run import plan_job
+
+            return Run(out, finished=False, plan=plan_job(job, out, process_count(processes), zero))
         return Run(out, train_here(job, out, processes_for_run(processes), zero, stop or StopRequests()))
 
 

@@ -22,15 +22,24 @@ submit_options = command(runs.compare, Resources, arguments=COMPARISON_ARGUMENTS
 
 
 @submit_options
-def submit(compare: Call, resources: Call, *, out: AnyPath, parallel: JobCount = 1, dry_run: bool = False) -> None:
+def submit(
+    compare: Call,
+    resources: Call,
+    *,
+    out: AnyPath,
+    fork: AnyPath | None = None,
+    parallel: JobCount = 1,
+    dry_run: bool = False,
+) -> None:
     """Train a recipe as a SLURM job that outlasts time limits and pre-emption.
 
     Several recipes, sets or seeds make a comparison, which runs as one job.
 
     Args:
         out: The folder of the run or comparison. The same command continues it.
+        fork: As for `train`.
         parallel: The most jobs that share a comparison's runs.
-        dry_run: Check everything and print the batch script, without submitting it.
+        dry_run: Check everything, and print a run's plan and the batch script, without submitting it.
     """
     from longtail.launch.slurm.submitting import submit_run
     from longtail.trainer.compare.study import split_words
@@ -38,8 +47,11 @@ def submit(compare: Call, resources: Call, *, out: AnyPath, parallel: JobCount =
     recipes, overrides = split_words(_words(compare))
     data = compare["data"]
     if len(recipes) == len(data) == compare["seeds"] == 1 and not (compare["table"] or compare["vary"]):
-        job = Job(recipes[0], data[0], compare["preset"], _cache(compare), tuple(overrides))
+        source = None if fork is None else local_path(fork, "--fork")
+        job = Job(recipes[0], data[0], compare["preset"], _cache(compare), tuple(overrides), fork=source)
         submit_run(job, local_path(out), resources(), dry_run)
+    elif fork:
+        raise UserError("--fork continues one run, so it takes one recipe, one set and one seed.")
     else:
         _submit_comparison(compare, out, resources(), parallel, dry_run)
 

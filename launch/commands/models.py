@@ -1,9 +1,6 @@
 """The commands that score a trained model or put it to work."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-from longtail import models, predictions, scores
+from longtail import models, predictions, reports, scores
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath
 from longtail.common.terminal import say, show, show_json, show_table
@@ -20,18 +17,24 @@ def evaluate(call: Call, *, as_json: bool = False) -> None:
         show_scores(call())
 
 
-@command(arguments={"runs": "RUN..."})
-def report(*, runs: Sequence[str], out: Path | None = None) -> None:
-    """Write each run's report.html again. Several runs are also shown as one table.
+@command(reports.status, arguments={"runs": "RUN..."})
+def status(call: Call, *, as_json: bool = False) -> None:
+    from longtail.trainer.report.run_tables import status_table
 
-    Args:
-        runs: The folders of finished runs.
-        out: A new HTML file, for one run's report or the table of several.
-    """
-    from longtail.trainer.report.rewriting import rewrite_reports
+    found = call()
+    if as_json:
+        show_json(found)
+        return
+    status_table(found).show()
+    for run in found:
+        if run["error"]:
+            show(f"\n{run['run']} failed: {run['error']}")
 
-    pages, comparison = rewrite_reports([Path(run) for run in runs], out)
-    if len(runs) > 1:
+
+@command(reports.report, arguments={"runs": "RUN..."})
+def report(call: Call) -> None:
+    pages, comparison = call()
+    if len(comparison.rows) > 1 or comparison.further:
         comparison.show()
     for page in pages:
         show(f"Report: {page}")

@@ -41,6 +41,8 @@ def train(call: Call) -> None:
         adopt_launcher()
     with as_member() if is_launched() else interruptible() as stop:
         run = call(stop=stop)
+    if run.plan:
+        show(str(run.plan))
     if run.finished and is_main_process():
         show_finished(run.folder)
 
@@ -93,5 +95,6 @@ def _show_recipe(name: str, as_json: bool) -> None:
 def job_of(train: Call) -> Job:
     """Return the `Job` that the options of `longtail.train` describe, for a command that runs it in its own way."""
     cache = None if train["cache"] is None else local_path(train["cache"], "--cache")
+    fork = None if train["fork"] is None else local_path(train["fork"], "--fork")
     overrides = with_cache_gb(train["overrides"], train["cache_gb"])
-    return Job(train["recipe"], train["data"], train["preset"], cache, overrides)
+    return Job(train["recipe"], train["data"], train["preset"], cache, overrides, fork=fork)

@@ -8,9 +8,10 @@ from longtail.common.terminal import say
 from longtail.data_prep.dataset.manifest import Manifest
 from longtail.trainer.checkpoint.identity import IDENTITY, read_identity
 from longtail.trainer.config.recipe.checks import images_kept_together
-from longtail.trainer.config.recipe.documents import CONFIGS, flattened, lineage, parse_override
+from longtail.trainer.config.recipe.documents import CONFIGS, flattened, parse_override
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.job import Job
+from longtail.trainer.workflow.prepare import settled_run
 
 # The first size that leaves enough steps is used. With fewer images a GPU is mostly idle.
 IMAGES_OF_A_GPU = (32, 16, 8)
@@ -24,8 +25,8 @@ def scaled_to_gpus(job: Job, manifest: Manifest, gpus: int, out: Path) -> Job:
     config, given = recipe.config, _given_keys(job, recipe)
     if "batch_size" in given:
         return job
-    if (out / IDENTITY).is_file():  # A run that has begun keeps its batch on any number of GPUs.
-        stored = read_identity(out).settings
+    if ((run := settled_run(out, job.fork)) / IDENTITY).is_file():  # A run keeps its batch on any number of GPUs.
+        stored = read_identity(run).settings
         batch, lr = stored["batch_size"], stored["lr"]
     else:
         batch = _batch(recipe, gpus)
@@ -66,7 +67,7 @@ def _rate(recipe: Recipe, batch: int) -> float:
 
 def _given_keys(job: Job, recipe: Recipe) -> set[str]:
     """Return the last segment of each dotted key in the user's overrides and files."""
-    files = [*lineage("recipe", job.recipe), *lineage("preset", recipe.config.preset)]
+    files = [*recipe.documents["recipe"], *recipe.documents["preset"]]
     own = [key for file, document in files if not file.is_relative_to(CONFIGS) for key in flattened(document)]
     keys = [*own, *job.values, *(parse_override(override)[0] for override in job.overrides)]
     return {key.rpartition(".")[2] for key in keys}

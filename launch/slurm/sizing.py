@@ -52,9 +52,14 @@ def cpus_per_gpu(config: Config, image_bytes: float) -> int:
     """Return the CPUs that one GPU needs, for images whose mean stored size is `image_bytes`."""
     if config.workers is not None:
         return config.workers + CPUS_BESIDE_WORKERS
-    gpu_rate = min(FASTEST_IMAGES_PER_SECOND, FORWARD_FLOPS_PER_SECOND / max(1, _forward_flops(config)))
+    gpu_rate = assumed_images_per_second(config)
     seconds = SECONDS_PER_STORED_BYTE * image_bytes + SECONDS_PER_CROP_PIXEL * config.image_size**2
     return max(FEWEST_CPUS, min(MAX_WORKERS, math.ceil(HEADROOM * gpu_rate * seconds)) + CPUS_BESIDE_WORKERS)
+
+
+def assumed_images_per_second(config: Config) -> float:
+    """Return the rate at which one H100 is assumed to train the run's backbone."""
+    return min(FASTEST_IMAGES_PER_SECOND, FORWARD_FLOPS_PER_SECOND / max(1, _forward_flops(config)))
 
 
 def _forward_flops(config: Config) -> int:

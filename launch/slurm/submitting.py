@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,9 @@ from longtail.common.terminal import say, show
 from longtail.common.text import counted
 from longtail.common.urls import without_secrets
 from longtail.data_prep.storage.staging import checked_manifest, open_set
+from longtail.launch.dry_run import plan_run, scaling_advice, useful_gpus
 from longtail.launch.local import COMPARER, TRAINER, study_arguments
+from longtail.launch.options import as_arguments
 from longtail.launch.slurm.nodes import with_memory
 from longtail.launch.slurm.resources import Resources
 from longtail.launch.slurm.sbatch import hand_over, require_sbatch
@@ -18,9 +20,11 @@ from longtail.launch.slurm.scaling import scaled_to_gpus
 from longtail.launch.slurm.script import batch_script
 from longtail.launch.slurm.sizing import image_bytes, with_cpus
 from longtail.trainer.checkpoint.results_file import RESULTS, read_results
-from longtail.trainer.compare.folder import PART_DONE, begin_study, check_study, with_sets
+from longtail.trainer.compare.folder import PART_DONE, PlannedRun, begin_study, check_study, with_sets
 from longtail.trainer.compare.scheduler import families
 from longtail.trainer.compare.study import Study
+from longtail.trainer.config.recipe.documents import lineage
+from longtail.trainer.config.recipe.frozen import SUBMITTED, freeze
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.distributed.stopping import STOP
 from longtail.trainer.job import Job
@@ -38,12 +42,20 @@ def submit_run(job: Job, out: Path, resources: Resources, dry_run: bool) -> None
         job = scaled_to_gpus(job, manifest, resources.processes, out)
     requested = job.load_recipe(manifest, out)
     recipe = check_run(requested, manifest, out, resources.processes, resources.zero)
-    config = recipe.config
+    config, options = recipe.config, _as_options(resources)
     say(f"{config.recipe} with preset {config.preset}: batch {config.batch_size} over {resources.processes} rank(s).")
-    public = replace(job, data=without_secrets(job.data))
+    if dry_run:
+        say(str(plan_run(recipe, open_set(job.data, splits=()), out, resources.processes)))
+    elif resources.gpus_per_node and resources.processes > (useful := useful_gpus(recipe)):
+        say(scaling_advice(resources.processes, useful))
     resources = with_memory(with_cpus(resources, [config], manifest))
-    arguments = [*public.arguments(), f"--out={out.resolve()}"]
-    script = batch_script(resources, TRAINER, arguments, out, RESULTS, has_secret=public != job)
+    # The job needs no --fork, because the checkpoint is copied before it is queued.
+    frozen = job.without("preset")
+    frozen = replace(
+        frozen, recipe=str(out.resolve() / SUBMITTED), preset=None, fork=None, data=without_secrets(job.data)
+    )
+    arguments = [*frozen.arguments(), f"--out={out.resolve()}"]
+    script = batch_script(resources, TRAINER, arguments, out, RESULTS, has_secret=frozen.data != job.data)
     if dry_run:
         print(script, end="")
     elif (out / RESULTS).exists() and is_finished(out, recipe, open_set(job.data, splits=())):
@@ -52,7 +64,16 @@ def submit_run(job: Job, out: Path, resources: Resources, dry_run: bool) -> None
         require_sbatch()
         _fetch_weights([recipe])
         with prepare_run(requested, manifest, out, resources.processes, resources.zero):
+            freeze(out / SUBMITTED, requested.documents, options)
             _submit(script, job.data, out)
+
+
+def _as_options(resources: Resources) -> list[str]:
+    """Return the options that ask for these resources again."""
+    given = {
+        field.name: value for field in fields(resources) if (value := getattr(resources, field.name)) != field.default
+    }
+    return as_arguments(given | {"stage": None}) + ([] if resources.stage else ["--no-stage"])
 
 
 def submit_study(
@@ -84,7 +105,21 @@ def submit_study(
     require_sbatch()
     _fetch_weights(recipes)
     begin_study(study, runs, out)
+    begin_study(_frozen_study(study, runs, out), [], out)
     _submit(script, "\n".join(data), out, array)
+
+
+def _frozen_study(study: Study, runs: Sequence[PlannedRun], out: Path) -> Study:
+    """Freeze the comparison's recipes and its --preset in its folder, and return a study that names those copies."""
+    (folder := out.resolve() / Path(SUBMITTED).stem).mkdir(exist_ok=True)
+    variants, preset = list(study.variants), study.preset
+    for row, recipe in {run.row: run.recipe for run in runs if run.recipe}.items():
+        freeze(file := folder / f"{study.folder_names()[row]}.yaml", {"recipe": recipe.documents["recipe"]})
+        variants[row] = variants[row].model_copy(update={"recipe": str(file)})
+    if preset:
+        freeze(file := folder / ".preset.yaml", {"preset": lineage("preset", preset)})
+        preset = str(file)
+    return study.model_copy(update={"variants": variants, "preset": preset})
 
 
 def _fetch_weights(recipes: Sequence[Recipe]) -> None:

@@ -16,7 +16,7 @@ def slurm():
 @pytest.fixture
 def login_node(slurm, tmp_path, monkeypatch):
     """Lets this process, which has torch already, submit. Only SLURM's commands enter the cluster's network."""
-    for name in ("sbatch", "scancel", "sinfo"):
+    for name in ("sbatch", "scancel", "sinfo", "squeue"):
         (tmp_path / name).write_text(f'#!/bin/sh\nexec {" ".join(slurm.enter)} {shutil.which(name)} "$@"\n')
         (tmp_path / name).chmod(0o755)
 

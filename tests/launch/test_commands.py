@@ -11,7 +11,9 @@ from longtail.launch.cli import COMMANDS, app
 BUILT = typer.main.get_command(app).commands
 
 
-@pytest.mark.parametrize("name", ["shard", "train", "compare", "evaluate", "predict", "export", "audit", "suggest"])
+@pytest.mark.parametrize(
+    "name", ["shard", "train", "compare", "evaluate", "predict", "export", "audit", "suggest", "status", "report"]
+)
 def test_a_command_has_every_option_of_its_function(name):
     options = {option.name for option in BUILT["eval" if name == "evaluate" else name].params}
     assert set(signature(getattr(longtail, name)).parameters) - options <= {"stop", "settings"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from longtail.trainer.config.recipe.stages import Stage
 
 IDENTITY = "run.json"
+Changes = dict[str, tuple[Any, Any]]  # This maps a dotted key to its old value and its new one.
 
 
 class Holdout(BaseModel):
@@ -31,6 +32,21 @@ class Holdout(BaseModel):
     cpu_seconds: float = 0.0
 
 
+class Origin(BaseModel):
+    """The checkpoint that a run was forked from, and the settings that the fork changed."""
+
+    source: str  # This is what `--fork` named, as an absolute path.
+    file: str
+    stage: str
+    step: int
+    changes: Changes
+
+    def __str__(self) -> str:
+        changes = [f"\n  {key}: {old} there, {new} now" for key, (old, new) in self.changes.items()]
+        where = f"Forked from {self.source} at step {self.step:,} of stage '{self.stage}'"
+        return f"{where}, with these changes:{''.join(changes)}" if changes else f"{where}, with nothing changed."
+
+
 class Identity(BaseModel):
     """The content of `run.json`."""
 
@@ -41,6 +57,7 @@ class Identity(BaseModel):
     training_images: dict[str, str]  # This maps each split that is trained on to its fingerprint.
     holdout: Holdout | None = None
     minutes: float | None = None  # The image size and the length are chosen to fit this time limit.
+    forked_from: Origin | None = None
 
     def config(self) -> Config:
         return validated(Config, {"recipe": "", "preset": ""} | self.settings)
@@ -88,9 +105,15 @@ def write_identity(folder: Path, stored: Identity) -> None:
 def differences(stored: Identity, wanted: Identity) -> list[str]:
     """Return one line for each reason why `wanted` may not continue the run, with top-level settings first."""
     try:
-        there, now = stored.canonical(), wanted.canonical()
+        changes = changed_settings(stored, wanted)
     except UserError as error:  # The stored run may use a user's component that this command does not load.
         return [str(error)]
+    return [f"{key}: {old} there, {new} now" for key, (old, new) in changes.items()]
+
+
+def changed_settings(stored: Identity, wanted: Identity) -> Changes:
+    """Return what `wanted` changes among the settings and files that affect the weights."""
+    there, now = stored.canonical(), wanted.canonical()
     there["refit"] |= now["refit"]  # A finished run may be refitted later.
     now["redraw_holdout"] &= there["redraw_holdout"]  # A run that began on the set's holdout stays on it.
     if wanted.minutes:
@@ -100,4 +123,4 @@ def differences(stored: Identity, wanted: Identity) -> list[str]:
         there |= {label.format(name): old[name][:16] for name in old.keys() & new.keys()}
         now |= {label.format(name): new[name][:16] for name in old.keys() & new.keys()}
     keys = sorted(there.keys() | now.keys(), key=lambda key: (key.count("."), key))
-    return [f"{key}: {there.get(key)} there, {now.get(key)} now" for key in keys if there.get(key) != now.get(key)]
+    return {key: (there.get(key), now.get(key)) for key in keys if there.get(key) != now.get(key)}

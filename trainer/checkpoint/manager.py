@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from longtail.common.files import UNFINISHED_SUFFIX
+from longtail.trainer.checkpoint.soundness import LossTrend
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.model.checkpoint_layout import (
     AVERAGE,
@@ -16,6 +17,7 @@ from longtail.trainer.model.checkpoint_layout import (
     HOOKS,
     OPTIMIZER,
     WEIGHTS,
+    checkpoint_files,
     with_prefix,
     without_prefix,
 )
@@ -25,6 +27,7 @@ from longtail.trainer.model.files import (
     DamagedFile,
     Tensors,
     checkpoint_weights,
+    read_description,
     read_tensors,
     restore_network,
     with_extras,
@@ -51,6 +54,7 @@ class Progress:
         scaler: The state of the fp16 loss scaler.
         scores: The network's scores at the end of the stage, or None until then.
         scored_on: A digest of the images and class groups that `scores` were measured on.
+        trend: The course of the loss, which tells whether the stage is diverging.
     """
 
     step: int = 0
@@ -62,6 +66,16 @@ class Progress:
     scaler: Settings = field(default_factory=dict)
     scores: Settings | None = None
     scored_on: str = ""
+    trend: LossTrend = field(default_factory=LossTrend)
+
+    @classmethod
+    def from_stored(cls, stored: Settings) -> "Progress":
+        return cls(**stored | {"trend": LossTrend(**stored["trend"])})
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    """Read a checkpoint's progress without its tensors."""
+    return Progress.from_stored(read_description(checkpoint)["progress"])
 
 
 class Draws(NamedTuple):
@@ -127,7 +141,10 @@ class Checkpoint:
     def load(cls, path: Path) -> "Checkpoint":
         """Read and verify a file. This raises `DamagedFile` if it, or the file with its frozen weights, is damaged."""
         tensors, description = read_tensors(path)
-        architecture, progress = Architecture(**description["architecture"]), Progress(**description["progress"])
+        architecture, progress = (
+            Architecture(**description["architecture"]),
+            Progress.from_stored(description["progress"]),
+        )
         weights = checkpoint_weights(path, tensors, description, averaged=False)
         optimizer, hooks, extras = (without_prefix(tensors, prefix) for prefix in (OPTIMIZER, HOOKS, EXTRAS))
         metadata = ModelMetadata.model_validate(description["metadata"]) if description["metadata"] else None
@@ -156,17 +173,20 @@ class CheckpointManager:
         """Save a checkpoint, and only then delete older ones.
 
         A checkpoint that has scores is the stage's end, and is kept for good. One from within a stage leaves out the
-        `frozen` weights, because the end of its `parent` stage holds them.
+        `frozen` weights, because the end of its `parent` stage holds them. While the loss has risen, the
+        stage's last sound checkpoint is kept too.
         """
         self.folder.mkdir(exist_ok=True)
         if checkpoint.progress.scores is not None:
             checkpoint.save(self.stage_end_path(stage))
             return
-        path = self.folder / f"{self._prefixes[stage]}.{checkpoint.progress.step:09d}.safetensors"
+        path = self._mid_stage_path(stage, checkpoint.progress.step)
         checkpoint.save(path, self.stage_end_path(parent) if parent else None, frozen)
         up_to_now = [other for other in self._mid_stage_paths() if other <= path]
+        sound = self._sound_paths(stage, checkpoint.progress.trend)[-1:]
         for old in up_to_now[:-MID_STAGE_CHECKPOINTS_KEPT]:
-            old.unlink()
+            if old not in sound:
+                old.unlink()
         self._remove_temporary_files()
 
     def find_latest(self, stage: str, say: Callable[[str], None]) -> Path | None:
@@ -180,6 +200,19 @@ class CheckpointManager:
                 path.rename(path.with_suffix(".damaged"))
         return None
 
+    def set_aside_unsound(self, stage: str, trend: LossTrend) -> Path | None:
+        """Rename the checkpoints from after the loss began to diverge, and return the latest one that is left.
+
+        `trend` is that of the stage which has just diverged. The trouble may have begun in an earlier stage.
+        """
+        sound = self._sound_paths(stage, trend)
+        for path in checkpoint_files(self.folder.parent):
+            is_earlier_stage = not path.name.startswith(f"{self._prefixes[stage]}.")
+            if path in sound or (is_earlier_stage and not read_progress(path).trend.is_in_trouble):
+                return path
+            path.rename(path.with_suffix(".diverged"))
+        return None
+
     def remove_mid_stage_checkpoints(self) -> None:
         for path in self._mid_stage_paths():
             path.unlink()
@@ -190,6 +223,16 @@ class CheckpointManager:
         ours, theirs = f".*{UNFINISHED_SUFFIX}", ".tmp??????"
         for path in (*self.folder.glob(ours), *self.folder.glob(theirs), *self.folder.parent.glob(theirs)):
             path.unlink()
+
+    def _sound_paths(self, stage: str, trend: LossTrend) -> list[Path]:
+        """Return the sound checkpoints from within a stage, the earliest first."""
+        own = sorted(self.folder.glob(f"{self._prefixes[stage]}.[0-9]*.safetensors"))
+        if trend.sound_step is None:  # An earlier release saved them, and did not follow the loss.
+            return own
+        return [path for path in own if path <= self._mid_stage_path(stage, trend.sound_step)]
+
+    def _mid_stage_path(self, stage: str, step: int) -> Path:
+        return self.folder / f"{self._prefixes[stage]}.{step:09d}.safetensors"
 
     def _mid_stage_paths(self) -> list[Path]:
         return sorted(self.folder.glob("*.[0-9]*.safetensors"))

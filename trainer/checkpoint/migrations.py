@@ -27,6 +27,8 @@ def migrated_identity(stored: Settings, file: Path, checksums: Mapping[str, str]
         todays = {file_sha256(Path(name)): checksum for name, checksum in checksums.items() if Path(name).is_file()}
         stored["checksums"] = {name: todays.get(old, old) for name, old in stored["checksums"].items()}
         stored["holdout"] = None
+    if version < 4:
+        stored["forked_from"] = None
     return stored | {"version": VERSION, "settings": migrated_settings(stored["settings"], version)}
 
 

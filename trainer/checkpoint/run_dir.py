@@ -19,6 +19,7 @@ from longtail.trainer.checkpoint.identity import (
     write_identity,
 )
 from longtail.trainer.checkpoint.results_file import RESULTS, results_if_whole
+from longtail.trainer.config.recipe.frozen import SUBMITTED
 from longtail.trainer.config.recipe.model_paths import BORROWED
 from longtail.trainer.distributed.stopping import STOP, Stopped
 
@@ -81,7 +82,8 @@ def store_recipe(folder: Path, recipe: "Recipe", manifest: Manifest) -> None:
     if stored:  # A run keeps the holdout that it began with.
         began_with = {"redraw_holdout": stored.settings["redraw_holdout"]}
         recipe = replace(recipe, config=recipe.config.model_copy(update=began_with))
-    wanted = identity(recipe, manifest).model_copy(update={"holdout": stored.holdout if stored else None})
+    kept = {"holdout": stored.holdout, "forked_from": stored.forked_from} if stored else {}
+    wanted = identity(recipe, manifest).model_copy(update=kept)
     is_outdated = not stored or wanted.training_images != stored.training_images or _is_length_open(folder, stored)
     if is_outdated:
         shutil.rmtree(folder / REFIT_FOLDER, ignore_errors=True)  # An abandoned refit may have left this.
@@ -104,7 +106,16 @@ def release_on_failure(folder: Path, trackers: Sequence[str]) -> Iterator[None]:
         if is_new and not has_trained:
             for name in (*trackers, "generated", BORROWED):
                 shutil.rmtree(folder / name, ignore_errors=True)
-            for name in (metrics.name, "train.log", "trackers.json", "starts.jsonl", CONFIG, IDENTITY):
+            for name in (
+                metrics.name,
+                "train.log",
+                "trackers.json",
+                "starts.jsonl",
+                "position.json",
+                SUBMITTED,
+                CONFIG,
+                IDENTITY,
+            ):
                 (folder / name).unlink(missing_ok=True)
         raise
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from longtail.common.text import duration
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.config.recipe.stages import TrainingStage
@@ -13,6 +14,7 @@ from longtail.trainer.evaluation.ood import IMAGES_PER_CLASS
 SECONDS_PER_STAGE = 1  # Building and saving a stage's network takes about this long.
 SECONDS_TO_FINISH = 5  # Writing the model and the report takes about this long.
 FORECAST_AFTER_SECONDS = 8
+SECONDS_BETWEEN_FORECASTS = 30
 SHORTEST_FORECAST_SECONDS = 60
 
 
@@ -99,40 +101,51 @@ def backbone_stages(recipe: Recipe) -> list[TrainingStage]:
 
 
 class Forecast:
-    """Times a run's first steps, and then says once how long the rest of its training will take."""
+    """Times a run's steps to estimate how long the rest of its training will take, and says its first estimate.
 
-    def __init__(self, recipe: Recipe, say: Callable[[str], None]) -> None:
-        self._recipe, self._say = recipe, say
+    Args:
+        will_repeat: Whether a refit will train all stages again afterwards.
+    """
+
+    def __init__(self, recipe: Recipe, say: Callable[[str], None], will_repeat: bool = False) -> None:
+        self._recipe, self._say, self._will_repeat = recipe, say, will_repeat
         self._stages = {stage.name: stage for stage in backbone_stages(recipe)}
-        self._is_done = False
-        self._timed_stage, self._first_fraction, self._started = "", 0.0, 0.0
+        self._timed_stage, self._first_fraction, self._started, self._due = "", 0.0, 0.0, 0.0
+        self.seconds_left: float | None = None
 
-    def step_ended(self, name: str, fraction_done: float) -> None:
-        if self._is_done or name not in self._stages:
-            return
+    def step_ended(self, name: str, fraction_done: float) -> bool:
+        """Note a step, and return whether there is a new estimate."""
+        if name not in self._stages:
+            return False
         if name != self._timed_stage:  # A stage's first step is slow, so the clock starts when it has ended.
             self._timed_stage, self._first_fraction, self._started = name, fraction_done, time.monotonic()
-        if (elapsed := time.monotonic() - self._started) < FORECAST_AFTER_SECONDS:
-            return
-        self._is_done = True
+            self._due = FORECAST_AFTER_SECONDS
+        if (elapsed := time.monotonic() - self._started) < self._due:
+            return False
+        self._due = elapsed + SECONDS_BETWEEN_FORECASTS
         stage = self._stages[name]
         rate = (fraction_done - self._first_fraction) * _images_trained(self._recipe, stage) / elapsed
         seconds = training_seconds(self._recipe, self._extrapolate_rates(stage, rate))
         names = list(seconds)
         left = sum(seconds[later] for later in names[names.index(name) :]) - fraction_done * seconds[name]
-        if left >= SHORTEST_FORECAST_SECONDS:
-            amount = f"{left / 3600:,.1f} hours" if left > 5400 else f"{left / 60:.0f} min"
-            self._say(f"At this rate, training takes about {amount} more.")
+        if self._will_repeat:
+            left += sum(seconds.values())
+        if self.seconds_left is None and left >= SHORTEST_FORECAST_SECONDS:
+            self._say(f"At this rate, training takes about {duration(left)} more.")
+        self.seconds_left = left
+        return True
 
     def _extrapolate_rates(self, timed: TrainingStage, rate: float) -> dict[str, float]:
         """Assume that the backbone processes as many pixels per second in every stage as in the `timed` one."""
-        recipe, config = self._recipe, self._recipe.config
+        work_per_second = rate * work_per_image(self._recipe, timed)
+        return {name: work_per_second / work_per_image(self._recipe, stage) for name, stage in self._stages.items()}
 
-        def pixels_per_image(stage: TrainingStage) -> float:
-            passes = stage.forward_passes(recipe.counts, config.batch_size) / _images_trained(recipe, stage)
-            return passes * (stage.image_size or config.image_size) ** 2
 
-        return {name: rate * pixels_per_image(timed) / pixels_per_image(stage) for name, stage in self._stages.items()}
+def work_per_image(recipe: Recipe, stage: TrainingStage) -> float:
+    """Return the pixels that a stage sends through a backbone for each training image, in images of the run's size."""
+    config = recipe.config
+    passes = stage.forward_passes(recipe.counts, config.batch_size) / _images_trained(recipe, stage)
+    return passes * ((stage.image_size or config.image_size) / config.image_size) ** 2
 
 
 def _images_trained(recipe: Recipe, stage: TrainingStage) -> int:

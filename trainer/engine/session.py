@@ -8,6 +8,7 @@ import numpy as np
 
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.checkpoint.manager import CheckpointManager
+from longtail.trainer.checkpoint.run_dir import REFIT_FOLDER
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.distributed.group import ProcessGroup, Result
 from longtail.trainer.distributed.stopping import Stopped, StopRequests
@@ -19,6 +20,7 @@ from longtail.trainer.evaluation.feature_table import FeatureTable
 from longtail.trainer.model.files import read_model
 from longtail.trainer.model.network import Network
 from longtail.trainer.tracking.log import RunLog
+from longtail.trainer.tracking.status_files import update_position
 
 MIN_EVALUATION_BATCH = 32
 
@@ -38,7 +40,7 @@ class Session:
         self.scored_split = scored_split(recipe.config, shard_set)
         self.stored_model = cache(read_model)  # A teacher or a starting model is read and verified only once.
         self.log = RunLog(folder, recipe.config, group.is_main)
-        self.forecast = Forecast(recipe, self.log.say)
+        self.forecast = Forecast(recipe, self.log.say, will_repeat=recipe.config.refit and folder.name != REFIT_FOLDER)
         batch_size = max(MIN_EVALUATION_BATCH, group.micro_batch(recipe.config))
         self.evaluator = Evaluator(group, batch_size, self.stop_if_asked, self.on_main_until_stopped)
 
@@ -57,6 +59,12 @@ class Session:
     def training_features(self, network: Network, rows: np.ndarray | None = None) -> FeatureTable:
         """Return the backbone's features for the training images. Collective: call on all ranks."""
         return self.evaluator.features.of(network, self.data.loader("train"), rows)
+
+    def report_position(self, stage: str, step: int = 0, steps: int = 0) -> None:
+        """Note in the run's folder how far it has come, for `longtail status`."""
+        if self.group.is_main:
+            left = {} if self.forecast.seconds_left is None else {"seconds_left": round(self.forecast.seconds_left)}
+            update_position(self.folder, stage=stage, step=step, steps=steps, **left)
 
     def stop_if_asked(self) -> None:
         """Raise `Stopped` on all ranks if any rank was asked to stop. Collective: call on all ranks."""

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longtail.common.errors import UserError
 from longtail.common.terminal import progress as progress_bar
 from longtail.trainer.checkpoint.manager import Checkpoint, Draws, Progress
+from longtail.trainer.checkpoint.soundness import Diverged
 from longtail.trainer.config.recipe.stages import Stage, TrainingStage
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.data.transfer import to_device
@@ -78,12 +78,13 @@ class Trainer:
             # The callback runs first, so that the weight average includes its changes to the weights.
             self.updater.hooks = {CALLBACK: self._callback} | self.updater.hooks
 
+        self.progress = resumed.progress if resumed else Progress()
         if resumed:
             self._load_state(resumed)
         elif stage.continues and isinstance(stage.parent, TrainingStage):
             parent_end = session.checkpoints.load_stage_end(stage.parent.name)
             self._load_state(parent_end, skip=_changed_components(stage, stage.parent))
-        self.progress = resumed.progress if resumed else Progress()
+            self.progress.trend = parent_end.progress.trend.continued()
         self.draws = resumed.draws if resumed else Draws.none(len(counts))
 
         # These hold this rank's losses and labels until `_reduce_metrics` sums them over the ranks.
@@ -97,6 +98,7 @@ class Trainer:
         """Train to the end of the stage, or raise `Stopped` if any rank is asked to stop."""
         progress, plan, batch_size = self.progress, self.plan, self.config.batch_size
         self.session.log.set_epochs(self.stage.name, progress.epochs)
+        self._report_position()
         if progress.step == (len(progress.epochs) + 1) * plan.steps_per_epoch:
             self._end_epoch()  # The run was stopped during this epoch's validation.
 
@@ -153,13 +155,18 @@ class Trainer:
         checkpoints = self.session.checkpoints
         self.group.on_main(lambda: checkpoints.save(self.stage.name, self._describe(checkpoint), parent, frozen))
         self._saved_at = time.monotonic()
+        self._report_position()
 
     def _train_step(self, step: Step, views: list[Tensor]) -> None:
         self._pending_losses.append(self.updater.update(step, views))
         self._pending_labels.append(self.updater.objective.trained_classes(step)[self.updater.local])
         self.progress.step += 1
         self._lr = step.lr
-        self.session.forecast.step_ended(self.stage.name, self.progress.step / self.plan.total_steps)
+        if self.session.forecast.step_ended(self.stage.name, self.progress.step / self.plan.total_steps):
+            self._report_position()
+
+    def _report_position(self) -> None:
+        self.session.report_position(self.stage.name, self.progress.step, self.plan.total_steps)
 
     def _stop_or_save(self, votes: StepVotes) -> None:
         """Stop or save if any rank wants to. They must vote, because each has its own signals and its own clock."""
@@ -208,6 +215,7 @@ class Trainer:
         progress = self.progress
         if self._pending_losses:
             losses = self.group.sum(torch.stack(self._pending_losses).double().cpu().numpy())
+            progress.trend.add(losses.tolist(), progress.step - len(losses))
             if not np.isfinite(losses).all():
                 first_pending_step = progress.step - len(losses) + 1
                 raise self._divergence_error(first_pending_step + int(np.isfinite(losses).argmin()))
@@ -235,11 +243,13 @@ class Trainer:
             if name not in skip:
                 hook.load_state(without_prefix(checkpoint.hooks, name))
 
-    def _divergence_error(self, step: int) -> UserError:
-        return UserError(
-            f"The loss or the weights stopped being finite in stage '{self.stage.name}' at step {step}. "
-            "Try a lower lr, in a new --out."
-        )
+    def _divergence_error(self, step: int) -> Diverged:
+        """Set aside the checkpoints that the divergence has spoilt, and return the error to raise."""
+        name, checkpoints = self.stage.name, self.session.checkpoints
+        sound = self.group.on_main(lambda: checkpoints.set_aside_unsound(name, self.progress.trend))
+        kept = f"The last checkpoint from before the loss rose is {sound}." if sound else "No checkpoint is sound."
+        what = f"The loss or the weights stopped being finite in stage '{name}' at step {step}."
+        return Diverged(f"{what} {kept} A lower lr usually helps.", sound)
 
 
 def _changed_components(stage: Stage, parent: Stage) -> list[str]:

@@ -17,6 +17,11 @@ def checkpoint_files(run: Path) -> list[Path]:
     return sorted((run / CHECKPOINTS).glob("[0-9]*.safetensors"), reverse=True)
 
 
+def stage_number(checkpoint: Path) -> int:
+    """Return the position of a checkpoint's stage in its recipe, counted from 1. The file's name begins with it."""
+    return int(checkpoint.name.partition("-")[0])
+
+
 def run_folder(model: Path) -> Path:
     """Return the folder of the run that a model's file or a checkpoint lies in. A folder is returned as it is."""
     if model.is_dir():

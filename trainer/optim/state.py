@@ -56,6 +56,14 @@ def load_state_tensors(optimizer: torch.optim.Optimizer, parameters: Parameters,
     optimizer.load_state_dict(state)
 
 
+def without_group_setting(tensors: Tensors, setting: str) -> Tensors:
+    """Remove a setting from the stored parameter groups, so that loading them keeps the optimiser's own value."""
+    groups = {name: _unpacked(packed) for name, packed in tensors.items() if name.startswith(f"{GROUP_STATE}/")}
+    for group in groups.values():
+        group.pop(setting, None)
+    return tensors | {name: _packed(group) for name, group in groups.items()}
+
+
 def by_name(tensors: Tensors) -> dict[str, Tensors]:
     """Regroup `{"kind/name": tensor}` as `{name: {kind: tensor}}`, where a kind is, for example, `exp_avg`."""
     found: dict[str, Tensors] = {}

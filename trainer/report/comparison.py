@@ -17,6 +17,7 @@ from longtail.trainer.report.formatting import SCORE_TITLES, interval_text, perc
 from longtail.trainer.report.pages import REPORT, render
 from longtail.trainer.report.remarks import remarks
 from longtail.trainer.report.rows import ComparisonRow, Difference
+from longtail.trainer.report.run_tables import TextTable
 from longtail.trainer.report.tables import latex_text, markdown_text, to_csv, to_latex, to_markdown
 from longtail.trainer.report.verdict import direction, verdict
 
@@ -54,10 +55,12 @@ class Comparison:
     Attributes:
         rows: One row for each recipe, with its finished runs and its failures.
         missing: The methods in a published table that longtail has no recipe for.
+        further: Tables that the terminal and the page show after the scores and costs.
     """
 
     rows: list[ComparisonRow]
     missing: Sequence[str] = ()
+    further: Sequence[TextTable] = ()
 
     @cached_property
     def differences(self) -> list[dict[str, Difference]]:
@@ -109,6 +112,9 @@ class Comparison:
         for titles in filter(None, (scores, differences, costs)):
             show_table(*self._columns(titles))
             show("")
+        for table in self.further:
+            table.show()
+            show("")
         show("\n".join(self.verdict + self.notes()))
 
     def write(self, folder: Path) -> None:
@@ -141,6 +147,7 @@ class Comparison:
             main_titles=main_titles,
             other_titles=[title for title in header if title not in main_titles],
             rows=list(zip(self.rows, cells, strict=True)),
+            further=self.further,
             notes=self.notes(),
             link=link,
         )
@@ -153,7 +160,7 @@ class Comparison:
     def _table(self) -> tuple[list[str], list[dict[str, Cell]]]:
         """The titles of the columns that are not empty, and each row's cells by title."""
         cells = [_cells(row, differences) for row, differences in zip(self.rows, self.differences, strict=True)]
-        titles = [title for title in cells[0] if any(own[title].value for own in cells)]
+        titles = [title for title in next(iter(cells), ()) if any(own[title].value for own in cells)]
         models = {model for row in self.rows for model in row.values("model")}
         return [title for title in titles if title != "model" or len(models) > 1], cells
 

@@ -15,6 +15,7 @@ from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.report.formatting import score_line
 from longtail.trainer.tracking.background import TrackerFeed
+from longtail.trainer.tracking.status_files import METRICS
 
 LOG = "train.log"
 
@@ -68,7 +69,7 @@ class RunLog:
         ]
         if self.is_main:
             lines = (json.dumps(line) + "\n" for line in self._all_lines())
-            write_atomically(self.folder / "metrics.jsonl", "".join(lines))
+            write_atomically(self.folder / METRICS, "".join(lines))
 
     def epoch_ended(self, stage: str, records: list[Settings], total: int) -> None:
         self.set_epochs(stage, records)

@@ -12,7 +12,7 @@ import torch
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.tracking.log import RunLog
-from longtail.trainer.tracking.status_files import add_start, read_starts
+from longtail.trainer.tracking.status_files import add_start, read_starts, update_position
 
 PACKAGES = ("longtail", "timm", "torchvision", "accelerate", "numpy")
 
@@ -56,5 +56,6 @@ def record_start(log: RunLog, group: ProcessGroup) -> None:
         if changed := [f"{name} was {old}" for name, old in before.items() if now.get(name, old) != old]:
             log.say(f"The software has changed since the last start: {', '.join(changed)}.")
         add_start(log.folder, start)
+        update_position(log.folder, error=None)
 
     group.on_main(write)

@@ -4,9 +4,14 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from longtail.common.files import write_atomically
+from longtail.common.errors import UserError
+from longtail.common.files import write_atomically, write_json
+from longtail.common.terminal import explain
+from longtail.common.urls import without_secrets
 from longtail.trainer.config.settings.base import Settings
 
+METRICS = "metrics.jsonl"
+POSITION = "position.json"
 STARTS = "starts.jsonl"
 
 
@@ -17,6 +22,23 @@ def read_starts(run: Path) -> list[Settings]:
 
 def add_start(run: Path, start: Settings) -> None:
     write_atomically(run / STARTS, "".join(json.dumps(record) + "\n" for record in [*read_starts(run), start]))
+
+
+def read_position(run: Path) -> Settings:
+    """Return what the run last noted of its `stage`, `step`, `steps`, `seconds_left` and `error`."""
+    return next(iter(read_records(run / POSITION)), {})
+
+
+def update_position(run: Path, **changes: object) -> None:
+    write_json(run / POSITION, read_position(run) | changes)
+
+
+def note_failure(run: Path, error: Exception) -> None:
+    """Note why the run failed. The disk may be full, and that must not hide the error itself."""
+    message = explain(error) if isinstance(error, UserError | OSError) else without_secrets(repr(error))
+    with suppress(OSError):
+        if (run / POSITION).exists():  # Otherwise the folder has been emptied for a corrected command.
+            update_position(run, error=message)
 
 
 def read_records(file: Path) -> list[Settings]:

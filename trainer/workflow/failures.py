@@ -1,4 +1,4 @@
-"""Turning the torch errors that a setting can fix into messages that name the setting."""
+"""Recording why a run failed, and turning the torch errors that a setting can fix into messages that name it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,20 @@ from longtail.common.errors import UserError
 from longtail.common.text import counted
 from longtail.trainer.config.recipe.checks import images_kept_together
 from longtail.trainer.config.recipe.resolve import Recipe
+from longtail.trainer.distributed.stopping import Stopped
+from longtail.trainer.tracking.log import RunLog
+from longtail.trainer.tracking.status_files import note_failure
+
+
+@contextmanager
+def noting_failure(log: RunLog) -> Iterator[None]:
+    """Leave any error in the run's folder, where `longtail status` finds it."""
+    try:
+        yield
+    except Exception as error:
+        if log.is_main and not isinstance(error, Stopped):
+            note_failure(log.folder, error)
+        raise
 
 
 @contextmanager

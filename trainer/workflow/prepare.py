@@ -7,15 +7,19 @@ Every launcher goes through this module. Whoever writes into the folder calls `p
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from longtail.common.errors import UserError
 from longtail.data_prep.dataset.manifest import Manifest
 from longtail.trainer.checkpoint.borrowed_models import borrow_models
+from longtail.trainer.checkpoint.fork import check_fork, fork_run, move_copies_into_place
 from longtail.trainer.checkpoint.identity import IDENTITY, identity, read_identity
 from longtail.trainer.checkpoint.run_dir import check_owner, has_begun, lock_run_dir, release_on_failure, store_recipe
 from longtail.trainer.config.recipe.checks import check_division, check_zero
 from longtail.trainer.config.recipe.resolve import Recipe
+from longtail.trainer.model.checkpoint_layout import run_folder
 from longtail.trainer.tracking.log import check_trackers
 
 # Runs a function on rank 0 and returns its result on all ranks. Outside a process group it is a plain call.
@@ -37,7 +41,7 @@ def prepare_run(
     Collective: call on all ranks.
 
     Args:
-        requested: The recipe as the command gave it, resolved with `folder` as its `run_dir`.
+        requested: The recipe as the command gave it, from `Job.load_recipe` for this folder.
         processes: The number of ranks that will train.
         zero: The ZeRO stage that they will use, if any.
         fit_time_limit: Times this machine, and returns the recipe with a size and a length that fit `minutes=N`.
@@ -48,8 +52,8 @@ def prepare_run(
     with ExitStack() as stack:
         on_main(lambda: stack.enter_context(lock_run_dir(folder, identity(recipe, manifest))))
         on_main(lambda: stack.enter_context(release_on_failure(folder, recipe.config.trackers)))
-        if on_main(lambda: borrow_models(requested.checkpoints_used, folder)):
-            recipe = check_run(requested.revised(), manifest, folder, processes, zero, on_main)
+        if on_main(lambda: _copy_from_other_runs(recipe, manifest, folder)):  # The recipe now names those copies.
+            recipe = check_run(requested.revised(run_dir=folder), manifest, folder, processes, zero, on_main)
         if requested.time_limit and fit_time_limit and not on_main(lambda: has_begun(folder)):
             recipe = fit_time_limit()
         on_main(lambda: store_recipe(folder, recipe, manifest))
@@ -73,9 +77,28 @@ def check_run(
     if zero is not None:
         check_zero(requested.stages)
     check_trackers(requested.config)
-    recipe, limit = requested, requested.time_limit
-    if limit and (stored := on_main(lambda: read_identity(folder) if (folder / IDENTITY).is_file() else None)):
+    recipe, limit, source = requested, requested.time_limit, requested.fork
+    run = on_main(lambda: settled_run(folder, source))
+    if limit and (stored := on_main(lambda: read_identity(run) if (run / IDENTITY).is_file() else None)):
         chosen = ["epochs", "epoch_images", "image_size"] if limit.is_size_open else ["epochs", "epoch_images"]
-        recipe = requested.revised({key: stored.settings[key] for key in chosen})
+        recipe = replace(requested.revised({key: stored.settings[key] for key in chosen}), fork=source)
+    if source:
+        on_main(lambda: check_fork(source, folder, identity(recipe, manifest)))
+        if recipe.checkpoints_used:
+            raise UserError(f"A fork cannot add {recipe.checkpoints_used[0]} as a teacher. Give an export of it.")
     on_main(lambda: check_owner(folder, identity(recipe, manifest)))
     return recipe
+
+
+def settled_run(folder: Path, fork: Path | None) -> Path:
+    """Return the run whose earlier choices, such as its preset, hold for `folder`. A new fork takes its source's."""
+    return run_folder(fork) if fork and not (folder / IDENTITY).is_file() else folder
+
+
+def _copy_from_other_runs(recipe: Recipe, manifest: Manifest, folder: Path) -> bool:
+    """Copy the checkpoints that a new run forks from or learns from into its folder. Return whether there were any."""
+    source = None if (folder / IDENTITY).is_file() else recipe.fork
+    if source:
+        fork_run(source, folder, recipe, identity(recipe, manifest))
+    move_copies_into_place(folder)
+    return borrow_models(recipe.checkpoints_used, folder) or source is not None

@@ -99,6 +99,7 @@ class StageRunner:
         assert isinstance(stage, ActionStage)
         session, data, started = self.session, self.session.data, time.monotonic()
         cpu_started = time.process_time()
+        session.report_position(stage.name)
         network = session.networks.starting_network(stage).eval()
         context = ActionContext(
             stage=stage.name,
@@ -118,7 +119,8 @@ class StageRunner:
             say=self.say,
             stop_if_asked=session.stop_if_asked,
         )
-        stage.action.run(context, network)
+        with self.group.watchdog.long_work():
+            stage.action.run(context, network)
         progress = Progress()
         self._score(stage, network, progress)
         progress.seconds, progress.cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started

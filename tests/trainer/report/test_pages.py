@@ -86,7 +86,7 @@ def test_results_of_the_wrong_shape_are_refused_by_name(cli, run, tmp_path):
         (tmp_path / "results.json").write_text(json.dumps(stored))
         with pytest.raises(UserError, match=r"results\.json is damaged"):
             read_results(tmp_path)
-    (tmp_path / "results.json").write_text(json.dumps(sound | {"version": 4}))
+    (tmp_path / "results.json").write_text(json.dumps(sound | {"version": 99}))
     cli("report", tmp_path, fails="Upgrade")
 
 

@@ -14,6 +14,8 @@ CONFIGS = Path(longtail.configs.__file__).parent
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000  # counted with YAML aliases expanded, since they can make a small file huge
 CHARACTERS_PER_VALUE = 100
+FROZEN = "frozen"  # A frozen recipe holds its copies of other files under this key.
+Documents = list[tuple[Path, Settings]]
 
 
 class _Loader(yaml.SafeLoader):
@@ -80,18 +82,31 @@ def read_document(file: Path) -> Settings:
     return document
 
 
-def lineage(kind: str, name: str) -> list[tuple[Path, Settings]]:
+def lineage(kind: str, name: str) -> Documents:
     """Read a recipe or preset file and the chain of files that it `extends`. Return them with the base file first."""
-    chain: list[tuple[Path, Settings]] = []
+    chain: Documents = []
     file = locate(kind, name)
     while True:
         if any(file.samefile(seen) for seen, _ in chain):
             raise UserError(f"{file} extends itself.")
         document = read_document(file)
+        if FROZEN in document:
+            return _thawed(kind, file, document[FROZEN]) + chain
         chain.insert(0, (file, document))
         if "extends" not in document:
             return chain
         file = locate(kind, str(document.pop("extends")), file.parent)
+
+
+def _thawed(kind: str, file: Path, copies: Any) -> Documents:
+    """Return the files of one kind that a frozen recipe holds. If it holds a preset too, the recipe names that one."""
+    try:
+        chain = [(Path(copy["file"]), dict(copy["settings"])) for copy in copies[kind]]
+        if kind == "recipe" and "preset" in copies:
+            chain[-1][1]["preset"] = str(file.absolute())
+    except (LookupError, TypeError, ValueError):
+        raise UserError(f"{file} holds no {kind} that `longtail submit` froze.") from None
+    return chain
 
 
 def parse_override(argument: str) -> tuple[str, Any]:

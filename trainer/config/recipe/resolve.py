@@ -18,6 +18,7 @@ from longtail.data_prep.dataset.taxonomy import Taxonomy
 from longtail.trainer.config.recipe.checks import check_recipe
 from longtail.trainer.config.recipe.documents import (
     CONFIGS,
+    Documents,
     built_in,
     flattened,
     lineage,
@@ -47,7 +48,6 @@ from longtail.trainer.model.weights import source_model, source_settings
 CIFAR_SIDE, TINY_SIDE = 32, 64  # the largest image sizes that default to the presets `cifar` and `thumbnails`
 CONVOLUTIONAL = "convolutional"  # the name of a block in `presets` that applies to convolutional backbones
 Layer = tuple[Settings, Path]
-Documents = list[tuple[Path, Settings]]
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,10 @@ class Recipe:
     revised: Callable[..., "Recipe"]
     # those of the starting model and the teachers that are checkpoints, not finished models
     checkpoints_used: tuple[Path, ...]
+    documents: dict[str, Documents]  # These are the files of the recipe and of the preset, as they were read.
     taxonomy: Taxonomy | None = None
     time_limit: TimeLimit | None = None
+    fork: Path | None = None  # A new run continues from this run or checkpoint.
 
     def settings(self) -> Settings:
         """Return the complete settings, with all defaults filled in. The result is itself a valid recipe."""
@@ -139,10 +141,11 @@ def load_recipe(
     all_counts = np.array(manifest.splits["train"].counts)
     counts = all_counts[all_counts > 0]
     changes = dict(map(parse_override, overrides)) | copy.deepcopy(dict(values or {}))
-    recipes = [(file, migrated_recipe(document, file)) for file, document in lineage("recipe", name)]
+    documents = {"recipe": lineage("recipe", name)}
+    recipes = [(file, migrated_recipe(copy.deepcopy(document), file)) for file, document in documents["recipe"]]
     named = [document.pop("preset") for _, document in recipes if "preset" in document]
     preset = str(changes.pop("preset", preset or (named[-1] if named else default_preset(manifest, run_dir))))
-    presets = lineage("preset", preset)
+    presets = documents["preset"] = lineage("preset", preset)
 
     blocks, last = _block_names([file.stem for file, _ in presets], counts), [changes, chosen or {}]
     written, settings, own = _layered(presets, recipes, blocks, last, run_dir)
@@ -154,7 +157,8 @@ def load_recipe(
     if not settings.get("stages"):
         raise UserError(f"{name} has no 'stages'. List them, or start from a built-in recipe with 'extends: NAME'.")
     settings.setdefault("recipe", recipes[-1][0].stem)
-    settings["preset"] = presets[-1][0].stem if preset.lower() in built_in("preset") else str(presets[-1][0].resolve())
+    preset_file = presets[-1][0]
+    settings["preset"] = preset_file.stem if preset_file.is_relative_to(CONFIGS) else str(preset_file.resolve())
 
     is_shipped_batch = not any("batch_size" in layer for layer in own)
     if is_shipped_batch and isinstance(size := settings.get("batch_size"), int) and size > counts.sum():
@@ -180,7 +184,7 @@ def load_recipe(
     limit = TimeLimit(minutes, is_size_open) if minutes else None
     checksums, checkpoints = _checksums(config, linked), tuple(filter(is_checkpoint, _stored_models(config, linked)))
     recipe = Recipe(
-        config, linked, counts, checksums, imports, revised, checkpoints, _taxonomy(config, manifest), limit
+        config, linked, counts, checksums, imports, revised, checkpoints, documents, _taxonomy(config, manifest), limit
     )
     if unknown:
         raise _unknown_key(next(iter(unknown)), recipe)
