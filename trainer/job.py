@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
-    """The arguments of a command that takes a RECIPE.
+    """The arguments of a command that takes a recipe, such as `train`, `bench` or `submit`.
 
     Attributes:
         overrides: Settings from a command line, as KEY=VALUE.
@@ -46,7 +46,7 @@ class Job:
         return replace(self, overrides=overrides, values={k: v for k, v in self.values.items() if k not in keys})
 
     def arguments(self) -> list[str]:
-        """Return the command-line arguments that give this job to another process."""
+        """Return the command-line arguments that reproduce this job in another process."""
         options = {"data": self.data, "preset": self.preset, "cache": self.cache, "fork": self.fork}
         flags = [f"--{name}={value}" for name, value in options.items() if value]
         return [self.recipe, *self.overrides, *as_overrides(self.values), *flags]
@@ -97,7 +97,7 @@ def run_job(job: Job, out: Path, stop: StopRequests) -> "Results | None":
 
 
 def _as_launched(job: Job, group: "ProcessGroup") -> Job:
-    """Add the settings that the launcher asked for, except those that the command gives itself."""
+    """Add the launcher's options to the job as overrides, except for settings that the command sets itself."""
     from longtail.trainer.config.recipe.documents import parse_override
 
     given = {*job.values, *(parse_override(override)[0] for override in job.overrides)}
@@ -140,7 +140,7 @@ def staged_set(
     stop: StopRequests,
     cache_gb: float | None = None,
 ) -> ShardSet:
-    """Open the set on every rank, copying it if needed. All ranks raise `Stopped` if any is asked to stop."""
+    """Open the data set on every rank, copying it to local disk if needed. All raise `Stopped` if any is stopped."""
     shard_set = None
     with suppress(Stopped), group.watchdog.long_work():
         shard_set = stop.interruptible(lambda: open_job_set(data, cache, manifest, cache_gb))

@@ -45,8 +45,8 @@ def run_recipe(
     """Start or continue the run in `folder`, and return its results. Collective: call on all ranks.
 
     Args:
-        shared: Where a comparison keeps the epochs that its runs have in common.
-        choose_holdout: Returns the holdout that a comparison's runs have in common.
+        shared: In a comparison, the store through which runs share their identical early epochs.
+        choose_holdout: In a comparison, returns the validation images that all of its runs use.
 
     Raises:
         Stopped: The run was asked to stop, and has saved a checkpoint.
@@ -82,7 +82,7 @@ def run_recipe(
 
 
 def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | None) -> None:
-    """Do the phases that the folder's `state` still lacks. A new run does all of them."""
+    """Run the phases that `state` shows are not done yet. A new run does all of them."""
     config, group, folder, data = session.config, session.group, session.folder, session.data
     recipe, evaluator, say = session.recipe, session.evaluator, session.log.say
     phases, last_stage = next_steps(state, config.refit), recipe.stages[-1]
@@ -92,7 +92,7 @@ def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | N
 
     # 1. Train the stages. Each continues from its latest checkpoint, and a finished one is only scored.
     runner = StageRunner(session, shared)
-    if Phase.TRAIN in phases:  # Old results must go first, or a kill would leave them beside the new model.
+    if Phase.TRAIN in phases:  # Delete old results first, or a kill could leave them with the new model.
         group.on_main(lambda: (folder / RESULTS).unlink(missing_ok=True))
     if Phase.TRAIN in phases or Phase.SCORE_STAGES in phases:
         runner.run_all()
@@ -105,7 +105,7 @@ def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | N
     else:
         network, predictions = group.place(load_model(model_path)[0], config), None
 
-    # 3. Score the model. The last stage's predictions serve only if no calibration or taxonomy changes them.
+    # 3. Score the model. Reuse the last stage's predictions, unless calibration or a taxonomy changes them.
     calibration = group.on_main(lambda: read_metadata(model_path).val_fit)
     if calibration or recipe.taxonomy or not predictions:
         predictions = runner.predict(last_stage, network, session.scored_split, calibration, recipe.taxonomy)

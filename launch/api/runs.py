@@ -36,7 +36,7 @@ class Run:
 
     Attributes:
         folder: The run's folder.
-        finished: False if the run was stopped. The same call then continues it.
+        finished: False if the run was stopped early. Calling `train` again with the same arguments resumes it.
         plan: With `dry_run`, what the run would do and cost. Print it to see what `--dry-run` shows.
     """
 
@@ -76,18 +76,18 @@ def train(
         overrides: Settings that override the recipe's, such as epochs=20 or stages.0.loss=focal.
         data: A shard set's folder or URL. In Python, it may also be what `shard` returned.
         out: The run's folder. Creating the file STOP in it makes the run save a checkpoint and stop.
-        preset: A preset's name or file. Default: the named set's own, or else cifar, thumbnails or photos,
-            according to the images' size.
+        preset: The name or file of a preset, which holds the settings for a kind of data. Default: a published data
+            set's own preset, or else cifar, thumbnails or photos, according to the image size.
         cache: Copy the shard set to this local folder first.
-        cache_gb: The most gigabytes of the set to keep on a node's disk. The other images are read from the original.
-            Default: as many as fit.
+        cache_gb: The most gigabytes of the data set to copy to a node's disk. The remaining images are read from the
+            original location. Default: as many as fit.
         processes: The number of ranks to launch, each on one GPU if there are any. "all" launches one for each GPU.
             Default: 1, or the tasks that srun has started.
         zero: Use DeepSpeed with this ZeRO stage, 1 or 2.
         fork: Continue from this run's latest checkpoint, or from this checkpoint, in a new folder. Give that run's own
             recipe and settings, with changes such as lr, optimizer.clip_norm or epochs. That run is left as it is.
         dry_run: Check everything and give the stages, steps, disk and estimated GPU-hours, without training.
-        stop: Receives requests to stop. The command line passes signals through it.
+        stop: A `StopRequests` through which the run can be told to stop. The command line passes signals to it.
         settings: Any key of a recipe, such as `epochs=5` or `stages={"train": {"loss": MyLoss(margin=2)}}`. A
             component may be a class or an instance. `model` may be a `torch.nn.Module` that maps normalised images
             (batch × 3 × size × size) to features (batch × width), or a function that builds one.
@@ -135,7 +135,7 @@ def compare(
         data: A shard set's folder or URL. Give several to get a column for each.
         out: The comparison's folder, for the tables and the runs. Running again continues it.
         seeds: The number of runs of each recipe. Their seeds count up from the setting `seed`.
-        table: A ready list of recipes: bag-of-tricks, graded-distillation or a YAML file.
+        table: A predefined list of recipes: bag-of-tricks, graded-distillation or a YAML file.
         vary: Add a row for each value of a setting, written as lr=0.1,0.01. May be repeated. In Python, give a list
             of these, or a dictionary such as `{"lr": [0.1, 0.01]}`.
         split: The split to score. Use val when choosing settings. Default: test, or else val.
@@ -148,7 +148,7 @@ def compare(
         such a table for each, by name.
 
     Raises:
-        UserError: If no recipe can run, or if `out` holds something else.
+        UserError: If no recipe can run, or if `out` holds something other than a comparison.
     """
     out = local_path(out)
     if isinstance(vary, Mapping):

@@ -14,7 +14,7 @@ from longtail.launch.options import Count, Range, with_cache_gb
 from longtail.launch.slurm.resources import GpuCount, Resources
 from longtail.trainer.job import Job
 
-CPUS_PER_WORK_SHARD = 8  # A job with GPUs gets this many for each GPU.
+CPUS_PER_WORK_SHARD = 8  # The default number of CPUs for each job of an array, or for each GPU if the job has GPUs.
 MAX_JOBS = 1000  # This is SLURM's default limit on the size of an array.
 JobCount = Annotated[int, Range(1, MAX_JOBS)]
 
@@ -31,14 +31,14 @@ def submit(
     parallel: JobCount = 1,
     dry_run: bool = False,
 ) -> None:
-    """Train a recipe as a SLURM job that outlasts time limits and pre-emption.
+    """Train a recipe as a SLURM job that requeues itself after time limits and pre-emption.
 
-    Several recipes, sets or seeds make a comparison, which runs as one job.
+    With several recipes, data sets or seeds, this runs a comparison as one job.
 
     Args:
         out: The folder of the run or comparison. The same command continues it.
         fork: As for `train`.
-        parallel: The most jobs that share a comparison's runs.
+        parallel: The maximum number of jobs to spread a comparison's runs over.
         dry_run: Check everything, and print a run's plan and the batch script, without submitting it.
     """
     from longtail.launch.slurm.submitting import submit_run
@@ -67,11 +67,12 @@ def submit_compare(
 ) -> None:
     """Train a comparison as a SLURM array, with its runs spread over the jobs.
 
-    Runs that have epochs in common stay in one job. A last job finishes any runs that are left and writes the tables.
+    Runs that begin with identical epochs go in the same job, so that those epochs are trained once. A final job
+    finishes any remaining runs and writes the tables.
 
     Args:
-        parallel: The most jobs that share the runs.
-        at_once: The most of those jobs that may run at a time.
+        parallel: The maximum number of jobs to spread the runs over.
+        at_once: The maximum number of jobs that may run at the same time.
         dry_run: Check everything and print the batch scripts, without submitting them.
     """
     _submit_comparison(compare, compare["out"], resources(), parallel, dry_run, at_once)
@@ -88,7 +89,7 @@ def _submit_comparison(
 
 
 def _words(compare: Call) -> list[str]:
-    """Return the recipes and overrides, including the options that are short for a setting."""
+    """Return the recipe names and KEY=VALUE overrides, with `--cache-gb` and `--split` converted to overrides."""
     words = list(with_cache_gb(compare["recipes"], compare["cache_gb"]))
     if compare["split"]:
         words.append(f"scored_split={compare['split']}")
@@ -100,7 +101,7 @@ def _cache(compare: Call) -> Path | None:
 
 
 def _array_command(name: str, description: str) -> Function:
-    """Make the command `submit NAME`, which runs `longtail NAME --part I/N` as a SLURM array and then joins."""
+    """Make the command `submit NAME`: a SLURM array of `longtail NAME --part I/N`, then a job that merges the parts."""
 
     @command(Resources, without=["nodes", "zero", "stage"])
     def submit_array(
@@ -117,18 +118,19 @@ def _array_command(name: str, description: str) -> Function:
         """Submit the array.
 
         Args:
-            parts: The number of jobs in the array. Each does one work shard.
-            at_once: The most of those jobs that may run at a time.
+            parts: The number of jobs in the array. Each does one part of the work.
+            at_once: The maximum number of jobs that may run at the same time.
             gpus_per_node: The number of GPUs for each job.
             cpus_per_node: The number of CPUs for each job. Default: 8, or 8 for each GPU.
-            logs: The folder for scripts and logs. Default: --out with .slurm added, in the current folder for a URL.
+            logs: The folder for scripts and logs. Default: --out with .slurm appended. If --out is a URL, the folder is
+                made in the current directory.
             dry_run: Print the batch scripts, without submitting them.
         """
         from longtail.launch.slurm.arrays import logs_folder, submit_command
 
         root = context.find_root()
         inner = root.command.commands[name]  # type: ignore[attr-defined]
-        # Parsing the inner command now reports a mistyped option before the job waits in the queue.
+        # Parse the wrapped command's options here, so that a typo is reported before the job waits in the queue.
         given = inner.make_context(name, list(context.args), root).params
         if given["part"] or not given["out"]:
             raise UserError(f"`submit {name}` needs --out, and gives each job its --part itself.")
@@ -148,7 +150,7 @@ submit_predict = _array_command("predict", "Predict with a SLURM array. A last j
 
 @command(arguments={"name": "NAME"})
 def accelerate_config(*, name: str) -> None:
-    """Print the path of a ready file for `accelerate launch --config_file`.
+    """Print the path of a built-in configuration file for `accelerate launch --config_file`.
 
     Args:
         name: multi-gpu, multi-node, deepspeed-zero1 or deepspeed-zero2.

@@ -42,9 +42,9 @@ def report(call: Call) -> None:
 
 @command(predictions.predict, arguments={"run": "RUN", "paths": "[PATH]..."})
 def predict(call: Call, *, out: AnyPath | None = None, as_json: bool = False, as_csv: bool = False) -> None:
-    """Name the class of each image, and say whether it is unlike the training images.
+    """Predict the class of each image, and say whether it is unlike the training images.
 
-    The rows are printed, unless --out names a file for them.
+    The predictions are printed, unless --out names a file for them.
 
     Args:
         as_csv: Print CSV only.

@@ -24,7 +24,7 @@ RECIPES_BY_PURPOSE = {
 
 @command()
 def demo(*, out: Path = Path("longtail-demo")) -> None:
-    """Shard a small real set and train it four ways, on two processes.
+    """Shard a small data set of handwritten digits, and train four recipes on it with two processes.
 
     Args:
         out: The folder for the demo's set and runs.
@@ -93,7 +93,7 @@ def _show_recipe(name: str, as_json: bool) -> None:
 
 
 def job_of(train: Call) -> Job:
-    """Return the `Job` that the options of `longtail.train` describe, for a command that runs it in its own way."""
+    """Build a `Job` from the command-line values of `longtail.train`, for commands that do not call `train` itself."""
     cache = None if train["cache"] is None else local_path(train["cache"], "--cache")
     fork = None if train["fork"] is None else local_path(train["fork"], "--fork")
     overrides = with_cache_gb(train["overrides"], train["cache_gb"])

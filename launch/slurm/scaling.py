@@ -1,4 +1,4 @@
-"""Scaling a shipped recipe's batch size and learning rate when its batch is too small for the job's GPUs."""
+"""Scaling a built-in recipe's batch size and learning rate when its batch is too small for the job's GPUs."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +13,15 @@ from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.job import Job
 from longtail.trainer.workflow.prepare import settled_run
 
-# The first size that leaves enough steps is used. With fewer images a GPU is mostly idle.
+# The per-GPU batch sizes to try. The first that gives ENOUGH_STEPS per epoch is used. Below the last, a GPU is mostly
+# idle.
 IMAGES_OF_A_GPU = (32, 16, 8)
 ENOUGH_STEPS = 100  # An epoch should have at least this many steps.
-MOST_GROWTH = 16  # The learning rate follows the batch size up to this factor.
+MOST_GROWTH = 16  # The learning rate is scaled with the batch size, but only for growth of up to this factor.
 
 
 def scaled_to_gpus(job: Job, manifest: Manifest, gpus: int, out: Path) -> Job:
-    """Return `job` with a batch size and a rate that suit `gpus`. Values that the user gave are kept."""
+    """Return `job` with a batch size and learning rate that suit `gpus` GPUs. Values that the user gave are kept."""
     recipe = job.load_recipe(manifest, out)
     config, given = recipe.config, _given_keys(job, recipe)
     if "batch_size" in given:
@@ -58,7 +59,10 @@ def _batch(recipe: Recipe, gpus: int) -> int:
 
 
 def _rate(recipe: Recipe, batch: int) -> float:
-    """Scale the rate linearly for SGD with a warm-up (Goyal et al. 2017), and otherwise by the square root."""
+    """Scale the learning rate with the batch: linearly for SGD with warm-up (Goyal et al.
+
+    2017), else by square root.
+    """
     config = recipe.config
     growth = min(MOST_GROWTH, batch / config.batch_size)
     is_linear = config.optimizer.kind == "sgd" and config.schedule.warmup
@@ -66,7 +70,7 @@ def _rate(recipe: Recipe, batch: int) -> float:
 
 
 def _given_keys(job: Job, recipe: Recipe) -> set[str]:
-    """Return the last segment of each dotted key in the user's overrides and files."""
+    """Return the names of the settings that the user set, such as "lr" for `stages.0.lr`."""
     files = [*recipe.documents["recipe"], *recipe.documents["preset"]]
     own = [key for file, document in files if not file.is_relative_to(CONFIGS) for key in flattened(document)]
     keys = [*own, *job.values, *(parse_override(override)[0] for override in job.overrides)]

@@ -15,14 +15,15 @@ from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.data.loader import MAX_WORKERS
 from longtail.trainer.model.backbones import inspect_backbone
 
-# One core's time for an image grows with the bytes that it decodes and with the pixels of the crop.
+# A core's time to load one image is a cost per encoded byte (decoding) plus a cost per output pixel (resizing).
 SECONDS_PER_STORED_BYTE = 9.5e-9
 SECONDS_PER_CROP_PIXEL = 0.3e-3 / 224**2
-# Assumed: an H100 trains ResNet-50 at 224 pixels, whose forward pass is 8.2 GFLOPs, at 3,000 images a second.
+# The assumed GPU speed: an H100 trains ResNet-50 (8.2 GFLOPs per forward pass at 224 pixels) at 3,000 images/s.
 FORWARD_FLOPS_PER_SECOND = 8.2e9 * 3000
 FASTEST_IMAGES_PER_SECOND = 10_000  # Small networks are limited by memory bandwidth and kernel launches.
 HEADROOM = 1.25
-CPUS_BESIDE_WORKERS = 2  # These run the training process and its threads for copies and communication.
+# The CPUs needed besides the loader workers, for the training process and its copy and communication threads.
+CPUS_BESIDE_WORKERS = 2
 FEWEST_CPUS = 4
 
 

@@ -86,7 +86,7 @@ def submit_study(
     jobs: int = 1,
     at_once: int | None = None,
 ) -> None:
-    """Submit a comparison as an array of at most `jobs` work shards, and a last job that finishes what they leave."""
+    """Submit a comparison as an array of at most `jobs` jobs, and a final job that finishes any remaining runs."""
     study, manifests = with_sets(study, data, out), [checked_manifest(location, cache) for location in data]
     runs = check_study(study, manifests, out, resources.processes)
     recipes = [run.recipe for run in runs if run.recipe]

@@ -1,4 +1,4 @@
-"""`run.json` records the settings and checksums that a run began with. Later commands are compared with it."""
+"""`run.json` records the settings and checksums that a run started with. A command must match them to resume it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,12 +23,13 @@ Changes = dict[str, tuple[Any, Any]]  # This maps a dotted key to its old value 
 
 
 class Holdout(BaseModel):
-    """The images that a run holds out in place of the set's `val`."""
+    """The validation images that a run chose for itself, in place of the data set's `val` split."""
 
-    drawn_with: str  # This backbone's features grouped similar images.
-    cut_from: list[str]  # These are the fingerprints of the set's train and val splits.
+    drawn_with: str  # The backbone whose features were used to keep similar images together.
+    cut_from: list[str]  # The fingerprints of the data set's train and val splits, from which the images were chosen.
     contents: list[Annotated[int, Field(ge=0, lt=2**64)]]  # These are the held-out images' pixel hashes.
-    seconds: float = 0.0  # The features took this long. It counts as training time, since the stages reuse them.
+    # The time spent computing the features. It counts as training time, since the stages reuse them.
+    seconds: float = 0.0
     cpu_seconds: float = 0.0
 
 
@@ -56,7 +57,8 @@ class Identity(BaseModel):
     imports: dict[str, str] = {}
     training_images: dict[str, str]  # This maps each split that is trained on to its fingerprint.
     holdout: Holdout | None = None
-    minutes: float | None = None  # The image size and the length are chosen to fit this time limit.
+    # The `minutes=N` time limit, from which the image size and the number of epochs were chosen.
+    minutes: float | None = None
     forked_from: Origin | None = None
 
     def config(self) -> Config:
@@ -90,7 +92,7 @@ def identity(recipe: "Recipe", manifest: Manifest) -> Identity:
 
 
 def read_identity(folder: Path, checksums: Mapping[str, str] | None = None) -> Identity:
-    """Read `run.json`. To compare it with a command, pass the `checksums` of that command's external files."""
+    """Read `run.json`. To compare it with a new command, pass the `checksums` of the files that the command uses."""
     file = folder / IDENTITY
     try:
         return Identity.model_validate(migrated_identity(read_json(file), file, checksums or {}))
@@ -103,10 +105,10 @@ def write_identity(folder: Path, stored: Identity) -> None:
 
 
 def differences(stored: Identity, wanted: Identity) -> list[str]:
-    """Return one line for each reason why `wanted` may not continue the run, with top-level settings first."""
+    """Return a line for each difference that prevents `wanted` from resuming the `stored` run, top-level keys first."""
     try:
         changes = changed_settings(stored, wanted)
-    except UserError as error:  # The stored run may use a user's component that this command does not load.
+    except UserError as error:  # The stored run may use custom code that this command does not load.
         return [str(error)]
     return [f"{key}: {old} there, {new} now" for key, (old, new) in changes.items()]
 
@@ -114,8 +116,9 @@ def differences(stored: Identity, wanted: Identity) -> list[str]:
 def changed_settings(stored: Identity, wanted: Identity) -> Changes:
     """Return what `wanted` changes among the settings and files that affect the weights."""
     there, now = stored.canonical(), wanted.canonical()
-    there["refit"] |= now["refit"]  # A finished run may be refitted later.
-    now["redraw_holdout"] &= there["redraw_holdout"]  # A run that began on the set's holdout stays on it.
+    there["refit"] |= now["refit"]  # Turning `refit` on is allowed, so that a finished run can be refitted later.
+    # A run that started with the data set's own val split keeps it, so turning `redraw_holdout` on is no difference.
+    now["redraw_holdout"] &= there["redraw_holdout"]
     if wanted.minutes:
         there["minutes"], now["minutes"] = stored.minutes, wanted.minutes
     for key, label in (("training_images", "training images ({})"), ("imports", "the module {}")):

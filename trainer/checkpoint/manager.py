@@ -1,4 +1,4 @@
-"""Saving and loading checkpoints. A run keeps one from the end of each stage, and the latest two from within stages."""
+"""Saving and loading checkpoints. A run keeps each stage's final checkpoint, and the two latest mid-stage ones."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -52,8 +52,8 @@ class Progress:
         seconds: The current epoch's wall time so far.
         cpu_seconds: Rank 0's CPU time in the current epoch, or None if an older release did not record it.
         scaler: The state of the fp16 loss scaler.
-        scores: The network's scores at the end of the stage, or None until then.
-        scored_on: A digest of the images and class groups that `scores` were measured on.
+        scores: The network's scores at the end of the stage, or None while the stage is unfinished.
+        scored_on: A hash of the images and the head/medium/tail limits that `scores` were measured with.
         trend: The course of the loss, which tells whether the stage is diverging.
     """
 
@@ -97,11 +97,11 @@ class Draws(NamedTuple):
 
 @dataclass
 class Checkpoint:
-    """Everything that a stage needs to resume. It holds no random state, because that follows from the step.
+    """Everything that a stage needs to resume. It holds no RNG state, because seeds are computed from the step.
 
     Attributes:
-        hooks: Each hook's tensors, prefixed with its name.
-        metadata, extras: What a model's file holds beside its weights. With them, the checkpoint serves as a model.
+        hooks: The state of each training hook, such as the weight average, prefixed with the hook's name.
+        metadata, extras: Class names and other model information, so that the checkpoint can be used as a model.
     """
 
     architecture: Architecture
@@ -119,9 +119,7 @@ class Checkpoint:
         return restore_network(self.architecture, self.weights | average)
 
     def save(self, path: Path, base: Path | None = None, frozen: Sequence[str] = ()) -> None:
-        """Write the file atomically. The `frozen` weights are left out if `base`, a file in the same folder, has
-        them.
-        """
+        """Write the file atomically. If `base`, an earlier checkpoint, is given, omit the `frozen` weights it holds."""
         description = {
             "architecture": self.architecture.model_dump(mode="json"),
             "progress": asdict(self.progress),

@@ -23,7 +23,8 @@ def migrated_identity(stored: Settings, file: Path, checksums: Mapping[str, str]
     version = _version(stored, file, "run")
     if version == 1:
         stored = _nested_identity(stored["identity"])
-    if version < 3:  # Before format 3 a model was identified by its file's SHA-256, not by the checksum in its header.
+    # Before format 3, a model was identified by its file's SHA-256. Convert that to the checksum in its header.
+    if version < 3:
         todays = {file_sha256(Path(name)): checksum for name, checksum in checksums.items() if Path(name).is_file()}
         stored["checksums"] = {name: todays.get(old, old) for name, old in stored["checksums"].items()}
         stored["holdout"] = None
@@ -49,7 +50,7 @@ def migrated_examples(stored: Settings) -> Settings:
 
 
 def _version(stored: Settings, file: Path, kind: str) -> int:
-    """Return the file's version. A version that is not an integer means damage, and raises TypeError."""
+    """Return the file's format version. Raises TypeError if it is not an integer, which means the file is damaged."""
     return check_version(operator.index(stored["version"]), VERSION, file, kind)
 
 

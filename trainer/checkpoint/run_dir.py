@@ -1,4 +1,4 @@
-"""Ownership of a run's folder. The same command continues the run, and any other command is refused."""
+"""Locking and checking a run's folder. Repeating the run's command resumes it, and any other command is refused."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ CONFIG = "config.yaml"
 REFIT_FOLDER = "refit"
 LOCK = ".lock"
 DIFFERENCES_SHOWN = 8
-LOCK_PATIENCE_SECONDS = 5  # This lets a run that was just stopped finish saving.
+LOCK_PATIENCE_SECONDS = 5  # How long to wait for the lock, so that a run that was just stopped can finish saving.
 
 
 def check_owner(folder: Path, wanted: Identity) -> None:
@@ -39,9 +39,10 @@ def check_owner(folder: Path, wanted: Identity) -> None:
         check_unused(folder, "a longtail run")
         return
     stored = read_identity(folder, wanted.checksums)
-    if stored.settings.get("refit") and not _has_refitted_results(folder):  # An unfinished refit may be abandoned.
+    # If the refit never finished, the user may turn `refit` off again.
+    if stored.settings.get("refit") and not _has_refitted_results(folder):
         stored.settings["refit"] = False
-    if _is_length_open(folder, stored):  # A limit that proved too short may be corrected.
+    if _is_length_open(folder, stored):  # Until the run has saved anything, the user may change `minutes`.
         stored.minutes = wanted.minutes
     if lines := differences(stored, wanted):
         listing = "".join(f"  {line}\n" for line in lines[:DIFFERENCES_SHOWN])
@@ -67,7 +68,7 @@ def check_unused(folder: Path, expected: str) -> None:
 
 @contextmanager
 def lock_run_dir(folder: Path, wanted: Identity) -> Iterator[None]:
-    """Create the folder and lock it for the block. A STOP file from an earlier start is removed."""
+    """Create the run's folder, and hold its lock inside this context. A leftover STOP file is removed."""
     folder.mkdir(parents=True, exist_ok=True)
     busy = f"A live run is using {folder}. To stop it: touch {folder / STOP}"
     with locked(folder / LOCK, busy, LOCK_PATIENCE_SECONDS):
@@ -79,14 +80,14 @@ def lock_run_dir(folder: Path, wanted: Identity) -> Iterator[None]:
 def store_recipe(folder: Path, recipe: "Recipe", manifest: Manifest) -> None:
     """Write `run.json` and `config.yaml` where they are missing or out of date. The caller holds the lock."""
     stored = read_identity(folder) if (folder / IDENTITY).exists() else None
-    if stored:  # A run keeps the holdout that it began with.
+    if stored:  # A resumed run keeps the `redraw_holdout` setting that it started with.
         began_with = {"redraw_holdout": stored.settings["redraw_holdout"]}
         recipe = replace(recipe, config=recipe.config.model_copy(update=began_with))
     kept = {"holdout": stored.holdout, "forked_from": stored.forked_from} if stored else {}
     wanted = identity(recipe, manifest).model_copy(update=kept)
     is_outdated = not stored or wanted.training_images != stored.training_images or _is_length_open(folder, stored)
     if is_outdated:
-        shutil.rmtree(folder / REFIT_FOLDER, ignore_errors=True)  # An abandoned refit may have left this.
+        shutil.rmtree(folder / REFIT_FOLDER, ignore_errors=True)  # Remove what an unfinished refit may have left.
         write_identity(folder, wanted)
     if is_outdated or not (folder / RESULTS).exists():
         write_atomically(folder / CONFIG, recipe.to_yaml())
@@ -126,11 +127,11 @@ def has_begun(folder: Path) -> bool:
 
 
 def _is_length_open(folder: Path, stored: Identity) -> bool:
-    """Return whether the run has a time limit and may still choose its length, since it has saved nothing yet."""
+    """Return whether the run's length may still change: it has a `minutes` limit, and has saved nothing yet."""
     return stored.minutes is not None and not has_begun(folder)
 
 
 def _has_refitted_results(folder: Path) -> bool:
-    """Return whether a refit has finished. Damaged results count as a refit's, because they might be."""
+    """Return whether a refit has finished. If the results file is damaged, assume that one has, to be safe."""
     results = results_if_whole(folder)
     return bool(results["refit"]) if results else (folder / RESULTS).exists()

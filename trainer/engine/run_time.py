@@ -1,4 +1,4 @@
-"""Estimating a run's duration from its rates. `bench`, `minutes=N` and the forecast during training all use this."""
+"""Estimating a run's duration from its throughput, for `bench`, `minutes=N` and the forecast during training."""
 
 import time
 from collections.abc import Callable
@@ -23,10 +23,10 @@ class Rates:
     """A recipe's speeds in images per second, over all ranks and with data loading included.
 
     Attributes:
-        training: The rate of each of the `backbone_stages`, by stage name.
+        training: The throughput of each training stage that runs the backbone, by stage name.
         inference: The rate of forward passes in the run's precision.
         float32_inference: The rate of forward passes in float32, which scoring uses.
-        start_up_seconds: The time that all stages together need to start, such as for compiling.
+        start_up_seconds: The total start-up time of all stages, such as for compiling.
     """
 
     training: dict[str, float]
@@ -37,7 +37,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class Cost:
-    """A recipe's duration in seconds, split by what each share grows with.
+    """A recipe's duration in seconds, split into a fixed part, a part per image and a part per epoch.
 
     Attributes:
         fixed: The time for starting, extracting features and final scoring.
@@ -67,10 +67,11 @@ def estimate_cost(recipe: Recipe, shard_set: ShardSet, rates: Rates) -> Cost:
 
     if manifest.automatic_holdout and config.redraw_holdout and (config.pretrained or config.start):
         feature_images = train_images + val_images
-    else:  # The stages share one feature cache, so only the largest pass counts.
+    else:  # The stages share one feature cache, so only the stage that extracts the most features counts.
         cached = [stage for stage in recipe.stages if stage.uses_cached_features]
         feature_images = max((stage.forward_passes(counts, config.batch_size) for stage in cached), default=0)
-    feature_images += int(counts.clip(max=IMAGES_PER_CLASS).sum())  # These fit the out-of-distribution detector.
+    # The images used to fit the out-of-distribution detector.
+    feature_images += int(counts.clip(max=IMAGES_PER_CLASS).sum())
     scoring_passes = sum(stage.is_scored for stage in recipe.stages)
     if val_images:  # The model is scored once more after its calibration on val.
         scoring_passes += 1
@@ -117,7 +118,7 @@ class Forecast:
         """Note a step, and return whether there is a new estimate."""
         if name not in self._stages:
             return False
-        if name != self._timed_stage:  # A stage's first step is slow, so the clock starts when it has ended.
+        if name != self._timed_stage:  # Skip a stage's first step, which is slow, and start timing after it.
             self._timed_stage, self._first_fraction, self._started = name, fraction_done, time.monotonic()
             self._due = FORECAST_AFTER_SECONDS
         if (elapsed := time.monotonic() - self._started) < self._due:
@@ -136,7 +137,7 @@ class Forecast:
         return True
 
     def _extrapolate_rates(self, timed: TrainingStage, rate: float) -> dict[str, float]:
-        """Assume that the backbone processes as many pixels per second in every stage as in the `timed` one."""
+        """Estimate each stage's images per second from the `timed` stage's `rate`, assuming equal pixels per second."""
         work_per_second = rate * work_per_image(self._recipe, timed)
         return {name: work_per_second / work_per_image(self._recipe, stage) for name, stage in self._stages.items()}
 

@@ -28,7 +28,7 @@ MIN_EVALUATION_BATCH = 32
 class Session:
     """One rank's data, checkpoints, log and evaluator for a run.
 
-    Only the code that drives a whole run or stage takes a session. Everything else takes the members that it needs.
+    Only the code that drives a whole run or stage takes a `Session`. Other code takes just the attributes it needs.
     """
 
     def __init__(

@@ -32,23 +32,23 @@ CALLBACK = "callback"
 
 
 class SharedEpochs(Protocol):
-    """A store of the epochs that this run has in common with other runs of a comparison."""
+    """Lets the runs of a comparison train their identical early epochs once, and share the checkpoints."""
 
     def offer(self, stage: Stage, records: list[Settings], draws: np.ndarray, save: Callable[[], Checkpoint]) -> None:
         """Store what other runs need from the epoch that has just ended. Collective: call on all ranks."""
 
     def furthest(self, stage: Stage, steps_per_epoch: int) -> Checkpoint | None:
-        """Return the latest checkpoint of `stage` that any run has stored."""
+        """Return the most advanced checkpoint of `stage` that this run can take from another run."""
 
 
 class Trainer:
     """Trains one stage. All methods that train or save are collective: call them on all ranks.
 
     Args:
-        resumed: The checkpoint to continue from, or None to begin the stage.
-        shared: Where a comparison keeps the epochs that its runs have in common.
+        resumed: The checkpoint to resume from, or None to start the stage.
+        shared: In a comparison, the store through which runs share their identical early epochs.
         validate: Returns a network's scores on `val`, which go into the epoch's record.
-        describe: Returns a checkpoint with the metadata that makes it a model. Only rank 0 calls it.
+        describe: Adds the metadata that lets a checkpoint be used as a model. Only rank 0 calls it.
     """
 
     def __init__(
@@ -195,7 +195,7 @@ class Trainer:
             added = self._callback.after_epoch(last_step, record)
             record |= self.group.on_main(lambda: added)  # All ranks record rank 0's values.
 
-        self._reduce_metrics()  # This adds the time of the validation to the epoch.
+        self._reduce_metrics()  # Called again, to add the validation time to the epoch's time.
         progress.epochs.append(record | {"seconds": progress.seconds, "cpu_seconds": progress.cpu_seconds})
         progress.loss_sum = progress.seconds = progress.cpu_seconds = 0.0
         progress.terms = {}
@@ -207,7 +207,7 @@ class Trainer:
     def _are_metrics_due(self) -> bool:
         if len(self._pending_losses) == STEPS_BETWEEN_LOSS_CHECKS:
             return True
-        # A single CPU process can read its losses at no cost, and 50 of its steps may take minutes.
+        # On one CPU process, reading a loss needs no GPU sync, and 50 steps may take minutes, so go by the clock.
         return self.group.size == 1 and self.group.device.type == "cpu" and self._meter.is_due()
 
     def _reduce_metrics(self) -> None:
@@ -253,7 +253,7 @@ class Trainer:
 
 
 def _changed_components(stage: Stage, parent: Stage) -> list[str]:
-    """Return which of the loss and the callback have other settings in `stage` than in its parent."""
+    """Return the names of the components (loss, callback) whose settings differ between `stage` and `parent`."""
 
     def settings(of: Stage, key: str) -> Settings | None:
         return of.parts[key].model_dump() if key in of.parts else None

@@ -1,6 +1,6 @@
 """Where a run's checkpoints lie, and how the tensors in one are named.
 
-Training writes checkpoints, and every command that takes a model can read them, so both sides share this module.
+The trainer writes checkpoints, and every command that takes a model can read them. Both use this module.
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch import Tensor
 
 CHECKPOINTS = "checkpoints"
 WEIGHTS, OPTIMIZER, HOOKS = "model", "optimizer", "hooks"  # These prefix the names of a checkpoint's tensors.
-AVERAGE = "ema"  # The hook of this name holds the moving average of the weights.
+AVERAGE = "ema"  # The name of the hook whose state is the moving average of the weights.
 
 
 def checkpoint_files(run: Path) -> list[Path]:
@@ -23,7 +23,7 @@ def stage_number(checkpoint: Path) -> int:
 
 
 def run_folder(model: Path) -> Path:
-    """Return the folder of the run that a model's file or a checkpoint lies in. A folder is returned as it is."""
+    """Return the run folder that contains a model file or a checkpoint. A folder is returned unchanged."""
     if model.is_dir():
         return model
     folder = model.absolute().parent

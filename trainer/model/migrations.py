@@ -41,7 +41,8 @@ def migrated_description(header: Settings, where: object) -> Settings:
     if "architecture" in description:  # Files of cached features or of trained-image records have no architecture.
         add_old_values(description["architecture"], version, ADDED_TO_ARCHITECTURE)
         add_old_values(description, version, ADDED_TO_MODEL if "classes" in description else ADDED_TO_CHECKPOINT)
-        if description.get("metadata"):  # A checkpoint holds a model's description within its own.
+        # A checkpoint's description also contains model metadata, which needs migrating too.
+        if description.get("metadata"):
             description["metadata"] = migrated_description(header | {"description": description["metadata"]}, where)
     return description
 

@@ -1,4 +1,4 @@
-"""`longtail report`: writing the reports of finished runs again, and leaving read-only folders as they are."""
+"""`longtail report`: regenerating the reports of finished runs. Read-only folders are skipped."""
 
 import errno
 from collections.abc import Mapping, Sequence

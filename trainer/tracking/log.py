@@ -26,7 +26,7 @@ def check_trackers(config: Config) -> None:
 
 
 def say_from_any_rank(folder: Path, message: str) -> None:
-    """Log a message that rank 0 may be unable to. A run that has not yet begun its `train.log` only prints it."""
+    """Log a message from any rank, for when rank 0 may be stuck. If `train.log` does not exist yet, only print it."""
     say(message)
     if (folder / LOG).exists():
         _append(folder, message)
@@ -58,8 +58,9 @@ class RunLog:
             _append(self.folder, message)
 
     def set_epochs(self, stage: str, records: list[Settings]) -> None:
-        """Rewrite `metrics.jsonl` from a stage's records, so that an epoch that is repeated after a crash appears
-        once.
+        """Replace a stage's epoch records, and rewrite `metrics.jsonl`.
+
+        Rewriting instead of appending means that an epoch that is repeated after a crash appears only once.
         """
         self._lines.pop(stage, None)
         before = sum(map(len, self._lines.values()))

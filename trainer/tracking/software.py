@@ -1,4 +1,4 @@
-"""The software and the devices that a run used. Each start adds a line about them to `starts.jsonl`."""
+"""The software and devices that a run used. Each start or resume adds a line about them to `starts.jsonl`."""
 
 import os
 import platform
@@ -36,7 +36,7 @@ def device_name(device: torch.device) -> str:
 
 
 def record_start(log: RunLog, group: ProcessGroup) -> None:
-    """Record this start, and log what has changed since the one before. Collective: call on all ranks."""
+    """Record the software and hardware, and log changes since the run last started. Collective: call on all ranks."""
     hosts, devices = zip(*group.gather((platform.node(), device_name(group.device))), strict=True)
     start: Settings = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),

@@ -1,4 +1,4 @@
-"""The small files in which a run says how it was started and how far it has come. Reading them needs no torch."""
+"""The small files that record a run's starts and progress. Reading them does not import torch."""
 
 import json
 from contextlib import suppress
@@ -16,7 +16,7 @@ STARTS = "starts.jsonl"
 
 
 def read_starts(run: Path) -> list[Settings]:
-    """Return a record of each start of the run, the earliest first."""
+    """Return one record for each time the run was started or resumed, the earliest first."""
     return read_records(run / STARTS)
 
 
@@ -42,7 +42,7 @@ def note_failure(run: Path, error: Exception) -> None:
 
 
 def read_records(file: Path) -> list[Settings]:
-    """Return the objects in a file of JSON lines. A missing or damaged file has none."""
+    """Return the objects in a JSON Lines file, or [] if it is missing or damaged."""
     with suppress(FileNotFoundError, ValueError):
         return [record for line in file.read_bytes().splitlines() if isinstance(record := json.loads(line), dict)]
     return []

@@ -1,7 +1,7 @@
-"""Preparing a run: resolving its recipe against its folder, checking who owns the folder, and storing the recipe.
+"""Preparing a run: checking that its folder is unused or holds the same run, locking it, and storing the recipe.
 
-Every launcher goes through this module. Whoever writes into the folder calls `prepare_run`: the ranks that train, and
-`submit`. Whoever only starts other processes first calls `check_run`, which is its read-only half.
+Every launcher goes through this module. Code that writes into the folder (the training ranks, and `submit`) calls
+`prepare_run`. Code that only starts other processes calls `check_run`, which does the checks without writing.
 """
 
 import operator
@@ -36,7 +36,7 @@ def prepare_run(
     on_main: OnMain = operator.call,
     fit_time_limit: Callable[[], Recipe] | None = None,
 ) -> Iterator[Recipe]:
-    """Check the run, lock its folder for the block, store its resolved recipe there, and yield that recipe.
+    """Check the run, lock its folder inside this context, store the resolved recipe there, and yield that recipe.
 
     Collective: call on all ranks.
 
@@ -44,9 +44,9 @@ def prepare_run(
         requested: The recipe as the command gave it, from `Job.load_recipe` for this folder.
         processes: The number of ranks that will train.
         zero: The ZeRO stage that they will use, if any.
-        fit_time_limit: Times this machine, and returns the recipe with a size and a length that fit `minutes=N`.
-            `submit` leaves it out, because only the job can time its nodes. The choice is made again at each start
-            until the run has a checkpoint, and is final from then on.
+        fit_time_limit: Benchmarks this machine, and returns the recipe with an image size and epochs that fit
+            `minutes=N`. `submit` omits it, because only the job itself can benchmark its nodes. It is called at every
+            start until the run has a checkpoint. After that, the choice is final.
     """
     recipe = check_run(requested, manifest, folder, processes, zero, on_main)
     with ExitStack() as stack:
@@ -68,7 +68,9 @@ def check_run(
     zero: int | None = None,
     on_main: OnMain = operator.call,
 ) -> Recipe:
-    """Return the recipe with the choices that the run in `folder` has stored. This writes nothing.
+    """Check the run without writing anything, and return the recipe that it would use.
+
+    With `minutes=N`, that recipe has the image size and epochs that the run in `folder` chose earlier.
 
     Raises:
         UserError: The recipe cannot run on these processes, or the folder holds something else.
