@@ -152,21 +152,28 @@ def assert_has_learnt(run):
     assert results(run)["balanced_top1"] > 40
 
 
+SPIKING_LOSS = """
+import longtail
+
+class Spiking(longtail.Loss):
+    "Cross-entropy whose gradient grows sixfold in each step of epoch 9. Like many losses of users, it can overflow."
+
+    def per_sample(self, logits, labels, batch):
+        loss = -logits.softmax(1).gather(1, labels[:, None])[:, 0].log()
+        growth = 6.0**batch.position.step if batch.position.epoch == 9 else 1
+        return loss.detach() + growth * (loss - loss.detach())
+"""
+
+
 @pytest.mark.processes
-def test_a_run_that_diverges_slowly_ends_well_by_the_command_that_it_prints(cli, tiny_set, tmp_path):
-    """A second stage warms up to far beyond what the network bears, so the loss is huge but finite for many saves."""
-    too_fast = "{name: fast, lr: 30, schedule: {length: 20, warmup: 20}}"
-    settings = (
-        "epochs=8",
-        "schedule={decay: cosine, milestones: [], warmup: 0}",
-        f"stages=[{{name: calm}}, {too_fast}]",
-    )
-    work, run = job("ce", tiny_set, *settings, "checkpoint_steps=1"), tmp_path / "it's a run"
+def test_a_run_that_diverges_ends_well_by_the_command_that_it_prints(cli, tiny_set, tmp_path):
+    (tmp_path / "own.py").write_text(SPIKING_LOSS)
+    settings = ("epochs=20", f"stages.train.loss={tmp_path}/own.py:Spiking", "checkpoint_steps=1", "val_every=99")
+    work, run = job("ce", tiny_set, *settings), tmp_path / "it's a run"
     outcome = run_group([(work, run)], 2)
     assert outcome.statuses == [1, 1], outcome.log
-    spoilt = sorted(run.glob("checkpoints/*.diverged"))
-    assert len(spoilt) == 2
-    assert read_model(run).metadata.checkpoint.step < read_model(spoilt[0]).metadata.checkpoint.step - 1
+    spoilt = [read_model(file).metadata.checkpoint.step for file in run.glob("checkpoints/*.diverged")]
+    assert 7 * 8 < read_model(run).metadata.checkpoint.step < min(spoilt)
     (status,) = longtail.status(run)
     assert (status["state"], printed_command(status["error"])) == ("failed", printed_command(outcome.log))
 
@@ -174,7 +181,7 @@ def test_a_run_that_diverges_slowly_ends_well_by_the_command_that_it_prints(cli,
     assert {"--processes=2", f"--fork={model_file(run)}"} <= set(words)
     cli(*words)
     forked = tmp_path / "it's a run-fork"
-    assert "Resuming fast" in (forked / "train.log").read_text()
+    assert "Resuming train" in (forked / "train.log").read_text()
     assert_has_learnt(forked)
 
 
