@@ -29,7 +29,10 @@ def path_or_url(value: object, name: str) -> str:
 
 
 def local_path(value: object, name: str = "--out") -> Path:
-    """Return the argument called `name` as a path. A URL is refused, as `s3://a/b` would become a folder `s3:`."""
+    """Return the argument called `name` as a local path.
+
+    A URL raises an error, because `Path("s3://a/b")` would mean a local folder called `s3:`.
+    """
     if was_url(text := path_or_url(value, name)):
         shown = re.sub(":/+", "://", text, count=1)
         raise UserError(f"{name} must be a path on this machine or a mounted disk, and {shown} is a URL.")
@@ -37,12 +40,12 @@ def local_path(value: object, name: str = "--out") -> Path:
 
 
 def is_remote(path: Path) -> bool:
-    """Return whether `path` is a `UPath` in an object store, as `buckets.path_at` makes them."""
+    """Return whether `path` is in an object store such as S3. Such paths are `UPath` objects, not `Path`s."""
     return not isinstance(path, Path)
 
 
 def check_new(path: Path) -> None:
-    """Raise if an --out file is a URL or exists already. Call this before the work starts, so that none is wasted."""
+    """Raise if the --out file is a URL or already exists. Call this early, so that no work is wasted."""
     if os.path.lexists(local_path(path)):
         raise UserError(f"{path} exists already. Give a new file as --out.")
 
@@ -70,10 +73,11 @@ def atomic_path(path: Path, new: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def _temporary_beside(path: Path) -> Iterator[Path]:
-    """Yield the first of `.NAME.unfinished`, `.NAME.1.unfinished` and so on that no running writer has locked.
+    """Yield a locked temporary file in the same folder as `path`.
 
-    Two writers therefore never share a temporary file. The names are predictable so that a writer can remove what a
-    killed writer left without listing the folder.
+    The names `.NAME.unfinished`, `.NAME.1.unfinished` and so on are tried in turn, skipping any that another writer has
+    locked. The names are predictable so that a killed writer's leftover file can be found and removed without listing
+    the folder.
     """
     taken = 0
     while True:
@@ -81,7 +85,7 @@ def _temporary_beside(path: Path) -> Iterator[Path]:
         with temporary.open("ab") as file:
             if not _try_lock(fcntl.flock, file):
                 taken += 1
-            elif _is_named(file, temporary):  # Otherwise the previous writer has just renamed it.
+            elif _is_named(file, temporary):  # If this is false, the previous writer has just renamed the file.
                 if (status := os.fstat(file.fileno())).st_size or status.st_nlink > 1:
                     temporary.unlink()
                     continue
@@ -155,8 +159,8 @@ def digest(value: Any) -> str:
 def locked(path: Path, busy: str, patience: float = 0, shared: bool = False) -> Iterator[None]:
     """Lock `path`, or raise a `UserError` with the message `busy` after waiting `patience` seconds.
 
-    Any number of processes can hold a `shared` lock together. This is a POSIX lock, because that kind works over NFS,
-    ends with its process, and is not inherited by loader workers, which may outlive a killed parent.
+    Any number of processes can hold a `shared` lock together. A POSIX lock is used because it works over NFS and is
+    released when its process ends. It is also not inherited by data loader workers, which may outlive a killed parent.
     """
     deadline = time.monotonic() + patience
     with path.open("a+") as file:

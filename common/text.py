@@ -11,7 +11,10 @@ _INVISIBLE = re.compile("[\0\u200b\u2060\ufeff]")
 
 
 def clean_name(written: str) -> str:
-    """Normalise accents and spaces, which macOS and spreadsheets write in ways that look the same but differ."""
+    """Normalise the accents and spaces in a name, so that names that look the same compare equal.
+
+    macOS and spreadsheets often write them with different Unicode characters.
+    """
     readable = _INVISIBLE.sub("", written.encode(errors="backslashreplace").decode())
     return " ".join(unicodedata.normalize("NFC", readable).split())
 
@@ -59,7 +62,7 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Return `1 image`, `2 images` or `3 classes`."""
+    """Format a count with the singular or plural of `noun`, such as `1 image`, `2 images` or `3 classes`."""
     if count != 1:
         noun += "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}"
