@@ -119,7 +119,7 @@ def plan_run(recipe: Recipe, shard_set: ShardSet, out: Path, gpus: int) -> RunPl
         hours=seconds / 3600,
         basis=basis,
         useful_gpus=useful_gpus(recipe),
-        origin=recipe.fork and check_fork(recipe.fork, out, identity(recipe, shard_set.manifest)),
+        origin=check_fork(recipe.fork, out, identity(recipe, shard_set.manifest)) if recipe.fork else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Saving and loading checkpoints. A run keeps each stage's final checkpoint, and the two latest mid-stage ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ class Progress:
 
     @classmethod
     def from_stored(cls, stored: Settings) -> "Progress":
-        return cls(**stored | {"trend": LossTrend(**stored["trend"])})
+        return replace(cls(**stored), trend=LossTrend(**stored["trend"]))
 
 
 def read_progress(checkpoint: Path) -> Progress:
