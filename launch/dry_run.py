@@ -18,12 +18,13 @@ from longtail.trainer.job import Job
 from longtail.trainer.model.backbones import inspect_backbone
 from longtail.trainer.workflow.prepare import check_run
 
-# Assumed: Python takes this long to launch one micro-batch's kernels, however few images it has.
+# The assumed time for Python to launch one micro-batch's kernels, however small the micro-batch is.
 HOST_SECONDS = 0.016
 FORWARD_SHARE = 1 / 3  # A forward pass takes about this share of a training step.
 BYTES_PER_WEIGHT = 4
-BYTES_PER_RECORDED_IMAGE = 84  # The record of training images holds a signature and three hashes of each.
-BYTES_PER_HASHED_IMAGE = 12  # Every checkpoint and model holds two of those hashes.
+# The record of training images stores a perceptual hash and three other hashes per image.
+BYTES_PER_RECORDED_IMAGE = 84
+BYTES_PER_HASHED_IMAGE = 12  # Every checkpoint and model file also stores two 6-byte hashes per training image.
 
 
 class PlannedStage(NamedTuple):
@@ -42,8 +43,8 @@ class RunPlan:
         stages: Each stage's `name`, `epochs`, `steps`, and a `summary` of its method.
         gpus: The number of ranks.
         images_per_gpu: The images of each rank in one step.
-        run_bytes: The most disk that the checkpoints and the model take, without any generated images.
-        set_bytes: The disk that a whole copy of the set takes.
+        run_bytes: The peak disk space of the checkpoints and the model, not counting generated images.
+        set_bytes: The disk space for a full copy of the data set.
         hours: The whole run's estimated duration on H100s.
         basis: The assumptions behind `hours`.
         useful_gpus: The most GPUs that the batch can keep busy.
@@ -83,7 +84,7 @@ class RunPlan:
 
 
 def plan_job(job: Job, out: Path, gpus: int, zero: int | None) -> RunPlan:
-    """Check a command as training would, and plan its run."""
+    """Run the same checks as training does, and return the run's plan."""
     shard_set = open_set(job.data, splits=())
     recipe = check_run(job.load_recipe(shard_set.manifest, out), shard_set.manifest, out, gpus, zero)
     return plan_run(recipe, shard_set, out, gpus)
@@ -124,7 +125,7 @@ def plan_run(recipe: Recipe, shard_set: ShardSet, out: Path, gpus: int) -> RunPl
 
 
 def useful_gpus(recipe: Recipe) -> int:
-    """Return the most GPUs that split the batch evenly, with more work for each than it takes to launch."""
+    """Return the most GPUs that divide the batch evenly and are not limited by kernel launch overhead."""
     config = recipe.config
     seconds = max(_step_seconds(recipe, assumed_images_per_second(config)).values(), default=0)
     most = int(seconds / (HOST_SECONDS * config.accumulate))
@@ -141,7 +142,7 @@ def scaling_advice(gpus: int, useful: int) -> str:
 
 
 def _step_seconds(recipe: Recipe, rate: float) -> dict[str, float]:
-    """Return the time of one GPU for a whole batch, for each stage that runs the backbone."""
+    """Return the seconds that one GPU would need for a whole batch, for each stage that runs the backbone."""
     seconds = {}
     for stage in backbone_stages(recipe):
         work = work_per_image(recipe, stage) * (FORWARD_SHARE if stage.freeze == "backbone" else 1)
@@ -163,7 +164,7 @@ def _planned_stage(recipe: Recipe, stage: Stage) -> PlannedStage:
 
 
 def _run_bytes(recipe: Recipe) -> int:
-    """Add up a checkpoint for each stage's end, those that are kept from within a stage, and the model."""
+    """Estimate a run's disk space: each stage's final checkpoint, the mid-stage checkpoints, and the model."""
     backbone, images = inspect_backbone(recipe.config), int(recipe.counts.sum())
     head = backbone.width * len(recipe.counts)
     weights = head + sum(parameter.numel() for parameter in backbone.parameters())

@@ -52,7 +52,10 @@ class Job:
         return [self.recipe, *self.overrides, *as_overrides(self.values), *flags]
 
     def load_recipe(self, manifest: "Manifest", run_dir: Path | None = None) -> "Recipe":
-        """Resolve the recipe for a set. A run in `run_dir` keeps its default preset, and a fork takes its source's."""
+        """Resolve the recipe for a data set.
+
+        A resumed or forked run defaults to the preset that it was started with.
+        """
         from longtail.trainer.config.recipe.resolve import load_recipe
         from longtail.trainer.workflow.prepare import settled_run
 

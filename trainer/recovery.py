@@ -1,4 +1,4 @@
-"""The command that takes a diverged run further: a fork from its last sound checkpoint, with gentler settings."""
+"""Suggesting a command to recover from divergence: a fork from the last good checkpoint, with gentler settings."""
 
 import itertools
 import os
@@ -25,14 +25,14 @@ from longtail.trainer.tracking.status_files import note_failure
 if TYPE_CHECKING:
     from longtail.trainer.job import Job
 
-# These two are rules of thumb.
+# The learning-rate divisor and the clipping norm to suggest. Both are rules of thumb.
 LR_DIVISOR = 3
 CLIP_NORM = 5.0
 
 
 @contextmanager
 def printing_recovery(job: "Job", recipe: Recipe, manifest: Manifest, out: Path, group: ProcessGroup) -> Iterator[None]:
-    """If the run diverges within this block, add to the error how to go on."""
+    """If the run diverges inside this context, add a command for recovering to the error message."""
     try:
         yield
     except Diverged as diverged:
@@ -41,7 +41,8 @@ def printing_recovery(job: "Job", recipe: Recipe, manifest: Manifest, out: Path,
         changes, new_out = _gentler_settings(recipe, manifest, sound), _unused_folder_beside(out)
         kept = job.without(*changes)
         fork = replace(kept, values=kept.values | changes, fork=sound)
-        if any(name.startswith(OBJECT_PREFIX) for name in recipe.checksums):  # No command line can name these.
+        # The recipe uses Python objects, which a command line cannot name, so suggest a Python call.
+        if any(name.startswith(OBJECT_PREFIX) for name in recipe.checksums):
             keywords = {"out": str(new_out), "fork": sound and str(sound)} | changes
             how = f"repeat the call with **{keywords}"
         else:
@@ -53,7 +54,7 @@ def printing_recovery(job: "Job", recipe: Recipe, manifest: Manifest, out: Path,
 
 
 def _command(job: "Job", out: Path, group: ProcessGroup) -> str:
-    """Return the command that launches `job` as this process was launched."""
+    """Return a command line that runs `job` with the same launcher as this process."""
     arguments = [*job.arguments(), f"--out={out}"]
     if "SLURM_JOB_ID" in os.environ and (options := submit_options(job.recipe)):
         return shlex.join(["longtail", "submit", *options, *arguments])
@@ -72,12 +73,13 @@ def _unused_folder_beside(run: Path) -> Path:
 
 
 def _gentler_settings(recipe: Recipe, manifest: Manifest, sound: Path | None) -> dict[str, float]:
-    """Return overrides that lower the rate and clip the gradient, for the training that follows the checkpoint."""
+    """Return overrides that lower the learning rate and clip gradients, for the stage that resumes from `sound`."""
     stages_done = 0
     if sound:
         stages_done = stage_number(sound) - (read_progress(sound).scores is None)
     stage = next(stage for stage in recipe.stages[stages_done:] if isinstance(stage, TrainingStage))
-    while stage.continues and isinstance(stage.parent, TrainingStage):  # It has its parent's optimiser settings.
+    # A continuing stage uses its parent's optimiser settings.
+    while stage.continues and isinstance(stage.parent, TrainingStage):
         stage = stage.parent
     has_own_lr = any(written.lr for written in recipe.config.stages if written.name == stage.name)
     lr = min(stage.lr / LR_DIVISOR, _shipped_lr(recipe, manifest, stage) or stage.lr)
@@ -88,9 +90,9 @@ def _gentler_settings(recipe: Recipe, manifest: Manifest, sound: Path | None) ->
 
 
 def _shipped_lr(recipe: Recipe, manifest: Manifest, stage: TrainingStage) -> float | None:
-    """Return the rate that the built-in recipe gives such a stage, grown with the batch, or None if it has none.
+    """Return the built-in recipe's learning rate for this stage, scaled up with the batch size, or None.
 
-    A rate that was mistyped by orders of magnitude would diverge again at a third of its size.
+    It caps the suggested rate. If the user's rate was off by orders of magnitude, dividing it by 3 would not help.
     """
     config = recipe.config
     with suppress(UserError):  # The recipe may need a teacher, for example.
@@ -103,5 +105,5 @@ def _shipped_lr(recipe: Recipe, manifest: Manifest, stage: TrainingStage) -> flo
 
 
 def _built_in_base(recipe: Recipe, kind: str) -> str | None:
-    """Return the name of the built-in recipe or preset that the run's own is, or extends."""
+    """Return the name of the built-in recipe or preset that the run uses, directly or through `extends`."""
     return next((file.stem for file, _ in reversed(recipe.documents[kind]) if file.is_relative_to(CONFIGS)), None)

@@ -35,7 +35,7 @@ def status(*runs: AnyPath) -> "list[RunStatus]":
 
 
 def report(*runs: AnyPath, out: AnyPath | None = None) -> "RunsReport":
-    """Write each finished run's report.html again. Several runs are also compared, with the settings that differ.
+    """Regenerate each finished run's report.html. Several runs are also compared, with the settings that differ.
 
     Args:
         runs: The folders of runs or comparisons. Unfinished runs are listed with their latest scores on val.

@@ -84,8 +84,9 @@ def train(
         processes: The number of ranks to launch, each on one GPU if there are any. "all" launches one for each GPU.
             Default: 1, or the tasks that srun has started.
         zero: Use DeepSpeed with this ZeRO stage, 1 or 2.
-        fork: Continue from this run's latest checkpoint, or from this checkpoint, in a new folder. Give that run's own
-            recipe and settings, with changes such as lr, optimizer.clip_norm or epochs. That run is left as it is.
+        fork: Start a new run from another run's latest checkpoint, or from a checkpoint file. Give the original run's
+            recipe and settings, plus changes such as lr, optimizer.clip_norm or epochs. The original run is not
+            modified.
         dry_run: Check everything and give the stages, steps, disk and estimated GPU-hours, without training.
         stop: A `StopRequests` through which the run can be told to stop. The command line passes signals to it.
         settings: Any key of a recipe, such as `epochs=5` or `stages={"train": {"loss": MyLoss(margin=2)}}`. A

@@ -26,7 +26,8 @@ def scaled_to_gpus(job: Job, manifest: Manifest, gpus: int, out: Path) -> Job:
     config, given = recipe.config, _given_keys(job, recipe)
     if "batch_size" in given:
         return job
-    if ((run := settled_run(out, job.fork)) / IDENTITY).is_file():  # A run keeps its batch on any number of GPUs.
+    # A resumed or forked run keeps its batch size, even on a different number of GPUs.
+    if ((run := settled_run(out, job.fork)) / IDENTITY).is_file():
         stored = read_identity(run).settings
         batch, lr = stored["batch_size"], stored["lr"]
     else:

@@ -59,7 +59,7 @@ def cpus_per_gpu(config: Config, image_bytes: float) -> int:
 
 
 def assumed_images_per_second(config: Config) -> float:
-    """Return the rate at which one H100 is assumed to train the run's backbone."""
+    """Return the assumed training throughput of the run's backbone on one H100."""
     return min(FASTEST_IMAGES_PER_SECOND, FORWARD_FLOPS_PER_SECOND / max(1, _forward_flops(config)))
 
 

@@ -69,7 +69,7 @@ def submit_run(job: Job, out: Path, resources: Resources, dry_run: bool) -> None
 
 
 def _as_options(resources: Resources) -> list[str]:
-    """Return the options that ask for these resources again."""
+    """Return the command-line options that request these resources."""
     given = {
         field.name: value for field in fields(resources) if (value := getattr(resources, field.name)) != field.default
     }
@@ -110,7 +110,7 @@ def submit_study(
 
 
 def _frozen_study(study: Study, runs: Sequence[PlannedRun], out: Path) -> Study:
-    """Freeze the comparison's recipes and its --preset in its folder, and return a study that names those copies."""
+    """Copy the comparison's recipe and preset files into its folder, and return a study that uses the copies."""
     (folder := out.resolve() / Path(SUBMITTED).stem).mkdir(exist_ok=True)
     variants, preset = list(study.variants), study.preset
     for row, recipe in {run.row: run.recipe for run in runs if run.recipe}.items():

@@ -1,6 +1,7 @@
 """Forking: a new run continues from another run's checkpoint, with some settings changed.
 
-The new folder gets copies of everything that it needs, so it then resumes like any other run. The first is only read.
+The new folder gets copies of everything that it needs, and then resumes like any other run. The original run is never
+modified.
 """
 
 import shutil
@@ -28,11 +29,13 @@ from longtail.trainer.model.checkpoint_layout import checkpoint_files, run_folde
 from longtail.trainer.model.files import is_checkpoint, read_latest
 from longtail.trainer.optim.state import without_group_setting
 
-COPIES = f".fork{UNFINISHED_SUFFIX}"  # The copies wait in this subfolder until `run.json` has claimed the run's folder.
-# Stages inherit these keys from the run, so they are judged in the stages.
+# The copied files stay in this subfolder until the new run's `run.json` has been written.
+COPIES = f".fork{UNFINISHED_SUFFIX}"
+# Stages inherit these settings from the run, so changes to them are checked per stage.
 INHERITED = ("epochs", "lr", "schedule.*", "optimizer.*", "augment.*")
 OPEN_IN_RUN = ("seed", "precision", "sync_bn", "refit", "the module *", *INHERITED)
-# These keep the shapes of a checkpoint's tensors and the meaning of its step.
+# The settings that a fork may change in a stage that has already started. They affect neither the shapes of a
+# checkpoint's tensors nor the meaning of its step count.
 OPEN_IN_STAGE = (
     *("epochs", "clock_length", "lr", "schedule.*", "augment.*", "views.*", "distill.alpha", "distill.temperature"),
     *("optimizer.clip_norm", "optimizer.weight_decay", "optimizer.sam"),
@@ -40,7 +43,7 @@ OPEN_IN_STAGE = (
 
 
 def check_fork(source: Path, folder: Path, wanted: Identity) -> Origin | None:
-    """Return where the new run would begin, or None if `folder` has been forked from `source` already.
+    """Check a fork, and return the checkpoint it would start from. Return None if `folder` is already that fork.
 
     Raises:
         UserError: The folder holds something else, or `wanted` changes a setting that a fork cannot change.
@@ -61,7 +64,8 @@ def fork_run(source: Path, folder: Path, recipe: Recipe, wanted: Identity) -> No
     """Make the unused `folder` a run that continues from `source`. The caller holds the folder's lock."""
     file, checkpoint = read_latest(source, lambda file: (file, Checkpoint.load(file)), _checkpoints)
     origin, first_run = _origin(source, file, checkpoint.progress, wanted), run_folder(file)
-    if f"stages.{origin.stage}.epochs" in origin.changes:  # A stage that had ended now goes on.
+    # The stage may have ended at this checkpoint. Clear its scores, so that it resumes for the added epochs.
+    if f"stages.{origin.stage}.epochs" in origin.changes:
         checkpoint.progress.scores, checkpoint.progress.scored_on = None, ""
     if f"stages.{origin.stage}.optimizer.weight_decay" in origin.changes:
         checkpoint.optimizer = without_group_setting(checkpoint.optimizer, "weight_decay")
@@ -88,7 +92,10 @@ def fork_run(source: Path, folder: Path, recipe: Recipe, wanted: Identity) -> No
 
 
 def move_copies_into_place(folder: Path) -> None:
-    """Finish a fork. Any later start does this too, so a fork that was killed never trains from the beginning."""
+    """Finish a fork, by moving the copied files into the run's folder.
+
+    Every start of a run calls this, so a fork that was killed halfway never trains from scratch.
+    """
     if (copies := folder / COPIES).is_dir() and (folder / IDENTITY).is_file():
         for entry in list(copies.iterdir()):
             entry.replace(folder / entry.name)
@@ -96,7 +103,7 @@ def move_copies_into_place(folder: Path) -> None:
 
 
 def _checkpoints(source: Path) -> list[Path]:
-    """Return the checkpoints that `--fork` may mean, the latest first."""
+    """Return the candidate checkpoints for `--fork source`, the latest first."""
     if not source.exists():
         raise UserError(f"--fork {source} does not exist.")
     if not (run_folder(source) / IDENTITY).is_file() or (source.is_file() and not is_checkpoint(source)):
@@ -107,7 +114,7 @@ def _checkpoints(source: Path) -> list[Path]:
 
 
 def _origin(source: Path, file: Path, progress: Progress, wanted: Identity) -> Origin:
-    """Describe a fork from the checkpoint `file`, or raise a UserError that lists what it may not change."""
+    """Describe a fork from the checkpoint `file`, or raise a UserError that lists the changes that are not allowed."""
     stored = read_identity(run_folder(file), wanted.checksums)
     begun = [stage.name for stage in stored.stages()][: stage_number(file)]
     changes = changed_settings(stored, wanted)
@@ -125,7 +132,7 @@ def _origin(source: Path, file: Path, progress: Progress, wanted: Identity) -> O
 
 
 def _refusals(changes: Changes, begun: list[str], progress: Progress) -> list[str]:
-    """Return a line for each change that does not fit the checkpoint, or that would have no effect."""
+    """Return a line for each changed setting that is incompatible with the checkpoint, or would have no effect."""
     current = begun[-1]
     goes_on = progress.scores is None or f"stages.{current}.epochs" in changes
     ended = begun[:-1] if goes_on else begun
@@ -153,7 +160,7 @@ def _matches(key: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _is_edited_code(old: object, new: object) -> bool:
-    """Return whether both values name the same component of the user's, so that only its file's checksum differs."""
+    """Return whether both values name the same user-defined component, and differ only in its file's checksum."""
     name = str(old).partition(" with checksum ")[0]
     return ".py:" in name and name == str(new).partition(" with checksum ")[0]
 

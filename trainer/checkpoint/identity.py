@@ -114,7 +114,7 @@ def differences(stored: Identity, wanted: Identity) -> list[str]:
 
 
 def changed_settings(stored: Identity, wanted: Identity) -> Changes:
-    """Return what `wanted` changes among the settings and files that affect the weights."""
+    """Return the settings and files that differ between the two runs, among those that affect the weights."""
     there, now = stored.canonical(), wanted.canonical()
     there["refit"] |= now["refit"]  # Turning `refit` on is allowed, so that a finished run can be refitted later.
     # A run that started with the data set's own val split keeps it, so turning `redraw_holdout` on is no difference.

@@ -1,6 +1,6 @@
-"""Telling which checkpoints are sound, which means that they were saved before the loss began to diverge.
+"""Deciding which checkpoints are "sound", meaning that they were saved before the loss began to diverge.
 
-A diverging loss often stays finite for many steps, so a checkpoint with finite weights may already be beyond saving.
+A diverging loss often stays finite for many steps, so even a checkpoint with finite weights may be unrecoverable.
 """
 
 import math
@@ -11,14 +11,17 @@ from pathlib import Path
 from longtail.common.errors import UserError
 
 SMOOTHING = 0.05  # The moving average of the loss covers about twenty steps.
-# A rise is measured from the moving average's lowest value, as a fraction of that value or of LEAST_SCALE.
+# The loss's rise is (loss - lowest) / max(lowest, LEAST_SCALE), where `lowest` is the minimum of its moving average. A
+# rise above TROUBLE_RISE means that it may be diverging.
 LEAST_SCALE = 2.0
 TROUBLE_RISE = 0.5
-SOUND_RISE = 0.125  # This is stricter, because a diverging loss often dips for a few steps before it goes on rising.
+# A step counts as sound only below this smaller rise, because a diverging loss often dips for a few steps before it
+# rises again.
+SOUND_RISE = 0.125
 
 
 class Diverged(UserError):
-    """The loss or the weights have stopped being finite. `sound` is the last sound checkpoint, if there is one."""
+    """The loss or the weights became NaN or infinite. `sound` is the last checkpoint from before they diverged."""
 
     def __init__(self, message: str, sound: Path | None = None) -> None:
         super().__init__(message)
@@ -27,12 +30,12 @@ class Diverged(UserError):
 
 @dataclass
 class LossTrend:
-    """The course of a stage's loss. All fields are None until a loss has been seen.
+    """Tracks a stage's loss, to detect divergence. All fields are None until the first loss is added.
 
     Attributes:
         smoothed: The moving average of the loss.
         lowest: The lowest value that `smoothed` has had.
-        sound_step: The latest step whose weights gave an ordinary loss in the step after it.
+        sound_step: The latest step count at which the weights still gave a normal loss.
     """
 
     smoothed: float | None = None
@@ -44,7 +47,7 @@ class LossTrend:
         return self.smoothed is not None and self._rise(self.smoothed) > TROUBLE_RISE
 
     def add(self, losses: Iterable[float], steps_before: int) -> None:
-        """Follow the losses of consecutive steps, up to the first that is not finite."""
+        """Add the losses of consecutive steps, stopping at the first that is NaN or infinite."""
         for step, loss in enumerate(losses, start=steps_before):
             if not math.isfinite(loss):
                 return
@@ -56,7 +59,7 @@ class LossTrend:
                 self.sound_step = step
 
     def continued(self) -> "LossTrend":
-        """Return the trend that a stage begins with if it continues this one. Only trouble carries over."""
+        """Return the initial trend for a stage that continues this stage. It is reset unless the loss is diverging."""
         return LossTrend(self.smoothed, self.lowest) if self.is_in_trouble else LossTrend()
 
     def _rise(self, loss: float) -> float:

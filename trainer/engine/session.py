@@ -61,7 +61,7 @@ class Session:
         return self.evaluator.features.of(network, self.data.loader("train"), rows)
 
     def report_position(self, stage: str, step: int = 0, steps: int = 0) -> None:
-        """Note in the run's folder how far it has come, for `longtail status`."""
+        """Write the current stage and step to the run's folder, for `longtail status`."""
         if self.group.is_main:
             left = {} if self.forecast.seconds_left is None else {"seconds_left": round(self.forecast.seconds_left)}
             update_position(self.folder, stage=stage, step=step, steps=steps, **left)

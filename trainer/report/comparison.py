@@ -55,7 +55,7 @@ class Comparison:
     Attributes:
         rows: One row for each recipe, with its finished runs and its failures.
         missing: The methods in a published table that longtail has no recipe for.
-        further: Tables that the terminal and the page show after the scores and costs.
+        further: Extra tables to show after the scores and costs, in the terminal and on the HTML page.
     """
 
     rows: list[ComparisonRow]

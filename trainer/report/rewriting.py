@@ -25,7 +25,7 @@ class RunsReport(NamedTuple):
 
 
 def rewrite_reports(runs: Sequence[Path], unfinished: Sequence[Mapping[str, Any]], out: Path | None) -> RunsReport:
-    """Write each finished run's report again, and make tables of all the runs.
+    """Regenerate each finished run's report, and make tables that compare all the runs.
 
     Args:
         unfinished: The status of each run that has not finished. Their folders are left as they are.

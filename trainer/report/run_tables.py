@@ -20,7 +20,7 @@ class TextTable(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
-    text_columns: int  # This many columns come before the figures.
+    text_columns: int  # The number of leading columns that hold text, not numbers.
 
     def show(self) -> None:
         show_table(self.header, self.rows, self.text_columns)

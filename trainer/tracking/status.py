@@ -39,7 +39,7 @@ class RunStatus(TypedDict):
 
 
 def runs_in(folder: Path) -> list[Path]:
-    """Return the folder if it is a run, and otherwise the runs within it, as those of a comparison are."""
+    """Return `[folder]` if it is a run, and otherwise the runs inside it, as for a comparison's folder."""
     if (folder / IDENTITY).is_file() or (folder / RESULTS).is_file():
         return [folder]
     if not folder.exists():
@@ -55,7 +55,8 @@ def read_status(run: Path, jobs: Sequence[SlurmJob] = ()) -> RunStatus:
     last_job = starts[-1].get("slurm_job") if starts else None
     own_job = next((job for job in jobs if job.folder == run.resolve()), None)
     job = own_job or next((job for job in jobs if job.id == last_job), None)
-    # A job takes the lock only once it has copied the set, and some file systems do not show other machines' locks.
+    # Ask SLURM as well as the lock. A job takes the lock only after copying the data set, and some file systems do not
+    # show locks held by other machines.
     is_running = is_locked(run / LOCK) or (own_job is not None and own_job.state == "RUNNING" and not results)
     state: State
     if is_running:

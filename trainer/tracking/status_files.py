@@ -25,7 +25,7 @@ def add_start(run: Path, start: Settings) -> None:
 
 
 def read_position(run: Path) -> Settings:
-    """Return what the run last noted of its `stage`, `step`, `steps`, `seconds_left` and `error`."""
+    """Return the `stage`, `step`, `steps`, `seconds_left` and `error` that the run last recorded."""
     return next(iter(read_records(run / POSITION)), {})
 
 
@@ -34,10 +34,11 @@ def update_position(run: Path, **changes: object) -> None:
 
 
 def note_failure(run: Path, error: Exception) -> None:
-    """Note why the run failed. The disk may be full, and that must not hide the error itself."""
+    """Record why the run failed. Failing to write, as on a full disk, must not hide the original error."""
     message = explain(error) if isinstance(error, UserError | OSError) else without_secrets(repr(error))
     with suppress(OSError):
-        if (run / POSITION).exists():  # Otherwise the folder has been emptied for a corrected command.
+        # If the file is missing, a failed new run has emptied its folder, which must stay empty.
+        if (run / POSITION).exists():
             update_position(run, error=message)
 
 

@@ -16,7 +16,7 @@ from longtail.trainer.tracking.status_files import note_failure
 
 @contextmanager
 def noting_failure(log: RunLog) -> Iterator[None]:
-    """Leave any error in the run's folder, where `longtail status` finds it."""
+    """Record any error in the run's folder, for `longtail status` to show."""
     try:
         yield
     except Exception as error:

@@ -52,7 +52,8 @@ def prepare_run(
     with ExitStack() as stack:
         on_main(lambda: stack.enter_context(lock_run_dir(folder, identity(recipe, manifest))))
         on_main(lambda: stack.enter_context(release_on_failure(folder, recipe.config.trackers)))
-        if on_main(lambda: _copy_from_other_runs(recipe, manifest, folder)):  # The recipe now names those copies.
+        # Reload the recipe, so that it refers to the copies.
+        if on_main(lambda: _copy_from_other_runs(recipe, manifest, folder)):
             recipe = check_run(requested.revised(run_dir=folder), manifest, folder, processes, zero, on_main)
         if requested.time_limit and fit_time_limit and not on_main(lambda: has_begun(folder)):
             recipe = fit_time_limit()
@@ -93,12 +94,12 @@ def check_run(
 
 
 def settled_run(folder: Path, fork: Path | None) -> Path:
-    """Return the run whose earlier choices, such as its preset, hold for `folder`. A new fork takes its source's."""
+    """Return the run whose stored choices, such as its preset, apply: `folder`, or for a new fork its source run."""
     return run_folder(fork) if fork and not (folder / IDENTITY).is_file() else folder
 
 
 def _copy_from_other_runs(recipe: Recipe, manifest: Manifest, folder: Path) -> bool:
-    """Copy the checkpoints that a new run forks from or learns from into its folder. Return whether there were any."""
+    """Copy into a new run's folder the checkpoints that it forks from or learns from. Return whether there were any."""
     source = None if (folder / IDENTITY).is_file() else recipe.fork
     if source:
         fork_run(source, folder, recipe, identity(recipe, manifest))

@@ -14,7 +14,7 @@ CONFIGS = Path(longtail.configs.__file__).parent
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000  # counted with YAML aliases expanded, since they can make a small file huge
 CHARACTERS_PER_VALUE = 100
-FROZEN = "frozen"  # A frozen recipe holds its copies of other files under this key.
+FROZEN = "frozen"  # The key under which `submitted.yaml` holds its copies of the recipe and preset files.
 Documents = list[tuple[Path, Settings]]
 
 
@@ -99,7 +99,10 @@ def lineage(kind: str, name: str) -> Documents:
 
 
 def _thawed(kind: str, file: Path, copies: Any) -> Documents:
-    """Return the files of one kind that a frozen recipe holds. If it holds a preset too, the recipe names that one."""
+    """Return the recipe or preset files that were copied into a frozen recipe (`submitted.yaml`).
+
+    If the frozen recipe also holds a preset, the returned recipe is set to use that preset.
+    """
     try:
         chain = [(Path(copy["file"]), dict(copy["settings"])) for copy in copies[kind]]
         if kind == "recipe" and "preset" in copies:

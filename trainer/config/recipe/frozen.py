@@ -1,6 +1,6 @@
-"""A frozen recipe holds the contents of a recipe's and a preset's files, as they were when a job was submitted.
+"""A frozen recipe is a snapshot of the recipe and preset files, taken when a SLURM job is submitted.
 
-A job may wait for days and start many times, while its user edits those files for the next experiment.
+A job may wait for days and restart many times. The snapshot lets the user edit the original files meanwhile.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ HEADING = "# Written by `longtail submit`. The job reads these copies, so later 
 
 
 def freeze(file: Path, documents: Mapping[str, Documents], submit_options: Sequence[str] = ()) -> None:
-    """Write a file that can be given as the recipe. `documents` holds a `lineage` for each kind of file."""
+    """Write a frozen recipe. `documents` maps "recipe" and "preset" to their files, as `lineage` returns them."""
     copies = {
         kind: [{"file": str(path.absolute()), "settings": settings} for path, settings in chain]
         for kind, chain in documents.items()
@@ -26,5 +26,5 @@ def freeze(file: Path, documents: Mapping[str, Documents], submit_options: Seque
 
 
 def submit_options(recipe: str) -> list[str]:
-    """Return the options with which a frozen recipe was submitted. Any other recipe has none."""
+    """Return the `longtail submit` options stored in a frozen recipe, or [] for an ordinary recipe."""
     return read_document(Path(recipe)).get("submit_options", []) if Path(recipe).is_file() else []
