@@ -38,11 +38,12 @@ benchmark: $(TOOLS)
 soak: $(TOOLS)
 	$(BIN)/python -m tests.soak
 
-# Installs nothing, for a machine without a network: PYTHON must have the core dependencies. DATA: a CIFAR-10-LT set.
+# Runs `longtail check` from this folder without installing it. PYTHON must have the core dependencies.
 gpu-check:
-	mkdir -p build/linked/longtail
+	mkdir -p build/linked/longtail build/linked/longtail.dist-info
 	for part in common configs data_prep launch trainer launch/api/*.py; do ln -sf "$(CURDIR)/$$part" build/linked/longtail/; done
-	PYTHONPATH="$(CURDIR)/build/linked:$$PYTHONPATH" $(PYTHON) -m tests.benchmarks.gpu_check "$(DATA)" $(OPTIONS)
+	sed -n 's/^version = "\(.*\)"/Name: longtail\nVersion: \1/p' pyproject.toml >build/linked/longtail.dist-info/METADATA
+	PYTHONPATH="$(CURDIR)/build/linked:$$PYTHONPATH" $(PYTHON) -m longtail.launch.cli check $(if $(DATA),--data "$(DATA)") $(OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }

@@ -6,7 +6,7 @@ import typer
 
 import longtail
 from longtail.launch.app import new_app, run_app
-from longtail.launch.commands import bench, clusters, models, sets, training
+from longtail.launch.commands import bench, checks, clusters, models, sets, training
 
 COMMANDS = {
     "Prepare data": {"shard": sets.shard, "inspect": sets.inspect, "cache": sets.cache},
@@ -16,6 +16,7 @@ COMMANDS = {
         "train": training.train,
         "compare": training.compare,
         "bench": bench.bench,
+        "check": checks.check,
     },
     "Run on a cluster": {
         "submit": clusters.submit,
@@ -23,6 +24,7 @@ COMMANDS = {
         "submit shard": clusters.submit_shard,
         "submit predict": clusters.submit_predict,
         "status": models.status,
+        "submit check": checks.submit_check,
         "accelerate-config": clusters.accelerate_config,
     },
     "Score and use a model": {

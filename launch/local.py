@@ -161,6 +161,12 @@ def launcher_flags(processes: int, machines: int, zero: int | None) -> list[str]
     return [f"--config_file={configuration(name)}", f"--num_machines={machines}", f"--num_processes={processes}"]
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def launch(module: str, arguments: Sequence[str], processes: int, zero: int | None = None) -> int:
     """Run `module` as one process group, and return the exit status.
 
@@ -172,12 +178,9 @@ def launch(module: str, arguments: Sequence[str], processes: int, zero: int | No
 
     if 0 < (gpus := torch.cuda.device_count()) < processes:
         raise UserError(f"--processes {processes} needs as many GPUs, and there are {gpus}.")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    flags = [*launcher_flags(processes, 1, zero), f"--main_process_port={port}"]
+    flags = [*launcher_flags(processes, 1, zero), f"--main_process_port={free_port()}"]
     try:
         with _process_restored():
             os.environ.setdefault("OMP_NUM_THREADS", str(1 if gpus else max(1, usable_cores() // processes)))

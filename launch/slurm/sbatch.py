@@ -17,13 +17,20 @@ def require_sbatch() -> None:
         raise UserError("There is no sbatch here. Run this on the cluster's login node, or add --dry-run.")
 
 
-def hand_over(script: str, out: Path, url: str = "", array: str | None = None, after: str = "afterok") -> None:
+def hand_over(
+    script: str,
+    out: Path,
+    url: str = "",
+    first: str | None = None,
+    after: str = "afterok",
+    first_name: str = PARTS_SCRIPT,
+) -> None:
     """Write the batch `script` into `out`, submit it, and print how to follow its log.
 
     Args:
         url: The data set's URL. If it contains a password or token, it is stored in a private file for the jobs.
-        array: The script of a job array that must run before `script`.
-        after: The SLURM dependency of `script` on the array, "afterok" or "afterany".
+        first: The script of a job that must run before `script`. It is an array, unless it has another `first_name`.
+        after: The SLURM dependency of `script` on that job, "afterok" or "afterany".
     """
     secret = secret_file(out)
     if without_secrets(url) != url:
@@ -31,7 +38,7 @@ def hand_over(script: str, out: Path, url: str = "", array: str | None = None, a
         secret.parent.chmod(0o700)
         write_atomically(secret, url)
         secret.chmod(0o600)
-    scripts = {PARTS_SCRIPT: array, SCRIPT: script} if array else {SCRIPT: script}
+    scripts = {first_name: first, SCRIPT: script} if first else {SCRIPT: script}
     job_ids: list[str] = []
     for name, text in scripts.items():
         write_atomically(out / name, text)
@@ -48,6 +55,8 @@ def hand_over(script: str, out: Path, url: str = "", array: str | None = None, a
         job_ids.append(answer.stdout.strip().splitlines()[-1].partition(";")[0])
 
     folder = shlex.quote(str(out))
-    show(f"Submitted job {job_ids[-1]}" + (f" to run after the array {job_ids[0]}" if array else ""))
-    show(f"Follow it:  tail -F {folder}/{LOG}" + (f" {folder}/part-0.log" if array else ""))
+    is_array = PARTS_SCRIPT in scripts
+    order = f" to run after {'the array' if is_array else 'job'} {job_ids[0]}" if first else ""
+    show(f"Submitted job {job_ids[-1]}{order}")
+    show(f"Follow it:  tail -F {folder}/{LOG}" + (f" {folder}/part-0.log" if is_array else ""))
     show(f"Stop it:    scancel {' '.join(job_ids)}")

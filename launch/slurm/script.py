@@ -39,6 +39,7 @@ def batch_script(
     has_secret: bool = False,
     parts: int | None = None,
     at_once: int | None = None,
+    name: str = SCRIPT,
 ) -> str:
     """Return a script that runs `python -m module arguments`, and requeues itself until that is done.
 
@@ -50,6 +51,7 @@ def batch_script(
         has_secret: Whether the job reads a signed URL from `secret_file`.
         parts: The number of jobs, to make a job array. Job I adds `--part=I/N`, and I replaces `{part}` in `done_file`.
         at_once: The most elements of the array that may run at a time.
+        name: The name under which the script will be saved, unless it is an array's.
     """
     log = PART_LOG if parts else LOG
     # SLURM expands % and \ anywhere in a log's path. If the folder's path contains either, the script redirects its own
@@ -72,12 +74,12 @@ def batch_script(
         own_log=log if logs_itself else None,
         done_file=done_file,
         parts=parts,
-        script=PARTS_SCRIPT if parts else SCRIPT,
+        script=PARTS_SCRIPT if parts else name,
         stop_variable=JOB_STOP_VARIABLE,
         scratch_variable=SCRATCH_VARIABLE,
         secret_variable=SECRET_URL_VARIABLE,
         secret_file=secret_file(out) if has_secret else None,
-        places={name: os.environ[name] for name in PLACE_VARIABLES if name in os.environ},
+        places={place: os.environ[place] for place in PLACE_VARIABLES if place in os.environ},
         max_requeues=default_requeues if resources.max_requeues is None else resources.max_requeues,
         max_failures=MAX_FAILURES,
         retry_variable=RETRY_VARIABLE,

@@ -124,17 +124,16 @@ class CifarInMemory(Dataset):
 class PlainLoop:
     """A model and the few lines that most people would write to train it."""
 
-    def __init__(self, model, size, classes, device, mixed_precision=False):
+    def __init__(self, model, size, classes, device):
         backbone = build_backbone(model, "batch", size)
         layers = (backbone, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(backbone.width, classes))
         self.model = nn.Sequential(*layers).to(device, memory_format=torch.channels_last).train()
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01, 0.9, weight_decay=2e-4, nesterov=True)
-        self.device, self.mixed_precision = device, mixed_precision
+        self.device = device
 
     def step(self, images, labels):
         images = images.to(self.device, non_blocking=True, memory_format=torch.channels_last)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
-            loss = F.cross_entropy(self.model(images), labels.to(self.device, non_blocking=True))
+        loss = F.cross_entropy(self.model(images), labels.to(self.device, non_blocking=True))
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()

@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch.optim import optimizer
@@ -74,6 +75,7 @@ def pretend_gpu():
         "current_device": lambda: 0,
         "get_device_name": lambda *_: "Pretend GPU",
         "get_device_capability": lambda *_: (9, 0),
+        "get_device_properties": lambda *_: SimpleNamespace(total_memory=80e9),
         "is_bf16_supported": lambda **_: True,
         "is_current_stream_capturing": lambda: False,
         "Stream": Stream,

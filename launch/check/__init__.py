@@ -1,0 +1,1 @@
+"""`longtail check`: testing a machine or a cluster before a long job is trusted to it."""
