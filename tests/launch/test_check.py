@@ -25,7 +25,8 @@ from tests.pretend_gpu.runtime import IS_KNOWN_BUILD
 
 
 def take(folder, *steps):
-    take_steps(Workbench(ProcessGroup(), replace(MINIATURE, seconds=0), folder, folder / "check.json"), steps)
+    scale = replace(MINIATURE, model="cifar_resnet8", image_size=16, batch_sizes=(8, 4), seconds=0)
+    take_steps(Workbench(ProcessGroup(), scale, folder, folder / "check.json"), steps)
     return read_check(folder / "check.json").steps
 
 
@@ -87,6 +88,7 @@ def with_a_graph_that_ignores_new_images(folder):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_the_cuda_branches_on_the_pretend_gpu(tmp_path):
     need(IS_KNOWN_BUILD, "a CUDA build of torch that the pretend GPU knows")
     # Inductor, nvJPEG and NCCL cannot be pretended. The steps on nodes run here as a job of one rank.
