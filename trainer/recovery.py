@@ -4,14 +4,14 @@ import itertools
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from longtail.common.errors import UserError
 from longtail.data_prep.dataset.manifest import Manifest
-from longtail.trainer.checkpoint.manager import read_progress
+from longtail.trainer.checkpoint.manager import CheckpointManager, read_progress
 from longtail.trainer.checkpoint.soundness import Diverged
 from longtail.trainer.config.recipe.documents import CONFIGS
 from longtail.trainer.config.recipe.frozen import submit_options
@@ -28,6 +28,15 @@ if TYPE_CHECKING:
 # The learning-rate divisor and the clipping norm to suggest. Both are rules of thumb.
 LR_DIVISOR = 3
 CLIP_NORM = 5.0
+# A rate this many times the built-in recipe's is taken for a mistake. It can wreck the weights while the loss still
+# looks ordinary, so no checkpoint from its stage is trusted.
+MISTAKEN_LR_FACTOR = 30
+
+
+class Remedy(NamedTuple):
+    checkpoint: Path | None  # With None, the run begins again.
+    changes: dict[str, float]
+    lead_in: str  # These words introduce the command.
 
 
 @contextmanager
@@ -38,16 +47,17 @@ def printing_recovery(job: "Job", recipe: Recipe, manifest: Manifest, out: Path,
     except Diverged as diverged:
         # A refit has no `run.json` of its own, so it cannot be forked.
         sound = diverged.sound if diverged.sound and run_folder(diverged.sound).samefile(out) else None
-        changes, new_out = _gentler_settings(recipe, manifest, sound), _unused_folder_beside(out)
+        remedy, new_out = _choose_remedy(recipe, manifest, out, sound), _unused_folder_beside(out)
+        source, changes = remedy.checkpoint, remedy.changes
         kept = job.without(*changes)
-        fork = replace(kept, values=kept.values | changes, fork=sound)
+        fork = replace(kept, values=kept.values | changes, fork=source)
         # The recipe uses Python objects, which a command line cannot name, so suggest a Python call.
         if any(name.startswith(OBJECT_PREFIX) for name in recipe.checksums):
-            keywords = {"out": str(new_out), "fork": sound and str(sound)} | changes
+            keywords = {"out": str(new_out), "fork": source and str(source)} | changes
             how = f"repeat the call with **{keywords}"
         else:
             how = f"run:\n  {_command(fork, new_out, group)}"
-        error = UserError(f"{diverged} To {'go on from there' if sound else 'begin again'} with one, {how}")
+        error = UserError(f"{diverged} {remedy.lead_in}, {how}")
         if group.is_main:
             note_failure(out, error)
         raise error from None
@@ -72,36 +82,48 @@ def _unused_folder_beside(run: Path) -> Path:
     return next(folder for name in names if not (folder := run.with_name(name)).exists())
 
 
-def _gentler_settings(recipe: Recipe, manifest: Manifest, sound: Path | None) -> dict[str, float]:
-    """Return overrides that lower the learning rate and clip gradients, for the stage that resumes from `sound`."""
-    stages_done = 0
-    if sound:
-        stages_done = stage_number(sound) - (read_progress(sound).scores is None)
-    stage = next(stage for stage in recipe.stages[stages_done:] if isinstance(stage, TrainingStage))
+def _choose_remedy(recipe: Recipe, manifest: Manifest, run: Path, sound: Path | None) -> Remedy:
+    """Choose where to continue from and with which settings, given the run's last sound checkpoint."""
+    stages_done = stage_number(sound) - (read_progress(sound).scores is None) if sound else 0
+    training = [(at, stage) for at, stage in enumerate(recipe.stages) if isinstance(stage, TrainingStage)]
+    troubled_at, troubled = next((at, stage) for at, stage in training if at >= stages_done)
+    usual_rates = _built_in_rates(recipe, manifest)
+    for at, stage in training:
+        if at <= troubled_at and (usual := usual_rates.get(stage.name)) and stage.lr > MISTAKEN_LR_FACTOR * usual:
+            ends = CheckpointManager(run, [each.name for each in recipe.stages]).stage_end_paths()
+            lead_in = f"Stage '{stage.name}' has lr={stage.lr:g}, where {usual:g} is usual. To train it again with that"
+            return Remedy(ends[at - 1] if at else None, _gentler_settings(recipe, stage, usual), lead_in)
+    lead_in = f"To {'go on from there' if sound else 'begin again'} with one"
+    return Remedy(sound, _gentler_settings(recipe, troubled, troubled.lr / LR_DIVISOR), lead_in)
+
+
+def _gentler_settings(recipe: Recipe, stage: TrainingStage, lr: float) -> dict[str, float]:
+    """Return overrides that give a stage this learning rate, and clip its gradients."""
     # A continuing stage uses its parent's optimiser settings.
     while stage.continues and isinstance(stage.parent, TrainingStage):
         stage = stage.parent
     has_own_lr = any(written.lr for written in recipe.config.stages if written.name == stage.name)
-    lr = min(stage.lr / LR_DIVISOR, _shipped_lr(recipe, manifest, stage) or stage.lr)
     overrides = {f"stages.{stage.name}.lr" if has_own_lr else "lr": float(f"{lr:.2g}")}
     if stage.optimizer.clip_norm is None:
         overrides[f"stages.{stage.name}.optimizer.clip_norm"] = CLIP_NORM
     return overrides
 
 
-def _shipped_lr(recipe: Recipe, manifest: Manifest, stage: TrainingStage) -> float | None:
-    """Return the built-in recipe's learning rate for this stage, scaled up with the batch size, or None.
+def _built_in_rates(recipe: Recipe, manifest: Manifest) -> dict[str, float]:
+    """Return the built-in recipe's learning rate for each of the run's stages, scaled up with the batch size.
 
-    It caps the suggested rate. If the user's rate was off by orders of magnitude, dividing it by 3 would not help.
+    A stage that the built-in recipe lacks gets its highest rate with the same optimiser, if there is one.
     """
-    config = recipe.config
-    with suppress(UserError):  # The recipe may need a teacher, for example.
-        shipped = load_recipe(_built_in_base(recipe, "recipe") or "ce", manifest, _built_in_base(recipe, "preset"))
-        kind, growth = stage.optimizer.kind, max(1, config.batch_size / shipped.config.batch_size)
-        rates = {s.name: s.lr for s in shipped.stages if isinstance(s, TrainingStage) and s.optimizer.kind == kind}
-        if rates:
-            return growth * rates.get(stage.name, max(rates.values()))
-    return None
+    try:
+        built_in = load_recipe(_built_in_base(recipe, "recipe") or "ce", manifest, _built_in_base(recipe, "preset"))
+    except UserError:  # The recipe may need a teacher, for example.
+        return {}
+    growth, found = max(1, recipe.config.batch_size / built_in.config.batch_size), {}
+    theirs = [stage for stage in built_in.stages if isinstance(stage, TrainingStage)]
+    for stage in (stage for stage in recipe.stages if isinstance(stage, TrainingStage)):
+        if rates := {other.name: other.lr for other in theirs if other.optimizer.kind == stage.optimizer.kind}:
+            found[stage.name] = growth * rates.get(stage.name, max(rates.values()))
+    return found
 
 
 def _built_in_base(recipe: Recipe, kind: str) -> str | None:

@@ -1,5 +1,6 @@
 """Looking at runs from Python, whether they have finished or not."""
 
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ def status(*runs: AnyPath) -> "list[RunStatus]":
     from longtail.launch.slurm.queue import queued_jobs
     from longtail.trainer.tracking.status import read_status
 
-    folders, jobs = _run_folders(runs), queued_jobs()
+    folders, jobs = _run_folders(runs), cache(queued_jobs)
     return [read_status(folder, jobs) for folder in folders]
 
 

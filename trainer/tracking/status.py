@@ -1,6 +1,6 @@
 """Reading how far a run has come from its folder. This needs no torch and changes nothing, so the run may be live."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
 
@@ -49,10 +49,11 @@ def runs_in(folder: Path) -> list[Path]:
     return [file.parent for file in files]
 
 
-def read_status(run: Path, jobs: Sequence[SlurmJob] = ()) -> RunStatus:
-    """Describe a run. `jobs` are those that SLURM has queued or running."""
+def read_status(run: Path, queued_jobs: Callable[[], Sequence[SlurmJob]]) -> RunStatus:
+    """Describe a run. `queued_jobs` asks SLURM for its jobs, and is called only if the run has had one."""
     results, position, starts = results_if_whole(run), read_position(run), read_starts(run)
     last_job = starts[-1].get("slurm_job") if starts else None
+    jobs = queued_jobs() if last_job or any(run.glob("*.sbatch")) else ()
     own_job = next((job for job in jobs if job.folder == run.resolve()), None)
     job = own_job or next((job for job in jobs if job.id == last_job), None)
     # Ask SLURM as well as the lock. A job takes the lock only after copying the data set, and some file systems do not

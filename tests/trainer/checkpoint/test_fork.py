@@ -1,6 +1,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -147,6 +148,12 @@ def test_a_checkpoint_of_an_earlier_release_is_forked(cli, tmp_path):
     assert_same_weights(old / "finished", tmp_path, tolerance=1e-5)
 
 
+def reported_losses(losses):
+    """The steps train as usual, but report these losses."""
+    update, remaining = Updater.update, iter(losses)
+    return mock.patch.object(Updater, "update", lambda *arguments: 0 * update(*arguments) + next(remaining))
+
+
 def assert_has_learnt(run):
     """A network that has collapsed predicts one of the six classes, and so scores 17."""
     assert results(run)["balanced_top1"] > 40
@@ -193,6 +200,15 @@ def test_a_run_without_a_sound_checkpoint_prints_a_fresh_start(cli, tiny_set, tm
     assert_has_learnt(tmp_path / "run-fork")
 
 
+def test_no_checkpoint_is_trusted_that_a_mistaken_rate_trained(cli, tiny_set, tmp_path):
+    """A network that such a rate has wrecked predicts the class frequencies, and that loss looks ordinary."""
+    words = "train", "ce", *SMALL, "epochs=2", "lr=100", "schedule.warmup=2", "checkpoint_steps=1", "--data", tiny_set
+    with reported_losses([1.0] * 5 + [torch.nan]):
+        message = cli(*words, "--out", tmp_path, fails="01-train.000000004.safetensors").err
+    assert "lr=0.1" in printed_command(message)
+    assert "--fork" not in message
+
+
 def test_a_later_stage_gets_a_lower_rate_of_its_own(cli, tiny_set, tmp_path):
     words = "train", "crt", *SMALL, "epochs=1", "stages.1.lr=1e30", "--data", tiny_set, "--out", tmp_path / "run"
     cli(*printed_command(cli(*words, fails="01-train.end.safetensors").err))
@@ -200,16 +216,10 @@ def test_a_later_stage_gets_a_lower_rate_of_its_own(cli, tiny_set, tmp_path):
     assert changes.keys() == {"stages.classifier.lr", "stages.classifier.optimizer.clip_norm"}
 
 
-def test_trouble_that_began_in_the_stage_before_sets_that_stage_aside(cli, tiny_set, tmp_path, monkeypatch):
-    update, steps = Updater.update, iter(range(1, 99))
-
-    def rising(self, *arguments):
-        step = next(steps)
-        return update(self, *arguments) * (1 if step <= 10 else 1e3 if step <= 17 else torch.nan)
-
-    monkeypatch.setattr(Updater, "update", rising)
+def test_trouble_that_began_in_the_stage_before_sets_that_stage_aside(cli, tiny_set, tmp_path):
     words = "train", "drw", *SMALL, "epochs=2", "checkpoint_steps=2", "--data", tiny_set, "--out", tmp_path
-    answer = cli(*words, fails="'reweight' at step 2")
+    with reported_losses([1.0] * 10 + [1e3] * 7 + [torch.nan] * 9):
+        answer = cli(*words, fails="'reweight' at step 2")
     assert Path(printed_command(answer.err)[-2]).name == model_file(tmp_path).name == "01-plain.000000008.safetensors"
 
 
