@@ -9,7 +9,7 @@ from longtail.launch.app import new_app, run_app
 from longtail.launch.commands import bench, checks, clusters, models, sets, training
 
 COMMANDS = {
-    "Prepare data": {"shard": sets.shard, "inspect": sets.inspect, "cache": sets.cache},
+    "Prepare data": {"shard": sets.shard, "inspect": sets.inspect, "context": sets.context, "cache": sets.cache},
     "Train on this machine": {
         "demo": training.demo,
         "recipes": training.recipes,

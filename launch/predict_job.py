@@ -16,6 +16,7 @@ from longtail.data_prep.sources.files.places import LABEL_SUFFIXES
 from longtail.launch.local import process_count
 from longtail.launch.options import as_arguments
 from longtail.launch.workers import run_workers
+from longtail.trainer.evaluation.context import NOT_IN_A_SET
 from longtail.trainer.inference.bulk.predict_files import BulkPrediction
 from longtail.trainer.inference.bulk.predict_output import check_out
 from longtail.trainer.inference.bulk.predict_sources import ImageList, ImageSource, SetImages, open_source
@@ -70,9 +71,13 @@ def _prepare(
     predictor = Predictor(run, **model_options)
     predictor.check_top_k(top_k)
     columns: dict[str, Any] = {"root": root, "path_column": path_column, "group_column": pool}
-    reading = ReadOptions(**columns, group_option="--pool")
+    reading = ReadOptions(
+        **columns, group_option="--pool", context=predictor.context.titles if predictor.context else None
+    )
     source = _open_images(paths, local_path(listing, "--list") if listing else None, split, reading)
     if isinstance(source, SetImages):
+        if predictor.context:
+            raise UserError(NOT_IN_A_SET)
         predictor.metadata.check_white_level(source.shard_set.manifest.white_level, Path(run))
     if reading.group_column:
         source = GroupSource(source, reading.group_column)

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 COUNTS = {"ant": 30, "bee": 16, "cat": 9, "dog": 5, "eel": 3, "fox": 2}
 ANIMALS = [
@@ -30,6 +30,21 @@ def encoded(image, file_format="JPEG", **options):
     file = io.BytesIO()
     image.save(file, file_format, **options)
     return file.getvalue()
+
+
+def exif_of(latitude, longitude, day=None):
+    exif, tags = Image.Exif(), ExifTags.GPS
+    exif.get_ifd(ExifTags.IFD.GPSInfo).update(
+        {
+            tags.GPSLatitudeRef: "NS"[latitude < 0],
+            tags.GPSLatitude: (*divmod(abs(latitude) * 60, 60), 0),
+            tags.GPSLongitudeRef: "EW"[longitude < 0],
+            tags.GPSLongitude: (*divmod(abs(longitude) * 60, 60), 0),
+        }
+    )
+    if day:
+        exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal] = f"{day} 12:00:00"
+    return exif
 
 
 def fill(folder, counts, first=0, suffix="png", size=lambda number: (16, 16)):

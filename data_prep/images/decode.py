@@ -147,7 +147,7 @@ def regular_pixels(
 ) -> tuple[RegularImage, np.ndarray]:
     """Convert an image file as `regularise` does, but skip the perceptual hash and also return the pixels."""
     try:
-        with _opened(data) as image:
+        with open_image(data) as image:
             if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise Image.DecompressionBombError
             has_more = _has_more_pictures(image, data)
@@ -201,7 +201,8 @@ def _shortened(jpeg: bytes, height: int) -> bytes:
     return jpeg
 
 
-def _opened(data: bytes) -> Image.Image:
+def open_image(data: bytes) -> Image.Image:
+    """Open a file in any format that can be read, without decoding its pixels yet."""
     try:
         return Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:

@@ -12,10 +12,12 @@ from longtail.common.errors import UserError
 from longtail.common.files import is_remote
 from longtail.data_prep.dataset.decisions import Decision
 from longtail.data_prep.dataset.manifest import Manifest, Reject, Relabelled
+from longtail.data_prep.images.circumstances import UNKNOWN_CIRCUMSTANCES, Circumstances
 from longtail.data_prep.images.decode import read_image_file
 from longtail.data_prep.storage.buckets import path_at, remote_stamp
 
 if TYPE_CHECKING:
+    from longtail.data_prep.sources.tables.context_columns import ContextTitles
     from longtail.data_prep.sources.tables.table import Table
 
 NONE = "none"  # As the value of --split-column or --group-column, it means "no such column".
@@ -48,6 +50,7 @@ class CatalogEntry(NamedTuple):
     # For labels saved by a review page: the file hashes of the reviewed images. This image's hash must be among them,
     # or else its file has changed since the review.
     reviewed_ids: frozenset[int] = frozenset()
+    circumstances: Circumstances = UNKNOWN_CIRCUMSTANCES  # These are read only for `eval`, and are never stored.
 
 
 class Stored(NamedTuple):
@@ -181,6 +184,7 @@ class ReadOptions:
     class_depth: int | None = None
     corrections: Path | None = None
     keep_case: bool = False
+    context: "ContextTitles | None" = None  # With --context, places, dates and sites are read from such columns.
     # Class names that count as labels even if they look like missing values, such as `NA`.
     known_classes: set[str] = field(default_factory=set, compare=False)
     used: set[str] = field(default_factory=set, compare=False)  # The readers add each option that had an effect.

@@ -25,6 +25,7 @@ def predict(
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
     only: AnyPath | Collection[str] | None = None,
+    context: AnyPath | None = None,
     precision: Literal["fp32", "half"] = "fp32",
     processes: int | str | None = None,
     part: str | None = None,
@@ -49,6 +50,8 @@ def predict(
         confidence: Predict the most specific taxonomic rank whose probability reaches this, or nothing if none does.
         only: A checklist: a file with a species or a higher taxon on each line. No other class is predicted. In
             Python, it may also be a list of names.
+        context: A file from `longtail context`. It is applied with each image's place, date and site, which come from
+            a table's columns or else from the photo's EXIF data.
         precision: "half" runs the backbone in 16 bits where that is faster. This can change nearly tied predictions.
         processes: Divide the images among this many processes, each with one GPU if there are any. "all" starts one
             for each GPU.

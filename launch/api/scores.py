@@ -21,6 +21,7 @@ def evaluate(
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
     only: AnyPath | Collection[str] | None = None,
+    context: AnyPath | None = None,
     root: AnyPath | None = None,
     path_column: str | int | None = None,
     label_column: str | int | None = None,
@@ -39,7 +40,7 @@ def evaluate(
         data: A shard set or its URL, class folders, a label file, or tars. Classes are matched by name.
         split: The split to score, or "all". Default: test, or else val, or else all the images.
         pool: A column of the label file, or of the set's groups. Each group gets one answer, which is scored.
-        prior, only: As for `predict`.
+        prior, only, context: As for `predict`.
         taxonomy: A table with a row for each class and a column for each higher rank, such as genus or family. Each
             rank is scored too.
         confidence: The minimum probability for a prediction. The scores then show how many images get a prediction at
@@ -75,4 +76,4 @@ def evaluate(
     columns |= {"group_column": pool, "group_option": "--pool"}
     root_location = None if root is None else path_or_url(root, "--root")
     reading = ReadOptions(root=root_location, **columns, query=query, class_depth=class_depth, keep_case=True)
-    return evaluate_run(model, EvalData(source, reading, split, skip_bad), prior, taxonomy, confidence, only)
+    return evaluate_run(model, EvalData(source, reading, split, skip_bad), prior, taxonomy, confidence, only, context)

@@ -1,8 +1,8 @@
-"""The commands that make shard sets, describe them and manage their local copies."""
+"""The commands that make shard sets and contexts, describe sets, and manage their local copies."""
 
 from collections.abc import Sequence
 
-from longtail import sets
+from longtail import contexts, sets
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path
 from longtail.common.machine import cache_folder
@@ -17,6 +17,11 @@ def shard(call: Call) -> None:
 
     if (made := call()) is not None:
         show_summary(made.manifest)
+
+
+@command(contexts.context, arguments={"records": "RECORDS"})
+def context(call: Call) -> None:
+    say(f"Wrote {call()}.")
 
 
 @command(arguments={"shard_set": "SET"})

@@ -11,7 +11,7 @@ from torch import Tensor
 from longtail.trainer.data.loader import Loader
 from longtail.trainer.data.transfer import to_device
 from longtail.trainer.distributed.group import ProcessGroup
-from longtail.trainer.evaluation.block_scoring import score_in_blocks
+from longtail.trainer.evaluation.block_scoring import ContextOf, score_in_blocks
 from longtail.trainer.evaluation.features import FeatureCache
 from longtail.trainer.evaluation.inference import infer
 from longtail.trainer.evaluation.pooling import Grouping
@@ -58,12 +58,13 @@ class Evaluator:
         frozen: bool = False,
         prior: Prior | None = None,
         grouping: Grouping | None = None,
+        context_of: ContextOf | None = None,
     ) -> Predictions:
         """Return the predictions for the selected images. Collective: call on all ranks."""
         scorer = Scorer(metadata, self.group.device, prior)
         reduced = partial(self.reduced_logits, network, loader, exact=exact, frozen=frozen)
-        if grouping and len(selection.rows):
-            return score_in_blocks(scorer, partial(reduced, reduce=Tensor.detach), selection, grouping)
+        if (grouping or context_of) and len(selection.rows):
+            return score_in_blocks(scorer, partial(reduced, reduce=Tensor.detach), selection, grouping, context_of)
         return scorer.predictions(reduced(selection.rows, scorer.summarise), selection)
 
     def reduced_logits(

@@ -59,6 +59,10 @@ class Grouping:
     def count(self) -> int:
         return int(self.numbers.max(initial=-1)) + 1
 
+    def members(self) -> list[np.ndarray]:
+        """Return the images of each group."""
+        return np.split(np.argsort(self.numbers, kind="stable"), np.bincount(self.numbers).cumsum()[:-1])
+
     def first_of_each_class(self, labels: np.ndarray) -> np.ndarray:
         """Return the first image of each class in each group. A group is scored once for each class that it holds."""
         return np.unique(np.column_stack([self.numbers, labels]), axis=0, return_index=True)[1]

@@ -64,16 +64,16 @@ class Scorer:
         self._readout = Readout(metadata, prior).to(device)
         self._by_prior = {name: Readout(metadata, name).to(device) for name in PRIORS if metadata.prior}
 
-    def summarise(self, logits: Tensor) -> Tensor:
+    def summarise(self, logits: Tensor, context: Tensor | None = None) -> Tensor:
         """Reduce each image's logits to one short row of numbers, which `predictions` unpacks.
 
         The columns are, in order: the top probability and its index, for the classes and for each coarser taxonomic
         rank; the top output under each of PRIORS; and the five likeliest outputs.
         """
-        answered = self._readout(logits)
+        answered = self._readout(logits, context)
         probabilities = answered.softmax(1).masked_fill_(~logits.sum(1, keepdim=True).isfinite(), torch.nan)
         by_rank = [column for pair in self._readout.best_by_rank(probabilities) for column in pair]
-        by_prior = [readout(logits).argmax(1) for readout in self._by_prior.values()]
+        by_prior = [readout(logits, context).argmax(1) for readout in self._by_prior.values()]
         columns = [*by_rank, *by_prior, answered.topk(self._top).indices]
         return torch.column_stack([column.to(probabilities.dtype) for column in columns])
 

@@ -28,7 +28,7 @@ NO_ANSWER = Answer("", "none")
 
 
 class Readout(nn.Module):
-    """Applies, in this order, the temperature, the class prior, the checklist and the taxonomy.
+    """Applies, in this order, the temperature, the class prior, the context, the checklist and the taxonomy.
 
     Attributes:
         metadata: The model's metadata, updated as if the temperature and the prior were built into its weights.
@@ -60,8 +60,11 @@ class Readout(nn.Module):
         self.register_buffer("members", torch.stack(members) if members else None)
         self._sizes = [len(outputs), *(len(rank.names) for rank in metadata.coarser_ranks)]
 
-    def forward(self, logits: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, context: Tensor | None = None) -> Tensor:
+        """`logits` are those of images, or the means of groups (pooling.py). `context` is their `Context.terms`."""
         logits = logits / self.temperature + self.shift
+        if context is not None:
+            logits = logits + context.to(logits.device)
         return logits if self.is_unlisted is None else logits.masked_fill(self.is_unlisted, NEVER)
 
     def after(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

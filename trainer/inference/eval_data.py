@@ -5,7 +5,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,13 +17,15 @@ from longtail.common.errors import UserError, suggest
 from longtail.common.terminal import say
 from longtail.common.urls import is_url
 from longtail.data_prep.dataset.shard_set import ShardSet, groups_of
+from longtail.data_prep.images.circumstances import UNKNOWN_CIRCUMSTANCES, Circumstances, with_exif
 from longtail.data_prep.sharding.job import ShardOptions, build_set
-from longtail.data_prep.sources.catalog import CatalogEntry, ReadOptions, split_name
+from longtail.data_prep.sources.catalog import CatalogEntry, Origin, ReadOptions, split_name
 from longtail.data_prep.sources.reading import is_shard_set, read_sources
 from longtail.data_prep.sources.tables.group_columns import group_kind
 from longtail.data_prep.storage.staging import DataSource
 from longtail.trainer.checkpoint.stored_holdout import split_as_in
 from longtail.trainer.config.settings.base import Settings
+from longtail.trainer.evaluation.context import NOT_IN_A_SET
 from longtail.trainer.evaluation.pooling import Groups
 from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.trainer.model.metadata import ModelMetadata
@@ -46,6 +48,7 @@ class ScoredImages(NamedTuple):
     splits: list[str]
     about: Settings  # These are the keys of the result that say which images were scored.
     groups: Groups
+    circumstances: Sequence[Circumstances] = ()  # These are read only with --context.
 
 
 def open_images(
@@ -62,6 +65,8 @@ def _stored_set(run: Path, data: EvalData, trained: TrainedImages) -> Iterator[S
     unused = data.reading.unused()
     if data.skip_bad:
         unused.append("--skip-bad")
+    if data.reading.context:
+        raise UserError(NOT_IN_A_SET)
     if unused:
         raise UserError(f"{unused[0]} would have no effect on a shard set. Leave it out.")
     shard_set = data.source.open(splits=())
@@ -108,8 +113,24 @@ def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[ScoredIm
         manifest = build_set(replace(catalog, entries=entries), out, options)
         shard_set = ShardSet(out)
         shard_set.manifest.differences = []  # These would report the splits that were not asked for as missing.
-        groups = _groups(list(map(chosen.get, shard_set.split(name).each_source())), data.reading.group_column)
-        yield ScoredImages(shard_set, [name], about | {"unreadable": len(manifest.rejected)}, groups)
+        by_row = list(map(chosen.get, shard_set.split(name).each_source()))
+        groups, circumstances = (
+            _groups(by_row, data.reading.group_column),
+            _circumstances(by_row) if data.reading.context else (),
+        )
+        yield ScoredImages(shard_set, [name], about | {"unreadable": len(manifest.rejected)}, groups, circumstances)
+
+
+def _circumstances(entries: list[CatalogEntry | None]) -> list[Circumstances]:
+    """Return what the label file says about each image, completed from the EXIF data of its original file."""
+    found = [entry.circumstances if entry else UNKNOWN_CIRCUMSTANCES for entry in entries]
+    by_origin: dict[Origin, dict[int, str]] = defaultdict(dict)
+    for row, entry in enumerate(entries):
+        if entry:
+            by_origin[entry.origin][row] = entry.source
+    for item in (item for origin, sources in by_origin.items() for item in origin.items(sources)):
+        found[item.position] = with_exif(found[item.position], item.load())
+    return found
 
 
 def _groups(entries: list[CatalogEntry | None], column: str | None) -> Groups:

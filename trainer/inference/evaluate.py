@@ -1,7 +1,7 @@
 """`longtail eval`: scoring a model on a shard set, or on labelled images that it shards temporarily."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from longtail.trainer.config.settings.base import Settings, validated
 from longtail.trainer.config.settings.schema import ClassGroups
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.evaluation.checklist import Checklist
+from longtail.trainer.evaluation.context import open_context
 from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.evaluation.pooling import Grouping, grouping_to_report, named_kind
 from longtail.trainer.evaluation.priors import ClassMix, PriorChoice, choose_prior
@@ -45,6 +46,7 @@ def evaluate_run(
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
     only: Checklist | None = None,
+    context_file: AnyPath | None = None,
     onnx_file: Path | None = None,
     also_trained: TrainedImages | None = None,
 ) -> Settings:
@@ -59,8 +61,9 @@ def evaluate_run(
     chosen_prior = choose_prior(prior, metadata)
     metadata = answering(metadata, taxonomy, confidence, only, needs_confidence=False)
 
-    pool = data.reading.group_column
-    with open_images(run, data, metadata, trained) as (shard_set, splits, about, groups):
+    context = None if context_file is None else open_context(context_file, metadata)
+    pool, data.reading.context = data.reading.group_column, context.titles if context else None
+    with open_images(run, data, metadata, trained) as (shard_set, splits, about, groups, circumstances):
         metadata.check_white_level(shard_set.manifest.white_level, run)
         if shard_set.manifest.decoding.colour_profiles != metadata.decoding.colour_profiles:
             say(
@@ -69,7 +72,10 @@ def evaluate_run(
             )
         names = current_class_names(metadata, shard_set.manifest)
         _say_class_changes(metadata.classes, names)
-        metadata = rename_classes(network, metadata, names)
+        old_ids, metadata = metadata.output_ids, rename_classes(network, metadata, names)
+        if context and len(set(names)) < len(names):
+            outputs = {name: at for at, name in enumerate(metadata.output_classes)}
+            context.merge([outputs.get(names[label]) for label in old_ids], len(outputs))
         if isinstance(chosen_prior, ClassMix):
             chosen_prior = replace(chosen_prior, shares=tuple(merge_values(chosen_prior.shares, names)))
         class_ids = _class_ids(shard_set.classes, metadata)
@@ -90,7 +96,17 @@ def evaluate_run(
         else:
             grouping = grouping_to_report(groups, selection.rows, selection.labels)
         evaluator = Evaluator(group, BATCH_SIZE)
-        predictions = evaluator.predictions(network, metadata, loader, selection, prior=chosen_prior, grouping=grouping)
+        predictions = evaluator.predictions(
+            network,
+            metadata,
+            loader,
+            selection,
+            prior=chosen_prior,
+            grouping=grouping,
+            context_of=context and partial(context.terms_of_groups, circumstances),
+        )
+        if context:
+            say(context.describe_use())
 
     if pool and (pooled := predictions.by_group):
         about["by_image"], predictions = brief_scores(predictions), replace(pooled.predictions, by_group=pooled)

@@ -7,6 +7,7 @@ import torch
 
 from longtail.common.text import some
 from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.images.circumstances import Circumstances
 from longtail.trainer.evaluation.pooling import GroupMeans
 from longtail.trainer.inference.streaming import Decoded, Outputs
 
@@ -49,4 +50,4 @@ def _as_one(members: list[Decoded | Reject]) -> Decoded | Reject:
         others = f" (nor can {some(reject.source for reject in rejects[1:])} be used)" if rejects[1:] else ""
         return Reject(source=rejects[0].source, reason=f"{rejects[0].reason}{others}, so its group has no answer")
     images = [member for member in members if isinstance(member, Decoded)]
-    return images[0]
+    return images[0]._replace(circumstances=Circumstances.first_known(image.circumstances for image in images))

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from PIL import Image
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, digest, local_path
 from longtail.common.machine import usable_cores
 from longtail.common.text import clipped
 from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.images.circumstances import with_exif
 from longtail.data_prep.images.decode import BadImage, regular_pixels
 from longtail.data_prep.images.identity import image_id
 from longtail.data_prep.images.perceptual_hash import signature_of
@@ -22,6 +24,7 @@ from longtail.trainer.data.views import evaluation_view
 from longtail.trainer.distributed.devices import use_cuda
 from longtail.trainer.distributed.precision import faster_half_type
 from longtail.trainer.evaluation.checklist import Checklist
+from longtail.trainer.evaluation.context import open_context
 from longtail.trainer.evaluation.ood import Familiarity
 from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import Readout, answering
@@ -109,6 +112,7 @@ class Predictor:
             default, the taxonomy stored in the model.
         confidence: Predict the most specific taxonomic rank whose probability reaches this, or nothing if none does.
         only: The path of a checklist of species or higher taxa, or a list of their names. No other class is predicted.
+        context: A file from `longtail.context`. It is applied with the place and date in each photo's EXIF data.
 
     Attributes:
         columns: The columns of an output file, each an attribute of `Prediction`.
@@ -131,6 +135,7 @@ class Predictor:
         taxonomy: AnyPath | None = None,
         confidence: float | None = None,
         only: Checklist | None = None,
+        context: AnyPath | None = None,
     ) -> None:
         if precision not in ("fp32", "half"):
             raise UserError(f"precision must be 'fp32' or 'half', not {precision!r}.")
@@ -143,6 +148,7 @@ class Predictor:
         self.classes = stored.metadata.output_classes
         self.readout = Readout(self.metadata, choose_prior(prior, self.metadata)).to(self.device)
         self.prior = self.readout.prior_name
+        self.context = None if context is None else open_context(context, self.metadata)
         self.network = placed(stored, self.device)
         familiarity = Familiarity.stored_in(stored.extras)
         if familiarity and misses_noise(familiarity.to(self.device), self.network):
@@ -215,6 +221,8 @@ class Predictor:
         used = metadata.model_dump(
             include={"temperature", "taxonomy", "confidence", "checklist"}, exclude_defaults=True
         )
+        if self.context:
+            identity["context"] = self.context.checksum
         return identity | {name: digest(value) for name, value in used.items()}
 
     def outputs(self, inputs: Iterable[Input], bulk: bool = False, signed: bool = True) -> Iterator[Outputs]:
@@ -252,7 +260,11 @@ class Predictor:
         yield from held
 
     def _ranked(self, outputs: Outputs, top_k: int) -> Iterator[list[Prediction] | Reject]:
-        names, logits = outputs.names, self.readout(outputs.logits)
+        circumstances = [image.circumstances for image in outputs.images]
+        names, logits = (
+            outputs.names,
+            self.readout(outputs.logits, self.context.terms(circumstances) if self.context else None),
+        )
         flags = [None] * len(names) if outputs.unfamiliar is None else outputs.unfamiliar.tolist()
         if self._answers:
             best, probabilities = (column[:, None] for column in self.readout.answer(logits.softmax(1)))
@@ -269,15 +281,19 @@ class Predictor:
 
     def _decode(self, image: Input, signed: bool = False) -> Decoded:
         metadata, architecture = self.metadata, self.metadata.architecture
-        file_id = 0
+        file_id, circumstances = 0, image.circumstances
         if isinstance(image.image, StoredImage):
             pixels, content = image.image.pixels(), image.image.content
         else:
             data = image.file_bytes()
             regular, pixels = regular_pixels(data, metadata.short_side, metadata.white_level, metadata.decoding)
             content, file_id = regular.content, image_id(data) if signed else 0
+            if self.context:  # The bytes that are made of a PIL image lack its EXIF data.
+                circumstances = with_exif(circumstances, image.image if isinstance(image.image, Image.Image) else data)
         view = evaluation_view(pixels, architecture.image_size, architecture.preprocessing)
-        return Decoded(image.name, view, content, signature_of(pixels).tobytes() if signed else b"", file_id)
+        return Decoded(
+            image.name, view, content, signature_of(pixels).tobytes() if signed else b"", file_id, circumstances
+        )
 
     def _decode_or_reject(self, image: Input, signed: bool) -> Decoded | Reject:
         try:

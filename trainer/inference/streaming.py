@@ -15,6 +15,7 @@ from longtail.common.prefetch import prefetch_map
 from longtail.common.terminal import say
 from longtail.common.text import counted
 from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.images.circumstances import UNKNOWN_CIRCUMSTANCES, Circumstances
 from longtail.trainer.data.decoding import FIVE_CROPS
 from longtail.trainer.data.transfer import to_device
 from longtail.trainer.evaluation.extractor import (
@@ -43,6 +44,7 @@ class Decoded(NamedTuple):
     content: int = 0  # The hash of the image's pixels, as stored in a shard set's index.
     signature: bytes = b""  # The image's perceptual hash, computed only on request.
     image_id: int = 0  # The hash of the image's file, computed only on request.
+    circumstances: Circumstances = UNKNOWN_CIRCUMSTANCES  # These are read only if there is a context.
 
 
 class Outputs(NamedTuple):

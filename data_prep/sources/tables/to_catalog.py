@@ -14,6 +14,7 @@ from longtail.data_prep.sources.classes import as_integer, class_id
 from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import WORKBOOK_SUFFIXES
 from longtail.data_prep.sources.missing_values import means_no_label
+from longtail.data_prep.sources.tables.context_columns import circumstances_in
 from longtail.data_prep.sources.tables.group_columns import find_groups, possible_groups
 from longtail.data_prep.sources.tables.headers import ClassNames, text_table, workbook_table
 from longtail.data_prep.sources.tables.json_files import add_fields_of_json_cells, is_json, json_table
@@ -82,12 +83,15 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
         check_no_split_is_missed(table, unused)
 
     classes = _classes(table, labels, catalog, options.known_classes | _named_like_their_folder(labels.cells, images))
-    columns = (labels.cells, splits.values, groups.values, groups.ids or repeat(()))
+    circumstances = circumstances_in(table, options.context)
+    columns = (labels.cells, splits.values, groups.values, groups.ids or repeat(()), circumstances)
     for image, rows in _rows_by_image(images, columns):
         row_of = {label: row for row, cell, *_ in rows for label in classes[cell]}
         if image and len(row_of) == 1:
-            for _, _, split, group, ids in {row[2]: row for row in rows}.values():
-                catalog.entries.append(CatalogEntry(image, next(iter(row_of)), split, origin, group, ids))
+            for _, _, split, group, ids, own in {row[2]: row for row in rows}.values():
+                catalog.entries.append(
+                    CatalogEntry(image, next(iter(row_of)), split, origin, group, ids, circumstances=own)
+                )
         elif image and row_of:
             each = (f"{quoted(catalog.name_of(label))} at {table.place(row)}" for label, row in row_of.items())
             catalog.rejected.append(Reject(source=image, reason=f"{_SEVERAL_LABELS}: {some(each, 3)}"))

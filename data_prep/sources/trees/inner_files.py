@@ -10,6 +10,7 @@ from functools import cached_property
 from longtail.common.errors import UserError
 from longtail.common.text import clipped, counted, quoted, some
 from longtail.data_prep.dataset.manifest import Reject
+from longtail.data_prep.images.circumstances import Circumstances
 from longtail.data_prep.sources.catalog import NONE, Catalog, CatalogEntry, ReadOptions
 from longtail.data_prep.sources.files.locating import Locator, name_key, stem_of
 from longtail.data_prep.sources.files.places import LABEL_SUFFIXES, Place, decode
@@ -187,7 +188,7 @@ def add_splits_and_groups(catalog: Catalog, files: InnerFiles) -> None:
                 other, split = splits.setdefault(entry.source, (name, str(entry.split)))
                 if split != entry.split and name not in trainval_files:
                     raise _disagreement(files.place, other, name, entry)
-        for entry in (entry for entry in own.entries if entry.group or entry.ids):
+        for entry in (entry for entry in own.entries if entry.group or entry.ids or files.options.context):
             grouped[entry.source] = _with_groups(entry, grouped.get(entry.source))
         if own.reading["groups"]:
             catalog.reading["groups"] = f"{name}: {own.reading['groups']}"
@@ -198,7 +199,10 @@ def add_splits_and_groups(catalog: Catalog, files: InnerFiles) -> None:
 
 
 def _with_groups(entry: CatalogEntry, other: CatalogEntry | None) -> CatalogEntry:
-    return entry._replace(group=entry.group or other.group, ids=entry.ids + other.ids) if other else entry
+    if other is None:
+        return entry
+    circumstances = Circumstances.first_known([entry.circumstances, other.circumstances])
+    return entry._replace(group=entry.group or other.group, ids=entry.ids + other.ids, circumstances=circumstances)
 
 
 def _split_lists(names: Collection[str]) -> set[str]:

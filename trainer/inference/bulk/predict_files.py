@@ -125,6 +125,8 @@ class BulkPrediction:
                     rows = (row._replace(path=image.name)._asdict().values() for row in answer)
                     yield [dict(zip(self.columns, values, strict=True)) for values in rows]
                 advance(1)
+        if self.predictor.context:
+            say(self.predictor.context.describe_use())
 
     def _record_failure(self, image: Reject) -> None:
         self._failure_count += 1

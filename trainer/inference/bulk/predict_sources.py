@@ -18,6 +18,7 @@ from longtail.common.terminal import say
 from longtail.common.urls import is_url, without_secrets
 from longtail.common.work_shard import WorkShard
 from longtail.data_prep.dataset.shard_set import ImageStore, groups_of
+from longtail.data_prep.images.circumstances import UNKNOWN_CIRCUMSTANCES
 from longtail.data_prep.images.decode import MAX_FILE_BYTES, BadImage
 from longtail.data_prep.sources.catalog import split_name
 from longtail.data_prep.sources.files.places import Bucket, is_image_name
@@ -41,10 +42,16 @@ class ImageRef(NamedTuple):
     version: str | None = None  # A string that changes with the image's content. None for a local file.
     row: int = NO_ROW  # The image's index in its shard set, or NO_ROW if it is not from one.
     group: str | None = None  # This names the image's group, for `--pool`.
+    circumstances: Sequence[int] = UNKNOWN_CIRCUMSTANCES  # These are what a table gives for `--context`.
 
 
 def identify(image: ImageRef) -> tuple[str, str]:
-    """Return two hashes: a key that identifies the image under any path, and a stamp that changes with its content."""
+    """Return a key that identifies an image by whatever path it is named, and a stamp that changes with its answer."""
+    key, stamp = _identify_content(image)
+    return key, stamp if tuple(image.circumstances) == UNKNOWN_CIRCUMSTANCES else digest([stamp, image.circumstances])
+
+
+def _identify_content(image: ImageRef) -> tuple[str, str]:
     if image.row != NO_ROW:  # Two images in a shard set may have the same name, so the key includes the content.
         return digest([image.name, image.version]), digest(image.version)
     if image.version is not None:

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
+from itertools import tee
 from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.files import digest, is_remote
 from longtail.common.terminal import say
 from longtail.common.text import counted
+from longtail.data_prep.images.circumstances import Circumstances
 from longtail.data_prep.sources.catalog import ReadOptions
 from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import folder_at, read_bytes
+from longtail.data_prep.sources.tables.context_columns import circumstances_in
 from longtail.data_prep.sources.tables.group_columns import group_values
 from longtail.data_prep.sources.tables.path_columns import images_of, path_column
 from longtail.data_prep.sources.tables.to_catalog import table_of
@@ -32,15 +35,21 @@ class TableSource(FileSource):
             self.sources, where = images_of(table, column, locator, [None] * len(table))
         self._root, self._groups = root, [None] * len(table) if options.group_column is None else self._named(options)
         say(f"{file}: {counted(len(table), 'row')}, with the images in {table.described(column)}, {where}")
+        self._circumstances = circumstances_in(table, options.context)
         if None in self.sources:
             raise UserError(f"{file}, {table.place(self.sources.index(None))} names no image. Fill it in or delete it.")
 
     def images(self) -> Iterator[ImageRef]:
         version, seen = "" if is_remote(self._root) else None, set()
-        for source, group in zip(self.sources, self._groups, strict=True):
+        for source, group, circumstances in zip(self.sources, self._groups, self._circumstances, strict=False):
             if (source, group) not in seen:  # A table may have a row for each animal in a frame.
                 seen.add((source, group))
-                yield ImageRef(str(self._root / str(source)), version, group=group)
+                yield ImageRef(str(self._root / str(source)), version, group=group, circumstances=circumstances)
+
+    def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
+        images, ahead = tee(images)
+        for image, own in zip(images, super().inputs(ahead), strict=True):
+            yield own._replace(circumstances=Circumstances(*image.circumstances))
 
     def _named(self, options: ReadOptions) -> list[str | None]:
         """Return each row's group. Cells that `shard` would take for one group get the spelling of the first."""
