@@ -43,6 +43,7 @@ class Range:
 
 
 Count = Annotated[int, Range(1)]
+Probability = Annotated[float, Range(0, 1)]
 Gigabytes = Annotated[float, Range(0)]
 ZeroStage = Annotated[int, Range(1, 2)]
 

@@ -11,12 +11,14 @@ from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path, path_or_url
 from longtail.common.work_shard import WorkShard, parse_work_shard
 from longtail.data_prep.dataset.shard_set import ShardSet
+from longtail.data_prep.sources.box_files import open_boxes
 from longtail.data_prep.sources.catalog import ReadOptions
 from longtail.data_prep.sources.files.places import LABEL_SUFFIXES
 from longtail.launch.local import process_count
 from longtail.launch.options import as_arguments
 from longtail.launch.workers import run_workers
 from longtail.trainer.evaluation.context import NOT_IN_A_SET
+from longtail.trainer.inference.bulk.box_source import BoxSource
 from longtail.trainer.inference.bulk.predict_files import BulkPrediction
 from longtail.trainer.inference.bulk.predict_output import check_out
 from longtail.trainer.inference.bulk.predict_sources import ImageList, ImageSource, SetImages, open_source
@@ -64,6 +66,8 @@ def _prepare(
     pool: str | int | None,
     root: AnyPath | None,
     path_column: str | int | None,
+    boxes: AnyPath | None,
+    box_threshold: float | None,
     **model_options: Any,
 ) -> BulkPrediction:
     if not paths and not listing:
@@ -79,6 +83,11 @@ def _prepare(
         if predictor.context:
             raise UserError(NOT_IN_A_SET)
         predictor.metadata.check_white_level(source.shard_set.manifest.white_level, Path(run))
+    if box_file := open_boxes(boxes, box_threshold):
+        if source.is_set:
+            raise UserError("--boxes crops the original frames, and would have no effect on a shard set. Leave it out.")
+        source = BoxSource(source, box_file)
+    predictor.metadata.check_crops(are_crops=boxes is not None or source.is_set)
     if reading.group_column:
         source = GroupSource(source, reading.group_column)
     return BulkPrediction(predictor, ImageList(source), top_k)

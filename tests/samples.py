@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import tarfile
 import zipfile
 from pathlib import Path
@@ -86,3 +87,18 @@ def write_csv(path, rows):
     with Path(path).open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
     return path
+
+
+def write_megadetector(path, frames):
+    """`frames` maps each file to its detections as (category, confidence, box), or to None if it failed."""
+    images = [
+        {"file": file, "detections": [dict(zip(("category", "conf", "bbox"), own, strict=True)) for own in found]}
+        if found is not None
+        else {"file": file, "failure": "Failure image access", "detections": None}
+        for file, found in frames.items()
+    ]
+    categories = {"1": "animal", "2": "person", "3": "vehicle"}
+    Path(path).write_text(
+        json.dumps({"info": {"format_version": "1.6"}, "detection_categories": categories, "images": images})
+    )
+    return Path(path)

@@ -95,6 +95,7 @@ class Decoding(BaseModel, frozen=True):
     # The library that shrinks JPEGs. torch and Pillow give slightly different pixels. Sets of format 3 or older used
     # Pillow.
     resizer: Literal["torch", "pillow"] = "torch"
+    box_margin: float | None = None  # This is the margin around each box, or None if the images are not crops.
 
 
 class Manifest(BaseModel):

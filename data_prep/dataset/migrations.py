@@ -12,9 +12,10 @@ VERSION = 4
 UNKEYED, UNTITLED = "unkeyed group", "untitled group"
 BURST = "EXIF burst"  # Photos that one camera took seconds apart, which are kept in one split.
 NAME_FAMILY = "name family"  # Files with similar names, like `10_left` and `10_right`, kept in one split.
-INFERRED_KINDS = (BURST, NAME_FAMILY)
+FRAME = "frame of a crop"  # This kind of group joins the crops of one frame.
+INFERRED_KINDS = (BURST, NAME_FAMILY, FRAME)
 OLD_DECODING = {"colour_profiles": False, "first_page": True}  # The settings of formats 1 and 2.
-OLD_RESIZER = {"resizer": "pillow"}  # The setting of formats 1 to 3, for both sets and models.
+ADDED_TO_DECODING_IN_4 = {"resizer": "pillow", "box_margin": None}  # These hold for earlier sets and models.
 
 
 def upgrade_manifest(stored: dict[str, Any], where: str) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def upgrade_manifest(stored: dict[str, Any], where: str) -> dict[str, Any]:
             splits = {name: split | kinds if split.get("groups") else split for name, split in stored["splits"].items()}
             stored = stored | {"decoding": OLD_DECODING, "splits": splits, "renamed": [], "corrected": []}
         if version < 4:
-            decoding = OLD_RESIZER | stored["decoding"]
+            decoding = ADDED_TO_DECODING_IN_4 | stored["decoding"]
             stored = stored | {"taxonomy": None, "decisions": _decisions_of_format_3(stored), "decoding": decoding}
     return stored
 

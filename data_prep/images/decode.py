@@ -19,6 +19,7 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence, TiffImagePlugin, Unide
 
 from longtail.data_prep.dataset.manifest import JPEG, PNG, Decoding
 from longtail.data_prep.images.bit_depth import MOST_CLIPPED, deep_values, is_deep, peak_of, to_8_bits
+from longtail.data_prep.images.boxes import Box, MisplacedBox
 from longtail.data_prep.images.color_profiles import transform_to_srgb
 from longtail.data_prep.images.metadata import (
     JPEG_START,
@@ -123,7 +124,11 @@ def reads_heic() -> bool:
 
 
 def regularise(
-    data: bytes, short_side: int, white_level: int | None = None, decoding: Decoding = DEFAULT_DECODING
+    data: bytes,
+    short_side: int,
+    white_level: int | None = None,
+    decoding: Decoding = DEFAULT_DECODING,
+    box: Box | None = None,
 ) -> RegularImage:
     """Convert an image file to an upright 8-bit RGB JPEG or PNG without metadata.
 
@@ -134,16 +139,17 @@ def regularise(
         short_side: A larger image is shrunk to this. With 0, no image is shrunk.
         white_level: The value that becomes white in an image of more than 8 bits: a set's `Manifest.white_level`.
         decoding: A set's `Manifest.decoding`.
+        box: The image is cropped around this box, before it is shrunk.
 
     Raises:
         BadImage: With the reason why the image cannot be used.
     """
-    image, pixels = regular_pixels(data, short_side, white_level, decoding)
+    image, pixels = regular_pixels(data, short_side, white_level, decoding, box)
     return image._replace(signature=signature_of(pixels).tobytes())
 
 
 def regular_pixels(
-    data: bytes, short_side: int, white_level: int | None, decoding: Decoding
+    data: bytes, short_side: int, white_level: int | None, decoding: Decoding, box: Box | None = None
 ) -> tuple[RegularImage, np.ndarray]:
     """Convert an image file as `regularise` does, but skip the perceptual hash and also return the pixels."""
     try:
@@ -153,11 +159,12 @@ def regular_pixels(
             has_more = _has_more_pictures(image, data)
             if has_more and image.format == "TIFF" and not decoding.first_page:
                 raise BadImage("has several pages: save each as a file, or shard with --first-page")
-            shrink_to = short_side if short_side < min(image.size) else 0
-            regular, pixels = _regular(image, data, shrink_to, white_level, decoding)
+            regular, pixels = _regular(image, data, short_side, white_level, decoding, box)
             return regular._replace(has_more=has_more), pixels
     except BadImage:
         raise
+    except MisplacedBox as reason:
+        raise BadImage(str(reason)) from None
     except UnidentifiedImageError:
         raise BadImage("not an image in a format that can be read" if data else "empty file") from None
     except Image.DecompressionBombError:
@@ -233,7 +240,7 @@ def _has_more_pictures(image: Image.Image, data: bytes) -> bool:
 
 
 def _regular(
-    image: Image.Image, data: bytes, shrink_to: int, white_level: int | None, decoding: Decoding
+    image: Image.Image, data: bytes, short_side: int, white_level: int | None, decoding: Decoding, box: Box | None
 ) -> tuple[RegularImage, np.ndarray]:
     """Convert an opened image to an upright 8-bit RGB JPEG or PNG.
 
@@ -243,10 +250,10 @@ def _regular(
     shot, peak = shot_of(image), None
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     to_srgb = transform_to_srgb(image) if decoding.colour_profiles else None
-    changes = shrink_to or deep or to_srgb or image.has_transparency_data or orientation in _TURNED
+    shrink_to, long_side = (0, 0) if box else _shrunk_sides(image, short_side)
+    changes = box or shrink_to or deep or to_srgb or image.has_transparency_data or orientation in _TURNED
     ordinary = image.mode == "RGB" and not changes
     was_lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
-    long_side = round(max(image.size) * shrink_to / min(image.size))
 
     def shrunk_size(width: int, height: int) -> tuple[int, int]:
         return (long_side, shrink_to) if width > height else (shrink_to, long_side)
@@ -279,6 +286,9 @@ def _regular(
     else:
         ImageOps.exif_transpose(image, in_place=True)
 
+    if box:
+        image = image.crop(box.region(image.size, orientation, decoding.box_margin or 0))
+        shrink_to, long_side = _shrunk_sides(image, short_side)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     mode = to_srgb.input_mode if to_srgb else "RGB"
@@ -292,6 +302,12 @@ def _regular(
     else:
         data = _saved(image, "JPEG", quality=95, subsampling=0) if was_lossy else _saved(image, "PNG", compress_level=1)
     return _described(data, decode(data), shot, peak)
+
+
+def _shrunk_sides(image: Image.Image, short_side: int) -> tuple[int, int]:
+    """Return the short and the long side to shrink an image to, or zeros if it is small enough."""
+    shrink_to = short_side if short_side < min(image.size) else 0
+    return shrink_to, round(max(image.size) * shrink_to / min(image.size))
 
 
 def _described(

@@ -25,6 +25,7 @@ from longtail.common.work_shard import WorkShard
 from longtail.data_prep.dataset.manifest import INDEX_ROW, JPEG, PNG, Decoding, StoredFile
 from longtail.data_prep.dataset.migrations import VERSION
 from longtail.data_prep.images.bit_depth import white_level_for
+from longtail.data_prep.images.boxes import Box
 from longtail.data_prep.images.decode import BadImage, PassingFailure, RegularImage, reads_heic, regularise
 from longtail.data_prep.images.identity import image_id
 from longtail.data_prep.images.metadata import JPEG_START
@@ -125,6 +126,7 @@ class Sample(NamedTuple):
     label: int
     split: str
     stamp: str
+    box: Box | None
 
 
 @dataclass
@@ -195,7 +197,9 @@ class Chunks:
 
     def _sample(self, item: Item) -> Sample:
         entry = self.entries[item.position]
-        return Sample(item, entry.source, int(entry.label), entry.split or UNDECIDED, self.stamp_at(item.position))
+        return Sample(
+            item, entry.source, int(entry.label), entry.split or UNDECIDED, self.stamp_at(item.position), entry.box
+        )
 
     def _items(self) -> Iterator[list[Item]]:
         """Yield the items of each chunk."""
@@ -231,9 +235,9 @@ def _still_holds(chunk: Written, samples: list[Sample], conversion: Conversion, 
         return False
     # If a rejected image has no stamp (size and modification time), only reading it again shows whether the user has
     # repaired it.
-    for item in (sample.item for sample in samples if sample.item.position in chunk.bad and not sample.stamp):
+    for item, *_, box in (sample for sample in samples if sample.item.position in chunk.bad and not sample.stamp):
         with suppress(BadImage):
-            _regular(item.load(), item.stored, conversion)
+            _regular(item.load(), item.stored, conversion, box)
             return False
     return True
 
@@ -255,16 +259,16 @@ def _write_chunk(samples: list[Sample], conversion: Conversion, journal: Path, i
     with ExitStack() as stack:
         new = NewTars(journal.with_suffix(""), stack)
         loads = stack.enter_context(closing(_loads([sample.item for sample in samples])))
-        for (item, source, label, split, _), load in zip(samples, loads, strict=True):
+        for (item, source, label, split, _, box), load in zip(samples, loads, strict=True):
             try:
                 data = load()
-                image = _regular(data, item.stored, conversion)
+                image = _regular(data, item.stored, conversion, box)
             except (BadImage, MemoryError) as error:
                 may_pass = isinstance(error, PassingFailure | MemoryError)
                 record["not_read" if may_pass else "bad"].append((item.position, str(error) or "out of memory"))
                 continue
             number = item.stored.image_id if item.stored else image_id(data)
-            new.add(split, item.position, image, label, source, _facts(image, number))
+            new.add(split, item.position, image, label, source, _facts(image, box.toggle_id(number) if box else number))
     record["tars"] = [
         {
             "split": tar.split,
@@ -299,13 +303,13 @@ def _loaded(item: Item) -> Callable[[], bytes]:
     return outcome.result
 
 
-def _regular(data: bytes, stored: Stored | None, conversion: Conversion) -> RegularImage:
+def _regular(data: bytes, stored: Stored | None, conversion: Conversion, box: Box | None) -> RegularImage:
     # An image from an existing shard set is copied unchanged, unless it must be shrunk. An image without a signature
     # comes from a format 1 set and may still contain metadata, so it is converted again.
     if stored and stored.signature and not 0 < conversion.short_side < min(stored.height, stored.width):
         encoding = JPEG if data.startswith(JPEG_START) else PNG
         return RegularImage(data, encoding, stored.height, stored.width, stored.content, stored.signature)
-    return regularise(data, *conversion)
+    return regularise(data, *conversion, box)
 
 
 def _facts(image: RegularImage, number: int) -> tuple:

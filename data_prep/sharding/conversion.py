@@ -9,13 +9,19 @@ from longtail.common.terminal import say
 from longtail.common.text import counted
 from longtail.data_prep.dataset.manifest import Decoding, Manifest
 from longtail.data_prep.images.bit_depth import PER_FILE, WHITE_LEVELS
+from longtail.data_prep.images.boxes import MARGIN
 from longtail.data_prep.sharding.chunks import Conversion, Written
 
 NEARLY_BLACK = 1 / 16  # An image is reported as dark if its brightest value is below this share of the white level.
 
 
 def conversion_for(
-    sets: Sequence[Manifest], short_side: int, first_page: bool, white_level: int | None, decoding: Decoding | None
+    sets: Sequence[Manifest],
+    short_side: int,
+    first_page: bool,
+    white_level: int | None,
+    decoding: Decoding | None,
+    has_boxes: bool,
 ) -> Conversion:
     """Return conversion settings that match the existing `sets`.
 
@@ -32,6 +38,9 @@ def conversion_for(
         colour_profiles=all(one.colour_profiles for one in decodings),
         first_page=first_page or any(one.first_page for one in decodings),
         resizer="pillow" if any(one.resizer == "pillow" for one in decodings) else "torch",
+        box_margin=next(
+            (one.box_margin for one in decodings if one.box_margin is not None), MARGIN if has_boxes else None
+        ),
     )
     return Conversion(short_side, max(levels, default=None), shared)
 

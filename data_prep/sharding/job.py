@@ -133,7 +133,12 @@ class ShardJob:
         )
         short_side = catalog.short_side if options.short_side is None else options.short_side
         self.conversion = conversion_for(
-            [*catalog.sets, self.manifest], short_side, options.first_page, options.white_level, options.decoding
+            [*catalog.sets, self.manifest],
+            short_side,
+            options.first_page,
+            options.white_level,
+            options.decoding,
+            has_boxes=any(entry.box for entry in self.entries),
         )
         self.own_splits = self._splits_made_earlier()
         self._check_other_splits()

@@ -13,8 +13,9 @@ from longtail.common.terminal import say
 from longtail.common.text import counted, some
 from longtail.data_prep.dataset.decisions import combined
 from longtail.data_prep.dataset.manifest import Manifest, Relabelled
-from longtail.data_prep.dataset.migrations import BURST, NAME_FAMILY
+from longtail.data_prep.dataset.migrations import BURST, FRAME, NAME_FAMILY
 from longtail.data_prep.dataset.shard_set import Split, is_intact
+from longtail.data_prep.images.boxes import frame_name
 from longtail.data_prep.images.identity import ImageKeys
 from longtail.data_prep.sharding.chunks import Tar
 from longtail.data_prep.sources.catalog import Catalog, CatalogEntry
@@ -123,7 +124,7 @@ def _assign_splits(table: ImageTable, choices: Choices, is_growing: bool, has_au
     is_undecided = table.splits == UNDECIDED
     has_two_sides = choices.holdout > 0 or not np.isin(table.splits, ["train", UNDECIDED]).all()
     needs_groups = has_two_sides and (is_growing or is_undecided.any())
-    inferred, names = table.groups.inferred, table.names.tolist()
+    inferred, names = table.groups.inferred, list(map(frame_name, table.names))
     if choices.name_families:
         inferred[NAME_FAMILY] = find_name_families(names, table.labels, inferred[NAME_FAMILY], report=needs_groups)
     else:
@@ -169,6 +170,9 @@ def _image_table(
     splits = np.array([entry.split or UNDECIDED for entry in read], object)
     groups = GroupIds([entry.ids for entry in read], key_file, out)
     groups.inferred[BURST] |= find_bursts(index["label"], index["content"], facts["camera"], facts["second"])
+    # A crop's id leads back to its frame's, which is the same under any name.
+    crops = [(row, entry.box) for row, entry in enumerate(read) if entry.box]
+    groups.inferred[FRAME][[row for row, _ in crops]] = [box.toggle_id(int(facts["id"][row])) for row, box in crops]
     return ImageTable(
         positions=positions[order],
         names=np.array([entry.source for entry in read], object),
@@ -184,8 +188,11 @@ def _image_table(
 
 def _check_reviewed_files(table: ImageTable, entries: Sequence[CatalogEntry]) -> None:
     """Raise if an image file has changed since it was labelled on a review page, as when a camera reuses a name."""
-    allowed = (entries[position].reviewed_ids for position in table.positions)
-    if replaced := [row for row, ids in enumerate(allowed) if ids and int(table.keys.ids[row]) not in ids]:
+    read = [entries[position] for position in table.positions]
+    files = (
+        entry.box.toggle_id(own) if entry.box else own for entry, own in zip(read, table.keys.ids.tolist(), strict=True)
+    )
+    if replaced := [row for row, file in enumerate(files) if (ids := read[row].reviewed_ids) and file not in ids]:
         raise UserError(
             f"{counted(len(replaced), 'file')} changed after the labels were chosen: "
             f"{table.examples(np.array(replaced))}. Delete their rows from the table. If they are still the same "

@@ -12,11 +12,13 @@ from longtail.common.errors import UserError
 from longtail.common.files import is_remote
 from longtail.data_prep.dataset.decisions import Decision
 from longtail.data_prep.dataset.manifest import Manifest, Reject, Relabelled
+from longtail.data_prep.images.boxes import Box
 from longtail.data_prep.images.circumstances import UNKNOWN_CIRCUMSTANCES, Circumstances
 from longtail.data_prep.images.decode import read_image_file
 from longtail.data_prep.storage.buckets import path_at, remote_stamp
 
 if TYPE_CHECKING:
+    from longtail.data_prep.sources.box_files import BoxFile
     from longtail.data_prep.sources.tables.context_columns import ContextTitles
     from longtail.data_prep.sources.tables.table import Table
 
@@ -50,6 +52,7 @@ class CatalogEntry(NamedTuple):
     # For labels saved by a review page: the file hashes of the reviewed images. This image's hash must be among them,
     # or else its file has changed since the review.
     reviewed_ids: frozenset[int] = frozenset()
+    box: Box | None = None  # If there is one, the image is this box's crop of the file.
     circumstances: Circumstances = UNKNOWN_CIRCUMSTANCES  # These are read only for `eval`, and are never stored.
 
 
@@ -184,6 +187,7 @@ class ReadOptions:
     class_depth: int | None = None
     corrections: Path | None = None
     keep_case: bool = False
+    box_file: "BoxFile | None" = None
     context: "ContextTitles | None" = None  # With --context, places, dates and sites are read from such columns.
     # Class names that count as labels even if they look like missing values, such as `NA`.
     known_classes: set[str] = field(default_factory=set, compare=False)

@@ -20,6 +20,7 @@ from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.sources.catalog import NONE, Catalog, ReadOptions, split_name
 from longtail.data_prep.sources.classes import class_table, merged, notes_on_labels
 from longtail.data_prep.sources.corrections import corrected
+from longtail.data_prep.sources.cropping import cropped
 from longtail.data_prep.sources.files.archives import TAR_SUFFIXES, is_archive
 from longtail.data_prep.sources.files.locating import Locator
 from longtail.data_prep.sources.files.places import (
@@ -86,6 +87,12 @@ def read_sources(given: Sequence[Source], out: Path, options: ReadOptions, tell:
         if len(sets) != 1:
             raise UserError(f"--corrections changes one shard set, and the sources have {len(sets)}.")
         catalogs[0] = corrected(catalogs[0], options.corrections, options.keep_case)
+    if options.box_file:
+        if not others:
+            raise UserError("--boxes crops the original frames, and a shard set has only shrunken copies. Give those.")
+        catalogs[len(sets) :] = (cropped(catalog, options.box_file) for catalog in catalogs[len(sets) :])
+    elif any(manifest.decoding.box_margin is not None for own in catalogs for manifest in own.sets) and others:
+        tell(line("note", "The set holds crops. If the new images are whole frames, add --boxes."))
     notes = _assign_splits(sources, catalogs, options) if len(sources) > 1 else []
     if unused := options.unused():
         raise UserError(f"{some(unused)} would have no effect on {some(sources, 3)}. Leave it out.")
@@ -145,7 +152,7 @@ def describe(source: str, catalog: Catalog, options: ReadOptions) -> str:
     entries, split, notes = catalog.entries, options.split, catalog.notes[:6]
     sizes = Counter(entry.split for entry in entries)
     counts = ", ".join(f"{name or 'the rest'} {count:,}" for name, count in sizes.most_common(8))
-    keys = ("query", "images", "labels", "corrected", "splits", "groups", "not used")
+    keys = ("query", "images", "labels", "boxes", "corrected", "splits", "groups", "not used")
     lines = {key: catalog.reading.get(key, "") for key in keys}
     if sizes.keys() - {None}:
         lines["splits"] = f"{lines['splits']} ({counts})"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from longtail.common.errors import UserError as UserError
+    from longtail.contexts import context as context
     from longtail.models import audit as audit
     from longtail.models import export as export
     from longtail.models import suggest as suggest
@@ -47,6 +48,7 @@ _HOMES = {
     "UserError": "common.errors",
     "audit": "models",
     "compare": "runs",
+    "context": "contexts",
     "evaluate": "scores",
     "export": "models",
     "predict": "predictions",

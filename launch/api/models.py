@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path
+from longtail.common.terminal import say
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage.staging import DataSource, set_location
 from longtail.launch.options import Count, Gigabytes, Range, check_cache_limit, checked
@@ -146,6 +147,8 @@ def suggest(
     listed = listed_files(local_path(listing, "--list")) if listing else ()
     inputs = (Input(str(file), file) for file in chain(named, listed))
     predictor = Predictor(run, code=code, precision=precision)
+    if predictor.expects_crops:
+        say("This model was trained on crops, so its suggestions are good only if these images are crops too.")
     labelled = None if data is None else _open_set(data, cache, cache_gb)
     return suggest_images(run, predictor, inputs, count, labelled, page, seed)
 

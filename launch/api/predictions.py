@@ -6,7 +6,7 @@ from typing import Literal
 
 from longtail.common.files import AnyPath, local_path
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.launch.options import Count, checked
+from longtail.launch.options import Count, Probability, checked
 from longtail.trainer.config.settings.user_code import Code
 
 
@@ -19,6 +19,8 @@ def predict(
     split: str | None = None,
     root: AnyPath | None = None,
     path_column: str | int | None = None,
+    boxes: AnyPath | None = None,
+    box_threshold: Probability | None = None,
     pool: str | int | None = None,
     top_k: Count = 1,
     prior: AnyPath | Mapping[str, float] | None = None,
@@ -41,6 +43,9 @@ def predict(
         split: The shard set's split to predict, or "all". Default: test, or else val, or else train.
         root: The folder or URL where a table's images lie. Default: the table's own folder.
         path_column: As for `shard`.
+        boxes: MegaDetector's or COCO's JSON. Each box gets its own rows. "none" tells a model that was trained on crops
+            that the images are crops already.
+        box_threshold: As for `shard`.
         pool: A column of the table, or of the set's groups. Images that share its value get one answer.
         top_k: How many classes to give for each image.
         prior: The class distribution to assume: "balanced", "train", or a table of class names and counts. In Python,

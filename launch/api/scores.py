@@ -6,7 +6,7 @@ from typing import Any
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path, path_or_url
 from longtail.data_prep.dataset.shard_set import ShardSet
-from longtail.launch.options import Gigabytes, check_cache_limit, checked
+from longtail.launch.options import Gigabytes, Probability, check_cache_limit, checked
 from longtail.trainer.config.settings.user_code import Code
 
 
@@ -16,6 +16,8 @@ def evaluate(
     data: AnyPath | ShardSet,
     *,
     split: str | None = None,
+    boxes: AnyPath | None = None,
+    box_threshold: Probability | None = None,
     pool: str | int | None = None,
     prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
@@ -39,6 +41,8 @@ def evaluate(
         run: A finished run's folder, or a model in safetensors or ONNX.
         data: A shard set or its URL, class folders, a label file, or tars. Classes are matched by name.
         split: The split to score, or "all". Default: test, or else val, or else all the images.
+        boxes: MegaDetector's or COCO's JSON. The crops are scored. "none" is as for `predict`.
+        box_threshold: As for `shard`.
         pool: A column of the label file, or of the set's groups. Each group gets one answer, which is scored.
         prior, only, context: As for `predict`.
         taxonomy: A table with a row for each class and a column for each higher rank, such as genus or family. Each
@@ -59,6 +63,7 @@ def evaluate(
         UserError: The model, the images or a table cannot be read, the model's logits are not finite, an option
             would have no effect, or `prior` is given for a model whose own prior is unknown.
     """
+    from longtail.data_prep.sources.box_files import open_boxes
     from longtail.data_prep.sources.catalog import ReadOptions
     from longtail.data_prep.storage.staging import DataSource
     from longtail.trainer.inference.eval_data import EvalData
@@ -73,7 +78,15 @@ def evaluate(
         raise UserError("--code would have no effect on an ONNX file, which holds its whole network. Leave it out.")
     allow_code(code)
     columns: dict[str, Any] = {"path_column": path_column, "label_column": label_column, "split_column": split_column}
-    columns |= {"group_column": pool, "group_option": "--pool"}
+    columns |= {"group_column": pool, "group_option": "--pool", "box_file": open_boxes(boxes, box_threshold)}
     root_location = None if root is None else path_or_url(root, "--root")
     reading = ReadOptions(root=root_location, **columns, query=query, class_depth=class_depth, keep_case=True)
-    return evaluate_run(model, EvalData(source, reading, split, skip_bad), prior, taxonomy, confidence, only, context)
+    return evaluate_run(
+        model,
+        EvalData(source, reading, split, skip_bad, are_crops=boxes is not None),
+        prior,
+        taxonomy,
+        confidence,
+        only,
+        context,
+    )

@@ -10,7 +10,7 @@ from longtail.common.files import AnyPath, is_remote, local_path, path_or_url
 from longtail.common.terminal import say, show
 from longtail.common.urls import is_url
 from longtail.common.work_shard import parse_work_shard
-from longtail.launch.options import Count, Range, checked
+from longtail.launch.options import Count, Probability, Range, checked
 
 if TYPE_CHECKING:
     from longtail.data_prep.dataset.shard_set import ShardSet
@@ -28,6 +28,8 @@ def shard(
     group_column: str | int | None = None,
     query: str | None = None,
     class_depth: int | None = None,
+    boxes: AnyPath | None = None,
+    box_threshold: Probability | None = None,
     corrections: AnyPath | None = None,
     taxonomy: AnyPath | None = None,
     split: str | None = None,
@@ -64,6 +66,8 @@ def shard(
             of text, named after its file without the extension. docs/label-files.md has ready queries.
         class_depth: Which level of folders gives the class names: 1 (the default) is the top, -1 the deepest. Folders
             for splits, such as train, and folders that contain all the classes are not counted.
+        boxes: MegaDetector's or COCO's JSON. Each box is cropped from its frame, and becomes one image of the set.
+        box_threshold: Leave out boxes below this confidence. Default: what the file recommends, or else 0.2.
         corrections: A table of changes to a shard set that is one of the sources, with the columns `source`, `label`,
             `remove` and `keep`. `source` names an image of that set, or a class to rename, merge or remove.
         taxonomy: A table with a row for each class and a column for each higher rank, such as genus. It is stored in
@@ -98,6 +102,7 @@ def shard(
     given = dict(locals())
 
     from longtail.data_prep.sharding.job import ShardOptions, build_part, build_set
+    from longtail.data_prep.sources.box_files import open_boxes
     from longtail.data_prep.sources.catalog import NONE, ReadOptions
     from longtail.data_prep.sources.reading import check_sense, line, manifest_so_far, read_sources
     from longtail.data_prep.sources.set_taxonomy import choose_taxonomy
@@ -107,6 +112,7 @@ def shard(
     share, tell = parse_work_shard(part), show if dry_run else say
     for name in ("corrections", "taxonomy", "group_key"):
         given[name] = None if given[name] is None else local_path(given[name], f"--{name.replace('_', '-')}")
+    given["box_file"] = open_boxes(boxes, box_threshold)
     with explaining_stores():
         folder, reading = path_at(out, "--out", writing=True), _filled(ReadOptions, given)
         given["name_families"] = group_column != NONE

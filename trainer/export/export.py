@@ -72,6 +72,8 @@ def export_run(
             "preprocessing": preprocessing,
             "prior": readout.prior_name,
         }
+        if metadata.decoding.box_margin is not None:
+            about["box_margin"] = metadata.decoding.box_margin
         if metadata.confidence:
             about |= {"confidence": metadata.confidence, "answers": [answer._asdict() for answer in readout.answers()]}
         example = torch.zeros(2, 3, size, size)

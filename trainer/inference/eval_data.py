@@ -41,6 +41,7 @@ class EvalData:
     reading: ReadOptions
     split: str | None = None
     skip_bad: bool = False
+    are_crops: bool = False  # True if --boxes was given, with a file or as "none".
 
 
 class ScoredImages(NamedTuple):
@@ -63,6 +64,8 @@ def open_images(
 @contextmanager
 def _stored_set(run: Path, data: EvalData, trained: TrainedImages) -> Iterator[ScoredImages]:
     unused = data.reading.unused()
+    if data.reading.box_file:
+        unused.append("--boxes")
     if data.skip_bad:
         unused.append("--skip-bad")
     if data.reading.context:
@@ -92,6 +95,7 @@ def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[ScoredIm
     """Shard the images as the model's training images were, so that it sees the same pixels as in `predict`."""
     if data.source.cache:
         raise UserError(f"--cache copies a shard set, and {data.source.location} is none. Leave it out.")
+    metadata.check_crops(data.are_crops)
     with _temporary_folder() as temporary:
         out = temporary / "set"
         data.reading.known_classes.update(metadata.classes)
@@ -106,7 +110,7 @@ def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[ScoredIm
             split=name,
             short_side=metadata.short_side,
             white_level=metadata.white_level,
-            decoding=metadata.decoding,
+            decoding=metadata.decoding.model_copy(update={"box_margin": metadata.decoding.box_margin or 0}),
             skip_bad=data.skip_bad,
             keep_case=True,
         )

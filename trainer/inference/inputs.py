@@ -16,6 +16,7 @@ from PIL import Image, ImageOps
 from longtail.common.errors import UserError
 from longtail.common.files import AnyPath, local_path
 from longtail.common.urls import is_url
+from longtail.data_prep.images.boxes import Box
 from longtail.data_prep.images.circumstances import UNKNOWN_CIRCUMSTANCES, Circumstances
 from longtail.data_prep.images.decode import BadImage, check_file_size, read_image_file
 from longtail.data_prep.sources.files.places import ImageWalk
@@ -40,6 +41,7 @@ class Input(NamedTuple):
     name: str
     image: OneImage | StoredImage | BadImage  # A `BadImage` says why a remote file could not be fetched.
     circumstances: Circumstances = UNKNOWN_CIRCUMSTANCES  # These come from a table, and overrule the EXIF data.
+    box: Box | None = None
 
     def file_bytes(self) -> bytes:
         """Return the image as the bytes of a file, or raise `BadImage` with the reason why that is impossible."""

@@ -118,6 +118,7 @@ class Predictor:
         columns: The columns of an output file, each an attribute of `Prediction`.
         classes: The names of the classes that the model can predict.
         prior: The name of the prior that the probabilities assume.
+        expects_crops: Whether the model was trained on crops. `longtail.predict` can cut them from frames.
         tells_unfamiliar: Whether the model can flag images that are unlike its training images.
 
     Raises:
@@ -153,6 +154,7 @@ class Predictor:
         familiarity = Familiarity.stored_in(stored.extras)
         if familiarity and misses_noise(familiarity.to(self.device), self.network):
             familiarity = None
+        self.expects_crops = self.metadata.decoding.box_margin is not None
         self.tells_unfamiliar = familiarity is not None
         self._answers = self.readout.answers() if self.metadata.confidence else []
         self.columns: tuple[str, ...] = (*COLUMNS, "rank") if self._answers else COLUMNS
@@ -286,7 +288,9 @@ class Predictor:
             pixels, content = image.image.pixels(), image.image.content
         else:
             data = image.file_bytes()
-            regular, pixels = regular_pixels(data, metadata.short_side, metadata.white_level, metadata.decoding)
+            regular, pixels = regular_pixels(
+                data, metadata.short_side, metadata.white_level, metadata.decoding, image.box
+            )
             content, file_id = regular.content, image_id(data) if signed else 0
             if self.context:  # The bytes that are made of a PIL image lack its EXIF data.
                 circumstances = with_exif(circumstances, image.image if isinstance(image.image, Image.Image) else data)

@@ -109,6 +109,14 @@ class ModelMetadata(Strict):
         """Return the names of the taxonomic ranks, starting with the classes' own."""
         return [self.taxonomy.class_title if self.taxonomy else "class", *(rank.title for rank in self.coarser_ranks)]
 
+    def check_crops(self, are_crops: bool) -> None:
+        """Refuse to give what may be whole frames to a model that was trained on crops."""
+        if self.decoding.box_margin is not None and not are_crops:
+            raise UserError(
+                "This model was trained on crops, and would do badly on whole frames. Give the frames' boxes with "
+                "--boxes FILE.json, or --boxes none if the images are crops already."
+            )
+
     def check_white_level(self, of_set: int | None, model: Path) -> None:
         if of_set and self.white_level and of_set != self.white_level:
             raise UserError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from longtail.common.formats import check_version
-from longtail.data_prep.dataset.migrations import OLD_DECODING, OLD_RESIZER
+from longtail.data_prep.dataset.migrations import ADDED_TO_DECODING_IN_4, OLD_DECODING
 from longtail.trainer.config.settings.base import Settings
 
 VERSION = 4
@@ -27,7 +27,7 @@ ADDED_TO_MODEL: Added = {
     2: {"white_level": 0, "trained_head": None},
     3: {"prior_fit": None, "prior_is_checked": False, "trained_splits": [], "decoding": OLD_DECODING}
     | {"temperature": 1.0, "taxonomy": None, "confidence": None},
-    4: {"decoding": OLD_RESIZER, "checklist": None, "class_decisions": None, "checkpoint": None},
+    4: {"decoding": ADDED_TO_DECODING_IN_4, "checklist": None, "class_decisions": None, "checkpoint": None},
 }
 ADDED_TO_CHECKPOINT: Added = {
     2: {"progress": {"scored_on": ""}},

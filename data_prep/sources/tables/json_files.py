@@ -3,8 +3,9 @@
 import json
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from longtail.common.errors import UserError
@@ -18,32 +19,40 @@ from longtail.data_prep.sources.tables.sheets import cell_text
 from longtail.data_prep.sources.tables.table import SEVERAL, NoLabels, Table, check_cells, columns_of, title_key
 
 MAX_FIELD_DEPTH = 4
-_GEOMETRY = ("segmentation", "bbox", "keypoints")  # These fields make up most of a COCO file, and are not needed.
+_GEOMETRY = {"segmentation", "bbox", "keypoints"}  # These fields make up most of a COCO file, and are not needed.
 _OPENING = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[{\["])')
 _TWO_RECORDS = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[][^\r\n]*+(?<=[}\]])\s+[{\[]")
 
 Record = dict[str, Any]
 
 
-def parse_json(name: str, text: str) -> Any:
+def parse_json(name: str, text: str, keep: Collection[str] = ()) -> Any:
+    """Parse a document without its geometry, apart from the fields to `keep`."""
     try:
-        return json.loads(text, object_pairs_hook=_record)
+        return json.loads(text, object_pairs_hook=partial(_record, _GEOMETRY.difference(keep)))
     except ValueError as error:
         raise UserError(f"{name} is not valid JSON: {error}") from None
     except RecursionError:
         raise UserError(f"{name} is nested too deeply to be a label file.") from None
 
 
-def _record(pairs: list[tuple[str, Any]]) -> Record:
+def _record(dropped: Collection[str], pairs: list[tuple[str, Any]]) -> Record:
     record: Record = {}
     for key, value in pairs:
-        if key not in _GEOMETRY and (earlier := record.setdefault(key, value)) is not value and earlier != value:
+        if key not in dropped and (earlier := record.setdefault(key, value)) is not value and earlier != value:
             raise ValueError(f"one object gives {quoted(key)} two values.")
     return record
 
 
 def is_json(name: str, data: bytes) -> bool:
     return name.lower().endswith(JSON_SUFFIXES) or bool(_OPENING.match(data))
+
+
+def is_megadetector(document: Any) -> bool:
+    images = document.get("images") if isinstance(document, dict) else None
+    if not isinstance(images, list):
+        return False
+    return "detection_categories" in document or any(isinstance(own, dict) and "detections" in own for own in images)
 
 
 def json_table(name: str, data: bytes, flatten: bool, of_classes: bool = False) -> Table:
@@ -58,7 +67,14 @@ def json_table(name: str, data: bytes, flatten: bool, of_classes: bool = False) 
         document = document["categories"]
     keys = set(document) if isinstance(document, dict) else set()
     if "annotations" in keys and (keys & {"images", "categories", "num_classes"} or b'"fpath"' in data):
-        return _annotations_table(name, document, flatten)
+        table = _annotations_table(name, document, flatten)
+        table.has_boxes = b'"bbox"' in data
+        return table
+    if flatten and not of_classes and is_megadetector(document):
+        raise NoLabels(
+            f"{name} is MegaDetector's output, which has boxes but no species. Give the frames or their table instead, "
+            f"and add --boxes {name}."
+        )
     found = list(_records_in(name, document))
     return records_table(name, found, range(1, len(found) + 1), "record {}", flatten)
 
@@ -176,11 +192,11 @@ def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
     An image that has no annotation also gets a row, with no label.
     """
     images: dict[str, Record] = {}
-    for at, key, image in _keyed(name, document.get("images", []), "images", "id", "image_id"):
+    for at, key, image in keyed(name, document.get("images", []), "images", "id", "image_id"):
         if images.setdefault(key, image).get("file_name") != image.get("file_name"):
             raise UserError(f"{name}, images[{at}]: the id {quoted(key)} is already another image's.")
     records, annotated = {}, set()
-    for at, key, annotation in _keyed(name, document["annotations"], "annotations", "image_id" if images else "fpath"):
+    for at, key, annotation in keyed(name, document["annotations"], "annotations", "image_id" if images else "fpath"):
         if images and key not in images:
             raise UserError(f"{name}, annotations[{at}]: no image has the id {quoted(key)}.")
         if isinstance(annotation.get("category_id"), dict | None):
@@ -207,7 +223,7 @@ def _annotations_table(name: str, document: Record, flatten: bool) -> Table:
 
 
 def category_names(name: str, categories: object) -> dict[str, str]:
-    names = {key: own.get("name") for _, key, own in _keyed(name, categories, "categories", "id", "category_id")}
+    names = {key: own.get("name") for _, key, own in keyed(name, categories, "categories", "id", "category_id")}
     if any(names.values()) and (unnamed := [key for key in names if names[key] is None]):
         raise UserError(f"{name}: the category with the id {quoted(unnamed[0])} has no 'name'.")
     return {key: key if own is None else str(own) for key, own in names.items()}
@@ -227,7 +243,7 @@ def _id(value: Any) -> str:
     return text if text.startswith("0") or (number := as_integer(text)) is None else str(number)
 
 
-def _keyed(name: str, records: object, title: str, *fields: str) -> Iterator[tuple[int, str, Record]]:
+def keyed(name: str, records: object, title: str, *fields: str) -> Iterator[tuple[int, str, Record]]:
     """Yield each record's position, its id and the record. The id is the first of `fields` that the record has."""
     if not isinstance(records, list):
         raise UserError(f"{name}: '{title}' must be a list.")

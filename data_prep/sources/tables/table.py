@@ -87,6 +87,7 @@ class Table:
     is_nested: bool = False  # If true, a title such as `outer.inner` names a nested field.
     splits_optional: bool = False  # If true, a row may leave its split empty, and is then assigned one automatically.
     notes: list[str] = field(default_factory=list)
+    has_boxes: bool = False  # True for a COCO file that --boxes could take.
     categories: "Table | None" = None  # These are a COCO-style file's categories, if they have taxonomic ranks.
 
     def __len__(self) -> int:

@@ -70,6 +70,8 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
         origin, images, where = source, list(table.columns[paths]), ""
     free = [at for at in free if at not in splits.columns]
     catalog = Catalog([], notes=list(table.notes), categories=table.categories)
+    if table.has_boxes and not options.box_file:
+        catalog.notes.append(f"The whole frames are used, not their boxes. To crop them: --boxes {table.name}")
     try:
         labels = find_labels(table, free, images, options)
     except UserError as error:
@@ -87,10 +89,10 @@ def catalog_of(table: Table, source: Locator | Origin, options: ReadOptions, nee
     columns = (labels.cells, splits.values, groups.values, groups.ids or repeat(()), circumstances)
     for image, rows in _rows_by_image(images, columns):
         row_of = {label: row for row, cell, *_ in rows for label in classes[cell]}
-        if image and len(row_of) == 1:
+        if image and (len(row_of) == 1 or (row_of and options.box_file)):  # Boxes may tell several labels apart.
             for _, _, split, group, ids, own in {row[2]: row for row in rows}.values():
-                catalog.entries.append(
-                    CatalogEntry(image, next(iter(row_of)), split, origin, group, ids, circumstances=own)
+                catalog.entries += (
+                    CatalogEntry(image, label, split, origin, group, ids, circumstances=own) for label in row_of
                 )
         elif image and row_of:
             each = (f"{quoted(catalog.name_of(label))} at {table.place(row)}" for label, row in row_of.items())

@@ -176,6 +176,8 @@ def load_recipe(
     is_resized = any(stage.image_size not in (None, config.image_size) for stage in config.stages)
     options = sized_options(config.model, config.image_size, is_resized) | config.model_options
     config = config.model_copy(update={"model_options": options})
+    if not any(key.endswith("crop_fraction") for layer in own for key in flattened(layer)):
+        config = _without_box_margin(config, manifest)
     linked = link_stages(config)
     imports = {module: found for name in code for module, found in user_code.imported_checksums(name).items()}
     if minutes and not any(stage.epochs for stage in linked):
@@ -215,6 +217,22 @@ def _layered(
         taken = pretrained_settings(str(written.get("model")))
         settings = _merged([*preset_layers, (taken, Path()), *shipped, *own], run_dir)
     return written, settings, [layer for layer, _ in own]
+
+
+def _without_box_margin(config: Config, manifest: Manifest) -> Config:
+    """Narrow evaluation's centre crop by the margin of a set of crops, so that only training's random crops use it.
+
+    A backbone may attend to whatever lies beside the animal. A model that the run starts from has its own margin
+    taken off already.
+    """
+    source = source_model(config.start, config.pretrained)
+    margins = manifest.decoding.box_margin or 0, (source and read_metadata(source).decoding.box_margin) or 0
+    if margins[0] <= margins[1]:
+        return config
+    fraction = config.preprocessing.crop_fraction * (1 + 2 * margins[1]) / (1 + 2 * margins[0])
+    return config.model_copy(
+        update={"preprocessing": config.preprocessing.model_copy(update={"crop_fraction": fraction})}
+    )
 
 
 def _taxonomy(config: Config, manifest: Manifest) -> Taxonomy | None:

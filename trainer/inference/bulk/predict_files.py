@@ -11,11 +11,12 @@ from longtail.common.errors import UserError
 from longtail.common.terminal import progress, say
 from longtail.common.work_shard import WorkShard
 from longtail.data_prep.dataset.manifest import Reject
+from longtail.trainer.evaluation.readout import NO_ANSWER
 from longtail.trainer.inference.bulk.chunks import StoredRows
 from longtail.trainer.inference.bulk.predict_output import PredictionOutput
 from longtail.trainer.inference.bulk.predict_sources import ImageList, ImageRef
-from longtail.trainer.inference.bulk.printed_rows import Row, Style, cells, row_printer
-from longtail.trainer.inference.predictor import Predictor
+from longtail.trainer.inference.bulk.printed_rows import NO_BOX, Row, Style, cells, row_printer
+from longtail.trainer.inference.predictor import Prediction, Predictor
 
 FAILURES_IN_SUMMARY = 100  # The failures kept for the final summary. Any more are printed at once, to limit memory.
 # When resuming a file, worker processes are started only if at least this many images remain.
@@ -34,7 +35,12 @@ class BulkPrediction:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return ("group" if self.images.source.pooled_by else "path", *self.predictor.columns[1:])
+        source = self.images.source
+        return (
+            "group" if source.pooled_by else "path",
+            *self.predictor.columns[1:],
+            *(["box"] if source.has_boxes else []),
+        )
 
     @property
     def _unit(self) -> str:
@@ -88,6 +94,8 @@ class BulkPrediction:
         settings = predictor.identity() | {"top_k": top_k}
         if self.images.source.is_set:
             settings["kind_of_source"] = "set"
+        if self.images.source.has_boxes:
+            settings["choice_of_boxes"] = True
         if self.images.source.pooled_by:
             settings["pool"] = self.images.source.pooled_by
         return PredictionOutput(path, self.columns, settings, self.images)
@@ -111,22 +119,31 @@ class BulkPrediction:
         sizes = None
         if source.pooled_by:
             images, groups = tee(images)
-            sizes = map(source.input_count, groups)
+            sizes = filter(None, (len(source.box_cells(group)) for group in groups))
         with (
             closing(source.inputs(ahead)) as inputs,
             progress(title, total, total - pending, shows_progress) as advance,
         ):
             answers = self.predictor.answers(inputs, self.top_k, bulk=True, group_sizes=sizes)
-            for image, answer in zip(images, answers, strict=True):
-                if isinstance(answer, Reject):
-                    self._record_failure(answer)
-                    yield ()
-                else:
-                    rows = (row._replace(path=image.name)._asdict().values() for row in answer)
-                    yield [dict(zip(self.columns, values, strict=True)) for values in rows]
+            for image in images:
+                boxes = source.box_cells(image)
+                boxes = [f"{len(boxes)} pooled"] if source.pooled_by and boxes else boxes
+                yield self._rows(image.name, dict(zip(boxes, answers, strict=False)))
                 advance(1)
+            next(answers, None)  # This lets the predictor close the feature cache.
         if self.predictor.context:
             say(self.predictor.context.describe_use())
+
+    def _rows(self, name: str, by_box: dict[str, list[Prediction] | Reject]) -> list[Row]:
+        """Return the rows of an image or a group. One without a box gets a row that says so."""
+        rows = []
+        for box, answer in by_box.items():
+            if isinstance(answer, Reject):
+                self._record_failure(answer)
+                return []
+            rows += [prediction._asdict() | {"box": box} for prediction in answer]
+        empty = {"label": "", "prior": self.predictor.prior, "rank": NO_ANSWER.rank, "box": NO_BOX}
+        return [{self.columns[0]: name} | {key: row.get(key) for key in self.columns[1:]} for row in rows or [empty]]
 
     def _record_failure(self, image: Reject) -> None:
         self._failure_count += 1

@@ -43,12 +43,14 @@ class ImageRef(NamedTuple):
     row: int = NO_ROW  # The image's index in its shard set, or NO_ROW if it is not from one.
     group: str | None = None  # This names the image's group, for `--pool`.
     circumstances: Sequence[int] = UNKNOWN_CIRCUMSTANCES  # These are what a table gives for `--context`.
+    boxes_digest: str = ""
 
 
 def identify(image: ImageRef) -> tuple[str, str]:
     """Return a key that identifies an image by whatever path it is named, and a stamp that changes with its answer."""
     key, stamp = _identify_content(image)
-    return key, stamp if tuple(image.circumstances) == UNKNOWN_CIRCUMSTANCES else digest([stamp, image.circumstances])
+    is_plain = tuple(image.circumstances) == UNKNOWN_CIRCUMSTANCES and not image.boxes_digest
+    return key, stamp if is_plain else digest([stamp, image.circumstances, image.boxes_digest])
 
 
 def _identify_content(image: ImageRef) -> tuple[str, str]:
@@ -66,7 +68,7 @@ def _identify_content(image: ImageRef) -> tuple[str, str]:
 
 
 class ImageSource(ABC):
-    is_set = False
+    is_set = has_boxes = False
     pooled_by: str | None = None  # If this names a column, the source lists its groups in place of images.
 
     @abstractmethod
@@ -77,9 +79,9 @@ class ImageSource(ABC):
     def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
         """Yield each of `images` as an `Input` for `Predictor`. Remote images are prefetched."""
 
-    def input_count(self, image: ImageRef) -> int:
-        """Return how many of the items that `inputs` yields belong to `image`."""
-        return 1
+    def box_cells(self, image: ImageRef) -> list[str]:
+        """Return the cell of the column `box` for each item that `inputs` yields for `image`."""
+        return [""]
 
 
 class ImageList:

@@ -14,6 +14,7 @@ from longtail.trainer.inference.predictor import Predictor
 from longtail.trainer.report.tables import csv_line
 
 WIDEST_COLUMN = 100  # A longer name overflows its column, without widening it for the other rows.
+NO_BOX = "none"
 Row = dict[str, Any]  # This has a value for each of the output's columns, in their order.
 Write = Callable[[Sequence[Row]], None]
 Style = Literal["table", "csv", "json"]
@@ -72,8 +73,11 @@ def _table_printer(widest_path: int, columns: Sequence[str], predictor: Predicto
     def write(rows: Sequence[Row]) -> None:
         for row in rows:
             flag = "unfamiliar" if row["unfamiliar"] else None
-            line(row[columns[0]], row["label"], f"{row['probability']:.3f}", row.get("rank"), flag)
+            if row.get("box") == NO_BOX:
+                line(row[columns[0]], "", "", "no detection")
+            else:
+                line(row[columns[0]], row["label"], f"{row['probability']:.3f}", row.get("rank"), row.get("box"), flag)
 
-    line(columns[0], "label", "probability", "rank" if has_rank else None)
+    line(columns[0], "label", "probability", *(title for title in ("rank", "box") if title in columns))
     yield write
     show(f"Prior: {predictor.prior}")

@@ -63,6 +63,7 @@ class GroupSource(ImageSource):
 
     def __init__(self, source: ImageSource, column: str) -> None:
         self._source, self.is_set, self.pooled_by = source, source.is_set, column
+        self.has_boxes = source.has_boxes
         self._members: dict[str, list[ImageRef]] = defaultdict(list)
         for image in source.images():
             self._members[image.group or image.name].append(image)
@@ -74,5 +75,5 @@ class GroupSource(ImageSource):
     def inputs(self, images: Iterable[ImageRef]) -> Generator[Input]:
         return self._source.inputs(member for group in images for member in self._members[group.name])
 
-    def input_count(self, image: ImageRef) -> int:
-        return sum(map(self._source.input_count, self._members[image.name]))
+    def box_cells(self, image: ImageRef) -> list[str]:
+        return [cell for member in self._members[image.name] for cell in self._source.box_cells(member)]
