@@ -259,8 +259,8 @@ def _regular(
         return (long_side, shrink_to) if width > height else (shrink_to, long_side)
 
     if shrink_to:
-        # A JPEG is decoded at a half, a quarter or an eighth of its size, if that leaves twice the pixels needed. With
-        # fewer, the picture would be softer.
+        # `draft` makes the JPEG decoder downscale by 2, 4 or 8. Keep at least twice the final size, because a smaller
+        # intermediate image would make the result blurrier.
         image.draft(None, (2 * shrink_to, 2 * shrink_to))
 
     if ordinary and image.format == "PNG":

@@ -143,7 +143,7 @@ class Catalog:
     labels_from: Literal["title", "column", "folders"] = "title"
     # If a table gave only splits and groups, this error explains why it gave no labels.
     label_fault: UserError | None = None
-    categories: "Table | None" = None  # This has the ranks of the classes, if the source gives them.
+    categories: "Table | None" = None  # Each class's genus, family and so on, if the source lists them.
 
     def name_of(self, label: int | str) -> str:
         return label if isinstance(label, str) else self.names.get(label, str(label))
@@ -182,7 +182,7 @@ class ReadOptions:
     label_column: str | None = None
     split_column: str | None = None
     group_column: str | None = None
-    group_option: str = "--group-column"  # Messages call `group_column` this.
+    group_option: str = "--group-column"  # The command-line name of `group_column`, for error messages.
     query: str | None = None
     class_depth: int | None = None
     corrections: Path | None = None
