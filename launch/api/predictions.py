@@ -37,16 +37,18 @@ def predict(
 
     Args:
         run: A finished run's folder, or a model in safetensors.
-        paths: Images and folders of them, or one shard set. Each may be a URL. Or one local table that lists images.
+        paths: Images and folders of them, or one shard set, by path or URL. Alternatively, one local table that lists
+            images.
         out: The output file, whose name ends in .csv or .parquet. Running the command again resumes or updates it.
         listing: A text file that lists further images, one path or URL per line, or - for standard input.
         split: The shard set's split to predict, or "all". Default: test, or else val, or else train.
-        root: The folder or URL where a table's images lie. Default: the table's own folder.
+        root: The folder or URL that holds a table's images. Default: the table's own folder.
         path_column: As for `shard`.
         boxes: MegaDetector's or COCO's JSON. Each box gets its own rows. "none" tells a model that was trained on crops
             that the images are crops already.
         box_threshold: As for `shard`.
-        pool: A column of the table, or of the set's groups. Images that share its value get one answer.
+        pool: A column of the table, or a group column stored in the shard set. Images with the same value in it, such
+            as the photos of one observation, get one combined prediction.
         top_k: How many classes to give for each image.
         prior: The class distribution to assume: "balanced", "train", or a table of class names and counts. In Python,
             it may also be a dictionary. Default: the model's own.

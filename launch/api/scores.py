@@ -43,7 +43,8 @@ def evaluate(
         split: The split to score, or "all". Default: test, or else val, or else all the images.
         boxes: MegaDetector's or COCO's JSON. The crops are scored. "none" is as for `predict`.
         box_threshold: As for `shard`.
-        pool: A column of the label file, or of the set's groups. Each group gets one answer, which is scored.
+        pool: A column of the label file, or a group column stored in the shard set. Images with the same value in it
+            get one combined prediction, which is scored.
         prior, only, context: As for `predict`.
         taxonomy: A table with a row for each class and a column for each higher rank, such as genus or family. Each
             rank is scored too.

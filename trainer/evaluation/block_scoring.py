@@ -26,8 +26,8 @@ def score_in_blocks(
 ) -> Predictions:
     """Return the predictions for the images, and for their groups if they have any. Collective: call on all ranks.
 
-    A group's images may be on several ranks, so `logits_of` gathers the logits of some rows on all of them. The images
-    are taken in the order of their groups and a block at a time, so that memory does not grow with images × classes.
+    A group's images may be spread over several ranks, so `logits_of(rows)` must return those images' logits on every
+    rank. The images are sorted by group and processed in blocks, so that memory does not grow with images × classes.
     """
 
     def summaries(logits: Tensor, answers: Iterable[np.ndarray]) -> Tensor:

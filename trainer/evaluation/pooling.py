@@ -1,7 +1,8 @@
 """Pooling: one answer for a group of images, such as an observation or a camera trap's sequence.
 
-The logits are averaged and not summed, because the frames of a burst are not independent. The `Readout` is then applied
-to the mean, so the prior and the context count once. Its temperature is a factor, and so may come before or after.
+The logits are averaged and not summed, because the frames of a burst are not independent. The class prior is then
+applied once, to the mean, by `Readout`. The temperature only scales the logits, so applying it after averaging changes
+nothing.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,11 +17,12 @@ from longtail.common.text import quoted, some
 from longtail.data_prep.dataset.migrations import INFERRED_KINDS
 from longtail.data_prep.sources.tables.group_columns import group_kind
 
-Groups = Mapping[str, np.ndarray]  # For each kind of group, this has a hash of each image's group id, or 0 for none.
+# Maps a kind of group, such as "observation", to the hash of each image's group id (0 if it has none).
+Groups = Mapping[str, np.ndarray]
 
 
 class GroupMeans:
-    """Averages a stream of rows in which the groups follow one another. Only one group's sum is kept at a time."""
+    """Computes each group's mean over a stream of rows that is sorted by group. It keeps only one running sum."""
 
     def __init__(self, sizes: Iterable[int]) -> None:
         self._sizes = iter(sizes)
@@ -43,14 +45,14 @@ class GroupMeans:
 
 @dataclass(frozen=True)
 class Grouping:
-    """The groups of the scored images."""
+    """Which group, such as an observation, each scored image belongs to. `kind` names the type of group."""
 
     kind: str
     numbers: np.ndarray  # This gives each image's group, counting from 0.
 
     @classmethod
     def of(cls, kind: str, hashes: np.ndarray) -> "Grouping":
-        """Number the groups. An image without a group id is a group by itself."""
+        """Build a grouping from the hash of each image's group id. An image with hash 0 gets a group of its own."""
         numbers = np.unique(hashes, return_inverse=True)[1]
         numbers[hashes == 0] = len(hashes) + np.flatnonzero(hashes == 0)
         return cls(kind, np.unique(numbers, return_inverse=True)[1])
@@ -64,7 +66,7 @@ class Grouping:
         return np.split(np.argsort(self.numbers, kind="stable"), np.bincount(self.numbers).cumsum()[:-1])
 
     def first_of_each_class(self, labels: np.ndarray) -> np.ndarray:
-        """Return the first image of each class in each group. A group is scored once for each class that it holds."""
+        """Return the index of one image per (group, class) pair. A group is scored once for each class in it."""
         return np.unique(np.column_stack([self.numbers, labels]), axis=0, return_index=True)[1]
 
 
@@ -78,9 +80,10 @@ def named_kind(groups: Groups, column: str) -> str:
 
 
 def grouping_to_report(groups: Groups, rows: np.ndarray, labels: np.ndarray) -> Grouping | None:
-    """Choose the finest groups of the images at `rows` for which one answer makes sense, if there are any.
+    """Choose how to group the images at `rows` for the per-group scores, or return None if no grouping is suitable.
 
-    It makes none for groups such as a camera's site, which mostly hold several classes.
+    A grouping is suitable if most of its groups hold a single class, which rules out, for example, a camera's site.
+    Among suitable groupings, the one with the most groups is chosen.
     """
     groupings = (Grouping.of(kind, groups[kind][rows]) for kind in _named_kinds(groups))
     usable = [
@@ -90,5 +93,9 @@ def grouping_to_report(groups: Groups, rows: np.ndarray, labels: np.ndarray) -> 
 
 
 def _named_kinds(groups: Groups) -> list[str]:
-    """Bursts and name families were found with the help of the labels, so pooling by them would flatter the model."""
+    """Return the kinds of group that came from the user's columns.
+
+    Groups that `shard` inferred (bursts, and similar file names) are left out. They were found using the labels, so
+    pooling by them would inflate the scores.
+    """
     return [kind for kind in groups if kind not in INFERRED_KINDS]

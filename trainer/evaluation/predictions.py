@@ -49,7 +49,7 @@ class Predictions:
 
 @dataclass(frozen=True)
 class GroupPredictions:
-    """The pooled predictions for the images' groups. They have a row for each class in each group."""
+    """One combined prediction per group of images, repeated for each class that the group contains."""
 
     grouping: Grouping
     predictions: Predictions

@@ -55,7 +55,8 @@ class ScoredImages(NamedTuple):
 def open_images(
     run: Path, data: EvalData, metadata: ModelMetadata, trained: TrainedImages
 ) -> AbstractContextManager[ScoredImages]:
-    data.reading.used.add("group_column")  # If --pool finds no groups, the error says which there are.
+    # Do not report this option as unused. `--pool` has its own error for groups that do not exist.
+    data.reading.used.add("group_column")
     location = data.source.location
     is_stored = is_url(location) or is_shard_set(Path(location))
     return _stored_set(run, data, trained) if is_stored else _temporary_set(data, metadata)
@@ -75,9 +76,10 @@ def _stored_set(run: Path, data: EvalData, trained: TrainedImages) -> Iterator[S
     shard_set = data.source.open(splits=())
     manifest, wanted = shard_set.manifest, data.split
     if wanted is None and manifest.automatic_holdout and manifest.splits.keys() == {"train", "val"}:
-        # If this set did not train the model, its automatic holdout is no better than the rest of it.
+        # If the model was not trained on this data set, score all of its images, not just the automatic val split.
         is_new_set = trained.complete and trained.among(shard_set, "train").mean() < 0.5
-        # An export does not list the holdout that its run drew, but those are the images that did not train it.
+        # If the model's run chose its own val split, an export does not record which images that was. Score all images
+        # then: leaving out the training images leaves exactly that split.
         has_other_holdout = not len(trained.signatures) and trained.among(shard_set, "val").any()
         if is_new_set or has_other_holdout:
             wanted = ALL
@@ -92,7 +94,10 @@ def _stored_set(run: Path, data: EvalData, trained: TrainedImages) -> Iterator[S
 
 @contextmanager
 def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[ScoredImages]:
-    """Shard the images as the model's training images were, so that it sees the same pixels as in `predict`."""
+    """Shard loose images into a temporary set, with the same settings as the model's training data.
+
+    The model then sees the same pixels as it does in `predict`.
+    """
     if data.source.cache:
         raise UserError(f"--cache copies a shard set, and {data.source.location} is none. Leave it out.")
     metadata.check_crops(data.are_crops)
@@ -102,7 +107,8 @@ def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[ScoredIm
         catalog = read_sources([data.source.location], out, data.reading, say)
         sizes = Counter(entry.split or ALL for entry in catalog.entries)
         splits, about = _choose_splits(dict(sizes) or {ALL: 0}, data.split)
-        # All images go into one split. Calling it "test" keeps a published test set whole when it is scored.
+        # All images go into one split. If it is named "test", a published test set is scored in full, even if it
+        # contains some of the model's training images.
         name = "test" if about["split"] in ("val", "test") else "scored"
         chosen = {entry.source: entry for entry in catalog.entries if (entry.split or ALL) in splits}
         entries = [entry._replace(split=None, ids=()) for entry in catalog.entries if (entry.split or ALL) in splits]
@@ -116,7 +122,8 @@ def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[ScoredIm
         )
         manifest = build_set(replace(catalog, entries=entries), out, options)
         shard_set = ShardSet(out)
-        shard_set.manifest.differences = []  # These would report the splits that were not asked for as missing.
+        # Otherwise the splits that were not requested would be reported as missing from the published data set.
+        shard_set.manifest.differences = []
         by_row = list(map(chosen.get, shard_set.split(name).each_source()))
         groups, circumstances = (
             _groups(by_row, data.reading.group_column),
@@ -138,12 +145,17 @@ def _circumstances(entries: list[CatalogEntry | None]) -> list[Circumstances]:
 
 
 def _groups(entries: list[CatalogEntry | None], column: str | None) -> Groups:
-    """Number the entries' groups. The temporary set does not store them, since that would need the user's key."""
+    """Return each image's group number, for each kind of group.
+
+    The temporary set does not store groups, since hashing their ids would need the user's secret key.
+    """
     groups: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(entries), np.uint64))
     numbers: dict[str | int, int] = {}
     for row, entry in enumerate(entries):
         for kind, value, is_sure in entry.ids if entry else ():
-            if is_sure:  # A `column` may be a number, so its groups are called what the user called it.
+            # Name the kind of group after `column` as the user typed it, which may be a column number and not its
+            # title.
+            if is_sure:
                 groups[group_kind(column) if column else kind][row] = numbers.setdefault(value, len(numbers) + 1)
     return dict(groups)
 
@@ -173,7 +185,7 @@ def _temporary_folder() -> Iterator[Path]:
 
 
 def _choose_splits(sizes: dict[str, int], wanted: str | None) -> tuple[list[str], Settings]:
-    """Choose among the splits in `sizes`. Return their names, and the result's `split` and `other_splits`."""
+    """Choose which of the splits in `sizes` to score. Return their names, and the `split` and `other_splits` keys."""
     wanted = split_name(str(wanted)) if wanted else next((name for name in ("test", "val") if name in sizes), ALL)
     if wanted != ALL and wanted not in sizes:
         raise UserError(f"--data has no '{wanted}' split. {suggest(wanted, sizes)}")

@@ -13,10 +13,10 @@ from longtail.trainer.inference.streaming import Decoded, Outputs
 
 
 def pooled_outputs(batches: Iterable[Outputs], sizes: Iterable[int]) -> Iterator[Outputs]:
-    """Yield outputs in which each group of consecutive images, of these `sizes`, stands as one image.
+    """Merge the outputs of consecutive images into one output per group. `sizes` gives each group's image count.
 
-    A group is unfamiliar if most of its images are. It is rejected if any of its images is, so that an answer never
-    depends on which files happened to be readable.
+    A group is flagged as unfamiliar if most of its images are. If any of its images cannot be read, the whole group is
+    rejected, so that a prediction never depends on which files happened to be readable.
     """
     sizes, ahead = tee(sizes)
     means, waiting = GroupMeans(ahead), list[Decoded | Reject]()

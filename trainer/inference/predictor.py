@@ -170,7 +170,8 @@ class Predictor:
             paths: An image, or any iterable of them. Each is a path, a file's bytes, a PIL image, or a uint8 array of
                 height × width × 3 in RGB order. A folder stands for every image below it.
             top_k: How many classes to give for each image.
-            pool: Give one answer for all the images, such as the photos of one observation. It has the first's `path`.
+            pool: Give one prediction for all the images together, such as the photos of one observation. Its `path` is
+                that of the first image.
 
         Returns:
             `top_k` rows for each image, in the order of the images, the likeliest class first.
@@ -246,7 +247,7 @@ class Predictor:
     ) -> Iterator[list[Prediction] | Reject]:
         """Like `stream`, but for `Input` objects. `bulk` turns on prefetching and the on-disk feature cache.
 
-        With `group_sizes`, each group of so many consecutive inputs gets one answer.
+        With `group_sizes`, consecutive inputs are split into groups of these sizes, and each group gets one prediction.
         """
         self.check_top_k(top_k)
         held: list[list[Prediction] | Reject] = []

@@ -73,7 +73,7 @@ class Recipe:
     documents: dict[str, Documents]  # These are the files of the recipe and of the preset, as they were read.
     taxonomy: Taxonomy | None = None
     time_limit: TimeLimit | None = None
-    fork: Path | None = None  # A new run continues from this run or checkpoint.
+    fork: Path | None = None  # The run or checkpoint that `--fork` starts this run from.
 
     def settings(self) -> Settings:
         """Return the complete settings, with all defaults filled in. The result is itself a valid recipe."""

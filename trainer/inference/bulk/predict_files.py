@@ -112,7 +112,7 @@ class BulkPrediction:
     def _answers(
         self, images: Iterable[ImageRef], title: str, total: int, pending: int, shows_progress: bool = True
     ) -> Generator[Sequence[Row]]:
-        """Yield the rows of each image or group. They are empty for one that failed."""
+        """Yield the output rows of each image or group of images. The list is empty if the prediction failed."""
         if not self.predictor.tells_unfamiliar:
             say("This model cannot tell which images are unfamiliar. One that is trained again can.")
         source, (images, ahead) = self.images.source, tee(images)

@@ -69,7 +69,7 @@ def _identify_content(image: ImageRef) -> tuple[str, str]:
 
 class ImageSource(ABC):
     is_set = has_boxes = False
-    pooled_by: str | None = None  # If this names a column, the source lists its groups in place of images.
+    pooled_by: str | None = None  # The `--pool` column, if any. `images` then lists groups instead of single images.
 
     @abstractmethod
     def images(self) -> Iterator[ImageRef]:
@@ -206,7 +206,7 @@ class SetImages(ImageSource):
             yield Input(name, StoredImage(partial(store.decoded, row, data), int(str(version))))
 
     def _group_names(self, column: str) -> Iterator[str]:
-        """Yield each image's group. A set holds only hashes of group ids, so a group is named after its first image."""
+        """Yield each image's group name. A set stores only hashed group ids, so the first image's name is used."""
         groups = groups_of(self._splits)
         names = unique_names([source for split in self._splits for source in split.each_source()])
         first: dict[int, str] = {}

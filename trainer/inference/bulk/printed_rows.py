@@ -21,7 +21,7 @@ Style = Literal["table", "csv", "json"]
 
 
 def cells(row: Row) -> list[object]:
-    """Return a row's values as a CSV file has them."""
+    """Return a row's values, formatted for a CSV file."""
     flags = {True: "true", False: "false", None: ""}
     return list((row | {"unfamiliar": flags[row["unfamiliar"]]}).values())
 

@@ -23,7 +23,7 @@ from longtail.trainer.inference.inputs import Input
 
 
 class TableSource(FileSource):
-    """The images in a table, which are found as `shard` finds those of a label file. It needs no labels."""
+    """The images that a table lists. Their paths are resolved as in `longtail shard`, but no labels are needed."""
 
     def __init__(self, file: Path, options: ReadOptions) -> None:
         with explaining_stores():
@@ -52,14 +52,14 @@ class TableSource(FileSource):
             yield own._replace(circumstances=Circumstances(*image.circumstances))
 
     def _named(self, options: ReadOptions) -> list[str | None]:
-        """Return each row's group. Cells that `shard` would take for one group get the spelling of the first."""
+        """Return each row's group name. If `shard` treats several spellings as one group, the first is used for all."""
         cells = self.table.columns[self.table.named_by("group", str(options.group_column), options.group_option)]
         spellings: dict[str, str] = {}
         return [key and spellings.setdefault(key, cell) for key, cell in zip(group_values(cells), cells, strict=True)]
 
 
 class GroupSource(ImageSource):
-    """Lists the groups of another source's images. An image without a group is a group by itself."""
+    """Wraps a source so that it lists groups of images, for `--pool`. An image without a group forms its own."""
 
     def __init__(self, source: ImageSource, column: str) -> None:
         self._source, self.is_set, self.pooled_by = source, source.is_set, column
