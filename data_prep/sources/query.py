@@ -27,7 +27,13 @@ from longtail.data_prep.sources.files.places import Packed, Place, folder_at, pl
 from longtail.data_prep.sources.missing_values import is_missing_mark, means_no_label, missing_values_among
 from longtail.data_prep.sources.query_columns import OmittedColumn, cells_by_path, omitted_columns, restore_columns
 from longtail.data_prep.sources.query_syntax import ParsedQuery, sql_name
-from longtail.data_prep.sources.query_tables import ALL_ROWS, combine_tables, groups_in_folder, source_tables
+from longtail.data_prep.sources.query_tables import (
+    ALL_ROWS,
+    combine_tables,
+    groups_in_folder,
+    source_tables,
+    splits_in_file_names,
+)
 from longtail.data_prep.sources.tables.json_files import field_text
 from longtail.data_prep.sources.tables.table import Table, columns_of, title_key
 from longtail.data_prep.sources.tables.to_catalog import catalog_of
@@ -86,6 +92,8 @@ def read_query(sources: Sequence[Path | Table], out: Path, options: ReadOptions)
         # too, so that they are not lost.
         unread = {name: place for name, place in folder_tables.items() if used.keys() <= folder_tables.keys()}
         inner = {f"{name}/": groups_in_folder(unread[name], root, options) for name in used if name in unread}
+        label_files = (part for name in used if name not in folder_tables for part in parts[name])
+        inner["file names/"] = splits_in_file_names(label_files)
         traceable = used | {name: table for name, table in inner.items() if table}
         result, restored = _run(database, parsed, traceable, identifiers, options)
 

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,9 @@ from typing import Any
 from longtail.common.errors import UserError
 from longtail.data_prep.sources.catalog import Catalog, CatalogEntry, ReadOptions
 from longtail.data_prep.sources.files.places import LABEL_SUFFIXES, Place, read_bytes
+from longtail.data_prep.sources.split_names import splits_by_name
 from longtail.data_prep.sources.tables.group_columns import is_group_title
+from longtail.data_prep.sources.tables.split_columns import may_hold_splits
 from longtail.data_prep.sources.tables.table import NoLabels, Table, columns_of, stacked, title_key
 from longtail.data_prep.sources.tables.to_catalog import table_of
 from longtail.data_prep.sources.trees.inner_files import InnerFiles, add_splits_and_groups
@@ -90,6 +92,23 @@ def _layout(place: Place, options: ReadOptions) -> Layout:
 
 def _prefix(place: Place, root: Path) -> str:
     return "" if place.path == root else f"{os.path.relpath(str(place.path), str(root))}/"
+
+
+def splits_in_file_names(parts: Iterable[tuple[Table, Path]]) -> Table | None:
+    """Return the rows of label files such as `train.csv` and `test.csv`, with a `split` column taken from those names.
+
+    Files that have a split column of their own are skipped. Returns None if no other file's name gives a split.
+    """
+    unsplit = {
+        str(file): table
+        for table, file in parts
+        if not any(may_hold_splits(table, at) for at in range(len(table.titles)))
+    }
+    if not (splits := splits_by_name(unsplit)):
+        return None
+    rows = stacked("The list of file names", [unsplit[file] for file in splits], split=list(splits.values()))
+    # The other columns serve only to match these rows with the query's, so they lose their titles.
+    return replace(rows, titles=[""] * (len(rows.titles) - 1) + ["split"])
 
 
 def combine_tables(name: str, parts: list[tuple[Table, Path]], root: Path) -> Table:

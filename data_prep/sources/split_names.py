@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from longtail.common.text import some
 from longtail.data_prep.sources.catalog import SPLIT_NAMES
@@ -37,6 +38,18 @@ def split_in(name: str) -> str | None:
     """Return the split that a name mentions, or None if it mentions none or several."""
     splits = splits_in(name)
     return splits.pop() if len(splits) == 1 else None
+
+
+def splits_by_name(sources: Collection[str]) -> dict[str, str]:
+    """Return the split that each source's file name puts it in. This is empty unless a name mentions val or test.
+
+    If one source is `val`, those whose names mention no split are `train`. Otherwise such sources are left out of the
+    result, so that `val` can be held out from them.
+    """
+    splits = {source: split_in(Path(source).name) for source in sources}
+    if "val" in splits.values():
+        return {source: split or "train" for source, split in splits.items()}
+    return {source: split for source, split in splits.items() if split} if "test" in splits.values() else {}
 
 
 def other_words(name: str) -> tuple[str, ...]:

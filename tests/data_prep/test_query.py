@@ -66,6 +66,18 @@ def test_a_query_keeps_the_groups_and_splits_that_it_does_not_select(query):
     assert {group.kind for entry in reading.catalog.entries for group in entry.ids} == {"patient"}
 
 
+@pytest.mark.parametrize("rows", ["all_rows", "(FROM train UNION ALL FROM test)"])
+def test_a_query_keeps_the_splits_that_the_files_names_give(rows):
+    sources = [
+        save(f"{split}.csv", "file", "dx", "quality", rows=[row for row in ROWS if row["split"] == split])
+        for split in ("train", "test")
+    ]
+    query = FILTER.replace("FROM t", f"FROM {rows}")
+    assert Reading(*sources, query=query).splits == column("split")
+    assert set(Reading(*sources, query=query, split_column="none").splits.values()) == {None}
+    assert set(Reading(*sources, query=FILTER.replace("FROM t", "FROM train")).splits.values()) == {None}
+
+
 def test_groups_come_from_a_joined_table_or_the_query_is_refused():
     sources = save("t.csv", "file", "votes", "dx", "quality"), save("u.csv", "votes", "patient_id")
     query = FILTER.replace("FROM t", "FROM t JOIN u USING (votes)")
