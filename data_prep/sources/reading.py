@@ -38,7 +38,7 @@ from longtail.data_prep.sources.packaged.named import NAMED_SETS
 from longtail.data_prep.sources.packaged.stored import read_set
 from longtail.data_prep.sources.query import read_query
 from longtail.data_prep.sources.reviewed_tables import read_reviewed
-from longtail.data_prep.sources.split_names import notes_on_merging, split_in
+from longtail.data_prep.sources.split_names import notes_on_merging, split_in, splits_by_name
 from longtail.data_prep.sources.tables.group_columns import is_group_title
 from longtail.data_prep.sources.tables.json_files import is_json
 from longtail.data_prep.sources.tables.parquet import image_column
@@ -128,7 +128,7 @@ def _assign_splits(sources: Sequence[str], catalogs: Sequence[Catalog], options:
     Returns notes for the user.
     """
     unsplit = {s: c for s, c in zip(sources, catalogs, strict=True) if all(e.split is None for e in c.entries)}
-    splits: dict[str, str | None] = {}
+    splits: dict[str, str] = {}
     if options.split is not None:
         if not unsplit:
             raise UserError(f"--split {options.split} was given, but every source has its own splits. Leave it out.")
@@ -136,12 +136,9 @@ def _assign_splits(sources: Sequence[str], catalogs: Sequence[Catalog], options:
     elif options.split_column == NONE:
         options.used.add("split_column")
     else:
-        splits = {source: split_in(Path(source).name) for source in unsplit}
-        if "val" in splits.values():
-            splits = {source: split or "train" for source, split in splits.items()}
-        elif "test" not in splits.values():
-            return []
-    for catalog, split in ((unsplit[source], split) for source, split in splits.items() if split):
+        splits = splits_by_name(unsplit)
+    for source, split in splits.items():
+        catalog = unsplit[source]
         catalog.entries = [entry._replace(split=split) for entry in catalog.entries]
         catalog.reading["splits"] = "--split" if options.split else "the sources' names"
     return [] if options.split else notes_on_merging(splits)
