@@ -28,15 +28,15 @@ if TYPE_CHECKING:
 # The learning-rate divisor and the clipping norm to suggest. Both are rules of thumb.
 LR_DIVISOR = 3
 CLIP_NORM = 5.0
-# A rate this many times the built-in recipe's is taken for a mistake. It can wreck the weights while the loss still
-# looks ordinary, so no checkpoint from its stage is trusted.
+# A learning rate this many times the built-in recipe's is assumed to be a typo. It can ruin the weights while the loss
+# still looks normal, so no checkpoint from that stage is trusted.
 MISTAKEN_LR_FACTOR = 30
 
 
 class Remedy(NamedTuple):
-    checkpoint: Path | None  # With None, the run begins again.
+    checkpoint: Path | None  # None means restarting from scratch.
     changes: dict[str, float]
-    lead_in: str  # These words introduce the command.
+    lead_in: str  # The text that comes before the suggested command in the error message.
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def _unused_folder_beside(run: Path) -> Path:
 
 
 def _choose_remedy(recipe: Recipe, manifest: Manifest, run: Path, sound: Path | None) -> Remedy:
-    """Choose where to continue from and with which settings, given the run's last sound checkpoint."""
+    """Choose the checkpoint and settings to recover with. `sound` is the last checkpoint from before divergence."""
     stages_done = stage_number(sound) - (read_progress(sound).scores is None) if sound else 0
     training = [(at, stage) for at, stage in enumerate(recipe.stages) if isinstance(stage, TrainingStage)]
     troubled_at, troubled = next((at, stage) for at, stage in training if at >= stages_done)

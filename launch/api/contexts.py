@@ -20,7 +20,8 @@ def context(
 ) -> Path:
     """Learn where and when each class occurs, for `predict --context`. The records need no photos.
 
-    The file gives no place more exactly than 0.2°. It serves any model whose classes have the records' names.
+    The file stores locations no more precisely than 0.2°. It works with any model whose class names match the records'
+    labels.
 
     Args:
         records: A table with a row for each record, such as GBIF's occurrences. In Python, a data frame works too.
@@ -28,7 +29,7 @@ def context(
         label_column: The column of classes, by its title or its number from 1. Default: as `shard` finds it.
         date_column: The column of dates, or "none". Default: one with a usual title, such as `eventDate`.
         place_columns: The columns of latitude and longitude as LAT,LON, or "none". Default: those with usual titles.
-        site_column: A column of cameras, plots or habitats, whose equal values are one site.
+        site_column: A column of cameras, plots or habitats. Records with the same value in it belong to one site.
 
     Returns:
         `out`.

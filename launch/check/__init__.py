@@ -1,1 +1,1 @@
-"""`longtail check`: testing a machine or a cluster before a long job is trusted to it."""
+"""`longtail check`: testing a machine or a cluster before running a long job on it."""

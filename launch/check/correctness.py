@@ -1,7 +1,8 @@
-"""The steps that check results: each trains briefly by a faster path, and compares with a plain one.
+"""The correctness checks. Each trains briefly with an optimisation turned on, and compares with a plain run.
 
-They compare how far training has moved the weights, and not the weights themselves. Over a few small steps, rounding
-changes that movement by a few per cent, also with TF32. A wrong gradient changes it by about as much as it is wrong.
+They compare the change in the weights during training, not the weights themselves. Over a few small steps, rounding
+(even in TF32) alters that change by a few per cent, while an error in the gradient alters it in proportion to the
+error.
 """
 
 from collections import defaultdict
@@ -30,10 +31,12 @@ from longtail.trainer.plan.plan import Step
 SMALL_SET, PRESET = "small", "photos"
 COUNTS, BATCH_SIZE = (64, 32, 16, 8, 5, 3), 16  # An epoch has 8 steps, so a CUDA graph is replayed 5 times.
 TINY_RUN = ("model=cifar_resnet8", "image_size=32", "lr=0.002", "schedule.warmup=0")
-TOLERANCE, HALF_PRECISION_TOLERANCE = 0.1, 0.25  # Halved gradients give 0.5.
-PIXEL_TOLERANCE = 6  # of 255. The GPU's decoder and resizer round differently, and a wrong crop gives over 20.
+TOLERANCE, HALF_PRECISION_TOLERANCE = 0.1, 0.25  # For comparison, halving the gradients gives an error of 0.5.
+# Out of 255. The GPU's decoder and resizer round differently from the CPU's, while a wrong crop differs by over 20.
+PIXEL_TOLERANCE = 6
 LOGIT_TOLERANCE = 0.01
-LOSS_SCALE = 256.0  # fp16 starts at a far larger scale, and skips steps until the gradients no longer overflow.
+# The initial fp16 loss scale. The default is far larger, and would skip steps until gradients stop overflowing.
+LOSS_SCALE = 256.0
 
 
 def gradients(bench: Workbench) -> None:
@@ -64,7 +67,7 @@ def on_ranks(bench: Workbench) -> None:
 
 
 def cuda_graphs(bench: Workbench) -> None:
-    """Compare recipes whose steps have changing weights, mixing or a teacher, which a graph must not freeze."""
+    """Check CUDA graphs on recipes whose loss weights, mixing or teacher outputs change from step to step."""
     for recipe in ("ldam-drw", "remix", "graded-distillation"):
         plain, graphed = (
             _movement_in_training(_session(bench, recipe, "epochs=2", f"cuda_graphs={choice}"))
@@ -97,7 +100,7 @@ def whole_runs(bench: Workbench) -> None:
     rows = longtail.Predictor(run).predict(bench.photos_of(SMALL_SET) / "val")
     predicted = sum(row.label == Path(row.path).parent.name for row in rows)
     scored = sum(row["correct"] for row in run.results["per_class"])
-    if abs(predicted - scored) > 1:  # Rounding may tip one close call.
+    if abs(predicted - scored) > 1:  # Allow a difference of one, since rounding may flip a nearly tied prediction.
         raise CheckFailed(f"`predict` gets {predicted} images right, and the run's own scoring {scored}.")
 
     longtail.export(run, format="pt2", out=run.folder / "model.pt2")
@@ -133,7 +136,7 @@ def _against_plain_loop(bench: Workbench, title: str, *overrides: str, tolerance
 
 
 def _movement_in_training(session: Session) -> Tensors:
-    """Train each stage as a run does, and return how its weights have moved."""
+    """Train each stage with the real trainer, and return the change in the weights."""
     movement: Tensors = {}
     for stage in session.recipe.stages:
         assert isinstance(stage, TrainingStage)
@@ -179,7 +182,7 @@ def _weights(network: Network) -> Tensors:
 
 
 def _movement(stage: TrainingStage, before: Tensors, network: Network) -> Tensors:
-    """Return the change of each filter or matrix. Vectors are short, so all those of one kind are joined."""
+    """Return the change in each weight matrix or filter. 1-D parameters of one kind, such as biases, are joined."""
     kinds = defaultdict(list)
     for name, value in _weights(network).items():
         kind = name if value.ndim > 1 else f"every {name.rpartition('.')[2]}"

@@ -23,7 +23,7 @@ from longtail.trainer.distributed.launchers import cores_per_rank
 from longtail.trainer.tracking.software import device_name, versions
 
 REPEATS = 10
-SLOW_ALL_REDUCE_SECONDS = 0.03  # This is longer than the step of a GPU that has 64 of the main job's images.
+SLOW_ALL_REDUCE_SECONDS = 0.03  # Longer than a training step of the iNaturalist job with 64 images per GPU.
 SLOW_DISK_BYTES_PER_SECOND = 50e6
 SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file did not exist.
 

@@ -1,4 +1,4 @@
-"""The file in which a check keeps its results. It is rewritten after each finding, so a crash loses none."""
+"""The results file of `longtail check`. It is rewritten after each result, so a crash loses nothing."""
 
 from pathlib import Path
 from typing import Literal
@@ -37,7 +37,7 @@ class Outcome(BaseModel):
 
 
 class CheckResults(BaseModel):
-    longtail_check: Literal[1]  # This is the file's format. It also tells the file from any other JSON.
+    longtail_check: Literal[1]  # The file's format version. The key also distinguishes this file from other JSON.
     machine: dict[str, str] = {}
     steps: dict[str, Outcome] = {}
 

@@ -21,7 +21,7 @@ class CheckStep:
     """One step of a check.
 
     Attributes:
-        remedy: What to change if it fails. A step without one only measures.
+        remedy: What to change if the step fails. None for a step that only measures speed.
         place: Where it runs: in one process, on this machine's ranks with DDP or ZeRO, or on all nodes of a job.
     """
 
@@ -68,7 +68,7 @@ def chosen_steps(only: Sequence[str]) -> list[str]:
 
 
 def reason_to_skip(name: str, gpus: int, is_named: bool) -> str | None:
-    """Return why this machine does not take a step, or None if it does."""
+    """Return why the step `name` is skipped on this machine, or None if it should run."""
     if not gpus and (name == "cuda-graphs" or (name in ("compile", "gpu-decode", "overlap-copies") and not is_named)):
         return "it is meant for a GPU"
     if not gpus and name == "half-precision" and not half_type(torch.device("cpu")):

@@ -1,4 +1,4 @@
-"""Running a check's steps in worker processes, so that a crash or a hang costs one step and the time limit holds."""
+"""Running the steps of `longtail check` in worker processes, so that a crash or a hang affects only one step."""
 
 import os
 import subprocess
@@ -31,13 +31,13 @@ CPU_RANKS = 2
 
 
 def run_check(file: Path, data: str | None, only: Sequence[str], deadline: float) -> None:
-    """Take the steps that `file` still lacks, or those named in `only`, and print the results and the advice.
+    """Run the steps that have not passed in `file`, or those named in `only`. Print the results and advice.
 
     Args:
         deadline: The `time.monotonic()` at which a step that is under way is abandoned.
 
     Raises:
-        UserError: A step has failed, or one that checks results has not finished.
+        UserError: A step has failed, or a correctness step has not finished.
     """
     gpus, chosen = torch.cuda.device_count() if use_cuda() else 0, chosen_steps(only)
     results = _begin(file, _machine(gpus, data))
@@ -51,7 +51,7 @@ def run_check(file: Path, data: str | None, only: Sequence[str], deadline: float
             results.steps[name] = Outcome()
     results.write(file)
     pending = [name for name in local if results.steps[name].status not in ("passed", "skipped")]
-    # Steps that have had their turn go last, so that one which takes all the time cannot block the others for ever.
+    # Run previously attempted steps last, so that a step that uses up the time limit cannot always block the others.
     pending.sort(key=lambda name: results.steps[name].status != "not run")
     for name, outcome in results.steps.items():
         if name not in pending:
@@ -66,7 +66,7 @@ def run_check(file: Path, data: str | None, only: Sequence[str], deadline: float
 
 
 def _for_one_worker(pending: list[str], results: CheckResults) -> list[str]:
-    """Return the next step, with those after it that run in the same place and have no earlier result."""
+    """Return the next step, plus the following steps that have not been tried and can run in the same worker."""
     first, *rest = pending
 
     def can_join(name: str) -> bool:
@@ -76,7 +76,7 @@ def _for_one_worker(pending: list[str], results: CheckResults) -> list[str]:
 
 
 def _machine(gpus: int, data: str | None) -> dict[str, str]:
-    """Describe everything that the results depend on."""
+    """Describe the hardware, software and data that the results depend on."""
     described = {"device": device_name(torch.device("cuda" if gpus else "cpu")), "gpus": str(gpus)}
     described |= {"cores": str(usable_cores()), **versions()}
     return described | {"data": checked_manifest(data).splits["train"].fingerprint if data else "generated"}
@@ -95,9 +95,10 @@ class _Supervisor:
         self._file, self._folder, self._data, self._gpus, self._deadline = file, folder, data, gpus, deadline
 
     def run(self, names: list[str]) -> int:
-        """Start a worker for these steps, and return how many of them it has dealt with."""
+        """Run these steps in one worker, and return how many of them have finished, whether they passed or failed."""
         place = STEPS[names[0]].place
-        record(self._file, names[0], Outcome(status="unfinished"))  # The worker may die before it gets that far.
+        # Mark the first step as started here, since the worker may die before it can do so.
+        record(self._file, names[0], Outcome(status="unfinished"))
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             threads = {} if place == "one process" else {"OMP_NUM_THREADS": "1"}
             environment = threads | dict(os.environ) | {"TMPDIR": str(self._folder)}

@@ -1,4 +1,4 @@
-"""The steps that time the main job and its variants. They use random weights, which are as fast as trained ones."""
+"""The steps that time the reference iNaturalist job. They use random weights, which are as fast as trained ones."""
 
 import time
 from dataclasses import replace
@@ -15,7 +15,7 @@ from longtail.trainer.workflow.timing import StageBench
 
 PRESET, MAIN_RECIPE = "inat2018", "mixup"
 WORTHWHILE = 1.05  # A smaller gain may be noise.
-EFFICIENT = 0.7  # the share of its best rate that a GPU should reach
+EFFICIENT = 0.7  # a GPU is used efficiently if it reaches this fraction of its best throughput
 ALL_RANKS_RATE = "images/s on all ranks"
 FEW_CLASSES = (64, 32, *[4] * 14)
 
@@ -24,7 +24,7 @@ def main_job(bench: Workbench) -> None:
     shard_set = bench.timed_set
     train = shard_set.split("train")
     bench.note("set", f"{len(train):,} images of {len(shard_set.classes):,} classes")
-    # The decoded cache is off, because it would soon hold all of a generated set, and it may not hold a real one.
+    # Turn the decoded cache off. A small generated set would fit in it entirely, which a real data set may not.
     recipe = _recipe(bench, MAIN_RECIPE, shard_set, "decoded_cache_gb=0")
     config = recipe.config
     bench.note("job", f"{config.model} at {config.image_size} px, batch {config.batch_size}")
@@ -39,7 +39,7 @@ def main_job(bench: Workbench) -> None:
 
 
 def batch_sizes(bench: Workbench) -> None:
-    """Time one GPU's share of the batch on more and more GPUs."""
+    """Time one GPU at the per-GPU batch sizes that it would get as the job is spread over more GPUs."""
     rates = {}
     for size in bench.scale.batch_sizes:
         rates[size] = _main_job_rate(bench, f"batch_size={size}")
@@ -157,7 +157,8 @@ def _main_job_rate(bench: Workbench, *overrides: str) -> float:
 
 
 def _advise(bench: Workbench, change: str) -> None:
-    if bench.group.device.type == "cuda":  # On a CPU the network is a miniature, whose speed says nothing of a job's.
+    # On a CPU only a miniature network is timed, which says nothing about a real job's speed.
+    if bench.group.device.type == "cuda":
         bench.advise(change)
 
 

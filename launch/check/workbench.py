@@ -1,4 +1,4 @@
-"""What a check's steps work with: generated images, sessions to train in, and a place for their findings."""
+"""Shared tools for the steps of `longtail check`: generated images, training sessions and recording of results."""
 
 import gc
 from collections.abc import Sequence
@@ -25,14 +25,14 @@ from longtail.trainer.engine.session import Session
 
 # These turn off every faster path that a run might otherwise choose by itself.
 PLAIN = ("compile=false", "fused_optimizer=false", "overlap_copies=false")
-HELD_OUT_EVERY = 8  # Of the classes, every eighth has an image in `val`.
+HELD_OUT_EVERY = 8  # Every eighth class gets an image in `val`.
 GRAIN = 12  # With this much noise, a JPEG has about as many bytes as a real photo of its size.
-FULL_BATCH_BYTES = 38e9  # A smaller GPU has no room for 512 images beside a teacher.
+FULL_BATCH_BYTES = 38e9  # The GPU memory needed for a batch of 512 images together with a teacher.
 
 
 @dataclass(frozen=True)
 class Scale:
-    """The sizes at which the steps are timed."""
+    """The models, image sizes and batch sizes that the timing steps use."""
 
     model: str
     transformer: str
@@ -59,7 +59,7 @@ def scale_for(device: torch.device) -> Scale:
 
 
 class Workbench:
-    """Shared by the steps that one rank takes. All methods are collective: call them on all ranks.
+    """One rank's shared state for the steps of a check. All methods are collective: call them on all ranks.
 
     Args:
         folder: A scratch folder that all ranks see. Sets that an earlier worker made there are used again.
@@ -80,7 +80,7 @@ class Workbench:
             record(self._file, self._step, self.outcome)
 
     def note(self, title: str, value: float | str) -> None:
-        """Record one of the current step's figures."""
+        """Record a measurement for the current step."""
         self.outcome.figures[title] = value if isinstance(value, str) else float(f"{value:.3g}")
         self.save()
 
@@ -94,7 +94,7 @@ class Workbench:
         return Path(self.group.on_main(lambda: mkdtemp(dir=self.folder)))
 
     def generated_set(self, name: str, counts: Sequence[int], short_side: int) -> ShardSet:
-        """Return a set with these training counts. Its JPEGs stay in the folder `photos_of(name)`."""
+        """Return a generated data set with these class sizes. Its source JPEGs are kept in `photos_of(name)`."""
         folder = self.folder / name
 
         def make() -> None:
@@ -114,7 +114,7 @@ class Workbench:
 
     @cached_property
     def timed_set(self) -> ShardSet:
-        # A set in a bucket is read by ranges, since copying it could take hours.
+        # Read a remote set with range requests, since copying it could take hours.
         return open_set(self._data, splits=(), cache_gb=0) if self._data else self.long_tailed_set()
 
     def recipe(self, name: str, shard_set: ShardSet, preset: str, *overrides: str) -> Recipe:
@@ -123,12 +123,12 @@ class Workbench:
         return recipe
 
     def session(self, recipe: Recipe, shard_set: ShardSet) -> Session:
-        gc.collect()  # This frees the last session's networks, which refer to themselves.
+        gc.collect()  # Free the previous session's networks, which have reference cycles.
         return Session(recipe, shard_set, self.group, self.new_folder(), StopRequests())
 
 
 def _write_photos(folder: Path, counts: Sequence[int], short_side: int) -> None:
-    """Write class folders of JPEGs for `train` and `val`. A class shows in its colour, and no two images are alike."""
+    """Write class folders of distinct JPEGs for `train` and `val`. Each class has its own colour."""
     size = (short_side * 4 // 3, short_side)
     grain = np.random.default_rng(0).normal(0, GRAIN, (size[1], size[0], 1)).astype(np.int16)
 

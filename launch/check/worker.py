@@ -1,4 +1,4 @@
-"""The process that takes a check's steps, alone or as one of several ranks. Queued SLURM scripts name this module."""
+"""The process that runs a check's steps, alone or as one rank. Queued SLURM scripts refer to it by name."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ app = new_app()
 
 @app.command()
 def work(file: Path, folder: Path, steps: list[str], data: str | None = None, supervised: bool = False) -> None:
-    """Take STEPS in the scratch FOLDER, and record their results in FILE."""
+    """Run STEPS in the scratch FOLDER, and record their results in FILE."""
     if supervised:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     group = ProcessGroup()
@@ -38,7 +38,7 @@ def work(file: Path, folder: Path, steps: list[str], data: str | None = None, su
 
 
 def take_steps(bench: Workbench, names: Sequence[str]) -> None:
-    """Take each step. An unexpected error is recorded and raised, since after a CUDA error a process is unusable."""
+    """Run each step. An unexpected error is recorded and re-raised, as a CUDA error leaves a process unusable."""
     for name in names:
         bench.begin(name)
         outcome, started = bench.outcome, time.monotonic()
@@ -48,7 +48,7 @@ def take_steps(bench: Workbench, names: Sequence[str]) -> None:
         except CheckFailed as error:
             outcome.status, outcome.note = "failed", str(error)
         except Exception as error:
-            if not lost_peer(error):  # Otherwise the cause is in another rank's output.
+            if not lost_peer(error):  # If another rank died, the real cause is in that rank's output.
                 outcome.status, outcome.note = "failed", traceback.format_exc()
             raise
         finally:
@@ -57,7 +57,7 @@ def take_steps(bench: Workbench, names: Sequence[str]) -> None:
 
 
 def _exit_with_supervisor() -> None:
-    """The supervisor holds standard input open, so its end shows that the supervisor has died, even by SIGKILL."""
+    """Exit when the supervisor dies, even by SIGKILL. That is detected as end-of-file on standard input."""
     os.read(0, 1)
     os._exit(1)
 

@@ -18,12 +18,12 @@ MINUTES_TO_SPARE = 10  # A job's time limit leaves this for setting up, and for 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions:
-    """The options that both commands have.
+    """The options that `check` and `submit check` share.
 
     Args:
         data: Time the main job on this shard set. Default: generated photos with iNaturalist's size and classes.
-        only: Take only the steps that follow, even if they have passed before.
-        minutes: The time limit. What is unfinished then is left for the next command.
+        only: Run only the steps named after this option, even if they have passed before.
+        minutes: The time limit. Running the command again continues with any unfinished steps.
     """
 
     data: str | None = None
@@ -32,7 +32,7 @@ class CheckOptions:
 
 
 def _with_several_steps(function: Function) -> Function:
-    """Let `--only` take several words. Typer gives an option one, and leaves the others in the context's `args`."""
+    """Let `--only` take several values. Typer gives the option the first, and leaves the rest in `context.args`."""
     function.context_settings = {"allow_extra_args": True}  # type: ignore[attr-defined]
     return function
 

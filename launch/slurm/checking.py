@@ -36,7 +36,7 @@ def submit_checks(
         resources = replace(resources, cpus_per_node=cpus * resources.gpus_per_node)
     resources = with_memory(resources)
 
-    # The first job would otherwise be requeued for the very faults that it is meant to report.
+    # Disable requeueing, or the first job would be requeued for the very faults that it is meant to report.
     once = replace(resources, max_requeues=0)
     arguments = [str(file), str(file.with_name("scratch")), *on_nodes]
     first = batch_script(once, WORKER, arguments, out, RESULTS, name=NODES_SCRIPT) if on_nodes else None

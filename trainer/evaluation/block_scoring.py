@@ -13,7 +13,7 @@ from longtail.trainer.evaluation.predictions import GroupPredictions, Prediction
 from longtail.trainer.evaluation.selection import Selection
 
 LOGITS_AT_A_TIME = 1 << 24
-# This returns the `Context.terms` of some answers. Each answer is given as the rows of its images.
+# A function that returns the context's logit offsets for some predictions, given the image rows behind each.
 ContextOf = Callable[[Iterable[np.ndarray]], Tensor]
 
 

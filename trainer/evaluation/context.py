@@ -1,13 +1,14 @@
 """`--context`: what the place, the season and the site of a photo add to the logit of each class.
 
-For circumstances x, the term of class c estimates log p(x | c) / p(x), so it combines with any class prior. Near x, the
-class has n records, and would have E if it were spread as all the records are. With a gamma prior of mean r, the
-posterior mean of that ratio is
+For a place, date or site x, the offset for class c estimates log p(x | c) / p(x), so it combines with any class prior.
+Let n be the class's number of records near x, and E the number expected if the class were distributed like all records
+together. With a gamma prior of mean r, the posterior mean of the ratio p(x | c) / p(x) is
 
     r · (n + a) / (r · E + a)
 
-For places, this is repeated from the widest kernel to the narrowest and then for the site, each time with the last
-result as r. A narrow kernel therefore decides only where it has enough records. The season has a ratio of its own.
+For places, this is applied with Gaussian kernels from the widest to the narrowest, and then for the site, each time
+with the previous result as r. A narrow kernel therefore matters only where it has enough records. The season gets a
+separate ratio.
 """
 
 from collections.abc import Iterable, Sequence
@@ -40,9 +41,9 @@ from longtail.trainer.model.files import weights_checksum
 from longtail.trainer.model.metadata import ModelMetadata
 
 PRIOR_RECORDS = 0.7  # This is `a` in the formula. The larger it is, the more records it takes to change a ratio.
-SEASON_KERNEL = 8**-0.5  # On the unit circle, this standard deviation is about 20 days.
+SEASON_KERNEL = 8**-0.5  # Weeks are points on a unit circle, where this standard deviation is about 20 days.
 KERNEL_REACH = 2.5  # Bins beyond this many standard deviations are left out.
-# A class's ratio stays within this factor of that of a typical record there, so a clear photo overrules the map.
+# The context changes a class's odds by at most this factor, so that a clear photo can still overrule it.
 MOST_ODDS = 200
 NOT_IN_A_SET = "--context needs places or dates, and a shard set stores none. Give the original photos, or their table."
 
@@ -61,7 +62,7 @@ def open_context(file: AnyPath, metadata: ModelMetadata) -> "Context":
 
 
 class Context:
-    """A context file, as it applies to a model whose outputs have these `names`.
+    """Turns a photo's place, date and site into logit offsets, for a model whose outputs have these `names`.
 
     Attributes:
         has_records: Whether each output's class has any records.
@@ -76,7 +77,7 @@ class Context:
         self.merge(range(len(names)), len(names))
 
     def merge(self, targets: Sequence[int | None], width: int) -> None:
-        """Follow a model whose outputs have become `width` new ones. `targets` gives each old output's new one."""
+        """Adapt to a model whose outputs were merged into `width` classes. `targets` maps old outputs to new."""
         self._outputs = [None if output is None else targets[output] for output in self._outputs]
         pairs = [(label, output) for label, output in enumerate(self._outputs) if output is not None]
         labels, outputs = np.array(pairs, np.int64).reshape(-1, 2).T
@@ -88,7 +89,7 @@ class Context:
             self._seasons = season.near(KDTree(week_centres(np.arange(WEEKS))), SEASON_KERNEL, self._seasons)
 
     def describe_use(self) -> str:
-        """Say how many of the answers so far had each kind of context."""
+        """Return a sentence on what share of the predictions so far used a place, a date and a site."""
         if not self._uses.any():
             return (
                 "The context added nothing: no image has a place, a date or a site of a kind that it has records for."
@@ -97,11 +98,11 @@ class Context:
         return f"The context used {some(f'a {kind} for {share:.1%}' for kind, share in uses if share)} of the answers."
 
     def terms_of_groups(self, circumstances: Sequence[Circumstances], groups: Iterable[np.ndarray]) -> Tensor:
-        """Return the `terms` of some groups, each of which is given as its positions in `circumstances`."""
+        """Return the logit offsets for groups of images. Each group is an array of indices into `circumstances`."""
         return self.terms([Circumstances.first_known(circumstances[at] for at in group) for group in groups])
 
     def terms(self, circumstances: Sequence[Circumstances] | np.ndarray) -> Tensor:
-        """Return what to add to the logits, as answers × outputs. It is zero for an answer without circumstances."""
+        """Return the logit offsets, as predictions × outputs. They are zero if place, date and site are all unknown."""
         distinct, positions = np.unique(np.array(circumstances, np.int64).reshape(-1, 3), axis=0, return_inverse=True)
         is_used = (distinct != MISSING) & [key in self._estimators for key in (place_key(KERNELS_KM[0]), WEEK, SITE)]
         (cells, weeks, sites), (has_place, has_week, has_site) = distinct.T, is_used.T
@@ -128,10 +129,10 @@ class Context:
 
 
 class _Estimator:
-    """Applies the formula with the records in one set of bins."""
+    """Estimates p(x | class) / p(x) from the records in one kind of bin: places at one scale, weeks or sites."""
 
     def __init__(self, counts: Counts, to_outputs: sparse.csr_array) -> None:
-        # The records of classes that the model lacks count too, because they show where people have looked.
+        # The totals include classes that the model does not know, because their records show where people have looked.
         self.bins, self._totals, self._records = counts.bins, counts.records.sum(1), counts.records @ to_outputs
         self.shares = (self._records.sum(0) / self._totals.sum()).astype(np.float32)
 
@@ -145,7 +146,7 @@ class _Estimator:
         return self._updated(ratios, np.ones(len(sites)), np.arange(len(sites)), np.searchsorted(self.bins, sites))
 
     def _updated(self, ratios: np.ndarray, weights: np.ndarray, rows: np.ndarray, bins: np.ndarray) -> np.ndarray:
-        # With other types than those of the records, SciPy would convert all the records at every call.
+        # Match the records' dtypes, or SciPy would convert all the records at every call.
         positions = rows.astype(np.int32), bins.astype(np.int32)
         kernel = sparse.csr_array((weights.astype(np.float32), positions), (len(ratios), len(self.bins)))
         found, expected = (kernel @ self._records).toarray(), np.outer(kernel @ self._totals, self.shares)

@@ -14,7 +14,7 @@ from longtail.data_prep.sources.tables.context_columns import ContextTitles
 from longtail.trainer.model.files import read_tensors, write_tensors
 
 EARTH_RADIUS_KM = 6371
-# Places are counted once for each kernel, from the widest to the narrowest. These are the kernels' standard deviations.
+# The standard deviations of the Gaussian kernels that smooth the records' locations. Each has its own bins.
 KERNELS_KM = (1600, 400, 100, 25)
 BIN_WIDTH = 1.5  # A wider kernel's records are counted in cubes whose side is this many standard deviations.
 WEEK, SITE = "week", "site"
@@ -24,14 +24,15 @@ _PARTS = ("data", "indices", "indptr")
 class Counts(NamedTuple):
     """The records of each class in some bins."""
 
-    bins: np.ndarray  # A place or a week is a point in space. Sites are their hashes, in order.
+    bins: np.ndarray  # For places and weeks, each bin's coordinates. For sites, their sorted hashes.
     records: sparse.csr_array  # This is bins × classes.
 
 
 class ContextFile(NamedTuple):
     classes: list[str]
-    counts: dict[str, Counts]  # The keys are WEEK, SITE and the `place_key`s. One without records is left out.
-    titles: ContextTitles  # These titled the records' columns, and are looked for in a table of images.
+    # Keyed by WEEK, SITE and each `place_key`. A key is absent if no record has that information.
+    counts: dict[str, Counts]
+    titles: ContextTitles  # The records' column titles. `predict` looks for the same titles in a table of images.
 
     def write(self, path: Path) -> None:
         arrays = {f"{key}/bins": own.bins for key, own in self.counts.items()}

@@ -61,7 +61,7 @@ class Readout(nn.Module):
         self._sizes = [len(outputs), *(len(rank.names) for rank in metadata.coarser_ranks)]
 
     def forward(self, logits: Tensor, context: Tensor | None = None) -> Tensor:
-        """`logits` are those of images, or the means of groups (pooling.py). `context` is their `Context.terms`."""
+        """Return calibrated logits. `context` holds the offsets for each image's or group's place, date and site."""
         logits = logits / self.temperature + self.shift
         if context is not None:
             logits = logits + context.to(logits.device)

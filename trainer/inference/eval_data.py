@@ -49,7 +49,7 @@ class ScoredImages(NamedTuple):
     splits: list[str]
     about: Settings  # These are the keys of the result that say which images were scored.
     groups: Groups
-    circumstances: Sequence[Circumstances] = ()  # These are read only with --context.
+    circumstances: Sequence[Circumstances] = ()  # Each image's place, date and site. Read only with --context.
 
 
 def open_images(
@@ -133,7 +133,7 @@ def _temporary_set(data: EvalData, metadata: ModelMetadata) -> Iterator[ScoredIm
 
 
 def _circumstances(entries: list[CatalogEntry | None]) -> list[Circumstances]:
-    """Return what the label file says about each image, completed from the EXIF data of its original file."""
+    """Return each image's place, date and site from the label file, with gaps filled from its EXIF data."""
     found = [entry.circumstances if entry else UNKNOWN_CIRCUMSTANCES for entry in entries]
     by_origin: dict[Origin, dict[int, str]] = defaultdict(dict)
     for row, entry in enumerate(entries):

@@ -40,7 +40,8 @@ class Input(NamedTuple):
 
     name: str
     image: OneImage | StoredImage | BadImage  # A `BadImage` says why a remote file could not be fetched.
-    circumstances: Circumstances = UNKNOWN_CIRCUMSTANCES  # These come from a table, and overrule the EXIF data.
+    # The place, date and site from a table. They override the EXIF data.
+    circumstances: Circumstances = UNKNOWN_CIRCUMSTANCES
     box: Box | None = None
 
     def file_bytes(self) -> bytes:

@@ -44,7 +44,8 @@ class Decoded(NamedTuple):
     content: int = 0  # The hash of the image's pixels, as stored in a shard set's index.
     signature: bytes = b""  # The image's perceptual hash, computed only on request.
     image_id: int = 0  # The hash of the image's file, computed only on request.
-    circumstances: Circumstances = UNKNOWN_CIRCUMSTANCES  # These are read only if there is a context.
+    # The image's place, date and site. Read only with `--context`.
+    circumstances: Circumstances = UNKNOWN_CIRCUMSTANCES
 
 
 class Outputs(NamedTuple):

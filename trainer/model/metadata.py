@@ -110,7 +110,7 @@ class ModelMetadata(Strict):
         return [self.taxonomy.class_title if self.taxonomy else "class", *(rank.title for rank in self.coarser_ranks)]
 
     def check_crops(self, are_crops: bool) -> None:
-        """Refuse to give what may be whole frames to a model that was trained on crops."""
+        """Raise a UserError if the model was trained on crops and the images may be whole frames."""
         if self.decoding.box_margin is not None and not are_crops:
             raise UserError(
                 "This model was trained on crops, and would do badly on whole frames. Give the frames' boxes with "

@@ -15,7 +15,7 @@ from longtail.trainer.inference.inputs import Input
 
 
 class BoxSource(ImageSource):
-    """Gives the crops of another source's frames. A frame without a box is not even read."""
+    """Wraps a source of whole frames, and yields the crop of each bounding box. Frames without boxes are not read."""
 
     has_boxes = True
 
@@ -37,7 +37,7 @@ class BoxSource(ImageSource):
         return list(map(str, self._boxes(image)))
 
     def _boxes(self, image: ImageRef) -> list[Box] | list[BadImage]:
-        """Return the frame's boxes. If they are not known, return the reason, so that the frame is rejected in turn."""
+        """Return the frame's boxes, or a list with one `BadImage` if they are unknown, to be reported in order."""
         try:
             path = image.name if is_url(image.name) else os.path.abspath(image.name)  # noqa: PTH100 (It keeps links.)
             return [box for box, _ in self._file.detections(path)]

@@ -42,12 +42,13 @@ class ImageRef(NamedTuple):
     version: str | None = None  # A string that changes with the image's content. None for a local file.
     row: int = NO_ROW  # The image's index in its shard set, or NO_ROW if it is not from one.
     group: str | None = None  # This names the image's group, for `--pool`.
-    circumstances: Sequence[int] = UNKNOWN_CIRCUMSTANCES  # These are what a table gives for `--context`.
+    # The image's place, date and site from a table, for `--context`.
+    circumstances: Sequence[int] = UNKNOWN_CIRCUMSTANCES
     boxes_digest: str = ""
 
 
 def identify(image: ImageRef) -> tuple[str, str]:
-    """Return a key that identifies an image by whatever path it is named, and a stamp that changes with its answer."""
+    """Return a key that identifies the image under any path, and a stamp that changes if its prediction may."""
     key, stamp = _identify_content(image)
     is_plain = tuple(image.circumstances) == UNKNOWN_CIRCUMSTANCES and not image.boxes_digest
     return key, stamp if is_plain else digest([stamp, image.circumstances, image.boxes_digest])
@@ -80,7 +81,7 @@ class ImageSource(ABC):
         """Yield each of `images` as an `Input` for `Predictor`. Remote images are prefetched."""
 
     def box_cells(self, image: ImageRef) -> list[str]:
-        """Return the cell of the column `box` for each item that `inputs` yields for `image`."""
+        """Return the value of the output column `box` for each input that `image` produces."""
         return [""]
 
 
