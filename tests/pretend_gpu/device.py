@@ -20,6 +20,7 @@ INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 class Record:
     waits: list[str] = field(default_factory=list)
     pinned: set[int] = field(default_factory=set)  # addresses of page-locked memory
+    operations: int = 0  # those that have run on the device, not counting views
     tape: list | None = None  # the operations of a CUDA graph that is being captured
 
 
@@ -85,6 +86,7 @@ def dispatch(operation, args, kwargs):
     if kind in (aten._softmax_backward_data, aten._log_softmax_backward_data) and args[3] != args[0].dtype:
         return GpuTensor(operation(*cpu_args[:3], args[0].dtype).to(args[3]))
     result = operation(*cpu_args, **cpu_kwargs)
+    record.operations += not operation.is_view
     if record.tape is not None and not operation.is_view:
         record.tape.append((operation, cpu_args, cpu_kwargs, result))
     if not stays_on_gpu:

@@ -1,5 +1,6 @@
 """Muon (Jordan et al. 2024): momentum that is orthogonalised before it is applied."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -10,44 +11,54 @@ from torch.optim.adamw import adamw
 # The coefficients of the quintic Newton-Schulz iteration, chosen to raise small singular values as fast as possible.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ADAMW_BETA2 = 0.999
+Shape = tuple[int, ...]
 
 
 def orthogonalise(stacks: list[Tensor], steps: int, dtype: torch.dtype) -> None:
     """Move the singular values of every matrix close to 1, in place, computing in `dtype`.
 
-    Each stack is a tensor of matrices × rows × columns. All matrices must have the same shape, up to a transpose, so
-    that the Newton-Schulz iteration can process them as one batch.
+    Each stack is a tensor of matrices × rows × columns. Matrices that have the same shape, up to a transpose, go
+    through the Newton-Schulz iteration as one batch.
     """
     wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
-    counts = [len(stack) for stack in wide]
-    x = wide[0].new_empty((sum(counts), *wide[0].shape[1:]), dtype=dtype)
-    for stack, normalised in zip(wide, x.split(counts), strict=True):
-        torch.div(stack, torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).add_(1e-7), out=normalised)
+    norms = [torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True) for stack in wide]
+    torch._foreach_add_(norms, 1e-7)
     linear, cubic, quintic = NEWTON_SCHULZ
-    for _ in range(steps):
-        gram = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    for stack, result in zip(wide, x.split(counts), strict=True):
-        stack.copy_(result)
+    for shape, members in _positions_by_shape([stack.shape[1:] for stack in wide]).items():
+        counts = [len(wide[at]) for at in members]
+        x = wide[0].new_empty((sum(counts), *shape), dtype=dtype)
+        for at, normalised in zip(members, x.split(counts), strict=True):
+            torch.div(wide[at], norms[at], out=normalised)
+        for _ in range(steps):
+            gram = torch.bmm(x, x.mT)
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+        for at, result in zip(members, x.split(counts), strict=True):
+            wide[at].copy_(result)
 
 
-def _stacked_like(parameters: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+def _stacked_like(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Allocate an update matrix for each parameter. Matrices of the same shape share one 3-D tensor (a stack).
 
-    Returns two lists. The first has a view of each matrix, shaped like its parameter. The second has the stacks,
-    grouped by shape up to a transpose, so that each group can be passed to `orthogonalise`.
+    Returns a view of each matrix, shaped like its parameter, and the stacks.
     """
-    positions = defaultdict(list)
-    for position, parameter in enumerate(parameters):
-        positions[len(parameter), parameter.numel() // len(parameter)].append(position)
-    views, groups = list(parameters), defaultdict(list)
-    for shape, members in positions.items():
-        stack = parameters[members[0]].new_empty((len(members), *shape))
-        groups[min(shape), max(shape)].append(stack)
-        for position, matrix in zip(members, stack, strict=True):
+    positions = _positions_by_shape([(len(parameter), parameter.numel() // len(parameter)) for parameter in parameters])
+    sizes = [len(members) * math.prod(shape) for shape, members in positions.items()]
+    views, stacks = list(parameters), []
+    for (shape, members), memory in zip(
+        positions.items(), parameters[0].new_empty(sum(sizes)).split(sizes), strict=True
+    ):
+        stacks.append(memory.view(-1, *shape))
+        for position, matrix in zip(members, stacks[-1], strict=True):
             # The view is channels-last like a convolution's weights, since foreach kernels need matching strides.
             views[position] = matrix.view(parameters[position].movedim(1, -1).shape).movedim(-1, 1)
-    return views, list(groups.values())
+    return views, stacks
+
+
+def _positions_by_shape(shapes: list[Shape]) -> dict[Shape, list[int]]:
+    positions = defaultdict(list)
+    for position, shape in enumerate(shapes):
+        positions[shape].append(position)
+    return positions
 
 
 class Muon(torch.optim.Optimizer):
@@ -80,14 +91,13 @@ class Muon(torch.optim.Optimizer):
         velocities = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
         torch._foreach_mul_(velocities, group["momentum"])
         torch._foreach_add_(velocities, gradients)
-        updates, stack_groups = _stacked_like(parameters)
+        updates, stacks = _stacked_like(parameters)
         if group["nesterov"]:
             torch._foreach_copy_(updates, gradients)
             torch._foreach_add_(updates, velocities, alpha=group["momentum"])
         else:
             torch._foreach_copy_(updates, velocities)
-        for stacks in stack_groups:
-            orthogonalise(stacks, self._steps, self._dtype or stacks[0].dtype)
+        orthogonalise(stacks, self._steps, self._dtype or stacks[0].dtype)
         torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_add_(parameters, updates, alpha=-group["lr"])
 
