@@ -76,7 +76,7 @@ class DecodedCache:
         rows, size = len(decoder.store), decoder.size
         shapes, settings = np.tile([size, size, 3], (rows, 1)), [size, decoder.preprocessing.model_dump(mode="json")]
         cache = self._open("views", settings, decoder.store, shapes, np.arange(rows), self._view_limit)
-        return _ViewCachingDecoder(decoder, cache) if cache else decoder
+        return ViewCachingDecoder(decoder, cache) if cache else decoder
 
     def _open(
         self, kind: str, settings: list[object], store: ImageStore, shapes: np.ndarray, order: np.ndarray, limit: int
@@ -127,7 +127,7 @@ class _ImageCachingDecoder(_CachingDecoder):
         return self.cached(row, data, lambda image: image)
 
 
-class _ViewCachingDecoder(_CachingDecoder):
+class ViewCachingDecoder(_CachingDecoder):
     """A decoder that caches each image's centre crop. It cannot serve random crops."""
 
     def fill(self, batch: np.ndarray, request: Request, files: Iterable[bytes]) -> None:

@@ -21,7 +21,7 @@ from longtail.data_prep.sharding.ffcv_writer import require_ffcv
 from longtail.trainer.config.settings.images import Augment, Preprocessing
 from longtail.trainer.data.augment import augmented
 from longtail.trainer.data.crops import BatchCropper, random_boxes
-from longtail.trainer.data.decoded_cache import DecodedCache
+from longtail.trainer.data.decoded_cache import DecodedCache, ViewCachingDecoder
 from longtail.trainer.data.decoding import FIVE_CROPS, Decoder, Request, decoded_on_device
 from longtail.trainer.data.transfer import copied, to_device
 from longtail.trainer.data.workers import MAX_VIEWS, affordable_workers, decoded_by_workers
@@ -116,7 +116,7 @@ class Loader:
         """Yield the centre views of each batch of rows, as images × 3 × size × size."""
         requests = (Request(rows, fixed=1) for rows in batches)
         if self._centre_source == self._from_cpu and self._cache:
-            answers = self._from_cpu(requests, self._cache.for_evaluation(self._decoder))
+            answers = self._from_cached_views(requests, self._cache)
         else:
             answers = self._centre_source(requests)
         with closing(answers):
@@ -181,6 +181,16 @@ class Loader:
             return
         pin = self.device.type == "cuda"
         yield from self._in_pieces(requests, lambda pieces: decoded_by_workers(decoder, pieces, self.workers, pin))
+
+    def _from_cached_views(self, requests: Iterable[Request], cache: DecodedCache) -> Generator[Tensor]:
+        """Once every view is cached, read them without workers. Forking those would take longer than the reading."""
+        decoder = cache.for_evaluation(self._decoder)
+        if isinstance(decoder, ViewCachingDecoder):
+            requests = list(requests)
+            if all(decoder.cache.is_written(row) for request in requests for row in request.rows.tolist()):
+                yield from copied(decoder.answers(requests), self.device, self.overlap_copies)
+                return
+        yield from self._from_cpu(requests, decoder)
 
     def _from_ffcv(self, requests: Iterable[Request]) -> Generator[Tensor]:
         require_ffcv()

@@ -82,8 +82,7 @@ def estimate_cost(recipe: Recipe, shard_set: ShardSet, rates: Rates) -> Cost:
     per_image = max(training / config.epochs / train_images, 1e-9)
 
     validations = sum(stage.epochs for stage in training_stages if stage.is_scored) / config.val_every
-    val_rate = rates.float32_inference if split == "val" else rates.inference
-    per_epoch = validations / config.epochs * val_images / val_rate
+    per_epoch = validations / config.epochs * val_images / rates.inference
 
     # A refit trains everything a second time, on train and val together and without validation.
     repeats = 2 + val_images / train_images if config.refit else 1

@@ -22,11 +22,14 @@ class Moments:
         means = features.class_sums(labels, len(counts), unit_features=False).div_(torch.from_numpy(counts)[:, None])
         self.centre = means.mean(0)
         self.with_labels = means.sub_(self.centre).div_(len(counts))  # This is the covariance of labels and features.
-        covariance = torch.zeros(features.width, features.width, dtype=torch.float64)
+        # On a large set this sum takes minutes on one CPU thread, which is all that a rank with a GPU may have.
+        device = features.group.device
+        covariance = torch.zeros(features.width, features.width, dtype=torch.float64, device=device)
+        centre, root_weights = self.centre.to(device), self.weights.sqrt()
         for rows, values in features.chunks():
-            weighted = (values - self.centre) * self.weights[labels[rows], None].sqrt()
+            weighted = (values.to(device) - centre) * root_weights[labels[rows], None].to(device)
             covariance.addmm_(weighted.T, weighted)
-        self.covariance = features.total(covariance)
+        self.covariance = features.total(covariance.cpu())
 
 
 class Ridge:

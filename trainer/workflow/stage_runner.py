@@ -73,12 +73,18 @@ class StageRunner:
             self.say(f"{stage.name} ended: {self.split} {score_line(scores)}")
 
     def predict(
-        self, stage: Stage, network: Network, split: str, fit: ValFit | None = None, taxonomy: Taxonomy | None = None
+        self,
+        stage: Stage,
+        network: Network,
+        split: str,
+        fit: ValFit | None = None,
+        taxonomy: Taxonomy | None = None,
+        is_interim: bool = False,
     ) -> Predictions:
         """Predict the images of `split` that did not train the stage's network.
 
         The scored split is predicted in float32, as an exported model would be. The run's faster precision is used for
-        other splits, and for a first stage that only initialises the head.
+        other splits, for a first stage that only initialises the head, and with `is_interim`.
         """
         session = self.session
         only_initialises = (
@@ -91,7 +97,7 @@ class StageRunner:
             ),
             session.data.loader(split),
             held_out(session.recipe, session.data, session.evaluator, stage, split),
-            exact=split == session.scored_split and not only_initialises,
+            exact=split == session.scored_split and not only_initialises and not is_interim,
             frozen=stage.uses_cached_features,
         )
 
@@ -138,7 +144,9 @@ class StageRunner:
 
         def validate(network: Network) -> Settings:
             nonlocal on_val
-            on_val = self.predict(stage, network, "val")
+            # Cached features are computed only once, so a second precision would only add work.
+            is_interim = trainer.progress.step < trainer.plan.total_steps and not stage.uses_cached_features
+            on_val = self.predict(stage, network, "val", is_interim=is_interim)
             return accuracies(on_val, self.session.config.groups)
 
         trainer = Trainer(self.session, stage, resumed, self.shared, validate if has_val else None, describe)

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -78,6 +79,18 @@ def test_only_vals_views_are_cached_and_each_preprocessing_has_its_own(photo_set
             (found,) = Loader(store, SIZE, Preprocessing(fit=fit), CPU, cache=cache).evaluation(rows)
             assert torch.equal(found, expected)
         assert len(decodes) == decoded_again
+
+
+@pytest.mark.processes
+def test_validation_forks_workers_only_until_its_views_are_cached(photo_set):
+    val = ShardSet(photo_set).split("test")
+    loader = Loader(val, SIZE, Preprocessing(), CPU, workers=1, cache=DecodedCache(PLENTY, val, SIZE))
+    with mock.patch("os.fork", wraps=os.fork) as fork:
+        first, again = (list(loader.evaluation([np.arange(3), np.arange(3, 5)])) for _ in range(2))
+        assert fork.call_count == 1
+        list(loader.evaluation([np.arange(6)]))
+        assert fork.call_count == 2
+    torch.testing.assert_close(first, again)
 
 
 @given(st.lists(st.tuples(st.integers(0, 150), st.binary(min_size=1, max_size=20)), max_size=3), st.integers(0, 200))

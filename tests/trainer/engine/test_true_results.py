@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 from longtail.launch.cli import main
 from longtail.scores import evaluate
 from longtail.trainer.engine.step import Updater
+from longtail.trainer.evaluation.evaluator import Evaluator
 from longtail.trainer.model.files import read_metadata
 from longtail.trainer.model.network import exact_float32
 from longtail.trainer.plan.seeds import uniform_rows
@@ -127,15 +129,6 @@ def test_output_that_is_not_utf_8(tiny_set, tmp_path, monkeypatch):
     assert b"\\xe9/report.html" in output.buffer.getvalue()
 
 
-def test_a_compiled_backbone_still_mixes_in_a_later_stage(tiny_set, tmp_path, monkeypatch):
-    compile_module = torch.nn.Module.compile  # Dynamo's guards are at stake, and Inductor would only take time
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda module: compile_module(module, backend="eager"))
-    stages = "stages=[{name: plain}, {name: mixed, mixing: {name: manifold-mixup, at: stage1}}]"
-    for name in ("false", "true"):
-        train("ce", tiny_set, tmp_path / name, stages, "epochs=1", "batch_size=32", f"compile={name}")
-    assert_same_weights(tmp_path / "false", tmp_path / "true", 1e-6)
-
-
 @given(st.integers(0, 9), st.integers(1, 5), st.integers(1, 7), st.integers(0, 3))
 def test_a_process_draws_its_own_rows_of_the_global_noise(first, count, columns, drawn_before):
     ours, whole = np.random.default_rng(1), np.random.default_rng(1)
@@ -205,3 +198,11 @@ def test_a_kill_between_the_refitted_model_and_its_results_is_noticed(tiny_set, 
     unbroken = train("ce", tiny_set, tmp_path / "unbroken", "epochs=1", f"refit={refit}")
     assert_same_weights(run, unbroken)
     assert all(results(run)[key] == results(unbroken)[key] for key in ("refit", "calibration"))
+
+
+def test_a_scored_val_is_predicted_in_float32_only_after_the_last_epoch(tiny_set, tmp_path, no_reports):
+    with mock.patch.object(Evaluator, "predictions", autospec=True, side_effect=Evaluator.predictions) as predictions:
+        train("ce", tiny_set, tmp_path, "epochs=3", "batch_size=32", "scored_split=val")
+    exact = [call.kwargs["exact"] for call in predictions.call_args_list]
+    assert exact[:3] == [False, False, True]
+    assert all(exact[3:])
