@@ -41,13 +41,14 @@ def train_counts(file):
         return [int(row["train_count"]) for row in csv.DictReader(lines)]
 
 
-def make_inat(root, counts):
+def make_inat(root, counts, photos=None):
+    """`photos` yields a JPEG for each training image, and then for those of `val`. By default they are tiny."""
     with tarfile.open(root / "train_val2018.tar.gz", "w:gz", compresslevel=1) as archive:
         for split, sizes in (("train", counts), ("val", [3] * len(counts))):
             labels = np.repeat(np.arange(len(sizes)), sizes).tolist()
             paths = [f"train_val2018/Plantae/{label}/{RANDOM.bytes(16).hex()}.jpg" for label in labels]
             for path in paths:
-                add(archive, path)
+                add(archive, path, photos and next(photos))
             about = {"width": 8, "height": 8, "license": 3, "rights_holder": "generated"}
             document = {
                 "images": [{"id": at, "file_name": path, **about} for at, path in enumerate(paths)],
