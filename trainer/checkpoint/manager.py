@@ -55,6 +55,7 @@ class Progress:
         scores: The network's scores at the end of the stage, or None while the stage is unfinished.
         scored_on: A hash of the images and the head/medium/tail limits that `scores` were measured with.
         trend: The course of the loss, which tells whether the stage is diverging.
+        speedups: Whether `compile` and the other speed-ups are `on`, and the `reason`, by name.
     """
 
     step: int = 0
@@ -67,6 +68,7 @@ class Progress:
     scores: Settings | None = None
     scored_on: str = ""
     trend: LossTrend = field(default_factory=LossTrend)
+    speedups: Settings = field(default_factory=dict)
 
     @classmethod
     def from_stored(cls, stored: Settings) -> "Progress":

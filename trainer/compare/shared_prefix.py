@@ -106,5 +106,6 @@ class SharedFolder:
                     draws = draws.plus(np.array(epoch["draws"])).for_next_epoch()
                     records.append(epoch["record"])
                 progress = Progress(epochs * steps_per_epoch, records, scaler=checkpoint.progress.scaler)
+                progress.speedups = checkpoint.progress.speedups
                 return replace(checkpoint, draws=draws, progress=progress)
         return None

@@ -59,11 +59,17 @@ class RunData:
                 config.preprocessing,
                 self._group.device,
                 self._group.workers(config),
-                config.overlap_copies,
+                config.overlap_copies is True,
                 config.gpu_decode,
                 cache=self._decoded_cache,
             )
         return self._loaders[key]
+
+    def training_loader(self, generated: Stage | None, size: int | None, overlap_copies: bool) -> Loader:
+        """Return the loader of `train` for a stage, which chooses for itself whether copies overlap its steps."""
+        loader = self.loader("train", generated, size)
+        loader.overlap_copies = overlap_copies
+        return loader
 
     def pool(self, generated: Stage | None = None) -> Pool:
         """Return what samplers draw from: the training images' labels, as indices of the network's outputs."""

@@ -54,12 +54,9 @@ class Updater:
         patch_drop = None
         if stage.drop_patches and network.backbone.is_vision_transformer:
             patch_drop = PatchDrop(network.backbone.net, objective.image_size, stage.drop_patches)
-        if config.compile:
-            torch.compiler.reset()  # Otherwise an earlier stage's graph, which lacks this stage's hooks, is reused.
-            network.backbone.compile()
 
         self.optimizer = build_optimizer(
-            stage, self._parameters, adapters, len(objective.counts), config.fused_optimizer, network.autocast
+            stage, self._parameters, adapters, len(objective.counts), config.fused_optimizer is True, network.autocast
         )
         clip_norm = stage.optimizer.clip_norm
         self.replica = Replica(group, self._module, self._parameters, self.optimizer, config, clip_norm)

@@ -20,6 +20,7 @@ from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.engine.hooks import CallbackHook
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.setup import build_objective
+from longtail.trainer.engine.speedups import choose_speedups, with_speedups
 from longtail.trainer.engine.step import LOSS, Updater
 from longtail.trainer.engine.throughput import ThroughputMeter
 from longtail.trainer.model.checkpoint_layout import with_prefix, without_prefix
@@ -69,8 +70,11 @@ class Trainer:
             self.network = group.place(resumed.network(averaged=False), config)
         else:
             self.network = session.networks.starting_network(stage)
-        objective = build_objective(stage, self.network, session.networks.teacher(stage), counts, config, group)
-        self.updater = Updater(stage, self.network, objective, config, group)
+        self.progress = resumed.progress if resumed else Progress()
+        teacher, recorded = session.networks.teacher(stage), resumed.progress.speedups if resumed else None
+        self.progress.speedups = choose_speedups(session, stage, self.network, teacher, recorded)
+        objective = build_objective(stage, self.network, teacher, counts, config, group)
+        self.updater = Updater(stage, self.network, objective, with_speedups(config, self.progress.speedups), group)
         self._callback = None
         if stage.callback:
             optimizer = self.updater.optimizer
@@ -78,7 +82,6 @@ class Trainer:
             # The callback runs first, so that the weight average includes its changes to the weights.
             self.updater.hooks = {CALLBACK: self._callback} | self.updater.hooks
 
-        self.progress = resumed.progress if resumed else Progress()
         if resumed:
             self._load_state(resumed)
         elif stage.continues and isinstance(stage.parent, TrainingStage):
@@ -122,7 +125,8 @@ class Trainer:
         """Yield each remaining step with this rank's inputs: augmented views of the images, or cached features."""
         steps, local_rows = self.plan.steps(self.progress.step), self.updater.local_rows
         if not self.stage.cache_features:
-            loader = self.session.data.loader("train", self.stage.generated, self.stage.image_size)
+            overlap_copies = self.progress.speedups["overlap_copies"]["on"]
+            loader = self.session.data.training_loader(self.stage.generated, self.stage.image_size, overlap_copies)
             return loader.views(steps, local_rows, self.stage.views)
         features = self.session.training_features(self.network).joined(everywhere=True)
         return ((step, [to_device(features[step.rows[local_rows]], self.group.device)]) for step in steps)

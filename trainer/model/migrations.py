@@ -32,7 +32,10 @@ ADDED_TO_MODEL: Added = {
 ADDED_TO_CHECKPOINT: Added = {
     2: {"progress": {"scored_on": ""}},
     3: {"progress": {"cpu_seconds": None, "terms": {}}},
-    4: {"metadata": None, "progress": {"trend": {"smoothed": None, "lowest": None, "sound_step": None}}},
+    4: {
+        "metadata": None,
+        "progress": {"trend": {"smoothed": None, "lowest": None, "sound_step": None}, "speedups": {}},
+    },
 }
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,8 @@ class Network(nn.Module):
         super().__init__()
         self.architecture, self.backbone, self.head = architecture, backbone, head
         self.autocast: torch.dtype | None = None
+        # The backbone runs compiled only in this mode, so that validation needs no graphs of its own.
+        self.compiled_mode: Literal["train", "eval"] | None = None
         self._blenders: dict[str, StageBlender] = {}
         self._forks = forks(backbone)
         self._attentions: list[Any] = [module for module in backbone.modules() if getattr(module, "fused_attn", False)]
@@ -127,7 +130,7 @@ class Network(nn.Module):
                 features = blend(self._features_by_branch(images))
                 feature_map = features[:, :, None, None]
             else:
-                feature_map = self.backbone(images)
+                feature_map = self._feature_map(images)
                 features = at("features", self.backbone.pool(feature_map)).to(self.gain.dtype)
         if self.head.reads_map and self.backbone.pools_by_mean:
             output = self.head(features, at("features", feature_map).to(features.dtype))
@@ -146,6 +149,11 @@ class Network(nn.Module):
         """Return the backbone's pooled features (images × width), without running the head."""
         with self._backbone_precision(pixels):
             return self.backbone.pool(self.backbone(self.normalised(pixels))).to(self.gain.dtype)
+
+    def _feature_map(self, images: Tensor) -> Tensor:
+        if self.compiled_mode == ("train" if self.training else "eval"):
+            return _compiled_call()(self.backbone, images)
+        return self.backbone(images)
 
     def _backbone_precision(self, pixels: Tensor) -> AbstractContextManager[object]:
         """Return the autocast context for the backbone. The head and the loss run outside it, in float32.
@@ -169,7 +177,7 @@ class Network(nn.Module):
         for branch in range(2):
             with self._forks[0].only(branch):
                 own = images[branch::2].contiguous(memory_format=torch.channels_last)
-                features.append(self.backbone.pool(self.backbone(own)))
+                features.append(self.backbone.pool(self._feature_map(own)))
         return torch.stack(features, dim=1).flatten(0, 1).to(self.gain.dtype)
 
     def _blender(self, place: str) -> StageBlender:
@@ -187,6 +195,17 @@ class Network(nn.Module):
         for module in self.backbone.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.train(update_bn)
+
+
+@cache
+def _compiled_call() -> Callable[[Backbone, Tensor], Tensor]:
+    """Return a compiled function that runs a backbone. Copies of one backbone share its graph."""
+
+    def call(backbone: Backbone, images: Tensor) -> Tensor:
+        return backbone(images)
+
+    # With `fallback_random`, dropout draws the same masks as in eager mode, so that the two can be compared.
+    return torch.compile(call, dynamic=False, options={"fallback_random": True})
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def _advice(limit: str, config: Config, group: ProcessGroup, shard_set: ShardSet
         options = {
             "Use a GPU.": not on_gpu,
             "Try cuda_graphs=true fused_optimizer=true.": on_gpu and not config.cuda_graphs,
-            "Try compile=true.": on_gpu and not config.compile,
+            "Try compile=auto.": on_gpu and config.compile is False,
             "Use more GPUs, with --processes N.": on_gpu,
             "Use a smaller model or image_size, or the linear-probe recipe.": True,
         }

@@ -16,12 +16,14 @@ from torch import Tensor
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.config.recipe.stages import Stage, TrainingStage
+from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.data.workers import REQUESTS_AHEAD
 from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.distributed.stopping import StopRequests
 from longtail.trainer.engine.run_time import Rates
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.setup import build_objective
+from longtail.trainer.engine.speedups import choose_speedups, with_speedups
 from longtail.trainer.engine.step import Updater
 from longtail.trainer.model.network import Network, exact_float32
 from longtail.trainer.model.patch_drop import DROPS_UNTIL
@@ -91,23 +93,33 @@ class StageBench:
             return self._rate(map(network, batches), warm_up=1 + self._prefetched) / config.accumulate
 
     @cached_property
+    def speedups(self) -> Settings:
+        """The speed-ups that the stage would use in a run, as `choose_speedups` returns them."""
+        started = time.perf_counter()
+        choices = choose_speedups(self.session, self.stage, self._network, self._teacher)
+        self.warm_up_seconds += self.session.group.on_main(lambda: time.perf_counter() - started)
+        return choices
+
+    @cached_property
     def _network(self) -> Network:
         return self.session.networks.starting_network(replace(self.stage, parent=None))
 
     @cached_property
-    def _updater(self) -> Updater:
-        session, stage = self.session, self.stage
-        teacher: Network | None
+    def _teacher(self) -> Network | None:
+        networks, teacher = self.session.networks, self.stage.teacher
         # The teacher's stage has not been trained yet, so time an untrained network instead.
-        if isinstance(stage.teacher, Stage):
-            teacher = session.networks.starting_network(replace(stage.teacher, parent=None)).eval()
-        else:
-            teacher = session.networks.teacher(stage)
-        objective = build_objective(stage, self._network, teacher, session.data.counts, session.config, session.group)
-        return Updater(stage, self._network, objective, session.config, session.group)
+        if isinstance(teacher, Stage):
+            return networks.starting_network(replace(teacher, parent=None)).eval()
+        return networks.teacher(self.stage)
+
+    @cached_property
+    def _updater(self) -> Updater:
+        session, stage, config = self.session, self.stage, with_speedups(self.session.config, self.speedups)
+        objective = build_objective(stage, self._network, self._teacher, session.data.counts, config, session.group)
+        return Updater(stage, self._network, objective, config, session.group)
 
     def _batches(self) -> Generator[tuple[Step, list[Tensor]]]:
-        loader = self.session.data.loader("train", size=self.stage.image_size)
+        loader = self.session.data.training_loader(None, self.stage.image_size, self.speedups["overlap_copies"]["on"])
         return loader.views(self.plan.steps(), self._updater.local_rows, self.stage.views)
 
     def _training_rate(self, batches: Batches) -> float:

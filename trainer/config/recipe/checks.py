@@ -167,7 +167,7 @@ def _check_components(config: Config, stage: TrainingStage) -> None:
                 "would run once. If it reads no position and keeps no count, set is_replayable = True in its class."
             )
     mixing.check(config)
-    if not optimizer_part(stage.optimizer).can_fuse and config.fused_optimizer:
+    if not optimizer_part(stage.optimizer).can_fuse and config.fused_optimizer is True:
         raise UserError(f"fused_optimizer=true is for sgd and adamw, not {short_name(stage.optimizer.kind)}.")
 
 

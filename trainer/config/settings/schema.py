@@ -12,6 +12,7 @@ MAX_EPOCHS = 100_000
 MAX_LAYERS = 8
 ImageSize = Annotated[int, Field(ge=4, le=4096)]
 Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
+Speedup = Literal["auto"] | bool
 
 
 class Schedule(Strict):
@@ -96,10 +97,11 @@ class Execution(Strict):
     hang_minutes: Annotated[float, Field(ge=0, le=300)] = 15  # how long a run may make no progress; 0 for no limit
     val_every: PositiveInt = 1
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
-    compile: bool = False
+    # With `auto`, a long stage on a GPU tries the speed-up, and keeps it if it is right and faster.
+    compile: Speedup = "auto"
+    fused_optimizer: Speedup = "auto"
+    overlap_copies: Speedup = "auto"
     cuda_graphs: bool = False
-    fused_optimizer: bool = False
-    overlap_copies: bool = False
     gpu_decode: bool = False
 
 
