@@ -54,7 +54,7 @@ class Progress:
         scaler: The state of the fp16 loss scaler.
         scores: The network's scores at the end of the stage, or None while the stage is unfinished.
         scored_on: A hash of the images and the head/medium/tail limits that `scores` were measured with.
-        trend: The course of the loss, which tells whether the stage is diverging.
+        trend: The moving average of the loss, which is used to detect divergence.
         speedups: Whether `compile` and the other speed-ups are `on`, and the `reason`, by name.
     """
 
@@ -172,9 +172,9 @@ class CheckpointManager:
     def save(self, stage: str, checkpoint: Checkpoint, parent: str | None = None, frozen: Sequence[str] = ()) -> None:
         """Save a checkpoint, and only then delete older ones.
 
-        A checkpoint that has scores is the stage's end, and is kept for good. One from within a stage leaves out the
-        `frozen` weights, because the end of its `parent` stage holds them. While the loss has risen, the
-        stage's last sound checkpoint is kept too.
+        A checkpoint that has scores is the stage's final one, and is never deleted. A mid-stage checkpoint omits the
+        `frozen` weights, which the `parent` stage's final checkpoint holds. If the loss is rising, the last checkpoint
+        from before the rise is kept too.
         """
         self.folder.mkdir(exist_ok=True)
         if checkpoint.progress.scores is not None:
@@ -201,9 +201,9 @@ class CheckpointManager:
         return None
 
     def set_aside_unsound(self, stage: str, trend: LossTrend) -> Path | None:
-        """Rename the checkpoints from after the loss began to diverge, and return the latest one that is left.
+        """Rename the checkpoints saved after the loss began to diverge, and return the latest remaining checkpoint.
 
-        `trend` is that of the stage which has just diverged. The trouble may have begun in an earlier stage.
+        `trend` belongs to the stage that has just diverged, but the divergence may have begun in an earlier stage.
         """
         sound = self._sound_paths(stage, trend)
         for path in checkpoint_files(self.folder.parent):
@@ -225,9 +225,9 @@ class CheckpointManager:
             path.unlink()
 
     def _sound_paths(self, stage: str, trend: LossTrend) -> list[Path]:
-        """Return the sound checkpoints from within a stage, the earliest first."""
+        """Return the mid-stage checkpoints saved before the loss began to diverge, the earliest first."""
         own = sorted(self.folder.glob(f"{self._prefixes[stage]}.[0-9]*.safetensors"))
-        if trend.sound_step is None:  # An earlier release saved them, and did not follow the loss.
+        if trend.sound_step is None:  # Earlier releases did not track the loss in checkpoints.
             return own
         return [path for path in own if path <= self._mid_stage_path(stage, trend.sound_step)]
 

@@ -57,7 +57,7 @@ class Cost:
 
 
 def estimate_cost(recipe: Recipe, shard_set: ShardSet, rates: Rates) -> Cost:
-    """Count the images that a run trains on, extracts features from and scores, and divide each count by its rate."""
+    """Estimate a run's duration from `rates` and its image counts in training, feature extraction and scoring."""
     config, counts, manifest = recipe.config, recipe.counts, shard_set.manifest
     training_stages = [stage for stage in recipe.stages if isinstance(stage, TrainingStage)]
     split = scored_split(config, shard_set)
@@ -101,7 +101,7 @@ def backbone_stages(recipe: Recipe) -> list[TrainingStage]:
 
 
 class Forecast:
-    """Times a run's steps to estimate how long the rest of its training will take, and says its first estimate.
+    """Times a run's steps to estimate the remaining training time. Only the first estimate is printed.
 
     Args:
         will_repeat: Whether a refit will train all stages again afterwards.
@@ -142,7 +142,7 @@ class Forecast:
 
 
 def work_per_image(recipe: Recipe, stage: TrainingStage) -> float:
-    """Return the pixels that a stage sends through a backbone for each training image, in images of the run's size."""
+    """Return a stage's backbone work per training image, in units of one forward pass at the run's image size."""
     config = recipe.config
     passes = stage.forward_passes(recipe.counts, config.batch_size) / _images_trained(recipe, stage)
     return passes * ((stage.image_size or config.image_size) / config.image_size) ** 2

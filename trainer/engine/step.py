@@ -34,7 +34,7 @@ class Updater:
 
     Attributes:
         local: This rank's slice of the global batch.
-        local_rows: The rows that this rank loads for that slice. Some methods load two images for each sample.
+        local_rows: The same slice in loaded images, of which there are two per sample if partners are sampled.
         hooks: What runs before and after each step, under the names that checkpoints use.
     """
 
@@ -88,7 +88,7 @@ class Updater:
             loss = self._sharpness_aware_gradients(step, views, targets, self._sam_radius)
         else:
             loss = self._compute_gradients(views, targets, step.position)
-        # An optimiser that draws random numbers must draw the same on every rank, or their weights drift apart.
+        # Seed all ranks alike. If the optimiser draws random numbers, different draws would make their weights diverge.
         seed_torch(step.random(Purpose.OPTIMIZER), self.group.device)
         self.replica.step()
         for hook in self.hooks.values():
@@ -115,7 +115,7 @@ class Updater:
         """Compute the gradient of sharpness-aware minimisation (SAM, Foret et al. 2021).
 
         The first pass finds the batch's gradient. The weights then move `radius` along it, and a second pass with the
-        same dropout finds the gradient there. The loss, batch-norm statistics and logged terms are the first pass's.
+        same dropout finds the gradient there. The loss, logged terms and batch-norm updates come from the first pass.
         """
 
         def running_state() -> dict[str, Tensor]:

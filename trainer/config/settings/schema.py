@@ -1,4 +1,7 @@
-"""The schema of a recipe. Before a default changes, a migration must write the old default into stored runs."""
+"""The schema of a recipe.
+
+Before you change a default, add a migration that writes the old default into runs saved earlier.
+"""
 
 from typing import Annotated, Literal
 
@@ -22,7 +25,7 @@ class Schedule(Strict):
     factor: PositiveFloat = 0.1
     warmup: NonNegativeInt = 0
     hold: NonNegativeInt = 0  # the epoch at which a cosine or linear decay begins
-    min_warmup_steps: NonNegativeInt = 0  # lengthens the warm-up on a set whose epochs have few steps
+    min_warmup_steps: NonNegativeInt = 0  # a lower limit on the warm-up in steps, for small data sets
     warmup_from: Proportion = 1 / 3  # the fraction of the learning rate at which a step schedule's warm-up begins
 
 
@@ -42,9 +45,9 @@ class OptimizerSettings(Strict):
     nesterov: bool = True
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
     backbone_rate: PositiveFloat = 1.0  # a multiple of the stage's learning rate
-    adapter_rate: PositiveFloat | None = None  # the same factor for adapters; by default, backbone_rate
+    adapter_rate: PositiveFloat | None = None  # the adapters' multiple of the learning rate; defaults to backbone_rate
     decay_norms: bool = True  # whether weight decay also applies to biases and normalisation scales
-    groups: list[ParameterGroup] = []  # a later match overrides an earlier one
+    groups: list[ParameterGroup] = []  # if several groups match a parameter, the last one wins
     clip_norm: PositiveFloat | None = None
     sam: PositiveFloat | None = None  # the radius of sharpness-aware minimisation
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -80,7 +83,7 @@ class StageConfig(Strict):
     schedule: Settings = {}
     optimizer: Settings = {}
     augment: Settings = {}
-    views: list[Settings] = []  # additional views of each image, each given as overrides of `augment`
+    views: list[Settings] = []  # further augmented views of each image, each given as overrides of `augment`
 
 
 class Execution(Strict):
@@ -89,12 +92,13 @@ class Execution(Strict):
     code: list[str] = []  # Python files that define the custom components of a teacher or starting model
     accumulate: PositiveInt = 1
     workers: NonNegativeInt | None = None
-    # the most disk that a node's copy of the set may use; by default, what fits
+    # The most disk space for a node's local copy of the data set. By default it is whatever fits.
     cache_gb: NonNegativeFloat | None = None
-    decoded_cache_gb: Literal["auto"] | NonNegativeFloat = "auto"  # the most decoded pixels that a node keeps
+    decoded_cache_gb: Literal["auto"] | NonNegativeFloat = "auto"  # the size of a node's cache of decoded images
     checkpoint_steps: PositiveInt | None = None
     checkpoint_minutes: PositiveFloat = 10
-    hang_minutes: Annotated[float, Field(ge=0, le=300)] = 15  # how long a run may make no progress; 0 for no limit
+    # how long a run may make no progress before it counts as hung; 0 for no limit
+    hang_minutes: Annotated[float, Field(ge=0, le=300)] = 15
     val_every: PositiveInt = 1
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     # With `auto`, a long stage on a GPU tries the speed-up, and keeps it if it is right and faster.
@@ -112,8 +116,8 @@ class Reporting(Strict):
     preset: str
     description: str = ""
     groups: ClassGroups = ClassGroups()
-    scored_split: str | None = None  # by default test, or else val
-    taxonomy: str | None = None  # a table of each class's higher taxa, which are scored too
+    scored_split: str | None = None  # the split for the final scores; by default test if there is one, else val
+    taxonomy: str | None = None  # a table of each class's genus, family and so on, which are scored too
 
 
 class Config(Execution, Reporting):
@@ -122,13 +126,14 @@ class Config(Execution, Reporting):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     model: str
     model_options: Settings = {}  # keyword arguments for the function that builds the backbone
-    # the number of backbone layers whose outputs are joined into the features
+    # The number of backbone layers whose pooled outputs are concatenated to form the features.
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = 1
     network: Settings = {"name": "plain"}
     pretrained: bool | str = False
     start: str | None = None
     refit: bool = False
-    # Whether to draw an automatic `val` again, keeping images with similar pretrained features on one side.
+    # Whether to choose an automatically made `val` split again, so that images with similar pretrained features are
+    # either all in `train` or all in `val`.
     redraw_holdout: bool = True
     norm: Literal["batch", "group"] = "batch"
     sync_bn: bool | None = None
