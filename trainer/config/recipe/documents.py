@@ -122,7 +122,7 @@ def parse_override(argument: str) -> tuple[str, Any]:
 def flattened(value: Any, prefix: str = "") -> Settings:
     """Flatten nested settings into one dictionary with dotted keys. Stages are keyed by their names."""
     if prefix == "stages." and isinstance(value, list):
-        value = {stage["name"]: stage for stage in value}
+        value = {stage.get("name", f"stage{number}"): stage for number, stage in enumerate(value, 1)}
     if not isinstance(value, dict):
         return {prefix.removesuffix("."): value}
     return {key: leaf for name, item in value.items() for key, leaf in flattened(item, f"{prefix}{name}.").items()}
