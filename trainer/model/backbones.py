@@ -107,7 +107,8 @@ def check_backbone(model: str, norm: str) -> None:
     elif model not in RESNETS and not (_cifar_depth(model) or _wide_width(model)):
         names = ["cifar_resnet8", "cifar_resnet20", "cifar_resnet32", "wide48", "wide96", *RESNETS, "timm/NAME"]
         raise UserError(
-            f"There is no model '{model}'. {suggest(model, names)} (Any depth 6n+2, any width 8n, or timm/NAME.)"
+            f"There is no model '{model}'. {suggest(model, names)} "
+            "(Any depth 6n+2, any width 8n, timm/NAME, hf-hub:NAME or local-dir:FOLDER.)"
         )
 
 
@@ -126,18 +127,20 @@ def sized_options(model: str, image_size: int, is_resized: bool) -> Settings:
 def pretrained_settings(model: str) -> Settings:
     """The image size and preprocessing that a timm model was trained with."""
     defaults = _timm_defaults(model) if model.startswith("timm/") else None
-    if defaults is None:
-        return {}
-    size = defaults.input_size[-1]
-    interpolation = "bicubic" if defaults.interpolation == "bicubic" else "bilinear"
+    return {} if defaults is None else input_settings(defaults.to_dict())
+
+
+def input_settings(trained: Settings) -> Settings:
+    """Translate a `pretrained_cfg` of timm's into our `image_size` and `preprocessing`."""
+    size = trained["input_size"][-1]
     return {
         "image_size": size if size <= LARGEST_OWN_SIZE else USUAL_SIZE,
         "preprocessing": {
-            "fit": FITS[defaults.crop_mode or "center"],
-            "crop_fraction": min(1, defaults.crop_pct),
-            "interpolation": interpolation,
-            "mean": defaults.mean,
-            "std": defaults.std,
+            "fit": FITS[trained.get("crop_mode") or "center"],
+            "crop_fraction": min(1, trained["crop_pct"]),
+            "interpolation": "bicubic" if trained["interpolation"] == "bicubic" else "bilinear",
+            "mean": trained["mean"],
+            "std": trained["std"],
         },
     }
 
@@ -184,13 +187,20 @@ def _built_in_or_timm(model: str, norm: str, image_size: int, options: Settings)
         return WideNet(width, norm_layer, **({"side": image_size} | options))
     import timm
 
+    arguments = timm_arguments(model, image_size)
+    assert arguments is not None
+    name, own = arguments
     if model in RESNETS:
-        name, own = RESNETS[model]
         own = own | {"zero_init_last": False, "norm_layer": norm_layer}
-    else:
-        name = model.removeprefix("timm/")
-        own = {"img_size": image_size} if getattr(_timm_defaults(model), "fixed_input_size", False) else {}
     return with_cpu_guards(timm.create_model(name, num_classes=0, **(own | options)))
+
+
+def timm_arguments(model: str, image_size: int) -> tuple[str, Settings] | None:
+    """Return the name and the keyword arguments with which timm builds `model`, or None if it is not timm's."""
+    if not model.startswith("timm/"):
+        return RESNETS.get(model)
+    has_fixed_size = getattr(_timm_defaults(model), "fixed_input_size", False)
+    return model.removeprefix("timm/"), {"img_size": image_size} if has_fixed_size else {}
 
 
 def _first_line(error: Exception) -> str:

@@ -1,16 +1,13 @@
 """A new backbone's initial weights: random, or from timm's hub, a file of weights or an earlier run."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from torch import nn
 
 from longtail.common.errors import UserError
-from longtail.common.text import quoted, some
 from longtail.trainer.config.settings import user_code
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.config.settings.components import build_component
@@ -18,12 +15,12 @@ from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.files import (
     StoredModel,
-    Tensors,
     is_saved_model,
     read_metadata,
     read_model,
     restore_network,
 )
+from longtail.trainer.model.foreign_weights import network_weights
 from longtail.trainer.model.hub import fetch_weights
 from longtail.trainer.model.layers import with_layers
 from longtail.trainer.model.structures import Structure
@@ -126,11 +123,14 @@ def _from_hub(config: Config) -> Backbone:
 def _from_file(config: Config, file: Path) -> Backbone:
     backbone = _built(config)
     net = getattr(backbone.net, "module", backbone.net)
-    weights = _unwrapped(_read_weights(file), net.state_dict().keys(), file)
+    weights = network_weights(file, net.state_dict().keys())
     # timm renames and resizes the tensors as it loads them, but does not report missing keys, so we collect them.
     if config.model.startswith("timm/"):
         with _missing_keys() as reports:
             overlay = {"state_dict": weights, "custom_load": False}
+            # timm discards the file's classifier only if it believes that the file has one.
+            if f"{net.pretrained_cfg.get('classifier')}.weight" in weights or "visual.proj" in weights:
+                overlay["num_classes"] = 1
             backbone = _built(config, pretrained=True, pretrained_cfg_overlay=overlay)
         missing = reports[-1]
     else:
@@ -144,42 +144,6 @@ def _from_file(config: Config, file: Path) -> Backbone:
             f"as {missing[0]}. Set model to the one that the file is for."
         )
     return backbone
-
-
-def _read_weights(file: Path) -> Tensors:
-    """Read a safetensors or pickle file.
-
-    The format is detected from the content, since files in the Hugging Face cache have no extension.
-    """
-    import timm
-
-    with file.open("rb") as opened:
-        is_safetensors = opened.read(9).endswith(b"{")
-    try:
-        weights = safetensors.torch.load_file(file) if is_safetensors else timm.models.load_state_dict(str(file))
-        weights = timm.models.clean_state_dict(weights)
-    except Exception as error:  # each reader raises its own types
-        raise UserError(f"{file} is not a file of weights: {str(error).strip().partition(chr(10))[0][:200]}") from None
-    if not weights:
-        raise UserError(f"{file} holds no weights.")
-    return weights
-
-
-def _unwrapped(weights: Tensors, names: Set[str], file: Path) -> Tensors:
-    """Strip a wrapper's prefix, such as Lightning's `model.`, if most of the network's `names` are found under it."""
-    found: Counter[str] = Counter()
-    for key in weights:
-        starts = [0, *(at + 1 for at, sign in enumerate(key) if sign == ".")]
-        found.update(key[:start] for start in starts if key[start:] in names)
-    prefixes = [prefix for prefix, count in found.items() if 2 * count > len(names)]
-    if not prefixes or "" in prefixes:
-        return weights
-    if len(prefixes) > 1:
-        raise UserError(
-            f"{file} holds this network under each of the prefixes {some(map(quoted, prefixes))}. "
-            "Save the tensors of one in a file of their own."
-        )
-    return {key.removeprefix(prefixes[0]): value for key, value in weights.items() if key.startswith(prefixes[0])}
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from longtail.common.errors import UserError, suggest
 from longtail.trainer.config.recipe.shorthands import SHORTHANDS
 from longtail.trainer.config.settings.base import Settings
 from longtail.trainer.config.settings.user_code import OBJECT_PREFIX, file_of
+from longtail.trainer.model.repositories import FOLDER
 
 COMPONENT_KEYS = ("action", "head", "task", "sampler", "mixing", "loss", "distill", "augmentation", "callback")
 SWITCH_WITHOUT_MILESTONES = 2 / 3
@@ -45,6 +46,8 @@ def apply_layer(settings: Settings, layer: Settings, folder: Path) -> None:
             settings[key] = [name if name.startswith(OBJECT_PREFIX) else _absolute(name, folder) for name in names]
         elif key == "model" and file_of(str(value)):
             settings[key] = _absolute(value, folder)
+        elif key == "model" and str(value).startswith(FOLDER):
+            settings[key] = FOLDER + _absolute(value.removeprefix(FOLDER), folder)
         elif key == "optimizer":
             _merge_optimizer(settings, value, folder)
         elif key == "network":

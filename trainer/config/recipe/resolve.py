@@ -43,6 +43,7 @@ from longtail.trainer.config.settings.schema import Config, StageConfig
 from longtail.trainer.evaluation.class_tables import read_taxonomy
 from longtail.trainer.model.backbones import is_timm_convnet, pretrained_settings, sized_options
 from longtail.trainer.model.files import is_checkpoint, read_latest, read_metadata, weights_checksum
+from longtail.trainer.model.repositories import is_repository, read_repository
 from longtail.trainer.model.weights import source_model, source_settings
 
 CIFAR_SIDE, TINY_SIDE = 32, 64  # the largest image sizes that default to the presets `cifar` and `thumbnails`
@@ -209,14 +210,17 @@ def _layered(
     written = settings = _merged([*preset_layers, *shipped, *own], run_dir)
     # Later layers win. Settings from a timm model's pretrained configuration override only the preset. Settings from a
     # longtail model also override built-in recipes. The user's own settings override both.
+    repository = read_repository(written["model"]) if is_repository(written.get("model")) else None
     if source := source_model(written.get("start"), written.get("pretrained")):
         is_start = bool(written.get("start"))
         taken = source_settings(source, is_start) | ({"pretrained": False} if is_start else {})
         settings = _merged([*preset_layers, *shipped, (taken, Path()), *own], run_dir)
-    elif written.get("pretrained"):
-        taken = pretrained_settings(str(written.get("model")))
+    elif repository or written.get("pretrained"):
+        taken = (
+            repository.settings | {"pretrained": True} if repository else pretrained_settings(str(written.get("model")))
+        )
         settings = _merged([*preset_layers, (taken, Path()), *shipped, *own], run_dir)
-    return written, settings, [layer for layer, _ in own]
+    return written, repository.translated(settings) if repository else settings, [layer for layer, _ in own]
 
 
 def _without_box_margin(config: Config, manifest: Manifest) -> Config:
