@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def export(
     run: AnyPath,
     *,
-    format: Literal["onnx", "safetensors", "pt2"],
+    format: Literal["onnx", "safetensors", "pt2", "timm"],
     out: AnyPath,
     prior: AnyPath | Mapping[str, float] | None = None,
     taxonomy: AnyPath | None = None,
@@ -33,17 +33,19 @@ def export(
     code: Iterable[Code] = (),
     omit_hashes: bool = False,
 ) -> str:
-    """Write a model as one file, with its class names and preprocessing.
+    """Write a model for use elsewhere, with its class names and preprocessing.
 
     The prior, checklist, taxonomy and confidence are built into the file.
 
     Args:
-        run: As for `predict`.
-        format: onnx loads in an ONNX runtime, pt2 with torch alone, and safetensors in longtail.
-        out: The file to write. It must not exist.
+        run: A finished run's folder, or a model in safetensors.
+        format: onnx loads in an ONNX runtime, pt2 with torch alone, and safetensors in longtail. timm is a folder
+            that timm loads, with a model card for the Hugging Face Hub.
+        out: The file or folder to write. It must not exist.
         prior, taxonomy, confidence, only, code: As for `predict`.
         int8: Quantise an ONNX file's backbone, and print its size, speed and accuracy beside the float model's.
-        data: The shard set, or its URL, on which an int8 file is calibrated and scored.
+        data: The shard set, or its URL, on which an int8 file is calibrated and scored. For timm, the set that
+            trained a model with a cosine head, if it has moved.
         omit_hashes: Store no hashes of the training images. Nobody can then check whether the model was trained on a
             given image, but `eval` cannot exclude training images from its scores either.
 
@@ -57,11 +59,13 @@ def export(
     from longtail.trainer.model.user_backbone import allow_code
 
     allow_code(code)
-    if int8 != (data is not None):
+    if format != "timm" and int8 != (data is not None):
         raise UserError("--int8 calibrates on the set that --data names. Give both, or neither.")
-    int8_data = None if data is None else set_location(data)
+    if int8 and format != "onnx":
+        raise UserError(f"--int8 is for --format onnx, not {format}.")
+    location = None if data is None else set_location(data)
     model = local_path(run, "The run")
-    return export_run(model, format, local_path(out), prior, taxonomy, confidence, int8_data, omit_hashes, only)
+    return export_run(model, format, local_path(out), prior, taxonomy, confidence, location, omit_hashes, only)
 
 
 @checked

@@ -69,7 +69,7 @@ def evaluate(
     from longtail.data_prep.storage.staging import DataSource
     from longtail.trainer.inference.eval_data import EvalData
     from longtail.trainer.inference.evaluate import evaluate_run
-    from longtail.trainer.inference.onnx_network import is_onnx
+    from longtail.trainer.inference.exported_network import is_onnx
     from longtail.trainer.model.files import model_file
     from longtail.trainer.model.user_backbone import allow_code
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,9 +27,9 @@ from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.trainer.inference.inputs import Input
 from longtail.trainer.inference.predictor import NOT_FINITE, Predictor
 from longtail.trainer.inference.streaming import Outputs
+from longtail.trainer.inference.training_set import training_set_of
 from longtail.trainer.model.files import read_model
 from longtail.trainer.model.metadata import ModelMetadata
-from longtail.trainer.report.examples import read_examples
 from longtail.trainer.report.review import (
     EXAMPLES_PER_CLASS,
     MOST_IMAGES,
@@ -80,7 +79,7 @@ def suggest_images(
     if page:
         check_page_path(page, "suggest")
     metadata = predictor.metadata
-    shard_set = shard_set or _training_set_of(run, metadata)
+    shard_set = shard_set or _labelled_set(run, metadata)
     finder = _CandidateFinder(run, predictor, shard_set)
     chosen, reasons = most_worth_labelling(finder.chunks(inputs), count, finder.train_counts, seed)
     if finder.left_out:
@@ -220,16 +219,10 @@ class _CandidateFinder:
         )
 
 
-def _training_set_of(run: Path, metadata: ModelMetadata) -> ShardSet | None:
-    """Return the set that trained the run, if it is still in the folder that the run recorded."""
-    examples = read_examples(run, len(metadata.classes)) if run.is_dir() else None
-    with suppress(UserError, OSError):
-        if examples and examples.set_folder:
-            shard_set = ShardSet(examples.set_folder)
-            splits = [shard_set.split(name) for name in shard_set.manifest.splits]
-            if any(split.record.fingerprint in metadata.trained_splits for split in splits):
-                say(f"The labelled images are those of {shard_set.folder}. --data names another set.")
-                return shard_set
+def _labelled_set(run: Path, metadata: ModelMetadata) -> ShardSet | None:
+    if shard_set := training_set_of(run, metadata):
+        say(f"The labelled images are those of {shard_set.folder}. --data names another set.")
+        return shard_set
     say("Give the labelled set as --data, to see examples of each class and to leave out its val and test images.")
     return None
 

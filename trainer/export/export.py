@@ -1,4 +1,4 @@
-"""Exporting a run's model as a self-contained classifier, in safetensors, ONNX or PyTorch's pt2 format."""
+"""Exporting a run's model as a self-contained classifier, in safetensors, ONNX, PyTorch's pt2 or timm's format."""
 
 import io
 import json
@@ -21,15 +21,16 @@ from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.trainer.export.exported_model import ExportedModel
 from longtail.trainer.export.int8_export import calibration_sample, write_int8
 from longtail.trainer.export.onnx_file import onnx_model, write_onnx
+from longtail.trainer.export.timm_folder import check_fits_timm, write_timm_folder
+from longtail.trainer.inference.exported_network import PT2_METADATA, scoring_entry
 from longtail.trainer.inference.loading import open_model
 from longtail.trainer.inference.migrations import misses_noise, without_single_images
-from longtail.trainer.inference.onnx_network import scoring_entry
-from longtail.trainer.model.files import Tensors, model_bytes
+from longtail.trainer.model.files import model_bytes
+from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.network import Network
 from longtail.trainer.model.surgery import folded, with_linear_head
 
-Format = Literal["onnx", "safetensors", "pt2"]
-PT2_METADATA = "longtail.json"
+Format = Literal["onnx", "safetensors", "pt2", "timm"]
 
 
 def export_run(
@@ -39,18 +40,16 @@ def export_run(
     choice: PriorChoice = None,
     taxonomy: AnyPath | None = None,
     confidence: float | None = None,
-    int8_data: str | None = None,
+    data: str | None = None,
     omit_hashes: bool = False,
     only: Checklist | None = None,
 ) -> str:
     """Write the exported model, and return the name of the class prior that its probabilities assume.
 
-    If `int8_data` names a set, the model is quantised and calibrated on that set.
+    For ONNX, `data` asks for an int8 file and names the set that calibrates it. For timm, it is the run's own set.
     """
     if file_format not in get_args(Format):
         raise UserError(f"There is no format '{file_format}'. {suggest(str(file_format), get_args(Format))}")
-    if int8_data and file_format != "onnx":
-        raise UserError(f"--int8 is for --format onnx, not {file_format}.")
     check_new(out)
     stored = open_model(run)
     metadata, network = answering(stored.metadata, taxonomy, confidence, only), stored.network()
@@ -61,7 +60,10 @@ def export_run(
     recorded = TrainedImages() if omit_hashes else trained
     if file_format == "safetensors":
         extras = recorded.for_export() | (familiarity.state_dict() if familiarity else {})
-        write_new(out, _safetensors(network, readout, extras))
+        write_new(out, model_bytes(*_with_readout_built_in(network, readout), extras))
+    elif file_format == "timm":
+        check_fits_timm(network, metadata)
+        write_timm_folder(out, *_with_readout_built_in(network, readout), readout.prior_name, run, data)
     else:
         own = familiarity.quantised() if familiarity and file_format == "onnx" else familiarity
         module = ExportedModel(folded(network) or network, readout, own).eval().requires_grad_(False)
@@ -77,10 +79,10 @@ def export_run(
         if metadata.confidence:
             about |= {"confidence": metadata.confidence, "answers": [answer._asdict() for answer in readout.answers()]}
         example = torch.zeros(2, 3, size, size)
-        sample = calibration_sample(network, int8_data, run, trained) if int8_data else None
+        sample = calibration_sample(network, data, run, trained) if data else None
         with warnings.catch_warnings(action="ignore"):
             if file_format == "pt2":
-                write_new(out, _pt2(module, example, about))
+                write_new(out, _pt2(module, example, about | scoring_entry(readout.metadata, {})))
             else:
                 # Add the calibration images only to an existing record of training images. If the model has no record,
                 # it must stay that way, so that `eval` still refuses to score its training splits.
@@ -99,8 +101,8 @@ def export_run(
 
 
 @torch.no_grad()
-def _safetensors(trained: Network, readout: Readout, extras: Tensors) -> bytes:
-    """Serialise the model with a single linear head that has an output for every class id.
+def _with_readout_built_in(trained: Network, readout: Readout) -> tuple[Network, ModelMetadata]:
+    """Return the model with a single linear head that has an output for every class id.
 
     The temperature and the prior are built into that head's weights.
     """
@@ -113,14 +115,17 @@ def _safetensors(trained: Network, readout: Readout, extras: Tensors) -> bytes:
     weight[ids], bias[ids] = own_weight, own_bias
     network = with_linear_head(network, weight, bias)
     metadata = metadata.model_copy(update={"architecture": network.architecture, "trained_head": None})
-    return model_bytes(network, metadata, extras)
+    return network, metadata
 
 
 def _pt2(module: ExportedModel, example: Tensor, about: dict[str, Any]) -> bytes:
     program = torch.export.export(module, (example,), dynamic_shapes={"images": {0: torch.export.Dim.DYNAMIC}})
     for part in program.graph_module.modules():
-        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+        for node in list(part.graph.nodes) if isinstance(part, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # It contains paths on the exporting machine.
+            # Such a node asserts that a tensor is on the CPU, and would fail after `.cuda()`.
+            if node.target is torch.ops.aten._assert_tensor_metadata.default:
+                node.graph.erase_node(node)
     file = io.BytesIO()
     torch.export.save(program, file, extra_files={PT2_METADATA: json.dumps(about)})
     return file.getvalue()

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from longtail.common.errors import UserError
-from longtail.trainer.inference.onnx_network import inference_session
+from longtail.trainer.inference.exported_network import inference_session
 
 Batches = Sequence[np.ndarray]  # Each batch holds normalised images.
 NARROWEST = 32  # Quantising a narrower matrix, such as an adapter's, saves nothing.

@@ -3,12 +3,10 @@
 import statistics
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
 from longtail.common.errors import UserError, require_extra
 from longtail.common.files import write_new
@@ -16,20 +14,19 @@ from longtail.common.terminal import say, show_table
 from longtail.data_prep.sources.catalog import ReadOptions
 from longtail.data_prep.storage.staging import DataSource
 from longtail.trainer.checkpoint.stored_holdout import split_as_in
-from longtail.trainer.evaluation.ood import sampled_rows
 from longtail.trainer.evaluation.selection import TrainedImages
 from longtail.trainer.export.onnx_file import fits_one_file
 from longtail.trainer.inference.eval_data import EvalData
 from longtail.trainer.inference.evaluate import evaluate_run
-from longtail.trainer.inference.loading import loader_for
-from longtail.trainer.inference.onnx_network import inference_session
+from longtail.trainer.inference.exported_network import inference_session
+from longtail.trainer.inference.loading import sampled_centres
 from longtail.trainer.model.network import Network
 from longtail.trainer.report.formatting import interval_text, percent
 
 if TYPE_CHECKING:
     from onnxscript import ir
 
-CALIBRATION_IMAGES, IMAGES_AT_A_TIME = 96, 8
+CALIBRATION_IMAGES = 96
 TIMED_SECONDS = 0.5
 HEADER = ("model", "MB", "ms an image", "top-1", "balanced", "95% interval")
 
@@ -49,10 +46,8 @@ def calibration_sample(network: Network, data: str, run: Path, trained: TrainedI
     if "train" not in shard_set:
         raise UserError(f"--int8 calibrates on a set's train split, and {data} has none.")
     train = split_as_in(run, shard_set, trained).split("train")
-    rows = sampled_rows(train.labels, train.index["content"], CALIBRATION_IMAGES)
-    requests = np.split(rows, range(IMAGES_AT_A_TIME, len(rows), IMAGES_AT_A_TIME))
-    with closing(loader_for(network, train, torch.device("cpu")).centres(requests)) as centres:
-        batches = [network.normalised(pixels).contiguous().numpy() for pixels in centres]
+    rows, centres = sampled_centres(network, train, CALIBRATION_IMAGES)
+    batches = [network.normalised(pixels).contiguous().numpy() for pixels in centres]
     return CalibrationSample(source, batches, TrainedImages.of_rows(train, rows))
 
 

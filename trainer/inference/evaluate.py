@@ -30,8 +30,8 @@ from longtail.trainer.evaluation.readout import answering
 from longtail.trainer.evaluation.scores import brief_scores, evaluation
 from longtail.trainer.evaluation.selection import UNKNOWN, TrainedImages, select
 from longtail.trainer.inference.eval_data import EvalData, open_images
+from longtail.trainer.inference.exported_network import ExportedNetwork, is_onnx
 from longtail.trainer.inference.loading import BATCH_SIZE, loader_for, open_model, placed
-from longtail.trainer.inference.onnx_network import OnnxNetwork, is_onnx
 from longtail.trainer.model.checkpoint_layout import run_folder
 from longtail.trainer.model.class_mapping import current_class_names, merge_values, rename_classes
 from longtail.trainer.model.files import model_file
@@ -125,13 +125,13 @@ def evaluate_run(
 
 def _load(run: Path, onnx_file: Path | None, device: torch.device) -> tuple[Network, ModelMetadata, TrainedImages]:
     if is_onnx(model_file(run)):
-        network = OnnxNetwork(run)
-        return network.to(device), network.metadata, TrainedImages.of_model(run, network.extras)
+        network = ExportedNetwork(run, device)
+        return network, network.metadata, TrainedImages.of_model(run, network.extras)
     stored = open_model(run)
     trained = TrainedImages.of_model(run, stored.extras)
     if onnx_file:
-        network = OnnxNetwork(onnx_file)
-        return network.to(device), network.metadata, trained
+        network = ExportedNetwork(onnx_file, device)
+        return network, network.metadata, trained
     return placed(stored, device), stored.metadata, trained
 
 

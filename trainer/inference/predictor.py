@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -25,12 +25,11 @@ from longtail.trainer.distributed.devices import use_cuda
 from longtail.trainer.distributed.precision import faster_half_type
 from longtail.trainer.evaluation.checklist import Checklist
 from longtail.trainer.evaluation.context import open_context
-from longtail.trainer.evaluation.ood import Familiarity
 from longtail.trainer.evaluation.priors import PriorChoice, choose_prior
 from longtail.trainer.evaluation.readout import Readout, answering
+from longtail.trainer.inference.exported_network import is_export, is_onnx
 from longtail.trainer.inference.inputs import Images, Input, StoredImage, check_count, named_inputs
-from longtail.trainer.inference.loading import open_model, placed
-from longtail.trainer.inference.migrations import misses_noise
+from longtail.trainer.inference.loading import load_to_predict
 from longtail.trainer.inference.pooled_outputs import pooled_outputs
 from longtail.trainer.inference.streaming import (
     Decoded,
@@ -94,13 +93,14 @@ class Prediction(_PredictionFields):
 
 
 class Predictor:
-    """A trained model, ready to classify images. It is safe to use from several threads.
+    """A trained model, ready to classify images. It is safe to use from several threads, and after a fork.
 
     Each image is preprocessed as it would be by `shard` and `eval`. Its prediction does not depend on the other images
     in the batch.
 
     Args:
-        run: A finished run or its folder, or a model in safetensors.
+        run: A finished run or its folder, or a model in safetensors, ONNX or pt2. Opening a pt2 file can run code in
+            it, so give only one that you trust.
         prior: The class distribution to assume: "balanced", "train", the path of a table of class names and counts or
             shares, or a dictionary of them. By default, the distribution that the model has learnt.
         device: Such as "cpu" or "cuda:1". By default a GPU if there is one.
@@ -142,18 +142,21 @@ class Predictor:
             raise UserError(f"precision must be 'fp32' or 'half', not {precision!r}.")
         if "OMP_NUM_THREADS" not in os.environ:  # By default torch uses every core, even beyond a container's quota.
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-        self.device = _usable_device(device or ("cuda" if use_cuda() else "cpu"))
+        _use_one_thread_after_forks()
+        file = local_path(run, "The run")
+        self.is_export = is_export(file)
+        if self.is_export and (code or precision != "fp32" or (is_onnx(file) and device not in (None, "cpu"))):
+            raise UserError(
+                f"{file} holds a finished graph, on which --code and --precision would have no effect. An ONNX file "
+                "also runs only on the CPU here. Leave those options out, or give the run's folder."
+            )
+        self.device = _usable_device(device or ("cuda" if not is_onnx(file) and use_cuda() else "cpu"))
         allow_code(code)
-        stored = open_model(local_path(run, "The run"))
-        self.metadata = answering(stored.metadata, taxonomy, confidence, only)
-        self.classes = stored.metadata.output_classes
+        self.network, metadata, familiarity = load_to_predict(file, self.device)
+        self.metadata, self.classes = answering(metadata, taxonomy, confidence, only), metadata.output_classes
         self.readout = Readout(self.metadata, choose_prior(prior, self.metadata)).to(self.device)
         self.prior = self.readout.prior_name
         self.context = None if context is None else open_context(context, self.metadata)
-        self.network = placed(stored, self.device)
-        familiarity = Familiarity.stored_in(stored.extras)
-        if familiarity and misses_noise(familiarity.to(self.device), self.network):
-            familiarity = None
         self.expects_crops = self.metadata.decoding.box_margin is not None
         self.tells_unfamiliar = familiarity is not None
         self._answers = self.readout.answers() if self.metadata.confidence else []
@@ -200,12 +203,19 @@ class Predictor:
         Raises:
             UserError: An image cannot be read.
         """
+        self.check_has_features()
         rows = [np.empty((0, self.network.backbone.width), np.float32)]
         for outputs in self.outputs(named_inputs(images), signed=False):
             for reject in outputs.rejects.values():
                 _raise_if_rejected(reject)
             rows.append(outputs.features.cpu().numpy())
         return np.concatenate(rows[1:] or rows)
+
+    def check_has_features(self) -> None:
+        if self.is_export:
+            raise UserError(
+                "An ONNX or pt2 file gives no features. Give the run's folder, or an export in safetensors."
+            )
 
     def check_top_k(self, top_k: int) -> None:
         check_count(top_k, "top_k")
@@ -237,7 +247,7 @@ class Predictor:
         """
         decode = partial(self._decode_or_reject, signed=signed)
         with (
-            feature_store_for(self.network) if bulk else nullcontext() as store,
+            feature_store_for(self.network) if bulk and not self.is_export else nullcontext() as store,
             closing(decode_in_threads(decode, inputs, batch_size_for(self.network), prefetch=bulk)) as images,
         ):
             yield from stream_outputs(self.network, images, self._familiarity, store)
@@ -305,6 +315,12 @@ class Predictor:
             return self._decode(image, signed)
         except BadImage as reason:
             return Reject(source=image.name, reason=str(reason))
+
+
+@cache
+def _use_one_thread_after_forks() -> None:
+    """OpenMP's threads do not survive a fork, and a child that used them would wait for ever."""
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 def _usable_device(name: str) -> torch.device:

@@ -110,6 +110,22 @@ class AdaptedLinear(nn.Module):
         named = zip(self.projections, parts, strict=True)
         return torch.cat([part if name == "k" else part + self.adapter[name](tokens) for name, part in named], -1)
 
+    def merged_weight(self) -> Tensor:
+        """Return the weight of the plain linear layer that equals this one."""
+        identity = torch.eye(self.weight.shape[1]).to(self.weight)
+        named = zip(self.projections, self.weight.chunk(len(self.projections)), strict=True)
+        return torch.cat([part if name == "k" else part + self.adapter[name](identity).T for name, part in named])
+
+
+def merged_weights(net: nn.Module) -> dict[str, Tensor]:
+    """Return a network's `state_dict` with each LoRA update added to its layer's weight."""
+    weights = net.state_dict()
+    for name, module in net.named_modules():
+        if isinstance(module, AdaptedLinear):
+            weights = {key: value for key, value in weights.items() if not key.startswith(f"{name}.adapter.")}
+            weights[f"{name}.weight"] = module.merged_weight()
+    return weights
+
 
 class Adapters(Structure):
     """Adds an adapter with bottleneck width `rank` to every transformer block.

@@ -83,7 +83,7 @@ def test_an_onnx_file_keeps_its_prior_and_takes_another(cli, tiny_set, tmp_path)
         assert (ours["per_class"], ours["prior"]) == (theirs["per_class"], theirs["prior"])
         assert confidence(ours) == pytest.approx(confidence(theirs), rel=1e-4)
 
-    cli("predict", file, tiny_set, fails="an export for another runtime")
+    cli("audit", file, "--data", tiny_set, fails="an export for another runtime")
 
     import onnx
 
