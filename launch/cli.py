@@ -31,6 +31,7 @@ COMMANDS = {
         "eval": models.evaluate,
         "report": models.report,
         "predict": models.predict,
+        "embed": models.embed,
         "export": models.export,
     },
     "Improve the labels": {"audit": models.audit, "suggest": models.suggest},

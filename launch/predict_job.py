@@ -1,4 +1,4 @@
-"""Runs `predict` in this process, or in several workers. `longtail.predict` documents the options."""
+"""Runs `predict` or `embed` in this process, or in several workers. `longtail.predict` documents the options."""
 
 import os
 import tempfile
@@ -19,6 +19,7 @@ from longtail.launch.options import as_arguments
 from longtail.launch.workers import run_workers
 from longtail.trainer.evaluation.context import NOT_IN_A_SET
 from longtail.trainer.inference.bulk.box_source import BoxSource
+from longtail.trainer.inference.bulk.embed_files import BulkEmbedding
 from longtail.trainer.inference.bulk.predict_files import BulkPrediction
 from longtail.trainer.inference.bulk.predict_output import check_out
 from longtail.trainer.inference.bulk.predict_sources import ImageList, ImageSource, SetImages, open_source
@@ -33,21 +34,28 @@ MOST_PATHS_AS_ARGUMENTS = 1000
 def print_predictions(style: Style, processes: str | None, part: str | None, **options: Any) -> None:
     if processes or part:
         raise UserError("--processes and --part need --out FILE, beside which the workers write their rows.")
-    _prepare(**options).print_rows(style)
+    _prepare("predict", **options).print_rows(style)
 
 
 def write_predictions(
-    paths: Iterable[AnyPath | ShardSet], out: AnyPath, processes: int | str | None, part: str | None, **options: Any
+    command: str,
+    paths: Iterable[AnyPath | ShardSet],
+    out: AnyPath,
+    processes: int | str | None,
+    part: str | None,
+    **options: Any,
 ) -> None:
     file, work_shard, count = local_path(out), parse_work_shard(part), process_count(processes)
+    if command == "embed" and file.suffix.lower() != ".parquet":
+        raise UserError("--out must be a file whose name ends in .parquet.")
     check_out(file)
     locations = [path.location if isinstance(path, ShardSet) else path_or_url(path, "An image") for path in paths]
     if not isinstance(options["code"], str | os.PathLike):
         options["code"] = list(options["code"])  # It is used more than once, and may be an iterator.
     if count > 1:
         _check_workers_can_read(options)
-    job = _prepare(paths=locations, **options)
-    launch = partial(_run_workers, count, work_shard, locations, out=file, **options) if count > 1 else None
+    job = _prepare(command, paths=locations, **options)
+    launch = partial(_run_workers, command, count, work_shard, locations, out=file, **options) if count > 1 else None
     if work_shard and launch:
         job.output(file)  # Check the output here, so that an error is reported once and not by every worker.
         launch()
@@ -58,16 +66,17 @@ def write_predictions(
 
 
 def _prepare(
+    command: str,
     run: AnyPath,
     paths: Sequence[str],
     listing: AnyPath | None,
     split: str | None,
-    top_k: int,
-    pool: str | int | None,
     root: AnyPath | None,
     path_column: str | int | None,
-    boxes: AnyPath | None,
-    box_threshold: float | None,
+    top_k: int = 1,
+    pool: str | int | None = None,
+    boxes: AnyPath | None = None,
+    box_threshold: float | None = None,
     **model_options: Any,
 ) -> BulkPrediction:
     if not paths and not listing:
@@ -83,6 +92,9 @@ def _prepare(
         if predictor.context:
             raise UserError(NOT_IN_A_SET)
         predictor.metadata.check_white_level(source.shard_set.manifest.white_level, Path(run))
+    if command == "embed":
+        predictor.check_has_features()
+        return BulkEmbedding(predictor, ImageList(source))
     if box_file := open_boxes(boxes, box_threshold):
         if source.is_set:
             raise UserError("--boxes crops the original frames, and would have no effect on a shard set. Leave it out.")
@@ -108,12 +120,14 @@ def _check_workers_can_read(options: Mapping[str, Any]) -> None:
     listing, code = options["listing"], options["code"]
     if listing and not Path(listing).is_file():
         raise UserError(f"Each of several processes reads --list, and {listing} is no file. Save it as one.")
-    files = [options["prior"] or "", options["only"] or "", *(code if isinstance(code, list) else [code])]
+    files = [options.get("prior") or "", options.get("only") or "", *(code if isinstance(code, list) else [code])]
     if not all(isinstance(file, str | os.PathLike) for file in files):
         raise UserError("Other processes cannot see objects from Python. Give code, prior and only as files.")
 
 
-def _run_workers(count: int, within: WorkShard | None, paths: Sequence[str], run: AnyPath, **options: Any) -> None:
+def _run_workers(
+    command: str, count: int, within: WorkShard | None, paths: Sequence[str], run: AnyPath, **options: Any
+) -> None:
     """Run this same command with `--part` in `count` processes."""
     with tempfile.NamedTemporaryFile(prefix="longtail-", suffix=".txt") as listing:
         # A caller in Python can give more paths than a command line holds.
@@ -123,6 +137,6 @@ def _run_workers(count: int, within: WorkShard | None, paths: Sequence[str], run
             paths, options["listing"] = [], listing.name
         # Prefix a path that begins with a dash, or Typer would parse it as an option.
         positional = [f"./{path}" if path.startswith("-") else path for path in (os.fspath(run), *paths)]
-        statuses = run_workers(COMMAND_LINE, ["predict", *positional, *as_arguments(options)], count, within=within)
+        statuses = run_workers(COMMAND_LINE, [command, *positional, *as_arguments(options)], count, within=within)
     if any(statuses):
         raise UserError("Not every process finished. The same command continues.")

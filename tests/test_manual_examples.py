@@ -64,3 +64,11 @@ def test_the_worked_recipe(cli, tiny_set, tmp_path, monkeypatch, no_reports):
     _, short = commands(next(block for block in blocks("recipes.md", "sh") if "three-steps" in block))
     cli(*short, *SMALL, "batch_size=32")
     assert [stage["epochs"] for stage in results(Path("trial"))["stages"]] == [6, 4, 1]
+
+
+def test_the_own_loop(tiny_set, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my-set").symlink_to(tiny_set)
+    exec(blocks("own-loop.md", "python")[0], names := {})
+    assert names["loader"].state_dict()["epoch"] == 1
+    assert all(parameter.grad.isfinite().all() for parameter in names["model"].parameters())

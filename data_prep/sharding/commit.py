@@ -33,6 +33,7 @@ from longtail.data_prep.storage.buckets import (
 from longtail.data_prep.storage.staging import open_set
 
 NOTE = "README"
+TIMM_INFO = "_info.json"
 _SOURCES = ".sources.jsonl"
 _SET_FILE_NAME = re.compile(r"[a-z0-9_-]+(-\d{6}\.tar|\.beton|\.(index|ids|signatures|groups)\.npy|\.sources\.jsonl)")
 
@@ -43,7 +44,7 @@ def existing_manifest(out: Path, storage: ShardFormat | None) -> Manifest:
         raise _not_a_set(out)
     names = file_sizes(out).keys() - {WORK_FOLDER}
     is_lost_set = any(name.endswith(_SOURCES) for name in names) and all(
-        map(_SET_FILE_NAME.fullmatch, names - {MANIFEST})
+        map(_SET_FILE_NAME.fullmatch, names - {MANIFEST, TIMM_INFO})
     )
     if MANIFEST not in names or (is_lost_set and not _is_json(out / MANIFEST)):
         if names and not is_lost_set:

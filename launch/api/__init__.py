@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from longtail.models import audit as audit
     from longtail.models import export as export
     from longtail.models import suggest as suggest
+    from longtail.predictions import embed as embed
     from longtail.predictions import predict as predict
     from longtail.reports import report as report
     from longtail.reports import status as status
@@ -33,11 +34,16 @@ if TYPE_CHECKING:
     from longtail.trainer.optim.optimizers import Optimizer as Optimizer
     from longtail.trainer.plan.samplers import Sampler as Sampler
     from longtail.trainer.posthoc.action import Action as Action
+    from longtail.trainer.standalone.criterion import criterion as criterion
+    from longtail.trainer.standalone.dataset import ShardDataset as ShardDataset
+    from longtail.trainer.standalone.loader import data_loader as data_loader
+    from longtail.trainer.standalone.sampler import ClassAwareSampler as ClassAwareSampler
 
 _HOMES = {
     "Action": "trainer.posthoc.action",
     "Augmentation": "trainer.data.user_augmentation",
     "Callback": "trainer.optim.callbacks",
+    "ClassAwareSampler": "trainer.standalone.sampler",
     "Distillation": "trainer.objective.distillation",
     "Loss": "trainer.objective.losses",
     "Mixing": "trainer.objective.mixing",
@@ -45,10 +51,14 @@ _HOMES = {
     "Predictor": "trainer.inference.predictor",
     "Run": "runs",
     "Sampler": "trainer.plan.samplers",
+    "ShardDataset": "trainer.standalone.dataset",
     "UserError": "common.errors",
     "audit": "models",
     "compare": "runs",
     "context": "contexts",
+    "criterion": "trainer.standalone.criterion",
+    "data_loader": "trainer.standalone.loader",
+    "embed": "predictions",
     "evaluate": "scores",
     "export": "models",
     "predict": "predictions",

@@ -1,4 +1,4 @@
-"""Predicting in bulk, into a file."""
+"""Predicting and embedding in bulk, into a file."""
 
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -36,7 +36,7 @@ def predict(
     """Predict any number of images into a CSV or Parquet file. To get rows in memory, use `Predictor`.
 
     Args:
-        run: A finished run's folder, or a model in safetensors.
+        run: A finished run's folder, or a model in safetensors, ONNX or pt2. Opening a pt2 file can run code in it.
         paths: Images and folders of them, or one shard set, by path or URL. Alternatively, one local table that lists
             images.
         out: The output file, whose name ends in .csv or .parquet. Running the command again resumes or updates it.
@@ -78,5 +78,41 @@ def predict(
 
     from longtail.launch.predict_job import write_predictions
 
-    write_predictions(**options)
+    write_predictions("predict", **options)
+    return local_path(out)
+
+
+@checked
+def embed(
+    run: AnyPath,
+    *paths: AnyPath | ShardSet,
+    out: AnyPath,
+    listing: AnyPath | None = None,
+    split: str | None = None,
+    root: AnyPath | None = None,
+    path_column: str | int | None = None,
+    precision: Literal["fp32", "half"] = "fp32",
+    processes: int | str | None = None,
+    part: str | None = None,
+    code: Iterable[Code] = (),
+) -> Path:
+    """Write the backbone's features of any number of images to a Parquet file, for search or clustering.
+
+    Args:
+        run: A finished run's folder, or a model in safetensors.
+        paths, listing, split, root, path_column, precision, processes, part, code: As for `predict`.
+        out: The output file, whose name ends in .parquet. Its columns are `path` and `embedding`, a list of float32.
+            Running the command again resumes or updates it.
+
+    Returns:
+        `out`.
+
+    Raises:
+        UserError: As for `predict`.
+    """
+    options = dict(locals())
+
+    from longtail.launch.predict_job import write_predictions
+
+    write_predictions("embed", **options)
     return local_path(out)

@@ -1,5 +1,8 @@
 """Making a shard set. `longtail shard` takes its options and help text from the `shard` function below."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import fields
 from itertools import count
 from pathlib import Path
@@ -53,7 +56,8 @@ def shard(
     Args:
         sources: Class folders or an archive of them, label files, WebDataset tars, Parquet files or shard sets, by
             path or by a URL such as s3://bucket/photos, or the name of a published set such as "inat2018". In Python,
-            data frames too, which a query calls `frame`, `frame2` and so on. Their classes are matched by name.
+            also data frames, which a query calls `frame`, `frame2` and so on, and torch or Hugging Face data sets,
+            which it calls `dataset`, `dataset2` and so on. Their classes are matched by name.
         out: The set to make, or to add a split to: a folder or a store's URL.
         dry_run: Print how the sources are read, on standard output, and stop.
         root: The folder, archive or URL that holds a label file's images, or a published data set's files.
@@ -102,6 +106,7 @@ def shard(
     given = dict(locals())
 
     from longtail.data_prep.sharding.job import ShardOptions, build_part, build_set
+    from longtail.data_prep.sharding.timm_info import write_timm_info
     from longtail.data_prep.sources.box_files import open_boxes
     from longtail.data_prep.sources.catalog import NONE, ReadOptions
     from longtail.data_prep.sources.reading import check_sense, line, manifest_so_far, read_sources
@@ -113,13 +118,13 @@ def shard(
     for name in ("corrections", "taxonomy", "group_key"):
         given[name] = None if given[name] is None else local_path(given[name], f"--{name.replace('_', '-')}")
     given["box_file"] = open_boxes(boxes, box_threshold)
-    with explaining_stores():
+    with explaining_stores(), ExitStack() as temporary:
         folder, reading = path_at(out, "--out", writing=True), _filled(ReadOptions, given)
         given["name_families"] = group_column != NONE
         if group_column == NONE:
             reading.used.add("group_column")
         # Keep this reference: a remote set's cached copy is protected from eviction only while the set is open.
-        opened = _opened(sources, folder)
+        opened = _opened(sources, folder, temporary)
         catalog = read_sources(opened, folder, reading, tell)
         earlier = manifest_so_far(folder)
         for remark in check_sense(catalog, earlier, split, keep_case):
@@ -133,6 +138,7 @@ def shard(
             build_part(catalog, folder, _filled(ShardOptions, given), share)
             return None
         made = build_set(catalog, folder, _filled(ShardOptions, given))
+        write_timm_info(folder, made)
     if taxonomy and lineages and made.taxonomy != lineages.taxonomy(made.classes):
         raise UserError(
             f"{out} was finished without this taxonomy. To make a copy that has it: "
@@ -141,15 +147,19 @@ def shard(
     return open_set(str(out) if is_remote(folder) else str(folder), splits=())
 
 
-def _opened(sources: tuple[Any, ...], out: Path) -> list[Any]:
+def _opened(sources: tuple[Any, ...], out: Path, temporary: ExitStack) -> list[Any]:
     """Turn each source into a path, a URL, a table or an open shard set."""
     from longtail.data_prep.dataset.shard_set import ShardSet
+    from longtail.data_prep.sources.python_datasets import is_dataset, write_dataset
     from longtail.data_prep.sources.query import table_of_frame
     from longtail.data_prep.sources.reading import is_shard_set
     from longtail.data_prep.storage.buckets import is_web, path_at, share_store
     from longtail.data_prep.storage.staging import open_set
 
     def opened(source: Any) -> Any:
+        if is_dataset(source):
+            folder = temporary.enter_context(tempfile.TemporaryDirectory(prefix="longtail-dataset-"))
+            return str(write_dataset(source, Path(folder), next(dataset_names)))
         if hasattr(source, "columns"):
             return table_of_frame(next(frame_names), source)
         source = source.location if isinstance(source, ShardSet) else path_or_url(source, "A source")
@@ -168,7 +178,10 @@ def _opened(sources: tuple[Any, ...], out: Path) -> list[Any]:
         # is needed.
         return open_set(source, cache_gb=0 if share_store(path, out) else None)
 
-    frame_names = (f"frame{number if number > 1 else ''}" for number in count(1))
+    def numbered(word: str) -> Iterator[str]:
+        return (f"{word}{number if number > 1 else ''}" for number in count(1))
+
+    frame_names, dataset_names = numbered("frame"), numbered("dataset")
     return list(map(opened, sources))
 
 

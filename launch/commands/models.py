@@ -61,6 +61,11 @@ def predict(call: Call, *, out: AnyPath | None = None, as_json: bool = False, as
     print_predictions("json" if as_json else "csv" if as_csv else "table", **call.values)
 
 
+@command(predictions.embed, arguments={"run": "RUN", "paths": "[PATH]..."})
+def embed(call: Call) -> None:
+    call()
+
+
 @command(models.export, arguments={"run": "RUN"})
 def export(call: Call) -> None:
     prior = call()

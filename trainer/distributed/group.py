@@ -94,6 +94,11 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+def default_workers(device: torch.device) -> int:
+    """Return a rank's default number of loader workers. On a CPU it is 0, as the model needs every core."""
+    return min(MAX_WORKERS, max(1, cores_per_rank() - 1)) if device.type == "cuda" else 0
+
+
 class ProcessGroup:
     """This rank's handle on the process group. Each run may create a new instance, on any thread."""
 
@@ -171,10 +176,7 @@ class ProcessGroup:
         return "bf16" if half == torch.bfloat16 else "fp32"
 
     def workers(self, config: Config) -> int:
-        """Return this rank's number of loader workers. On a CPU the default is 0, as the model needs every core."""
-        if config.workers is not None:
-            return config.workers
-        return min(MAX_WORKERS, max(1, cores_per_rank() - 1)) if self.device.type == "cuda" else 0
+        return default_workers(self.device) if config.workers is None else config.workers
 
     def check(self, config: Config) -> None:
         on_cpu, scales = self.device.type != "cuda", self.precision(config) == "fp16"

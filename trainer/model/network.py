@@ -16,6 +16,7 @@ from longtail.trainer.model.backbones import Backbone, build_backbone
 from longtail.trainer.model.branches import forks
 from longtail.trainer.model.heads import Classifier, Head, Output
 from longtail.trainer.model.layers import with_layers
+from longtail.trainer.model.normalising import gain_and_shift, normalised
 from longtail.trainer.model.structures import Structure
 
 # the place where BBN mixes: after an image and its partner have each passed through their own branch
@@ -74,9 +75,9 @@ class Network(nn.Module):
         self._blenders: dict[str, StageBlender] = {}
         self._forks = forks(backbone)
         self._attentions: list[Any] = [module for module in backbone.modules() if getattr(module, "fused_attn", False)]
-        mean, std = torch.tensor([architecture.preprocessing.mean, architecture.preprocessing.std])
-        self.register_buffer("gain", 1 / (255 * std), persistent=False)
-        self.register_buffer("shift", -mean / std, persistent=False)
+        gain, shift = gain_and_shift(architecture.preprocessing)
+        self.register_buffer("gain", gain, persistent=False)
+        self.register_buffer("shift", shift, persistent=False)
 
     @classmethod
     def untrained(cls, architecture: Architecture) -> "Network":
@@ -93,12 +94,7 @@ class Network(nn.Module):
 
         This is done here and not in the loader, so that a teacher with other statistics can use the student's batch.
         """
-        images = pixels.to(self.gain.dtype, memory_format=torch.channels_last, copy=True)
-        size = images.shape[-1]
-        # Flatten the width and channel dimensions first, since a CPU is several times slower at broadcasting over a
-        # last dimension of size 3.
-        rows = images.permute(0, 2, 3, 1).flatten(2).mul_(self.gain.repeat(size)).add_(self.shift.repeat(size))
-        return rows.unflatten(2, (size, 3)).permute(0, 3, 1, 2)
+        return normalised(pixels, self.gain, self.shift)
 
     def teach(self, pixels: Tensor, blend: Blend | None = None) -> Output:
         """Run as a teacher: resize the student's batch to this network's image size, and call `forward`."""

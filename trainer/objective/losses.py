@@ -76,6 +76,7 @@ class Loss(Component):
     Class attributes:
         needs_head: The head that the loss needs, such as "cosine".
         needs_noise: Whether `batch.noise` is drawn.
+        needs_features: Whether it reads `batch.output.features`. `longtail.criterion` then insists on being given them.
         needs_views: How many augmented views of each image it needs. Several views rule out mixing by default.
         needs_whole_batch: Whether it calls `batch.gather`. With `accumulate`, most images then run forward twice.
         takes_mixed_views: Whether a multi-view loss accepts a mixing that mixes each view separately, as in GLMC.
@@ -84,6 +85,7 @@ class Loss(Component):
 
     needs_head: ClassVar[str | None] = None
     needs_noise: ClassVar[bool] = False
+    needs_features: ClassVar[bool] = False
     needs_views: ClassVar[int | None] = None
     needs_whole_batch: ClassVar[bool] = False
     takes_mixed_views: ClassVar[bool] = False

@@ -163,6 +163,7 @@ class SoftmaxEqualisation(Loss):
 class InfluenceBalanced(Loss):
     """The influence-balanced loss (Park et al. 2021): divides each image's loss by its gradient's norm in the head."""
 
+    needs_features = True
     balances = True
     alpha: PositiveFloat = 1000.0
 

@@ -52,6 +52,14 @@ class Step:
         return generator(*self.address, purpose, self.number + (view << 32))
 
 
+def epoch_order(sampler: Sampler, pool: Pool, progress: float, address: tuple[int, int, int]) -> np.ndarray:
+    """Return the rows of one epoch, for all ranks. `address` is as in `Step`."""
+    order = sampler.draw(pool, progress, generator(*address, Purpose.ORDER))
+    if len(order) != sampler.length(pool.counts):
+        raise UserError(f"The {sampler.name} sampler drew {len(order)} rows, which is not its length().")
+    return order
+
+
 @dataclass(kw_only=True)
 class Plan:
     """Turns a sampler and a schedule into the steps of one stage."""
@@ -78,9 +86,7 @@ class Plan:
         """Yield the steps of one epoch of the stage. `epoch` counts from 0."""
         address = (self.seed, self.stream, self.epochs_before + epoch)
         position = Position(self.clock_start + epoch + 1, self.clock_length)
-        order = self.sampler.draw(self.pool, position.progress, generator(*address, Purpose.ORDER))
-        if len(order) != self.sampler.length(self.pool.counts):
-            raise UserError(f"The {self.sampler.name} sampler drew {len(order)} rows, which is not its length().")
+        order = epoch_order(self.sampler, self.pool, position.progress, address)
         branches = [order]
         if self.partner_sampler:
             probabilities = self.partner_sampler.probabilities(self.pool.counts, position.progress)

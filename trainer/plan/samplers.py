@@ -64,6 +64,10 @@ class Sampler(Component):
         weights = np.asarray(self.weights(counts, progress), np.float64)
         return weights / weights.sum()
 
+    def changes_over_time(self, counts: np.ndarray) -> bool:
+        """Return whether the weights halfway through training differ from those at its end."""
+        return not np.array_equal(self.probabilities(counts, 0.5), self.probabilities(counts, 1))
+
     def length(self, counts: np.ndarray) -> int:
         """Return the number of images in an epoch. Training drops the last batch if it is incomplete."""
         return int(counts.sum())

@@ -76,8 +76,7 @@ class CheckpointDescriber:
     def _has_moving_prior(self) -> bool:
         """Return whether the sampler's weights change during the stage. If so, its prior is valid only at the end."""
         assert isinstance(self.stage, TrainingStage)
-        halfway, at_end = (self.stage.sampler.probabilities(self.data.counts, progress) for progress in (0.5, 1))
-        return not np.array_equal(halfway, at_end)
+        return self.stage.sampler.changes_over_time(self.data.counts)
 
 
 def save_final_model(

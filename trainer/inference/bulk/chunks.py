@@ -39,6 +39,7 @@ PARQUET_VALUES = {
     "label": "coalesce(label, '')",
     "probability": "probability::DOUBLE",
     "unfamiliar": "unfamiliar::BOOL",
+    "embedding": "embedding::FLOAT[]",
 }
 
 

@@ -1,11 +1,12 @@
 """Runs any number of images through a model, and prints the predictions or writes them to a file."""
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import tee
 from pathlib import Path
+from typing import Any, ClassVar
 
 from longtail.common.errors import UserError
 from longtail.common.terminal import progress, say
@@ -16,6 +17,7 @@ from longtail.trainer.inference.bulk.chunks import StoredRows
 from longtail.trainer.inference.bulk.predict_output import PredictionOutput
 from longtail.trainer.inference.bulk.predict_sources import ImageList, ImageRef
 from longtail.trainer.inference.bulk.printed_rows import NO_BOX, Row, Style, cells, row_printer
+from longtail.trainer.inference.inputs import Input
 from longtail.trainer.inference.predictor import Prediction, Predictor
 
 FAILURES_IN_SUMMARY = 100  # The failures kept for the final summary. Any more are printed at once, to limit memory.
@@ -27,6 +29,7 @@ FEWEST_FOR_WORKERS = 1000
 class BulkPrediction:
     """One `predict` command. If any images cannot be predicted, it ends with a `UserError` that lists them."""
 
+    activity: ClassVar[str] = "Predicting"
     predictor: Predictor
     images: ImageList
     top_k: int = 1
@@ -46,10 +49,14 @@ class BulkPrediction:
     def _unit(self) -> str:
         return "groups" if self.images.source.pooled_by else "images"
 
+    @property
+    def _remark(self) -> str:
+        return f" Prior: {self.predictor.prior}"
+
     def print_rows(self, style: Style) -> None:
         total = len(self.images)
         # If the predictions are printed to a terminal, hide the progress bar, which would garble them.
-        answers = self._answers(self.images, "Predicting", total, total, shows_progress=not sys.stdout.isatty())
+        answers = self._answers(self.images, self.activity, total, total, shows_progress=not sys.stdout.isatty())
         with row_printer(style, self.columns, self.images, self.predictor) as write, closing(answers):
             for answer in filter(None, answers):
                 write(answer)
@@ -72,10 +79,10 @@ class BulkPrediction:
             with output.locked(shared=False):
                 if run_workers:
                     pending = rows.find_pending()
-                self._write_chunks(output, rows, "Predicting", total, pending)
+                self._write_chunks(output, rows, self.activity, total, pending)
                 output.join(rows)
         done = total - self._failure_count
-        say(f"{path} has the rows of {done:,} of the {total:,} {self._unit}. Prior: {self.predictor.prior}")
+        say(f"{path} has the rows of {done:,} of the {total:,} {self._unit}.{self._remark}")
         self._raise_failures()
 
     def write_work_shard(self, path: Path, work_shard: WorkShard) -> None:
@@ -88,10 +95,11 @@ class BulkPrediction:
             self._write_chunks(output, rows, f"Part {work_shard}", total, rows.find_pending())
         say(f"Part {work_shard} of {path} has {total - self._failure_count:,} of its {total:,} {self._unit}.")
 
+    def _settings(self) -> dict[str, Any]:
+        return self.predictor.identity() | {"top_k": min(self.top_k, self.predictor.readout.possible_classes)}
+
     def output(self, path: Path) -> PredictionOutput:
-        predictor = self.predictor
-        top_k = min(self.top_k, predictor.readout.possible_classes)
-        settings = predictor.identity() | {"top_k": top_k}
+        settings = self._settings()
         if self.images.source.is_set:
             settings["kind_of_source"] = "set"
         if self.images.source.has_boxes:
@@ -113,7 +121,7 @@ class BulkPrediction:
         self, images: Iterable[ImageRef], title: str, total: int, pending: int, shows_progress: bool = True
     ) -> Generator[Sequence[Row]]:
         """Yield the output rows of each image or group of images. The list is empty if the prediction failed."""
-        if not self.predictor.tells_unfamiliar:
+        if "unfamiliar" in self.columns and not self.predictor.tells_unfamiliar:
             say("This model cannot tell which images are unfamiliar. One that is trained again can.")
         source, (images, ahead) = self.images.source, tee(images)
         sizes = None
@@ -124,7 +132,7 @@ class BulkPrediction:
             closing(source.inputs(ahead)) as inputs,
             progress(title, total, total - pending, shows_progress) as advance,
         ):
-            answers = self.predictor.answers(inputs, self.top_k, bulk=True, group_sizes=sizes)
+            answers = self._answer_all(inputs, sizes)
             for image in images:
                 boxes = source.box_cells(image)
                 boxes = [f"{len(boxes)} pooled"] if source.pooled_by and boxes else boxes
@@ -133,6 +141,9 @@ class BulkPrediction:
             next(answers, None)  # This lets the predictor close the feature cache.
         if self.predictor.context:
             say(self.predictor.context.describe_use())
+
+    def _answer_all(self, inputs: Iterable[Input], group_sizes: Iterable[int] | None) -> Iterator[Any]:
+        return self.predictor.answers(inputs, self.top_k, bulk=True, group_sizes=group_sizes)
 
     def _rows(self, name: str, by_box: dict[str, list[Prediction] | Reject]) -> list[Row]:
         """Return the rows of an image or a group. One without a box gets a row that says so."""

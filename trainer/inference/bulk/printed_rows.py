@@ -23,7 +23,7 @@ Style = Literal["table", "csv", "json"]
 def cells(row: Row) -> list[object]:
     """Return a row's values, formatted for a CSV file."""
     flags = {True: "true", False: "false", None: ""}
-    return list((row | {"unfamiliar": flags[row["unfamiliar"]]}).values())
+    return [flags[value] if name == "unfamiliar" else value for name, value in row.items()]
 
 
 def row_printer(
