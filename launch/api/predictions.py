@@ -44,8 +44,8 @@ def predict(
         split: The shard set's split to predict, or "all". Default: test, or else val, or else train.
         root: The folder or URL that holds a table's images. Default: the table's own folder.
         path_column: As for `shard`.
-        boxes: MegaDetector's or COCO's JSON. Each box gets its own rows. "none" tells a model that was trained on crops
-            that the images are crops already.
+        boxes: A MegaDetector or COCO JSON file of bounding boxes. Each box is cropped and predicted separately. If the
+            model was trained on crops and the images are already cropped, give "none".
         box_threshold: As for `shard`.
         pool: A column of the table, or a group column stored in the shard set. Images with the same value in it, such
             as the photos of one observation, get one combined prediction.

@@ -41,7 +41,8 @@ def evaluate(
         run: A finished run's folder, or a model in safetensors or ONNX.
         data: A shard set or its URL, class folders, a label file, or tars. Classes are matched by name.
         split: The split to score, or "all". Default: test, or else val, or else all the images.
-        boxes: MegaDetector's or COCO's JSON. The crops are scored. "none" is as for `predict`.
+        boxes: A MegaDetector or COCO JSON file of bounding boxes, whose crops are scored. If the model was trained on
+            crops and the images are already cropped, give "none".
         box_threshold: As for `shard`.
         pool: A column of the label file, or a group column stored in the shard set. Images with the same value in it
             get one combined prediction, which is scored.

@@ -70,7 +70,7 @@ def shard(
             of text, named after its file without the extension. docs/label-files.md has ready queries.
         class_depth: Which level of folders gives the class names: 1 (the default) is the top, -1 the deepest. Folders
             for splits, such as train, and folders that contain all the classes are not counted.
-        boxes: MegaDetector's or COCO's JSON. Each box is cropped from its frame, and becomes one image of the set.
+        boxes: A MegaDetector or COCO JSON file of bounding boxes. Each box is cropped and becomes one image.
         box_threshold: Leave out boxes below this confidence. Default: what the file recommends, or else 0.2.
         corrections: A table of changes to a shard set that is one of the sources, with the columns `source`, `label`,
             `remove` and `keep`. `source` names an image of that set, or a class to rename, merge or remove.

@@ -303,7 +303,7 @@ class Predictor:
                 data, metadata.short_side, metadata.white_level, metadata.decoding, image.box
             )
             content, file_id = regular.content, image_id(data) if signed else 0
-            if self.context:  # The bytes that are made of a PIL image lack its EXIF data.
+            if self.context:  # Read the EXIF data from the original input, since re-encoding a PIL image drops it.
                 circumstances = with_exif(circumstances, image.image if isinstance(image.image, Image.Image) else data)
         view = evaluation_view(pixels, architecture.image_size, architecture.preprocessing)
         return Decoded(

@@ -224,10 +224,11 @@ def _layered(
 
 
 def _without_box_margin(config: Config, manifest: Manifest) -> Config:
-    """Narrow evaluation's centre crop by the margin of a set of crops, so that only training's random crops use it.
+    """For a data set of box crops, tighten evaluation's centre crop so that it leaves out the margin around each box.
 
-    A backbone may attend to whatever lies beside the animal. A model that the run starts from has its own margin
-    taken off already.
+    The margin is there for training's random crops. In evaluation, whatever lies beside the animal could distract the
+    backbone. If the run starts from a model that was trained on crops, the inherited setting already excludes that
+    model's margin.
     """
     source = source_model(config.start, config.pretrained)
     margins = manifest.decoding.box_margin or 0, (source and read_metadata(source).decoding.box_margin) or 0

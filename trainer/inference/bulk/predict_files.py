@@ -138,7 +138,7 @@ class BulkPrediction:
                 boxes = [f"{len(boxes)} pooled"] if source.pooled_by and boxes else boxes
                 yield self._rows(image.name, dict(zip(boxes, answers, strict=False)))
                 advance(1)
-            next(answers, None)  # This lets the predictor close the feature cache.
+            next(answers, None)  # Exhaust the generator, so that the predictor closes the feature cache.
         if self.predictor.context:
             say(self.predictor.context.describe_use())
 
@@ -146,7 +146,7 @@ class BulkPrediction:
         return self.predictor.answers(inputs, self.top_k, bulk=True, group_sizes=group_sizes)
 
     def _rows(self, name: str, by_box: dict[str, list[Prediction] | Reject]) -> list[Row]:
-        """Return the rows of an image or a group. One without a box gets a row that says so."""
+        """Return the output rows of an image or a group. If it has no bounding box, one row says so."""
         rows = []
         for box, answer in by_box.items():
             if isinstance(answer, Reject):
