@@ -105,10 +105,9 @@ def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | N
     else:
         network, predictions = group.place(load_model(model_path)[0], config), None
 
-    # 3. Score the model. Reuse the last stage's predictions, unless calibration or a taxonomy changes them.
+    # 3. Score the model.
     calibration = group.on_main(lambda: read_metadata(model_path).val_fit)
-    if calibration or recipe.taxonomy or not predictions:
-        predictions = runner.predict(last_stage, network, session.scored_split, calibration, recipe.taxonomy)
+    predictions = runner.predict_model(network, calibration, known=predictions)
 
     # 4. With `refit=true`, train again on train and val together. That model replaces the first.
     refit_summary = None

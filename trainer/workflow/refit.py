@@ -39,8 +39,7 @@ def refit(session: Session, first_model: Path, should_train: bool) -> Prediction
             group.on_main(second.checkpoints.remove_mid_stage_checkpoints)
         if session.scored_split not in ("train", "val"):
             network, metadata = load_model(model)
-            last, placed = recipe.stages[-1], group.place(network, config)
-            predictions = runner.predict(last, placed, session.scored_split, metadata.val_fit, recipe.taxonomy)
+            predictions = runner.predict_model(group.place(network, config), metadata.val_fit)
     if should_train:
         group.on_main(lambda: _replace_model(folder, first_model, model))
     return predictions

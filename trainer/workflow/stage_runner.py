@@ -12,6 +12,7 @@ from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.setup import stage_generator
 from longtail.trainer.engine.trainer import SharedEpochs, Trainer
+from longtail.trainer.evaluation.pooling import Grouping, grouping_to_report
 from longtail.trainer.evaluation.predictions import Predictions
 from longtail.trainer.evaluation.scores import accuracies
 from longtail.trainer.model.metadata import ValFit
@@ -72,6 +73,19 @@ class StageRunner:
         if scores := checkpoint.progress.scores:
             self.say(f"{stage.name} ended: {self.split} {score_line(scores)}")
 
+    def predict_model(self, network: Network, fit: ValFit | None, known: Predictions | None = None) -> Predictions:
+        """Predict the scored split with the run's model, with its calibration, the taxonomy and the set's groups.
+
+        The last stage's `known` predictions serve if none of these would change them.
+        """
+        session, stage = self.session, self.session.recipe.stages[-1]
+        selection = held_out(session.recipe, session.data, session.evaluator, stage, self.split)
+        groups = session.data.shard_set.split(self.split).groups()
+        grouping, taxonomy = grouping_to_report(groups, selection.rows, selection.labels), session.recipe.taxonomy
+        if known and not (fit or taxonomy or grouping):
+            return known
+        return self.predict(stage, network, self.split, fit, taxonomy, grouping)
+
     def predict(
         self,
         stage: Stage,
@@ -79,6 +93,7 @@ class StageRunner:
         split: str,
         fit: ValFit | None = None,
         taxonomy: Taxonomy | None = None,
+        grouping: Grouping | None = None,
         is_interim: bool = False,
     ) -> Predictions:
         """Predict the images of `split` that did not train the stage's network.
@@ -99,6 +114,7 @@ class StageRunner:
             held_out(session.recipe, session.data, session.evaluator, stage, split),
             exact=split == session.scored_split and not only_initialises and not is_interim,
             frozen=stage.uses_cached_features,
+            grouping=grouping,
         )
 
     def _run_action(self, stage: Stage) -> Checkpoint:

@@ -11,6 +11,7 @@ import pytest
 from scipy.special import softmax
 
 from longtail import Predictor, evaluate, predict, shard
+from tests.helpers import results, train
 from tests.samples import write_csv
 
 TRACKS = ["007", "7", "=b", "=b", "c", "d", "d", "c", "e", "e", "", ""]
@@ -87,3 +88,7 @@ def test_eval_and_the_report_score_what_predict_answers(cli, photo_run, photo_se
     rows = json.loads(cli("predict", photo_run, "set", "--pool", "track", "--prior", "balanced", "--json").out)
     assert sorted(row["label"] for row in rows) == sorted(answers.values())
     cli("eval", photo_run, "--data", "photos", "--pool", "track", fails="no groups called 'track'")
+
+    run = train("ce", "set", Path("run"), "epochs=1")
+    assert results(run)["by_group"] == evaluate(run, "set", pool="track")["by_group"]
+    assert "With one answer for each track (7 groups)" in (run / "report.html").read_text()
