@@ -9,6 +9,7 @@ from pydantic import BaseModel, StringConstraints, ValidationError
 
 from longtail.common.errors import UserError
 from longtail.common.files import digest, read_json
+from longtail.data_prep.dataset.coarse_labels import CoarseLabels
 from longtail.data_prep.dataset.decisions import Decision, class_decisions, follow_classes, pending_for
 from longtail.data_prep.dataset.migrations import VERSION, upgrade_manifest
 from longtail.data_prep.dataset.taxonomy import Taxonomy
@@ -142,6 +143,11 @@ class Manifest(BaseModel):
     def class_decision_keys(self) -> list[str]:
         """The keys of all class renames, merges and removals so far. A model stores them for `class_map`."""
         return [decision.key for decision in class_decisions(self.decisions)]
+
+    def coarse_labels(self, *splits: str) -> CoarseLabels:
+        """Return the coarse labels of a model that trains on these splits."""
+        counts = np.sum([self.splits[name].counts for name in splits], axis=0)
+        return CoarseLabels(self.taxonomy, self.classes, counts)
 
     def class_map(self, names: Sequence[str], applied: Collection[str] | None = None) -> list[str | None]:
         """Return the current name of each class of an older model, or None if the class was removed.

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from longtail.common.terminal import show, show_table
-from longtail.common.text import counted
+from longtail.common.text import counted, some
 from longtail.data_prep.dataset.class_groups import HEAD_FROM, TAIL_UP_TO, class_groups
 from longtail.data_prep.dataset.decisions import ClassDecision, Decision
 from longtail.data_prep.dataset.manifest import Manifest, Reject
@@ -28,7 +29,8 @@ def summarise(manifest: Manifest) -> dict[str, Any]:
         name: split.model_dump(include={"images", "counts", "fingerprint"}) for name, split in manifest.splits.items()
     }
     if "train" in manifest.splits:
-        counts = np.array(manifest.splits["train"].counts)
+        coarse = manifest.coarse_labels("train")
+        counts, summary["coarse_labels"] = coarse.counts, list(compress(manifest.classes, coarse.levels))
         summary["imbalance"] = float(counts.max() / counts[counts > 0].min())
         summary["groups"] = {
             name: {"classes": int(members.sum()), "images": int(counts[members].sum())}
@@ -55,6 +57,9 @@ def show_summary(manifest: Manifest) -> None:
         for (name, group), bound in zip(summary["groups"].items(), bounds, strict=True):
             members = f"{counted(group['classes'], 'class')}, {counted(group['images'], 'image')}"
             show(f"  {name} ({bound} images): {members}")
+        if names := summary["coarse_labels"]:
+            images = counted(manifest.coarse_labels("train").images, "image")
+            show(f"  these include {images} with a coarse label, shared among its species: {some(names, 3)}")
         if untrained := manifest.splits["train"].counts.count(0):
             show(f"  no training image, so never predicted: {counted(untrained, 'class')}")
     if manifest.taxonomy:

@@ -130,6 +130,7 @@ class ShardJob:
             options.group_ids,
             options.group_key,
             options.name_families and all(manifest.name_families for manifest in [self.manifest, *catalog.sets]),
+            options.lineages.taxonomy(self.classes) if options.lineages else None,
         )
         short_side = catalog.short_side if options.short_side is None else options.short_side
         self.conversion = conversion_for(

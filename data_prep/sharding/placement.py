@@ -11,10 +11,12 @@ import numpy as np
 from longtail.common.errors import UserError
 from longtail.common.terminal import say
 from longtail.common.text import counted, some
+from longtail.data_prep.dataset.coarse_labels import CoarseLabels
 from longtail.data_prep.dataset.decisions import combined
 from longtail.data_prep.dataset.manifest import Manifest, Relabelled
 from longtail.data_prep.dataset.migrations import BURST, FRAME, NAME_FAMILY
 from longtail.data_prep.dataset.shard_set import Split, is_intact
+from longtail.data_prep.dataset.taxonomy import Taxonomy
 from longtail.data_prep.images.boxes import frame_name
 from longtail.data_prep.images.identity import ImageKeys
 from longtail.data_prep.sharding.chunks import Tar
@@ -37,6 +39,7 @@ class Choices(NamedTuple):
     group_ids: IdChoice
     group_key: Path | None
     name_families: bool
+    taxonomy: Taxonomy | None
 
 
 @dataclass
@@ -101,7 +104,8 @@ def place_images(
     table.groups.join_renamed_columns()
     _drop_left_out(table)
 
-    _assign_splits(table, choices, is_growing, has_automatic_val)
+    coarse = CoarseLabels(choices.taxonomy, classes, np.bincount(table.labels, minlength=len(classes)))
+    _assign_splits(table, choices, is_growing, has_automatic_val, is_coarse=coarse.levels > 0)
     if table.groups.columns and any(split.record.groups for split in other_splits) and choices.group_ids != "new":
         ids = [entries[position].ids for position in table.positions]
         ids += [own for split in other_splits for own in stored_ids(split)]
@@ -119,7 +123,9 @@ def place_images(
     return _placement(table, entries, kept_classes, relabelled, has_automatic_val)
 
 
-def _assign_splits(table: ImageTable, choices: Choices, is_growing: bool, has_automatic_val: bool) -> None:
+def _assign_splits(
+    table: ImageTable, choices: Choices, is_growing: bool, has_automatic_val: bool, is_coarse: np.ndarray
+) -> None:
     """Assign a split to each image that has none, and check that new images do not leak into existing splits."""
     is_undecided = table.splits == UNDECIDED
     has_two_sides = choices.holdout > 0 or not np.isin(table.splits, ["train", UNDECIDED]).all()
@@ -139,7 +145,7 @@ def _assign_splits(table: ImageTable, choices: Choices, is_growing: bool, has_au
         if is_growing and is_test(table.splits).any():
             growth.protect_test(table, groups, choices.tied_to_test)
         growth.join_earlier_splits(table, groups, has_automatic_val)
-        hold_out(table, groups.numbers(), choices.holdout, is_undecided)
+        hold_out(table, groups.numbers(), choices.holdout, is_undecided, is_coarse)
         table.splits[table.splits == UNDECIDED] = "train"
         if is_growing and has_automatic_val:
             growth.release_leaked_holdout(table, groups)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from longtail.common.errors import UserError
 from longtail.common.text import counted, quoted, some
+from longtail.data_prep.dataset.coarse_labels import classes_that_begin_others
 from longtail.data_prep.dataset.manifest import Manifest
 from longtail.data_prep.dataset.taxonomy import Lineages
 from longtail.data_prep.sources.catalog import Catalog
@@ -42,6 +43,10 @@ def choose_taxonomy(
         except UserError as error:  # The user did not ask for a taxonomy, so this is only a note.
             tell(line("note", f"The categories give no taxonomy. {error}"))
     if not found:
+        if begun := classes_that_begin_others(names):
+            pairs = some((f"{quoted(name)} of {quoted(other)}" for name, other in begun.items()), 3)
+            advice = "If one is a genus, give --taxonomy, or it will compete with its own species."
+            tell(line("note", f"Some classes' names are the beginnings of others: {pairs}. {advice}"))
         return None
     lineages = _combined(found)
     tell(line("taxonomy", f"{origin}: {', '.join(lineages.titles)}"))

@@ -15,7 +15,7 @@ from longtail.data_prep.dataset.shard_set import ShardSet, Split
 from longtail.data_prep.splits.graphs import components, equal_pairs
 from longtail.data_prep.splits.holdout import choose_holdout
 from longtail.data_prep.splits.leakage_groups import leakage_groups
-from longtail.data_prep.splits.resplit import pooled
+from longtail.data_prep.splits.resplit import POOLED, pooled
 
 # For each image, take its highest cosine similarity to any image of another class. This quantile of those values is the
 # threshold above which two images count as similar.
@@ -60,7 +60,8 @@ def redraw_holdout(shard_set: ShardSet, features: Features, width: int = 0) -> n
     index = pool.index
     labels, contents = index["label"].tolist(), index["content"].tolist()
     groups = leakage_groups_of(pool, feature_neighbours=similar_pairs(features, index["label"], width))
-    targets = {label: max(1, count) for label, count in enumerate(val.record.counts)}
+    is_coarse = shard_set.manifest.coarse_labels(*POOLED).levels > 0  # Such images could not be scored.
+    targets = {label: 0 if is_coarse[label] else max(1, count) for label, count in enumerate(val.record.counts)}
     held = choose_holdout(labels, contents, groups.tolist(), targets)
     # If all the images are too similar to separate, nothing can be held out. A run needs a `val` split, so keep the
     # set's original `val`.

@@ -56,10 +56,11 @@ def choose_holdout(
     return held
 
 
-def hold_out(table: ImageTable, groups: np.ndarray, share: float, is_new: np.ndarray) -> None:
+def hold_out(table: ImageTable, groups: np.ndarray, share: float, is_new: np.ndarray, is_coarse: np.ndarray) -> None:
     """Assign the images that have no split yet to `train` or `val`.
 
     `val` grows by about the fraction `share` of the images marked in `is_new`.
+    A class that `is_coarse` cannot be scored, so its images are held out only along with others of their group.
     """
     splits, labels = table.splits, table.labels
     free = np.flatnonzero(splits == UNDECIDED)
@@ -67,13 +68,14 @@ def hold_out(table: ImageTable, groups: np.ndarray, share: float, is_new: np.nda
         return
 
     def by_class(mask: np.ndarray) -> np.ndarray:
-        return np.bincount(labels[mask], minlength=labels.max() + 1)
+        return np.bincount(labels[mask], minlength=len(is_coarse))
 
     is_val, is_pooled = splits == "val", np.isin(splits, ["train", "val", UNDECIDED])
     # Round the cumulative total and not each addition, so that adding images in many small batches gives `val` the same
     # size as adding them all at once.
     added = np.round(share * by_class(is_pooled)) - np.round(share * by_class(is_pooled & ~is_new))
     wanted = (by_class(is_val & ~is_new) + added.astype(int)).clip(1)
+    wanted[is_coarse] = 0
     targets = dict(enumerate((wanted - by_class(is_val)).tolist()))
     in_train = Counter(labels[splits == "train"].tolist())
     contents = table.keys.contents[free].tolist()
@@ -83,6 +85,6 @@ def hold_out(table: ImageTable, groups: np.ndarray, share: float, is_new: np.nda
     sizes, line = np.bincount(groups[free]), f"Held out {held.sum():,} of {len(free):,} images as val."
     if grouped := sizes[sizes > 1].sum():
         line += f" Near-identical images, bursts and groups were kept together ({grouped:,} images)."
-    if missing := len(np.setdiff1d(labels[splits == "train"], labels[splits == "val"])):
+    if missing := len(np.setdiff1d(labels[(splits == "train") & ~is_coarse[labels]], labels[splits == "val"])):
         line += f" Classes with too few unrelated images to hold one out: {missing:,}."
     say(line)

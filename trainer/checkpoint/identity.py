@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from longtail.common.errors import UserError
-from longtail.common.files import read_json, write_json
+from longtail.common.files import digest, read_json, write_json
 from longtail.data_prep.dataset.manifest import Manifest
 from longtail.trainer.checkpoint.migrations import VERSION, migrated_identity
 from longtail.trainer.config.recipe.documents import flattened
@@ -86,8 +86,18 @@ def identity(recipe: "Recipe", manifest: Manifest) -> Identity:
         settings=recipe.settings(),
         checksums=recipe.checksums,
         imports=recipe.imports,
-        training_images={name: manifest.splits[name].fingerprint for name in trained},
+        training_images={name: _fingerprint(manifest, name) for name in trained},
         minutes=recipe.time_limit.minutes if recipe.time_limit else None,
+    )
+
+
+def _fingerprint(manifest: Manifest, split: str) -> str:
+    """Return the split's fingerprint. It also covers the taxonomy, if that gives coarse labels their meaning."""
+    own = manifest.splits[split].fingerprint
+    return (
+        digest([own, manifest.taxonomy.model_dump()])
+        if manifest.taxonomy and manifest.coarse_labels(split).images
+        else own
     )
 
 

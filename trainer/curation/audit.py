@@ -69,6 +69,7 @@ class _AuditedImages:
 
     def __init__(self, run: Path, model: StoredModel, shard_set: ShardSet) -> None:
         manifest, trained = shard_set.manifest, TrainedImages.of_model(run, model.extras)
+        levels = manifest.coarse_labels(*manifest.splits).levels
         parts: list[ImageStore] = []
         keys: list[ImageKeys] = []
         self.sources: list[str] = []
@@ -81,11 +82,12 @@ class _AuditedImages:
                 is_checked = np.ones(len(split), bool)
             else:
                 is_checked = trained.among(shard_set, name)
+            self.unchecked[name] = len(split) - int(is_checked.sum())
+            is_checked &= levels[split.labels] == 0  # A genus would be taken for a rival of its species.
             parts.append(ImageStore(split.shards, split.index[is_checked], split.absent))
             keys.append(ImageKeys(*(hashes[is_checked] for hashes in split.keys())))  # noqa: SIM118
             self.sources += compress(split.each_source(), is_checked)
             self.splits += [name] * len(parts[-1])
-            self.unchecked[name] = len(split) - len(parts[-1])
         self.store = reduce(ImageStore.joined, parts)
         self.keys = reduce(ImageKeys.followed_by, keys)
         trained_keys = ImageKeys(np.zeros_like(trained.contents), trained.contents, trained.signatures)

@@ -10,7 +10,9 @@ from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.data.decoded_cache import DecodedCache, cache_limit
 from longtail.trainer.data.generated import GeneratedImages
 from longtail.trainer.data.loader import Loader
+from longtail.trainer.data.transfer import to_device
 from longtail.trainer.distributed.group import ProcessGroup
+from longtail.trainer.objective.objective import LabelSets
 from longtail.trainer.plan.samplers import Pool
 
 
@@ -25,15 +27,19 @@ class RunData:
     Attributes:
         class_ids: The set's class id for each output.
         class_names: The class name for each output.
-        counts: The number of training images for each output.
+        counts: The number of training images for each output, including its share of those with coarse labels.
+        coarse: The set's coarse labels, which have no outputs.
+        exact_rows: The rows of `train` whose label is a class, and not a coarse one.
     """
 
     def __init__(self, shard_set: ShardSet, config: Config, group: ProcessGroup, folder: Path) -> None:
         self.shard_set, self._config, self._group, self._folder = shard_set, config, group, folder
         self.train = shard_set.split("train")
-        self.class_ids = np.flatnonzero(self.train.record.counts)
+        self.coarse = shard_set.manifest.coarse_labels("train")
+        self.exact_rows = np.flatnonzero(self.coarse.levels[self.train.labels] == 0)
+        self.class_ids = np.flatnonzero(self.coarse.counts)
         self.class_names = [shard_set.classes[class_id] for class_id in self.class_ids]
-        self.counts = np.array(self.train.record.counts)[self.class_ids]
+        self.counts = self.coarse.counts[self.class_ids]
         val = shard_set.split("val") if "val" in shard_set else None
         self._decoded_cache = DecodedCache(cache_limit(config.decoded_cache_gb, group.device), val, config.image_size)
         self._loaders: dict[tuple, Loader] = {}
@@ -73,4 +79,12 @@ class RunData:
 
     def pool(self, generated: Stage | None = None) -> Pool:
         """Return what samplers draw from: the training images' labels, as indices of the network's outputs."""
-        return Pool(np.searchsorted(self.class_ids, self.loader("train", generated).store.labels), self.counts)
+        labels = self.coarse.stand_ins(self.loader("train", generated).store.labels)
+        return Pool(np.searchsorted(self.class_ids, labels), self.counts)
+
+    def label_sets(self) -> LabelSets | None:
+        """Return what tells a loss the classes that each training image may have, if any image has a coarse label."""
+        if not self.coarse.images:
+            return None
+        arrays = self.coarse.levels[self.train.labels], self.coarse.ancestors[:, self.class_ids]
+        return LabelSets(*(to_device(array, self._group.device) for array in arrays))

@@ -25,7 +25,7 @@ from longtail.trainer.model.network import Architecture, Network
 from longtail.trainer.model.structures import Structure
 from longtail.trainer.model.surgery import ClassFeatures, take_over_rows
 from longtail.trainer.model.weights import head_misfit, initial_backbone
-from longtail.trainer.objective.objective import Objective
+from longtail.trainer.objective.objective import LabelSets, Objective
 from longtail.trainer.plan.seeds import Purpose, generator, seed_torch
 
 
@@ -135,7 +135,9 @@ class NetworkBuilder:
 
     def _class_features(self, network: Network) -> ClassFeatures:
         """Return the mean direction and the mean norm of the features of each class's training images."""
-        features, labels, counts = self.training_features(network), self.data.pool().labels, self.data.counts
+        exact = self.data.exact_rows
+        features, labels = self.training_features(network).select(exact), self.data.pool().labels[exact]
+        counts = np.bincount(labels)
         lengths = torch.zeros(len(counts), dtype=torch.float64)
         for rows, values in features.chunks():
             lengths.index_add_(0, torch.from_numpy(labels[rows]), values.norm(dim=1).double())
@@ -150,6 +152,7 @@ def build_objective(
     class_counts: np.ndarray,
     config: Config,
     group: ProcessGroup,
+    label_sets: LabelSets | None = None,
 ) -> Objective:
     counts = torch.tensor(stage.task.counts(class_counts), dtype=torch.float32, device=group.device)
     # The loss is copied so that its state does not carry over into other stages.
@@ -161,5 +164,14 @@ def build_objective(
     teach = teacher.teach if teacher else None
     image_size = stage.image_size or config.image_size
     return Objective(
-        counts, loss, stage.mixing, stage.task, stage.distill, teach, state, group.sum_on_device, image_size
+        counts,
+        loss,
+        stage.mixing,
+        stage.task,
+        stage.distill,
+        teach,
+        state,
+        group.sum_on_device,
+        image_size,
+        label_sets if stage.task.predicts_classes else None,
     )

@@ -129,7 +129,9 @@ class Trials:
                 weights.mul_(1 + weight_noise * torch.randn(weights.shape, generator=random))
         self._copy = network = group.place(network, config)
         set_compiled(network, teacher, compiled)
-        objective = build_objective(stage, network, teacher, session.data.counts, config, group)
+        objective = build_objective(
+            stage, network, teacher, session.data.counts, config, group, session.data.label_sets()
+        )
         self._updater = Updater(stage, network, objective, config, group)
         if (scaler := self._updater.replica.scaler).is_enabled():
             scaler.load_state_dict(scaler.state_dict() | {"scale": FP16_LOSS_SCALE})

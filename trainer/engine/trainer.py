@@ -73,7 +73,7 @@ class Trainer:
         self.progress = resumed.progress if resumed else Progress()
         teacher, recorded = session.networks.teacher(stage), resumed.progress.speedups if resumed else None
         self.progress.speedups = choose_speedups(session, stage, self.network, teacher, recorded)
-        objective = build_objective(stage, self.network, teacher, counts, config, group)
+        objective = build_objective(stage, self.network, teacher, counts, config, group, session.data.label_sets())
         self.updater = Updater(stage, self.network, objective, with_speedups(config, self.progress.speedups), group)
         self._callback = None
         if stage.callback:

@@ -49,6 +49,8 @@ class Batch:
         rows: Each image's index in the training set, for a loss that keeps state per image. Generated images come after
             the originals. Under mixing, the loss is called a second time with the labels of the mixed-in images, and
             `rows` then holds their indices.
+        candidates: If the set has coarse labels, a mask of the classes that each image may have, as images × classes.
+            The label of an image with several is only one of them. Set `takes_coarse_labels` to get such images.
         head: The network's classifier.
         log: `log(name, values)` takes one value per image, and logs their mean over the epoch as `loss_NAME`.
     """
@@ -63,6 +65,7 @@ class Batch:
     gather: Gather = alone
     own: slice = field(default_factory=lambda: ALL)
     rows: Tensor | None = None
+    candidates: Tensor | None = None
     head: Classifier | None = None
     log: Callable[[str, Tensor], None] = lambda name, values: None
 
@@ -80,6 +83,8 @@ class Loss(Component):
         needs_views: How many augmented views of each image it needs. Several views rule out mixing by default.
         needs_whole_batch: Whether it calls `batch.gather`. With `accumulate`, most images then run forward twice.
         takes_mixed_views: Whether a multi-view loss accepts a mixing that mixes each view separately, as in GLMC.
+        takes_coarse_labels: Whether it reads `batch.candidates`. A subclass that overrides `per_sample` or `numerators`
+            does not inherit this.
         balances: Whether it corrects class imbalance by other means than `class_weights` or `prior_shift`.
     """
 
@@ -89,6 +94,7 @@ class Loss(Component):
     needs_views: ClassVar[int | None] = None
     needs_whole_batch: ClassVar[bool] = False
     takes_mixed_views: ClassVar[bool] = False
+    takes_coarse_labels: ClassVar[bool] = False
     balances: ClassVar[bool] = False
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
@@ -168,12 +174,15 @@ class Loss(Component):
 
     def exact_prior_shift(self, counts: np.ndarray) -> np.ndarray | None:
         """Return `prior_shift`, or None if a subclass changed the loss's formula but did not override `prior_shift`."""
-        for cls in type(self).__mro__:
-            if "prior_shift" in vars(cls):
-                return self.prior_shift(counts)
-            if "per_sample" in vars(cls) or "numerators" in vars(cls):
-                break
-        return None
+        return self.prior_shift(counts) if self._fits_formula("prior_shift") else None
+
+    def learns_from_coarse_labels(self) -> bool:
+        return self.takes_coarse_labels and self._fits_formula("takes_coarse_labels")
+
+    def _fits_formula(self, attribute: str) -> bool:
+        """Tell whether `attribute` was defined with the loss's formula or after it, and so is true of that formula."""
+        latest = next(cls for cls in type(self).__mro__ if vars(cls).keys() & {attribute, "per_sample", "numerators"})
+        return attribute in vars(latest)
 
     def corrects_imbalance(self, counts: np.ndarray) -> bool:
         """Return whether the loss treats classes differently by size, through class weights or logit shifts."""

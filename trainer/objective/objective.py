@@ -7,6 +7,7 @@ and micro-batches.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +32,18 @@ Model = Callable[[Tensor, Blend | None], Output]
 START = Position()
 
 
+class LabelSets(NamedTuple):
+    """Coarse labels, such as a genus, as sets of classes. Such an image's label is only a stand-in from its set."""
+
+    levels: Tensor  # For each training image, this is 0, or the taxonomic rank that its label names.
+    ancestors: Tensor  # For each level and class, this numbers the class's taxon.
+
+    def candidates(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """Return a mask of the classes that these images may have, as images × classes."""
+        taxa = self.ancestors[self.levels[rows]]
+        return taxa == taxa.gather(1, labels[:, None])
+
+
 @dataclass
 class Objective:
     counts: Tensor
@@ -42,6 +55,7 @@ class Objective:
     state: nn.Module | None = None  # the module from `Loss.build`
     sum_over_processes: Sum = Tensor.detach
     image_size: int = 0
+    label_sets: LabelSets | None = None
     # These three are passed on to the loss. See `Batch`.
     gather: Gather = alone
     own: slice = field(default_factory=lambda: ALL)
@@ -106,6 +120,8 @@ class Objective:
             known = self.counts, views[0], targets.get("noise"), views, self.state, position, self.sum_over_processes
             rows = targets.get("partner_rows" if is_partner else "rows")
             batch = Batch(*known, gather=self.gather, own=self.own, rows=rows, head=self.head, log=log)
+            if self.label_sets and rows is not None:
+                batch = replace(batch, candidates=self.label_sets.candidates(rows, labels))
             if self.distill is None or teacher is None:
                 return self.loss.numerators(labels, batch)
             seen = tuple(map(self.distill.for_labels, views))

@@ -18,6 +18,13 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels, reduction="none")
 
 
+def marginal_cross_entropy(logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+    """The cross-entropy in which a coarse label has the summed probability of its classes (Su and Maji 2021)."""
+    if batch.candidates is None:
+        return cross_entropy(logits, labels)
+    return logits.logsumexp(1) - logits.masked_fill(~batch.candidates, -math.inf).logsumexp(1)
+
+
 def is_label(logits: Tensor, labels: Tensor) -> Tensor:
     return labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
 
@@ -35,8 +42,10 @@ def kl_divergence(target_logits: Tensor, logits: Tensor) -> Tensor:
 class CrossEntropy(Loss):
     """The softmax cross-entropy."""
 
+    takes_coarse_labels = True
+
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
-        return cross_entropy(logits, labels)
+        return marginal_cross_entropy(logits, labels, batch)
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray:
         return self.class_weights(torch.from_numpy(counts).double()).numpy()
@@ -90,10 +99,11 @@ class ClassDependentTemperatures(Loss):
 class LogitAdjustment(Loss):
     """Logit adjustment (Menon et al. 2021), or balanced softmax (Ren et al. 2020): adds the log prior to the logits."""
 
+    takes_coarse_labels = True
     tau: float = 1.0
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
-        return cross_entropy(logits + self.tau * log_prior(batch.counts), labels)
+        return marginal_cross_entropy(logits + self.tau * log_prior(batch.counts), labels, batch)
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray:
         return self.class_weights(torch.from_numpy(counts).double()).numpy() * counts.astype(float) ** -self.tau
@@ -103,12 +113,16 @@ class LogitAdjustment(Loss):
 class PriorSmoothing(LogitAdjustment):
     """Logit adjustment with labels smoothed towards the class prior. Uniform smoothing would favour rare classes."""
 
+    takes_coarse_labels = True
     epsilon: Proportion = 0.1
 
     def per_sample(self, logits: Tensor, labels: Tensor, batch: Batch) -> Tensor:
         adjustment = self.tau * log_prior(batch.counts).to(logits.dtype)
         surprise = -(logits + adjustment).log_softmax(1)
-        return torch.lerp(surprise.gather(1, labels[:, None])[:, 0], surprise @ adjustment.softmax(0), self.epsilon)
+        own = surprise.gather(1, labels[:, None])[:, 0]
+        if batch.candidates is not None:
+            own = marginal_cross_entropy(logits + adjustment, labels, batch)
+        return torch.lerp(own, surprise @ adjustment.softmax(0), self.epsilon)
 
     def prior_shift(self, counts: np.ndarray) -> np.ndarray:
         # Smoothing towards the prior favours no class, so the shift is the same as for plain logit adjustment.

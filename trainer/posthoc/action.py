@@ -36,6 +36,7 @@ class ActionContext:
         shard_set: The set, with the run's own train and val splits.
         images: The training images, by row.
         pool: The `labels` of the training images, and the `counts` of images for each label.
+        exact_rows: The rows whose label is a class. The others have a coarse label, and a stand-in in `pool`.
         class_ids: The set's class id for each label.
         class_names: The name for each label.
         is_warm_start: Whether the head was initialised from `start=RUN` at the start of this stage.
@@ -55,6 +56,7 @@ class ActionContext:
     shard_set: ShardSet
     images: Split
     pool: Pool
+    exact_rows: np.ndarray
     class_ids: np.ndarray
     class_names: list[str]
     is_warm_start: bool
@@ -90,10 +92,12 @@ class Action(Component):
 
     Class attributes:
         makes_images: Whether it writes new images to `context.generated`, for a later stage to train on.
+        allows_coarse_labels: Whether it trusts the labels of `context.exact_rows` only.
         uses_features: Whether it only reads the backbone's features. Scoring then reuses the feature cache.
     """
 
     makes_images: ClassVar[bool] = False
+    allows_coarse_labels: ClassVar[bool] = False
     uses_features: ClassVar[bool] = False
 
     def run(self, context: ActionContext, network: Network) -> None:

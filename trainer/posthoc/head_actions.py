@@ -15,6 +15,7 @@ from longtail.trainer.posthoc.action import Action, ActionContext
 
 
 class LinearHeadAction(Action):
+    allows_coarse_labels = True
     tau: float = 1.0
 
     def check(self, config: Config, head: Head, is_new_head: bool) -> None:
@@ -54,6 +55,7 @@ class AdjustLogits(LinearHeadAction):
 class ClassMeans(Action):
     """Sets each row of a cosine head to its class's mean feature, which classifies well without any training."""
 
+    allows_coarse_labels = True
     uses_features = True
     unit_features: bool = True  # If true, each image's features are scaled to length 1 before averaging.
     images_per_class: PositiveInt | None = None  # The most images to average per class. By default, all of them.
@@ -65,8 +67,9 @@ class ClassMeans(Action):
             return
         weight = network.head.get_parameter("weight")
         labels, most = context.pool.labels, self.images_per_class
-        rows = sampled_rows(labels, context.images.index["content"], per_class=most or len(labels))
-        sums = context.features(network, rows if most else None).class_sums(
+        exact, contents = context.exact_rows, context.images.index["content"]
+        rows = exact[sampled_rows(labels[exact], contents[exact], per_class=most or len(labels))]
+        sums = (context.features(network, rows) if most else context.features(network).select(rows)).class_sums(
             labels[rows], len(weight), self.unit_features
         )
         weight.copy_(F.normalize(sums))

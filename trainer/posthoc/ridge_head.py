@@ -47,6 +47,7 @@ class RidgeHead(Action):
     group: the related images, such as its copies.
     """
 
+    allows_coarse_labels = True
     uses_features = True
     penalties: list[PositiveFloat] = Field([0.1, 0.3, 1, 3, 10, 30], min_length=1)
     keeps_start: bool = False  # If true, a head that was loaded from `start=RUN` is kept.
@@ -55,17 +56,19 @@ class RidgeHead(Action):
     def run(self, context: ActionContext, network: Network) -> None:
         if self.keeps_start and context.is_warm_start:
             return
-        features, labels, counts = context.features(network), context.pool.labels, context.pool.counts
+        exact = context.exact_rows
+        features, labels = context.features(network).select(exact), context.pool.labels[exact]
+        counts = np.bincount(labels)
         moments, widths = Moments(features, labels, counts), tuple(network.backbone.widths)
         ridges = [Ridge(moments, used) for used in dict.fromkeys([widths, widths[-1:]])]
-        rows = _validation_rows(labels, counts, context.images.index["content"])
+        rows = _validation_rows(labels, counts, context.images.index["content"][exact])
         validation = features.select(rows).joined() if len(rows) else None
 
         def best() -> Candidate:
             if validation is None:
                 return Candidate(0, 0, float(np.median(self.penalties)), 10, PriorFit(slope=0))
             values = validation[np.arange(len(rows))]
-            groups = _leave_out_groups(leakage_groups_of(context.images, rows), labels[rows], counts)
+            groups = _leave_out_groups(leakage_groups_of(context.images, exact[rows]), labels[rows], counts)
             return min(
                 _score_candidate(at, penalty, scores, labels[rows], counts)
                 for at, ridge in enumerate(ridges)

@@ -30,17 +30,17 @@ def model_metadata(
 ) -> ModelMetadata:
     manifest = data.shard_set.manifest
     temperature, prior_fit = fit or (1.0, None)
-    prior = prior_fit.prior(np.array(data.train.record.counts)) if prior_fit else None
+    prior = prior_fit.prior(data.coarse.counts) if prior_fit else None
     if (exact := stage.prior(data.counts)) is not None:
         prior, prior_fit = np.bincount(data.class_ids, exact, len(manifest.classes)), None
     return ModelMetadata(
         architecture=architecture,
         classes=manifest.classes,
-        train_counts=data.train.record.counts,
+        train_counts=data.coarse.counts.tolist(),
         prior=None if prior is None else prior.tolist(),
         prior_fit=prior_fit,
         temperature=temperature,
-        taxonomy=manifest.taxonomy.of_trained(data.train.record.counts) if manifest.taxonomy else None,
+        taxonomy=manifest.taxonomy.of_trained(data.coarse.counts.tolist()) if manifest.taxonomy else None,
         trained_splits=trained_splits(recipe, data, stage),
         class_decisions=manifest.class_decision_keys,
         short_side=data.train.record.short_side,
@@ -96,7 +96,7 @@ def save_final_model(
     if "val" in data.shard_set:
         fit = _calibrate_on_val(recipe, data, evaluator, network, say)
     contents = loader.store.index["content"]
-    sample = sampled_rows(labels, contents)
+    sample = data.exact_rows[sampled_rows(labels[data.exact_rows], contents[data.exact_rows])]
     features = evaluator.features.of(network, loader, sample)
 
     def statistics() -> np.ndarray:

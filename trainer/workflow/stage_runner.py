@@ -131,6 +131,7 @@ class StageRunner:
             shard_set=data.shard_set,
             images=data.train,
             pool=data.pool(),
+            exact_rows=data.exact_rows,
             class_ids=data.class_ids,
             class_names=data.class_names,
             is_warm_start=stage.start is not None,

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from longtail.common.errors import UserError
+from longtail.common.text import quoted
 from longtail.data_prep.dataset.manifest import Manifest
 from longtail.trainer.config.recipe.stages import ActionStage, Stage, TrainingStage
 from longtail.trainer.config.settings.components import build_component
@@ -51,6 +52,26 @@ def check_recipe(
             raise UserError(f"Stage '{stage.name}': {error}") from None
         if config.start and stage.takes_starting_head:
             _check_starting_head(Path(config.start), stage.head, classes, manifest)
+
+
+def check_coarse_labels(stages: list[Stage], names: list[str]) -> None:
+    """Refuse a recipe that would take an image's stand-in for its class, or would learn nothing from such images."""
+    obstacles = []
+    training = [stage for stage in stages if isinstance(stage, TrainingStage) and stage.task.predicts_classes]
+    for stage in training:
+        if not stage.loss.learns_from_coarse_labels():
+            obstacles.append(f"the {short_name(stage.loss.name)} loss")
+        if stage.distill:
+            obstacles.append("distillation")
+    actions = [stage.action for stage in stages if isinstance(stage, ActionStage)]
+    obstacles += [f"the {short_name(action.name)} action" for action in actions if not action.allows_coarse_labels]
+    if obstacles or not training:
+        obstacle = obstacles[0] if obstacles else "a recipe without a training stage"
+        raise UserError(
+            f"The set has coarse labels, such as {quoted(names[0])}, and {obstacle} cannot learn from them. "
+            "Use finetune or a cross-entropy recipe such as ce or balanced-softmax, "
+            "or remove those classes with `shard --corrections`."
+        )
 
 
 def images_kept_together(stages: list[Stage]) -> int:

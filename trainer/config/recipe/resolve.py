@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import yaml
 from longtail.common.errors import UserError, suggest
 from longtail.data_prep.dataset.manifest import Manifest
 from longtail.data_prep.dataset.taxonomy import Taxonomy
-from longtail.trainer.config.recipe.checks import check_recipe
+from longtail.trainer.config.recipe.checks import check_coarse_labels, check_recipe
 from longtail.trainer.config.recipe.documents import (
     CONFIGS,
     Documents,
@@ -139,7 +140,7 @@ def load_recipe(
     revised = partial(load_recipe, name, manifest, preset, overrides, values, run_dir=run_dir)
     if "train" not in manifest.splits:
         raise UserError("The set has no 'train' split. Add one with: longtail shard SOURCE --split train --out SET")
-    all_counts = np.array(manifest.splits["train"].counts)
+    all_counts = manifest.coarse_labels("train").counts
     counts = all_counts[all_counts > 0]
     changes = dict(map(parse_override, overrides)) | copy.deepcopy(dict(values or {}))
     documents = {"recipe": lineage("recipe", name)}
@@ -242,10 +243,8 @@ def _without_box_margin(config: Config, manifest: Manifest) -> Config:
 
 def _taxonomy(config: Config, manifest: Manifest) -> Taxonomy | None:
     """Return the taxonomy by which the run is scored: that of `taxonomy=`, or else the set's."""
-    trained = [
-        split.counts for name, split in manifest.splits.items() if name == "train" or (config.refit and name == "val")
-    ]
-    counts = np.sum(trained, axis=0).tolist()
+    trained = [name for name in manifest.splits if name == "train" or (config.refit and name == "val")]
+    counts = manifest.coarse_labels(*trained).counts.tolist()
     if config.taxonomy:
         return read_taxonomy(Path(config.taxonomy), manifest.classes, counts)
     return manifest.taxonomy.of_trained(counts) if manifest.taxonomy else None
@@ -259,9 +258,11 @@ def _check_against_set(recipe: Recipe, manifest: Manifest) -> None:
         raise UserError(
             f"The set has no '{config.scored_split}' split to score. {suggest(config.scored_split, manifest.splits)}"
         )
-    counts = np.zeros(len(manifest.classes), np.int64)
-    for split in ("train", "val") if config.refit else ("train",):
-        counts += manifest.splits[split].counts
+    for splits in [["train"], ["train", "val"]] if config.refit else [["train"]]:
+        coarse = manifest.coarse_labels(*splits)
+        if coarse.images:
+            check_coarse_labels(recipe.stages, list(compress(manifest.classes, coarse.levels)))
+        counts = coarse.counts
         classes = [manifest.classes[at] for at in np.flatnonzero(counts)]
         check_recipe(config, recipe.stages, counts[counts > 0], classes, manifest)
     for model in recipe.stored_models():
