@@ -248,7 +248,7 @@ class Trainer:
                 hook.load_state(without_prefix(checkpoint.hooks, name))
 
     def _divergence_error(self, step: int) -> Diverged:
-        """Set aside the checkpoints that the divergence has spoilt, and return the error to raise."""
+        """Rename the checkpoints saved after the divergence began, and return the error to raise."""
         name, checkpoints = self.stage.name, self.session.checkpoints
         sound = self.group.on_main(lambda: checkpoints.set_aside_unsound(name, self.progress.trend))
         kept = f"The last checkpoint from before the loss rose is {sound}." if sound else "No checkpoint is sound."

@@ -28,7 +28,7 @@ class StageRunner:
     """Runs a recipe's stages in order. All methods are collective: call them on all ranks.
 
     Args:
-        shared: Where a comparison keeps the epochs that its runs have in common.
+        shared: In a comparison, the store through which runs share their identical early epochs.
         scores_stages: Whether to score the network at the end of each stage.
 
     Attributes:
@@ -38,7 +38,8 @@ class StageRunner:
     def __init__(self, session: Session, shared: SharedEpochs | None = None, scores_stages: bool = True) -> None:
         self.session, self.group, self.say, self.shared = session, session.group, session.log.say, shared
         self.split, self.scores_stages = session.scored_split, scores_stages
-        self._scored_on = ""  # This digest changes whenever the stored scores would be out of date.
+        # A hash of what the stages are scored on. Stored scores with another hash are out of date.
+        self._scored_on = ""
         if scores_stages:
             manifest, groups = session.data.shard_set.manifest, session.config.groups.model_dump()
             self._scored_on = digest([self.split, manifest.splits[self.split].fingerprint, manifest.dataset, groups])
@@ -53,7 +54,7 @@ class StageRunner:
         return self.group.place(checkpoint.network(), self.session.config)
 
     def run(self, stage: Stage) -> None:
-        """Bring a stage to its end. A finished stage is only scored again, and only if its scores are out of date."""
+        """Run or resume a stage until it ends. If it has already ended, just score it again if its scores are stale."""
         session = self.session
         describe = CheckpointDescriber(session.recipe, session.data, stage, session.folder)
         newest = self.group.on_main(lambda: session.checkpoints.find_latest(stage.name, self.say))
@@ -96,7 +97,7 @@ class StageRunner:
         grouping: Grouping | None = None,
         is_interim: bool = False,
     ) -> Predictions:
-        """Predict the images of `split` that did not train the stage's network.
+        """Predict the images of `split`, except those that the stage's network was trained on.
 
         The scored split is predicted in float32, as an exported model would be. The run's faster precision is used for
         other splits, for a first stage that only initialises the head, and with `is_interim`.
@@ -171,7 +172,8 @@ class StageRunner:
             trainer.run()
             checkpoint = trainer.checkpoint()
             with trainer.averaged_weights():
-                # The last epoch is always validated, and only a callback can have changed the network since.
+                # Reuse the last epoch's val predictions if val is the scored split, unless a callback may have changed
+                # the network since then.
                 known = on_val if self.split == "val" and not stage.callback else None
                 self._score(stage, trainer.network, checkpoint.progress, known)
         except Stopped:
@@ -181,7 +183,7 @@ class StageRunner:
         return checkpoint
 
     def _furthest_shared(self, stage: TrainingStage, own: Checkpoint | None, shared: SharedEpochs) -> Checkpoint | None:
-        """Return this run's checkpoint, or another run's if that is further along the epochs that they share."""
+        """Return the checkpoint to resume from: `own`, or a later one from a run that has the same early epochs."""
         steps_per_epoch = stage.steps_per_epoch(self.session.data.counts, self.session.config.batch_size)
         theirs = self.group.on_main(lambda: shared.furthest(stage, steps_per_epoch))
         if theirs is None or (own and own.progress.step >= theirs.progress.step):
