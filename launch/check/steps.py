@@ -21,7 +21,7 @@ class CheckStep:
     """One step of a check.
 
     Attributes:
-        remedy: What to change if the step fails. None for a step that only measures speed.
+        remedy: What to change if the step fails. Empty for a step that only measures speed.
         place: Where it runs: in one process, on this machine's ranks with DDP or ZeRO, or on all nodes of a job.
     """
 
