@@ -93,7 +93,8 @@ class Replay:
         """Give each image the label that a correction chose or confirmed."""
         table, chosen = self.table, self._chosen_labels()
         rows = [row for row in self._rows_of(self._labels) if table.splits[row] != LEFT_OUT]
-        corrected = defaultdict(list)  # for each image, its labels in the sets that already applied the correction
+        # Some source sets were made after the correction, so their labels are right. Collect those for each image.
+        corrected = defaultdict(list)
         for row in rows:
             if not self._is_pending(row, self._labels):
                 corrected[self.images[row]].append(table.labels[row])

@@ -116,7 +116,7 @@ def small_images(bench: Workbench) -> None:
 def cam(bench: Workbench) -> None:
     shard_set = _few_classes(bench)
     recipe = _recipe(bench, "bag-of-tricks", shard_set, "batch_size=32")
-    stage = next(stage for stage in recipe.stages if isinstance(stage.parts.get("action"), CamGeneration))
+    stage = next(stage for stage in recipe.stages if isinstance(stage.components.get("action"), CamGeneration))
     session, started = bench.session(recipe, shard_set), time.perf_counter()
     StageRunner(session, scores_stages=False).run(replace(stage, parent=None))
     bench.note("new images/s", len(session.data.generated(stage).store()) / (time.perf_counter() - started))

@@ -99,8 +99,8 @@ def test_no_stored_setting_follows_a_default(run):
     identity, harmless = read_identity(run), {*Execution.model_fields, *Reporting.model_fields}
     assert set(defaulted(identity.config())) <= harmless
     for stage, written in zip(identity.stages(), identity.settings["stages"], strict=True):
-        for key in stage.parts.keys() & written.keys():
-            assert written[key].keys() >= type(stage.parts[key]).model_fields.keys()
+        for key in stage.components.keys() & written.keys():
+            assert written[key].keys() >= type(stage.components[key]).model_fields.keys()
     as_recipe = migrated_recipe(read_document(run / "config.yaml"), run)
     assert all(as_recipe[key] == value for key, value in identity.settings.items())
     for checkpoint in (run / "checkpoints").iterdir():

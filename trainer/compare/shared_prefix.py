@@ -48,7 +48,7 @@ def epoch_keys(recipe: Recipe, fingerprint: str) -> Keys:
         if not isinstance(stage, TrainingStage):
             keys[stage.name] = [digest([key, throughout])]
             continue
-        follows_progress = any(part.follows_progress or is_user_code(part.name) for part in stage.parts.values())
+        follows_progress = any(one.follows_progress or is_user_code(one.name) for one in stage.components.values())
         keys[stage.name] = []
         for clock in range(stage.clock_start, stage.clock_start + stage.epochs):
             lrs = [stage.lr * lr_factor(stage.schedule, clock, part, stage.clock_length) for part in (0.25, 0.75)]

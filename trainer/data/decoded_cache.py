@@ -70,7 +70,7 @@ class DecodedCache:
         return _ImageCachingDecoder(decoder, cache) if cache else decoder
 
     def for_evaluation(self, decoder: Decoder) -> Decoder:
-        """Return a decoder that caches centre crops if `decoder` reads the validation split, or else `decoder`."""
+        """Wrap the validation split's decoder so that it caches centre crops. Return any other decoder unchanged."""
         if decoder.store is not self._val:
             return decoder
         rows, size = len(decoder.store), decoder.size

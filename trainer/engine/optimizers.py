@@ -8,7 +8,7 @@ from torch import nn
 
 from longtail.common.errors import UserError
 from longtail.trainer.config.recipe.stages import TrainingStage
-from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_part
+from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_component
 from longtail.trainer.optim.state import Parameters
 
 FIRST_LAYERS_FRACTION = 0.025  # `freeze=first-layers` freezes this fraction of the backbone's weights.
@@ -61,7 +61,7 @@ def build_optimizer(
         {"params": list(own.values()), "param_names": list(own), "lr_factor": factor, "weight_decay": decay}
         for (factor, decay), own in groups.items()
     ]
-    component = optimizer_part(settings)
+    component = optimizer_component(settings)
     # In fp16, only a fused optimiser can skip an overflowed step without making the host wait for the GPU.
     fused = component.can_fuse and (fused or autocast == torch.float16)
     return component.build(listed, OptimizerContext(stage.lr, settings.momentum, settings.nesterov, fused, autocast))

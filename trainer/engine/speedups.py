@@ -15,7 +15,7 @@ from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.speedup_trials import EndedByAnotherRank, Rejected, Trials, set_compiled
 from longtail.trainer.model.network import Network
-from longtail.trainer.optim.optimizers import optimizer_part
+from longtail.trainer.optim.optimizers import optimizer_component
 
 # Each speed-up must make a step more than this many times as fast. Compiling has to repay its cost at every restart.
 LEAST_GAIN = {"compile": 1.05, "fused_optimizer": 1.0, "overlap_copies": 1.0}
@@ -71,7 +71,7 @@ def _obstacle(name: str, session: Session, stage: TrainingStage, network: Networ
         is_split = network.backbone.has_batch_norm and group.syncs_bn(config)
         obstacles["synchronised batch norm would break the graph at every layer"] = is_split
     if name == "fused_optimizer":
-        obstacles["this optimiser has no fused form"] = not optimizer_part(stage.optimizer).can_fuse
+        obstacles["this optimiser has no fused form"] = not optimizer_component(stage.optimizer).can_fuse
         obstacles["fp16 fuses the optimiser in any case"] = network.autocast == torch.float16
     return next((reason for reason, applies in obstacles.items() if applies), None)
 

@@ -260,6 +260,6 @@ def _changed_components(stage: Stage, parent: Stage) -> list[str]:
     """Return the names of the components (loss, callback) whose settings differ between `stage` and `parent`."""
 
     def settings(of: Stage, key: str) -> Settings | None:
-        return of.parts[key].model_dump() if key in of.parts else None
+        return of.components[key].model_dump() if key in of.components else None
 
     return [key for key in (LOSS, CALLBACK) if settings(stage, key) != settings(parent, key)]

@@ -25,7 +25,7 @@ class PriorFit(Strict):
     sizes: tuple[int, int] = (1, 1)
 
     def terms(self, counts: np.ndarray) -> np.ndarray:
-        """Return, for each class, the two terms that `slope` and `curvature` multiply."""
+        """Return the model's two regressors for each class: its log size, and the square of that scaled to [-1, 1]."""
         log_sizes = np.log(np.maximum(counts, 1))
         return np.column_stack([log_sizes, np.interp(log_sizes, np.log(self.sizes), [-1, 1]) ** 2])
 

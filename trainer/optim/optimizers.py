@@ -132,7 +132,7 @@ class _ExternalOptimizer(Optimizer):
             raise UserError(f"optimizer.kind={user_code.short_name(self.name)} cannot be used: {error}") from None
 
 
-def optimizer_part(settings: OptimizerSettings) -> Optimizer:
+def optimizer_component(settings: OptimizerSettings) -> Optimizer:
     """Return the optimiser component that `settings.kind` names, with its options validated."""
     name, kind = settings.kind, registered(Optimizer).get(settings.kind)
     if user_code.is_user_code(name):

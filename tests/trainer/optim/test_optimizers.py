@@ -12,7 +12,7 @@ from longtail.common.errors import UserError
 from longtail.trainer.config.recipe.checks import check_zero
 from longtail.trainer.config.settings.schema import OptimizerSettings
 from longtail.trainer.optim.muon import orthogonalise
-from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_part
+from longtail.trainer.optim.optimizers import OptimizerContext, optimizer_component
 from longtail.trainer.optim.state import load_state_tensors, state_tensors
 from tests.helpers import assert_same_weights, train
 from tests.trainer.config.test_config import load
@@ -55,7 +55,7 @@ def weights():
 def built(kind, parameters, autocast=None, nesterov=True):
     group = {"params": list(parameters.values()), "param_names": list(parameters), "weight_decay": DECAY}
     context = OptimizerContext(LR, 0.9, nesterov=nesterov, autocast=autocast)
-    return optimizer_part(OptimizerSettings(kind=kind)).build([group | {"lr_factor": 1.0}], context)
+    return optimizer_component(OptimizerSettings(kind=kind)).build([group | {"lr_factor": 1.0}], context)
 
 
 def take_steps(optimizer, parameters, steps):

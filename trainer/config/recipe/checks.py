@@ -18,7 +18,7 @@ from longtail.trainer.model.heads import Cosine, Head, Linear
 from longtail.trainer.model.network import BRANCHES
 from longtail.trainer.model.structures import Structure
 from longtail.trainer.model.weights import PLAIN, check_weights, head_misfit, source_model
-from longtail.trainer.optim.optimizers import optimizer_part
+from longtail.trainer.optim.optimizers import optimizer_component
 
 
 def check_recipe(
@@ -93,7 +93,7 @@ def check_zero(stages: list[Stage]) -> None:
                 f"Stage '{stage.name}': ZeRO would undo what {short_name(stage.callback.name)} does to the weights. "
                 "If it leaves them alone, set changes_weights = False in its class."
             )
-        if not optimizer_part(stage.optimizer).is_elementwise:
+        if not optimizer_component(stage.optimizer).is_elementwise:
             raise UserError(
                 f"Stage '{stage.name}': ZeRO hands the optimiser flat slices of the weights, which "
                 f"{short_name(stage.optimizer.kind)} is not known to take. Leave ZeRO out, or use sgd or adamw."
@@ -188,7 +188,7 @@ def _check_components(config: Config, stage: TrainingStage) -> None:
                 "would run once. If it reads no position and keeps no count, set is_replayable = True in its class."
             )
     mixing.check(config)
-    if not optimizer_part(stage.optimizer).can_fuse and config.fused_optimizer is True:
+    if not optimizer_component(stage.optimizer).can_fuse and config.fused_optimizer is True:
         raise UserError(f"fused_optimizer=true is for sgd and adamw, not {short_name(stage.optimizer.kind)}.")
 
 

@@ -86,7 +86,9 @@ class Recipe:
             own = written[stage.name].model_dump(mode="json", exclude_defaults=True)
             implied = {"head", *(["task"] if isinstance(stage, ActionStage) else [])} - own.keys()
             components = {
-                key: component.model_dump(mode="json") for key, component in stage.parts.items() if key not in implied
+                key: component.model_dump(mode="json")
+                for key, component in stage.components.items()
+                if key not in implied
             }
             settings["stages"].append(own | components)
         return settings
@@ -307,7 +309,7 @@ def _checksums(config: Config, stages: list[Stage]) -> dict[str, str]:
     for name in (
         config.model,
         config.network["name"],
-        *(component.name for stage in stages for component in stage.parts.values()),
+        *(component.name for stage in stages for component in stage.components.values()),
         *(stage.optimizer.kind for stage in stages if isinstance(stage, TrainingStage)),
     ):
         found |= user_code.checksums(name)

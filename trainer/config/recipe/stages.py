@@ -39,7 +39,7 @@ class Stage:
         return self.task.predicts_classes and self.image_size is None
 
     @property
-    def parts(self) -> dict[str, Component]:
+    def components(self) -> dict[str, Component]:
         return {key: value for key, value in vars(self).items() if isinstance(value, Component)}
 
     @property

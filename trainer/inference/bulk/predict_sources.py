@@ -103,7 +103,10 @@ class ImageList:
         return (image for _, image in self.numbered())
 
     def numbered(self, work_shard: WorkShard | None = None) -> Iterator[tuple[int, ImageRef]]:
-        """Yield (position, image) for all images, or only the part `work_shard`. Two iterations must not overlap."""
+        """Yield (position, image) for each image, or only for those in `work_shard` if that is given.
+
+        All calls share one open file, so finish iterating before you call this again.
+        """
         own = work_shard.of(len(self)) if work_shard else range(len(self))
         self._file.seek(0)
         for position, line in islice(enumerate(self._file), own.start, own.stop):
