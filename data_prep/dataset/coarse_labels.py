@@ -36,7 +36,8 @@ class CoarseLabels:
             is_member |= may_be_member & np.isin(parents, parents[self.levels == level])
         self.images = int(self._own_counts[self.levels > 0].sum())
         self.counts = np.where(self.levels > 0, 0, self._own_counts)
-        self._stand_ins = {label: self._shared_out(label) for label in np.flatnonzero(self.levels * self._own_counts)}
+        with_images = np.flatnonzero(self.levels * self._own_counts).tolist()
+        self._stand_ins = {label: self._shared_out(label) for label in with_images}
         for members in self._stand_ins.values():
             np.add.at(self.counts, members, 1)
 

@@ -123,7 +123,7 @@ class BoxFile:
                 raise UserError(
                     f"{self.path}: the box {quoted(values)} of {frame} is not x, y, width, height in {unit}."
                 )
-        found = (Detection(Box(*values, *size), category) for values, category in boxes if min(values[2:]) > 0)
+        found = (Detection(Box._make([*values, *size]), category) for values, category in boxes if min(values[2:]) > 0)
         return list(dict.fromkeys(found))
 
 

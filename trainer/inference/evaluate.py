@@ -86,7 +86,7 @@ def evaluate_run(
             _refuse_trained_splits(run, metadata, shard_set.manifest, splits)
         if trained.is_empty and "val" in splits:
             _refuse_automatic_val(run, metadata, shard_set.manifest)
-        if metadata.checklist and (unlisted := np.count_nonzero(~np.array(metadata.checklist)[selection.labels])):
+        if metadata.checklist and (unlisted := int((~np.array(metadata.checklist)[selection.labels]).sum())):
             say(f"The checklist lacks the class of {counted(unlisted, 'scored image')}. Each counts as a mistake.")
         stores: list[ImageStore] = [shard_set.split(name) for name in splits]
         loader = loader_for(network, reduce(ImageStore.joined, stores), group.device)
@@ -103,7 +103,7 @@ def evaluate_run(
             selection,
             prior=chosen_prior,
             grouping=grouping,
-            context_of=context and partial(context.terms_of_groups, circumstances),
+            context_of=partial(context.terms_of_groups, circumstances) if context else None,
         )
         if context:
             say(context.describe_use())

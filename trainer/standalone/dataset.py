@@ -18,7 +18,7 @@ class ShardDataset(Dataset):
     """One split of a shard set. Each item is a PIL image in RGB, and its label.
 
     As in `train`, only the classes that have training images are numbered, so every split has the same `classes`.
-    Images of any other class are left out.
+    Images of any other class are left out, and so are those with a coarse label such as a genus.
 
     Args:
         data: A shard set, or its folder or URL.
@@ -47,13 +47,13 @@ class ShardDataset(Dataset):
         # The set is kept because a cached copy is protected from eviction only while it is open.
         self._set = DataSource.of(data, cache, cache_gb).open([split])
         self.store, self.transform = self._set.split(split), transform
-        class_ids = np.flatnonzero(self._set.manifest.splits.get("train", self.store.record).counts)
+        class_ids = np.flatnonzero(self._set.manifest.coarse_labels("train" if "train" in self._set else split).counts)
         self.rows = np.flatnonzero(np.isin(self.store.labels, class_ids))
         self.classes = [self._set.classes[class_id] for class_id in class_ids]
         self.labels = np.searchsorted(class_ids, self.store.labels[self.rows])
         self.counts = np.bincount(self.labels, minlength=len(class_ids))
         if left_out := len(self.store) - len(self.rows):
-            say(f"Leaving out {counted(left_out, f'{split} image')} of classes that have no training images.")
+            say(f"Leaving out {counted(left_out, f'{split} image')} whose label is coarse or has no training images.")
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_set": None}  # A spawned worker needs only the store.

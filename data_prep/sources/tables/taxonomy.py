@@ -238,7 +238,8 @@ def _rank(column: _Column, ancestors: list[_Column], rows: list[int], classes: S
     spellings = {key: cell for ancestor in ancestors for key, cell in zip(ancestor.keys, ancestor.cells, strict=True)}
 
     positions: dict[object, int] = {}
-    names, parents = [], []
+    names: list[str] = []
+    parents = []
     for class_name, row, lineage in zip(classes, rows, lineages, strict=True):
         key = column.keys[row]
         taxon = (key, completed[key][lineage]) if key else class_name

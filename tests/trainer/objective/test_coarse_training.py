@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from longtail import Predictor, UserError, audit, shard
+from longtail import Predictor, ShardDataset, UserError, audit, shard
 from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.model.files import read_metadata, read_model
 from longtail.trainer.objective.losses import Batch
@@ -64,6 +64,11 @@ def test_a_coarse_label_is_no_rival_and_its_stand_in_is_not_believed(coarse_set,
     rows = Predictor(run).predict(coarse_set.parent / "source" / "train" / "insect")
     assert [row.label for row in rows].count("bee") >= 10
     assert "insect" not in {item.label for item in audit(run, coarse_set, top=100)}
+
+
+def test_a_loop_of_ones_own_does_not_get_a_rival_class(coarse_set):
+    dataset = ShardDataset(coarse_set)
+    assert dict(zip(dataset.classes, dataset.counts, strict=True)) == COUNTS | {"bee": 4}
 
 
 def test_recipes_that_cannot_use_them_refuse(coarse_set, tmp_path):
