@@ -26,6 +26,9 @@ VALUES_PER_TENSOR = 4096
 TIMED_STEPS, TIMED_ROUNDS = 8, 2
 # Compiled results may differ from eager ones by this many times the effect of rounding the weights.
 ROUNDING_ALLOWANCE = 3
+# A deep, untrained network with batch norm is chaotic: in bf16, rounding alone changes its gradient by over 100%, which
+# would hide any fault. Shifting the copy's batch norms by this many deviations makes its ReLUs nearly linear.
+BATCH_NORM_SHIFT = 2
 OPTIMIZER_TOLERANCE = 0.01  # This is a share of the change in the weights.
 FP16_LOSS_SCALE = 128.0  # The usual first scale overflows on purpose, which would leave nothing to compare.
 
@@ -62,8 +65,8 @@ class Trials:
     def compile(self) -> tuple[float, float]:
         """Compare the compiled losses, gradients and batch-norm statistics with the eager ones."""
         self._check_compiler_on_all_ranks()
-        # In half precision, a deep network's gradient changes greatly with the rounding. So the tolerance is measured,
-        # by disturbing the weights about as much as rounding does. Float32 on a GPU is TF32, which rounds like fp16.
+        # The effect of rounding depends on the network and the precision. So the tolerance is measured, by disturbing
+        # the weights about as much as rounding does. Float32 on a GPU is TF32, which rounds like fp16.
         rounding = torch.finfo(self._network.autocast or torch.float16).eps
         self._start(weight_noise=rounding / 2)
         disturbed = self._outcome()
@@ -124,6 +127,9 @@ class Trials:
         config, group = session.config.model_copy(update={"fused_optimizer": False}), session.group
         network = restore_network(self._network.architecture, self._network.state_dict())
         with torch.no_grad():
+            for layer in network.backbone.modules() if stage.update_bn else ():
+                if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.affine:
+                    layer.bias.add_(BATCH_NORM_SHIFT * layer.weight.abs())
             random = torch.Generator().manual_seed(0)
             for weights in network.backbone.parameters() if weight_noise else ():
                 weights.mul_(1 + weight_noise * torch.randn(weights.shape, generator=random))
@@ -144,7 +150,8 @@ class Trials:
         before = _sample(statistics)
         for step, views in self._batches:
             losses.append(self._updater.update(step, views))
-            own = [value.grad for value in network.parameters() if value.grad is not None]
+            # The head is not compiled, and its large gradient would hide an error in the backbone's.
+            own = [value.grad for value in network.backbone.parameters() if value.grad is not None]
             gradients.append(_sample(own))
             norms += [gradient.norm() for gradient in own]
         return {

@@ -145,6 +145,30 @@ def test_a_faulty_compiler_is_not_used(tiny_set, tiny_model, tmp_path, compile_w
     assert_same_weights(run, train("ce", tiny_set, tmp_path / "eager", *SHORT, tiny_model, "compile=false"))
 
 
+def in_float32(backbone, images):
+    with torch.autocast("cpu", enabled=False):
+        return backbone(images).bfloat16()
+
+
+def with_half_the_gradient(backbone, images):
+    feature_map = backbone(images)
+    return (feature_map + feature_map.detach()) / 2
+
+
+@pytest.mark.parametrize(("call", "is_right"), [(in_float32, True), (with_half_the_gradient, False)])
+def test_in_a_deep_network_in_bf16_a_fault_is_told_from_rounding(tiny_set, tmp_path, call, is_right):
+    deep = (
+        "model=cifar_resnet56",
+        "precision=bf16",
+        "epoch_images=48",
+        "fused_optimizer=false",
+        "overlap_copies=false",
+    )
+    with mock.patch.object(network, "_compiled_call", lambda: call):
+        run = train("ce", tiny_set, tmp_path, *SHORT, *deep)
+    assert choices(run)["compile"]["on"] == is_right, choices(run)
+
+
 def test_a_faulty_fused_optimiser_or_copy_stream_is_not_used(tiny_set, tiny_model, tmp_path, monkeypatch):
     def arriving_late(batches, device, overlap):
         return (torch.zeros_like(batch) if overlap else batch for batch in batches)
