@@ -51,6 +51,7 @@ STEPS = {
     "zero": CheckStep(correctness.on_ranks, "Leave out --zero.", "zero"),
     "main-job": CheckStep(timings.main_job),
     "batch-sizes": CheckStep(timings.batch_sizes),
+    "auto": CheckStep(timings.auto),
     "options": CheckStep(timings.options),
     "other-recipes": CheckStep(timings.other_recipes),
     "small-images": CheckStep(timings.small_images),

@@ -8,6 +8,7 @@ from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.launch.check.workbench import Workbench
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.config.recipe.stages import TrainingStage
+from longtail.trainer.engine.speedups import LEAST_GAIN
 from longtail.trainer.posthoc.cam import CamGeneration
 from longtail.trainer.workflow.bench import bench_recipe
 from longtail.trainer.workflow.stage_runner import StageRunner
@@ -86,6 +87,18 @@ def options(bench: Workbench) -> None:
             _advise_if_faster(bench, setting, timed(setting, setting) / plain, "the main job")
 
 
+def auto(bench: Workbench) -> None:
+    """Time the main job with the speed-ups that a long run chooses for itself, and record its reasons."""
+    settings = [f"{name}=auto" for name in LEAST_GAIN]
+    # A generated set is small, so it needs many epochs to count as a long run.
+    recipe = _recipe(bench, MAIN_RECIPE, bench.timed_set, *settings, "epochs=5000")
+    stage = _stage_bench(bench, recipe, bench.timed_set)
+    for name, choice in stage.speedups.items():
+        bench.note(name, f"{'on' if choice['on'] else 'off'}: {choice['reason']}")
+    bench.note("images/s", stage.end_to_end())
+    bench.note("seconds to start", stage.warm_up_seconds)
+
+
 def other_recipes(bench: Workbench) -> None:
     shard_set, scale = bench.timed_set, bench.scale
     recipes = {
@@ -99,8 +112,9 @@ def other_recipes(bench: Workbench) -> None:
 
 def small_images(bench: Workbench) -> None:
     """Time `sprint` on images of CIFAR's size, where launching kernels is the limit."""
-    shard_set = bench.generated_set("thumbnails", FEW_CLASSES, short_side=24)
-    settings = (f"model={bench.scale.small_network}", f"batch_size={min(128, bench.scale.batch_sizes[0])}")
+    batch_size = min(128, bench.scale.batch_sizes[0])
+    shard_set = bench.generated_set("thumbnails", [2 * batch_size] * 10, short_side=24)
+    settings = (f"model={bench.scale.small_network}", f"batch_size={batch_size}")
 
     def timed(choice: str) -> float:
         recipe = bench.recipe("sprint", shard_set, "cifar", *settings, choice)

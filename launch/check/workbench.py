@@ -26,7 +26,7 @@ from longtail.trainer.engine.session import Session
 # These turn off every faster path that a run might otherwise choose by itself.
 PLAIN = ("compile=false", "fused_optimizer=false", "overlap_copies=false")
 HELD_OUT_EVERY = 8  # Every eighth class gets an image in `val`.
-GRAIN = 12  # With this much noise, a JPEG has about as many bytes as a real photo of its size.
+GRAIN = 7  # With this much noise, a JPEG has about as many bytes as a real photo of its size.
 FULL_BATCH_BYTES = 38e9  # The GPU memory needed for a batch of 512 images together with a teacher.
 
 

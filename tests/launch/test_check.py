@@ -75,6 +75,11 @@ def test_wrong_gradients_fail(folder, monkeypatch, factor):
     assert take(folder, "gradients")["gradients"].status == "failed"
 
 
+def test_the_choices_of_auto_are_recorded(folder):
+    figures = take(folder, "auto")["auto"].figures
+    assert (figures["compile"], figures["images/s"] > 0) == ("off: there is no GPU", True)
+
+
 def on_the_pretend_gpu(folder, steps):
     assert scale_for(torch.device("cuda")).batch_sizes[0] == 512
     outcomes = take(folder, *steps)
@@ -92,7 +97,7 @@ def with_a_graph_that_ignores_new_images(folder):
 def test_the_cuda_branches_on_the_pretend_gpu(tmp_path):
     need(IS_KNOWN_BUILD, "a CUDA build of torch that the pretend GPU knows")
     # Inductor, nvJPEG and NCCL cannot be pretended. The steps on nodes run here as a job of one rank.
-    steps = [name for name in STEPS if name not in ("compile", "gpu-decode", "ranks", "zero", "all-ranks")]
+    steps = [name for name in STEPS if name not in ("compile", "auto", "gpu-decode", "ranks", "zero", "all-ranks")]
     tasks = {"sound": (on_the_pretend_gpu, tmp_path, steps), "stale": (with_a_graph_that_ignores_new_images, tmp_path)}
     for found in rehearsal.rehearse(tasks).values():
         assert not [line for line in found if line.startswith("Traceback")], found[0]

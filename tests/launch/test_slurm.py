@@ -130,6 +130,19 @@ def test_the_tasks_of_a_users_own_srun_join_as_one_run(slurm, tiny_set, tmp_path
     printed = slurm.run("srun", "--nodes=2", "--label", *words, "--out", tmp_path / "run")
     assert (results(tmp_path / "run")["backend"], results(tmp_path / "run")["world_size"]) == ("ddp", 2)
     assert {line[:2] for line in printed.splitlines()} == {"0:"}
+    slurm.run(
+        "srun",
+        "--nodes=2",
+        "--error=log",
+        "sh",
+        "-c",
+        '"$@" --out=$SLURM_PROCID',
+        "sh",
+        *words,
+        cwd=tmp_path,
+        check=False,
+    )
+    assert "add --processes 1" in (tmp_path / "log").read_text()
 
 
 @pytest.fixture
