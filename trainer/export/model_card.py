@@ -1,6 +1,8 @@
 """The model card of a timm export: how to load the model, and its data, method and scores."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -61,7 +63,9 @@ def _scores(results: Results) -> str:
         "| Accuracy | Percent | 95% interval | Images |",
         "|---|---:|---|---:|",
     ]
+    scores: Mapping[str, Any] = results
     for key, title in SCORE_TITLES.items():
-        score, interval = percent(results[key]), interval_text(results["intervals"].get(key))  # type: ignore[literal-required]
-        lines.append(f"| {title} | {score} | {interval} | {support_of(results, key)['images']:,} |")
+        if scores[key] is not None:
+            interval, images = interval_text(results["intervals"][key]), support_of(results, key)["images"]
+            lines.append(f"| {title} | {percent(scores[key])} | {interval} | {images:,} |")
     return "\n".join(lines)

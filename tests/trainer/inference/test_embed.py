@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 import longtail
-from tests.helpers import train
+from tests.helpers import need_extra, train
 
 
 @pytest.fixture(scope="module")
 def run(tiny_set, tmp_path_factory):
+    need_extra("pyarrow")
     return train("ce", tiny_set, tmp_path_factory.mktemp("embed"), "epochs=1")
 
 

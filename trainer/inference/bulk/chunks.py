@@ -39,7 +39,6 @@ PARQUET_VALUES = {
     "label": "coalesce(label, '')",
     "probability": "probability::DOUBLE",
     "unfamiliar": "unfamiliar::BOOL",
-    "embedding": "embedding::FLOAT[]",
 }
 
 

@@ -95,18 +95,22 @@ class BulkPrediction:
             self._write_chunks(output, rows, f"Part {work_shard}", total, rows.find_pending())
         say(f"Part {work_shard} of {path} has {total - self._failure_count:,} of its {total:,} {self._unit}.")
 
-    def _settings(self) -> dict[str, Any]:
+    def _model_settings(self) -> dict[str, Any]:
         return self.predictor.identity() | {"top_k": min(self.top_k, self.predictor.readout.possible_classes)}
 
-    def output(self, path: Path) -> PredictionOutput:
-        settings = self._settings()
+    def _settings(self) -> dict[str, Any]:
+        """Return everything that affects an image's rows. A file is continued only with the same settings."""
+        settings = self._model_settings()
         if self.images.source.is_set:
             settings["kind_of_source"] = "set"
         if self.images.source.has_boxes:
             settings["choice_of_boxes"] = True
         if self.images.source.pooled_by:
             settings["pool"] = self.images.source.pooled_by
-        return PredictionOutput(path, self.columns, settings, self.images)
+        return settings
+
+    def output(self, path: Path) -> PredictionOutput:
+        return PredictionOutput(path, self.columns, self._settings(), self.images)
 
     def _write_chunks(self, output: PredictionOutput, rows: StoredRows, title: str, total: int, pending: int) -> None:
         if not pending:

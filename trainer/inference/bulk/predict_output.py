@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from longtail.common.errors import UserError
 from longtail.common.files import atomic_path, file_sha256, locked, read_json, write_json
@@ -74,12 +74,15 @@ class PredictionOutput:
         about, target = self._about(), self.path.resolve()
         with atomic_path(target) as new:
             with new.open("wb") as file:
-                rows.write_output(file, self._is_parquet)
+                self._write(rows, file)
             about["checksums"] = [self._check_unedited(), file_sha256(new)]
             write_json(self._about_file, about)
             if target.exists():
                 shutil.copymode(target, new)
         write_json(self._about_file, about | {"joins": about["joins"] + 1})
+
+    def _write(self, rows: StoredRows, file: IO[bytes]) -> None:
+        rows.write_output(file, self._is_parquet)
 
     def _begin(self, settings: dict[str, Any]) -> None:
         if self._about_file.exists():
