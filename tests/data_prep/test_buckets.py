@@ -250,3 +250,12 @@ def test_what_cannot_be_reached_is_named_before_any_work(cli, photos, tmp_path, 
     cli("shard", photos[0], "--out", "s3://no-bucket/set", fails="Cannot write to s3://no-bucket/set")
     cli("shard", photos[0], "--out", "s3://sets/beton", "--format", "ffcv", fails="Give a local --out")
     cli("shard", photos[0], "--out", "nonsense://set", fails="Cannot reach nonsense://set")
+
+
+def test_an_archive_in_class_order_is_mixed_in_a_bucket_as_on_a_disk(cli, client, tmp_path, requests):
+    folder = fill(tmp_path / "photos", dict.fromkeys(("ant", "bee", "cat"), 16))
+    archive = write_tar(tmp_path / "photos.tar", dict(sorted(contents(folder).items())))
+    for out in ("s3://sets/mixed", tmp_path / "set"):
+        cli("shard", archive, "--out", out, "--holdout", 0, "--workers", 1)
+    assert any("/.sharding/mixed-" in key for _, key in requests)
+    assert objects(client, "mixed") == contents(tmp_path / "set")
