@@ -150,15 +150,17 @@ def in_float32(backbone, images):
         return backbone(images).bfloat16()
 
 
-def with_half_the_gradient(backbone, images):
+def with_a_fifth_less_gradient(backbone, images):
     feature_map = backbone(images)
-    return (feature_map + feature_map.detach()) / 2
+    return feature_map - 0.2 * (feature_map - feature_map.detach())
 
 
-@pytest.mark.parametrize(("call", "is_right"), [(in_float32, True), (with_half_the_gradient, False)])
+@pytest.mark.parametrize(("call", "is_right"), [(in_float32, True), (with_a_fifth_less_gradient, False)])
 def test_in_a_deep_network_in_bf16_a_fault_is_told_from_rounding(tiny_set, tmp_path, call, is_right):
     deep = (
-        "model=cifar_resnet56",
+        "model=resnet50",
+        "model_options={channels: [8, 16, 32, 64]}",
+        "image_size=48",
         "precision=bf16",
         "epoch_images=48",
         "fused_optimizer=false",
