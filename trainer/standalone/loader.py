@@ -81,7 +81,12 @@ def data_loader(
     """
     if split != "train" and (sampler != "instance" or augment):
         raise UserError(f"sampler and augment apply to the train split. The {split} split is loaded for evaluation.")
-    given = {"batch_size": batch_size, "image_size": image_size, "normalise": normalise, "workers": workers}
+    given: dict[str, Any] = {
+        "batch_size": batch_size,
+        "image_size": image_size,
+        "normalise": normalise,
+        "workers": workers,
+    }
     given |= {"augment": augment or {}, "preprocessing": preprocessing or {}, "decoded_cache_gb": decoded_cache_gb}
     settings = validated(LoaderSettings, given)
     dataset = ShardDataset(data, split, cache=cache, cache_gb=cache_gb)
@@ -140,7 +145,7 @@ class TrainingLoader(_SplitLoader):
         (order, start), address = self.sampler.start_pass(), self.sampler.address
         batches = order[: len(self) * size].reshape(-1, size)
         steps = (
-            Step(batches[number], self.dataset.labels[batches[number]], 0.0, address, number)
+            Step(self.dataset.rows[batches[number]], self.dataset.labels[batches[number]], 0.0, address, number)
             for number in range(start // size, len(batches))
         )
         with closing(self._loader.views(steps, own, [self._settings.augment])) as loaded:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from longtail import Predictor, ShardDataset, UserError, audit, shard
+from longtail import Predictor, ShardDataset, UserError, audit, data_loader, shard
 from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.model.files import read_metadata, read_model
 from longtail.trainer.objective.losses import Batch
@@ -22,7 +22,7 @@ from tests.helpers import (
     stopping_after,
     train,
 )
-from tests.samples import ANIMALS, COUNTS, class_folders, write_csv
+from tests.samples import ANIMALS, COUNTS, class_folders, fill, write_csv
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
@@ -69,6 +69,18 @@ def test_a_coarse_label_is_no_rival_and_its_stand_in_is_not_believed(coarse_set,
 def test_a_loop_of_ones_own_does_not_get_a_rival_class(coarse_set):
     dataset = ShardDataset(coarse_set)
     assert dict(zip(dataset.classes, dataset.counts, strict=True)) == COUNTS | {"bee": 4}
+
+
+def test_the_loader_skips_coarse_images_without_shifting_the_labels(tmp_path):
+    fill(tmp_path / "source", {"ant": 3, "bee": 3, "insect": 4, "wasp": 3})
+    table = write_csv(tmp_path / "kinds.csv", [["name", "kind"], ["ant", "insect"], ["bee", "insect"], ["wasp", "x"]])
+    data = shard(tmp_path / "source", out=tmp_path / "set", taxonomy=table, holdout=0, workers=1)
+    unchanged = {"crop": "pad", "padding": 0, "mirror": False}
+    loader = data_loader(data, 9, image_size=16, augment=unchanged, preprocessing={"crop_fraction": 1}, normalise=False)
+    ((images, labels),) = loader
+    loaded = zip(images.permute(0, 2, 3, 1).numpy(), labels.tolist(), strict=True)
+    expected = {(image.tobytes(), label) for image, label in loader.dataset}
+    assert {(pixels.tobytes(), label) for pixels, label in loaded} == expected
 
 
 def test_recipes_that_cannot_use_them_refuse(coarse_set, tmp_path):
