@@ -31,6 +31,8 @@ def _configuration(folder):
         "SlurmctldPort": 17000,
         "SlurmUser": "root",
         "AuthInfo": f"socket={folder}/munge.socket,cred_expire=5",  # a requeued job waits this long
+        # If the order to end a job times out, SLURM repeats it a minute later, when the job has already restarted.
+        "MessageTimeout": 60,
         "StateSaveLocation": folder,
         "SlurmdSpoolDir": f"{folder}/spool-%n",
         "SlurmctldPidFile": f"{folder}/controller.pid",
