@@ -25,6 +25,7 @@ from tests.benchmarks.racing import race, report, sharded
 
 SHORT_SIDE = 320
 ROUNDS = 5
+BY_PILLOW = Decoding(resizer="pillow")
 IMAGES_PER_CLASS = 12
 LARGE_SIZE, TILE = (4000, 3000), (1000, 750)
 
@@ -70,7 +71,7 @@ def report_quality(files):
     """Print the mean PSNR against a Lanczos resize of the whole photo."""
     converters = {
         "ours": lambda data: regularise(data, SHORT_SIDE).data,
-        "by Pillow": lambda data: regularise(data, SHORT_SIDE, None, Decoding(resizer="pillow")).data,
+        "by Pillow": lambda data: regularise(data, SHORT_SIDE, None, BY_PILLOW).data,
         "OpenCV": by_opencv,
     }
     decibels = {name: [] for name in converters}
@@ -96,11 +97,13 @@ def compare(photos, out):
 
     contestants = {
         "shard": lambda: sharded(photos, out, short_side=SHORT_SIDE, workers=1),
+        "by Pillow": lambda: sharded(photos, out, short_side=SHORT_SIDE, workers=1, decoding=BY_PILLOW),
         "OpenCV": lambda: opencv_script(photos, out),
     }
     rates = race({name: contestant(convert) for name, convert in contestants.items()}, ROUNDS)
     print(f"{photos.name}: {len(files)} photos of {np.mean([file.stat().st_size for file in files]) / 1e3:,.0f} KB")
     report(rates, "shard", "OpenCV")
+    report(rates, "shard", "by Pillow")
     report_quality(files[::6])
 
 
