@@ -144,7 +144,11 @@ def test_a_join_that_is_cut_off_in_its_last_step_finishes(client, photos, monkey
         longtail.shard(photos[0], out="s3://sets/cut", workers=1)
     monkeypatch.delattr(chunks, "regularise")
     made = longtail.shard(photos[0], out="s3://sets/cut", workers=1)
-    assert objects(client, "cut").keys() == {"manifest.json", *(file.name for file in made.manifest.files)}
+    assert objects(client, "cut").keys() == {
+        "manifest.json",
+        "_info.json",
+        *(file.name for file in made.manifest.files),
+    }
 
 
 def test_a_replaced_object_that_a_table_names_is_noticed(cli, client, tmp_path):
