@@ -32,6 +32,7 @@ def rows_of(file):
         return list(csv.DictReader(lines))
 
 
+@pytest.mark.processes
 def test_the_page(cli, tmp_path, monkeypatch, no_reports):
     monkeypatch.chdir(tmp_path)
     detections, labelled, new = {}, [], []
@@ -56,6 +57,11 @@ def test_the_page(cli, tmp_path, monkeypatch, no_reports):
         ("a", "Vulpes vulpes", "species", "3 pooled"),
         ("b", "Meles meles", "species", "1 pooled"),
         ("c", "", "none", "none"),
+    ]
+
+    cli(*words[:-1], "by-two.csv", "--processes", 2)
+    assert [row | {"probability": ""} for row in rows_of("by-two.csv")] == [
+        row | {"probability": ""} for row in rows_of("answers.csv")
     ]
 
     fractions = [

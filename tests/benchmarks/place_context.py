@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -19,9 +20,15 @@ import torch
 
 import longtail
 from longtail.common.machine import keep_freed_memory
+from longtail.data_prep.images.circumstances import Circumstances
+from longtail.data_prep.sources.catalog import ReadOptions
 from longtail.data_prep.sources.tables.context_columns import ContextTitles, circumstances_in
 from longtail.data_prep.sources.tables.to_catalog import table_of
 from longtail.trainer.config.settings.images import Preprocessing
+from longtail.trainer.evaluation.context import open_context
+from longtail.trainer.inference.bulk.predict_files import BulkPrediction
+from longtail.trainer.inference.bulk.predict_sources import ImageList
+from longtail.trainer.inference.bulk.table_sources import TableSource
 from longtail.trainer.model.files import save_model
 from longtail.trainer.model.metadata import ModelMetadata
 from longtail.trainer.model.network import Architecture, Network
@@ -29,7 +36,7 @@ from tests.benchmarks.photos import repeated_photos
 from tests.benchmarks.racing import race, report
 from tests.benchmarks.ranges import World
 
-PHOTOS_PER_SPECIES, TIMED_IMAGES, ROUNDS = 2, 256, 3
+PHOTOS_PER_SPECIES, TIMED_IMAGES, ROUNDS = 2, 96, 5
 
 
 def fit(records, out):
@@ -42,7 +49,7 @@ def fit(records, out):
 
 def untrained_model(world, path):
     shape = {"norm": "batch", "image_size": 224, "preprocessing": Preprocessing(), "head": {"name": "linear"}}
-    architecture = Architecture(model="resnet18", **shape, outputs=len(world.names))
+    architecture = Architecture(model="timm/resnet18", **shape, outputs=len(world.names))
     counts = world.counts.tolist()
     metadata = ModelMetadata(
         architecture=architecture, classes=world.names, train_counts=counts, prior=None, short_side=512
@@ -75,20 +82,25 @@ def score(world, sightings, predictor, table):
 
 
 def time_predict(world, sightings, model, context, top):
-    """Each timing is a whole `predict`, with the opening of the model and the context."""
+    """Time `predict --out` on a table of photos. Opening the context, which happens once, is timed apart."""
     files = sorted(repeated_photos(None, top, TIMED_IMAGES).glob("*/*"))
     for file in files:  # `predict` would take several links to one photo for one image.
         content = file.read_bytes()
         file.unlink()
         file.write_bytes(content)
     world.write(top / "photos.csv", world.random.choice(sightings, len(files)), "path", files)
-    numbers = count()
+    numbers, plain, started = count(), longtail.Predictor(model), time.process_time()
+    open_context(context, plain.metadata).terms([Circumstances(cell=0)])
+    print(f"Opening the context takes {time.process_time() - started:.2f} s of CPU time.")
 
-    def predict(**options):
-        longtail.predict(model, top / "photos.csv", out=top / f"{next(numbers)}.csv", **options)
-        return len(files)
+    def predict(predictor):
+        options = ReadOptions(context=predictor.context.titles if predictor.context else None)
+        images = ImageList(TableSource(top / "photos.csv", options))
+        BulkPrediction(predictor, images).write_whole(top / f"{next(numbers)}.csv")
+        return len(images)
 
-    report(race({"context": lambda: predict(context=context), "plain": predict}, ROUNDS), "context", "plain")
+    predictors = {"context": longtail.Predictor(model, context=context), "plain": plain}
+    report(race({name: partial(predict, own) for name, own in predictors.items()}, ROUNDS), "context", "plain")
 
 
 def main(species="10000", records="5000000", seed="0"):

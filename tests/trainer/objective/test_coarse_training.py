@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from longtail import Predictor, ShardDataset, UserError, audit, data_loader, shard
-from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.model.files import read_metadata, read_model
 from longtail.trainer.objective.losses import Batch
 from longtail.trainer.objective.objective import LabelSets
@@ -124,8 +123,8 @@ def test_the_holdout_has_no_coarse_labels(cli, coarse_set, tmp_path):
 def test_resumed_and_on_two_ranks_with_mixing_and_a_refit(coarse_set, tmp_path):
     settings = (*NO_BATCH_NORM, "stages.train.sampler=square-root", "refit=true")
     whole = train("mixup", coarse_set, tmp_path / "whole", *settings)
-    with stopping_after(5), pytest.raises(Stopped):
-        train("mixup", coarse_set, tmp_path / "resumed", *settings)
+    with stopping_after(5):
+        assert not (train("mixup", coarse_set, tmp_path / "resumed", *settings) / "results.json").exists()
     moved = write_csv(tmp_path / "ranks.csv", [*ANIMALS[:-1], ["eel", "insect", "Animalia"]])
     with pytest.raises(UserError, match="training images"):
         train(
