@@ -78,7 +78,7 @@ def _perceptual_matches(keys: ImageKeys, origins: np.ndarray, images: np.ndarray
     candidates = candidates[np.argsort(distances, kind="stable")]
     if names:
         clusters = components(len(hashed), similar).tolist()
-        file_names = [names[row].rpartition("/")[2] for row in hashed]
+        file_names = [names[row].rpartition("/")[2] for row in hashed.tolist()]
         namesakes = [image_id(repr(pair).encode()) for pair in zip(clusters, file_names, strict=True)]
         candidates = np.concatenate([equal_pairs(np.array(namesakes, np.uint64)), candidates])
 

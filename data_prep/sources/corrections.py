@@ -157,8 +157,9 @@ def _changes(rows: Sequence[_Row], catalog: Catalog, keys: ImageKeys, file: Path
     for at, entry in enumerate(entries):
         if (name := clean_name(entry.source)) in names:
             by_name[name].append(at)
-    for at in np.flatnonzero(np.isin(keys.ids, np.array([row.image_id for row in rows if row.image_id], np.uint64))):
-        by_id[int(keys.ids[at])].append(int(at))
+    named_ids = np.array([row.image_id for row in rows if row.image_id], np.uint64)
+    for at in np.flatnonzero(np.isin(keys.ids, named_ids)).tolist():
+        by_id[int(keys.ids[at])].append(at)
     removed_ids = {made.image_id for made in image_decisions(catalog.decisions) if made.action == "remove"} - {UNKNOWN}
 
     changes, unknown = _Changes({}, {}, []), []

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from longtail.common.errors import UserError
-from longtail.common.files import AnyPath, local_path, path_or_url
+from longtail.common.files import AnyPath, local_path
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.launch.options import Gigabytes, Probability, check_cache_limit, checked
 from longtail.trainer.config.settings.user_code import Code
@@ -67,6 +67,7 @@ def evaluate(
     """
     from longtail.data_prep.sources.box_files import open_boxes
     from longtail.data_prep.sources.catalog import ReadOptions
+    from longtail.data_prep.storage.buckets import path_at
     from longtail.data_prep.storage.staging import DataSource
     from longtail.trainer.inference.eval_data import EvalData
     from longtail.trainer.inference.evaluate import evaluate_run
@@ -81,7 +82,7 @@ def evaluate(
     allow_code(code)
     columns: dict[str, Any] = {"path_column": path_column, "label_column": label_column, "split_column": split_column}
     columns |= {"group_column": pool, "group_option": "--pool", "box_file": open_boxes(boxes, box_threshold)}
-    root_location = None if root is None else path_or_url(root, "--root")
+    root_location = None if root is None else path_at(root, "--root")
     reading = ReadOptions(root=root_location, **columns, query=query, class_depth=class_depth, keep_case=True)
     return evaluate_run(
         model,

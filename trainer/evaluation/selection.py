@@ -80,7 +80,8 @@ class TrainedImages:
         # hash of 0, which were generated from training images.
         store = GeneratedImages(folder).store()
         rows = np.flatnonzero(~np.isin(store.index["content"], np.append(recorded.contents, np.uint64(0))))
-        signatures = np.array([signature_of(store.pixels(row)) for row in rows], np.uint8).reshape(-1, SIGNATURE_BYTES)
+        hashes = [signature_of(store.pixels(row)) for row in rows.tolist()]
+        signatures = np.array(hashes, np.uint8).reshape(-1, SIGNATURE_BYTES)
         return recorded | cls.of(ImageKeys(np.zeros(len(rows), np.uint64), store.index["content"][rows], signatures))
 
     @classmethod
@@ -145,7 +146,7 @@ class TrainedImages:
         return is_copy | self._has_hash(keys.ids, keys.contents)
 
     def _has_hash(self, ids: np.ndarray, contents: np.ndarray) -> np.ndarray:
-        return np.isin(_shortened(np.stack([ids, contents])), self.hashes).any(0)
+        return np.isin(_shortened(ids), self.hashes) | np.isin(_shortened(contents), self.hashes)
 
 
 def _shortened(hashes: np.ndarray) -> np.ndarray:
