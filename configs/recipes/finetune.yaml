@@ -1,7 +1,8 @@
 description: For one's own photos, a pretrained backbone lightly tuned with adapters under logit adjustment
 model: timm/vit_small_patch14_dinov2.lvd142m
 pretrained: true
-network: {name: adaptformer-if-possible, rank: 16}
+# LoRA can be merged into the weights, so the model can be exported for timm.
+network: {name: lora-if-possible, rank: 16}
 batch_size: 32
 epochs: 10
 lr: 3.0e-3

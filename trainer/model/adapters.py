@@ -180,9 +180,8 @@ class Lora(Adapters):
         AdaptedLinear.insert(block, rank)
 
 
-@register("adaptformer-if-possible")
-class AdaptFormerIfPossible(AdaptFormer):
-    """AdaptFormer if the backbone has suitable transformer blocks. Any other backbone is left unchanged."""
+class OptionalAdapters(Adapters):
+    """Adapters that are added only if the backbone has suitable transformer blocks. Others are left unchanged."""
 
     def build(self, backbone: Backbone) -> Backbone:
         return super().build(backbone) if adaptable_blocks(backbone) else backbone
@@ -192,3 +191,13 @@ class AdaptFormerIfPossible(AdaptFormer):
 
     def notice(self, backbone: Backbone) -> str | None:
         return None if adaptable_blocks(backbone) else "This backbone takes no adapters, so it is tuned without them."
+
+
+@register("adaptformer-if-possible")
+class AdaptFormerIfPossible(OptionalAdapters, AdaptFormer):
+    """AdaptFormer if the backbone can take adapters."""
+
+
+@register("lora-if-possible")
+class LoraIfPossible(OptionalAdapters, Lora):
+    """LoRA if the backbone can take adapters."""

@@ -18,7 +18,10 @@ from tests.helpers import ROOT, assert_same_weights, job, metrics, need_extra, r
 from tests.samples import COUNTS, fill
 
 VIT = ("model=timm/test_vit", "pretrained=false", "image_size=32", "epochs=1", "batch_size=16", "lr=0.02")
-RUNS = {"adaptformer": ("finetune",), "lora": ("lift", "network=lora", "network.rank=2")}
+RUNS = {
+    "adaptformer": ("finetune", "network={name: adaptformer, rank: 16}"),
+    "lora": ("lift", "network=lora", "network.rank=2"),
+}
 ZERO = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}
 NO_ADAPTERS = "takes no adapters"
 pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("no_reports")]

@@ -48,6 +48,15 @@ def test_timm_gives_predicts_probabilities(settings, photo_set, tmp_path, cli):
     assert "65 images of 6 classes" in card and str(tmp_path) not in card
 
 
+def test_finetune_with_its_default_adapters_goes_to_timm(photo_set, tmp_path, cli):
+    run = train("finetune", photo_set, tmp_path / "run", "model=timm/test_vit", "pretrained=false", "image_size=32")
+    assert any(".adapter." in name for name in read_model(run).weights)
+    cli("export", run, "--format", "timm", "--out", tmp_path / "hub")
+    photo = next(photo_set.parent.glob("source/test/*/*"))
+    ours = {row.label: row.probability for row in longtail.Predictor(run).predict(photo, top_k=6)}
+    assert by_the_card(tmp_path / "hub", photo) == pytest.approx(ours, abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [

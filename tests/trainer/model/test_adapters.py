@@ -83,4 +83,4 @@ def test_other_backbones_are_refused_unless_adapters_are_optional(kind):
     for name in ("adaptformer", "lora"):
         with pytest.raises(UserError, match=f"network={name} needs a transformer"):
             structure(name).build(backbone)
-    assert not adapter_parameters(structure("adaptformer-if-possible").build(backbone))
+        assert not adapter_parameters(structure(f"{name}-if-possible").build(backbone))
