@@ -9,7 +9,7 @@ from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.data_prep.storage.staging import open_set
 from longtail.launch.slurm.sizing import assumed_images_per_second
 from longtail.trainer.checkpoint.fork import check_fork
-from longtail.trainer.checkpoint.identity import Origin, identity
+from longtail.trainer.checkpoint.identity import ForkOrigin, identity
 from longtail.trainer.checkpoint.manager import MID_STAGE_CHECKPOINTS_KEPT
 from longtail.trainer.config.recipe.resolve import Recipe
 from longtail.trainer.config.recipe.stages import ActionStage, Stage, TrainingStage
@@ -60,7 +60,7 @@ class RunPlan:
     hours: float
     basis: str
     useful_gpus: int
-    origin: Origin | None
+    origin: ForkOrigin | None
 
     @property
     def gpu_hours(self) -> float:

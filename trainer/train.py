@@ -74,15 +74,16 @@ def run_recipe(
                         session.on_main_until_stopped(
                             lambda: check_held_out_images(recipe, session.data, session.log.say)
                         )
-                    _train_and_score(session, state, shared)
+                    _train_and_score(StageRunner(session, shared), state)
                 except Stopped:
                     session.log.say("Stopped. The same command continues the run.")
                     raise
         return group.on_main(lambda: read_results(folder))
 
 
-def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | None) -> None:
+def _train_and_score(runner: StageRunner, state: RunState) -> None:
     """Run the phases that `state` shows are not done yet. A new run does all of them."""
+    session = runner.session
     config, group, folder, data = session.config, session.group, session.folder, session.data
     recipe, evaluator, say = session.recipe, session.evaluator, session.log.say
     phases, last_stage = next_steps(state, config.refit), recipe.stages[-1]
@@ -91,7 +92,6 @@ def _train_and_score(session: Session, state: RunState, shared: SharedEpochs | N
         say("The results are incomplete, or for other images or groups, so the model is scored again.")
 
     # 1. Train the stages. Each continues from its latest checkpoint, and a finished one is only scored.
-    runner = StageRunner(session, shared)
     if Phase.TRAIN in phases:  # Delete old results first, or a kill could leave them with the new model.
         group.on_main(lambda: (folder / RESULTS).unlink(missing_ok=True))
     if Phase.TRAIN in phases or Phase.SCORE_STAGES in phases:

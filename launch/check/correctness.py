@@ -22,7 +22,6 @@ from longtail.launch.check.results import CheckFailed
 from longtail.launch.check.workbench import Workbench
 from longtail.trainer.config.recipe.stages import TrainingStage
 from longtail.trainer.distributed.precision import half_type
-from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.trainer import Trainer
 from longtail.trainer.model.files import Tensors, restore_network
 from longtail.trainer.model.network import Network
@@ -70,7 +69,7 @@ def cuda_graphs(bench: Workbench) -> None:
     """Check CUDA graphs on recipes whose loss weights, mixing or teacher outputs change from step to step."""
     for recipe in ("ldam-drw", "remix", "graded-distillation"):
         plain, graphed = (
-            _movement_in_training(_session(bench, recipe, "epochs=2", f"cuda_graphs={choice}"))
+            TinyRun(bench, recipe, "epochs=2", f"cuda_graphs={choice}").movement_in_training()
             for choice in ("false", "true")
         )
         _compare(bench, recipe, graphed, plain, TOLERANCE)
@@ -79,8 +78,8 @@ def cuda_graphs(bench: Workbench) -> None:
 def gpu_decode(bench: Workbench) -> None:
     batches = []
     for choice in ("false", "true"):
-        session = _session(bench, "ce", f"gpu_decode={choice}")
-        with closing(_batches(session)) as loaded:
+        run = TinyRun(bench, "ce", f"gpu_decode={choice}")
+        with closing(run.batches()) as loaded:
             batches.append(next(loaded)[1][0].float().cpu())
     difference = float((batches[0] - batches[1]).abs().mean())
     bench.note("mean difference of a pixel, of 255", difference)
@@ -124,57 +123,57 @@ def _small_set(bench: Workbench) -> ShardSet:
     return bench.generated_set(name, [factor * count for count in COUNTS], short_side=72)
 
 
-def _session(bench: Workbench, recipe: str, *overrides: str) -> Session:
-    shard_set, settings = _small_set(bench), (*TINY_RUN, "precision=fp32", "epochs=1", "workers=0")
-    loaded = bench.recipe(recipe, shard_set, PRESET, *settings, f"batch_size={_batch_size(bench)}", *overrides)
-    return bench.session(loaded, shard_set)
-
-
 def _against_plain_loop(bench: Workbench, title: str, *overrides: str, tolerance: float = TOLERANCE) -> None:
-    found = _movement_in_training(_session(bench, "ce", *overrides))
-    _compare(bench, title, found, _movement_in_plain_loop(_session(bench, "ce")), tolerance)
+    found = TinyRun(bench, "ce", *overrides).movement_in_training()
+    _compare(bench, title, found, TinyRun(bench, "ce").movement_in_plain_loop(), tolerance)
 
 
-def _movement_in_training(session: Session) -> Tensors:
-    """Train each stage with the real trainer, and return the change in the weights."""
-    movement: Tensors = {}
-    for stage in session.recipe.stages:
+class TinyRun:
+    """A tiny network on a small generated set. It can be trained by longtail, or by a plain loop to compare with."""
+
+    def __init__(self, bench: Workbench, recipe: str, *overrides: str) -> None:
+        shard_set, settings = _small_set(bench), (*TINY_RUN, "precision=fp32", "epochs=1", "workers=0")
+        loaded = bench.recipe(recipe, shard_set, PRESET, *settings, f"batch_size={_batch_size(bench)}", *overrides)
+        self.session = bench.session(loaded, shard_set)
+
+    def movement_in_training(self) -> Tensors:
+        """Train each stage with the real trainer, and return the change in the weights."""
+        movement: Tensors = {}
+        for stage in self.session.recipe.stages:
+            assert isinstance(stage, TrainingStage)
+            trainer = Trainer(self.session, stage, None)
+            before, scaler = _weights(trainer.network), trainer.updater.replica.scaler
+            scaler.load_state_dict(scaler.state_dict() | {"scale": LOSS_SCALE})
+            trainer.run()
+            movement |= _movement(stage, before, trainer.network)
+            checkpoint = trainer.checkpoint()
+            checkpoint.progress.scores = {}  # This marks the stage as ended, so that later ones can start from it.
+            self.session.group.on_main(partial(self.session.checkpoints.save, stage.name, checkpoint))
+        return movement
+
+    def movement_in_plain_loop(self) -> Tensors:
+        """Train the same network on the same batches with textbook PyTorch, on the CPU in float64."""
+        stage = self.session.recipe.stages[0]
         assert isinstance(stage, TrainingStage)
-        trainer = Trainer(session, stage, None)
-        before, scaler = _weights(trainer.network), trainer.updater.replica.scaler
-        scaler.load_state_dict(scaler.state_dict() | {"scale": LOSS_SCALE})
-        trainer.run()
-        movement |= _movement(stage, before, trainer.network)
-        checkpoint = trainer.checkpoint()
-        checkpoint.progress.scores = {}  # This marks the stage as ended, so that later ones can start from it.
-        session.group.on_main(partial(session.checkpoints.save, stage.name, checkpoint))
-    return movement
+        start, settings = self.session.networks.starting_network(stage), stage.optimizer
+        before = _weights(start)
+        network = restore_network(start.architecture, before).double().train()
+        optimizer = torch.optim.SGD(
+            network.parameters(), stage.lr, settings.momentum, weight_decay=settings.weight_decay, nesterov=True
+        )
+        for step, (images,) in self.batches():
+            optimizer.param_groups[0]["lr"] = step.lr
+            optimizer.zero_grad()
+            F.cross_entropy(network(images.cpu()).logits, torch.from_numpy(step.labels).long()).backward()
+            optimizer.step()
+        return _movement(stage, before, network)
 
-
-def _movement_in_plain_loop(session: Session) -> Tensors:
-    """Train the same network on the same batches with textbook PyTorch, on the CPU in float64."""
-    stage = session.recipe.stages[0]
-    assert isinstance(stage, TrainingStage)
-    start, settings = session.networks.starting_network(stage), stage.optimizer
-    before = _weights(start)
-    network = restore_network(start.architecture, before).double().train()
-    optimizer = torch.optim.SGD(
-        network.parameters(), stage.lr, settings.momentum, weight_decay=settings.weight_decay, nesterov=True
-    )
-    for step, (images,) in _batches(session):
-        optimizer.param_groups[0]["lr"] = step.lr
-        optimizer.zero_grad()
-        F.cross_entropy(network(images.cpu()).logits, torch.from_numpy(step.labels).long()).backward()
-        optimizer.step()
-    return _movement(stage, before, network)
-
-
-def _batches(session: Session) -> Generator[tuple[Step, list[Tensor]]]:
-    """Yield the first stage's steps, each with the images of all ranks."""
-    stage = session.recipe.stages[0]
-    assert isinstance(stage, TrainingStage)
-    steps = stage.plan(session.data.pool(), session.config).steps()
-    return session.data.loader("train").views(steps, slice(0, session.config.batch_size), stage.views)
+    def batches(self) -> Generator[tuple[Step, list[Tensor]]]:
+        """Yield the first stage's steps, each with the images of all ranks."""
+        stage = self.session.recipe.stages[0]
+        assert isinstance(stage, TrainingStage)
+        steps = stage.plan(self.session.data.pool(), self.session.config).steps()
+        return self.session.data.loader("train").views(steps, slice(0, self.session.config.batch_size), stage.views)
 
 
 def _weights(network: Network) -> Tensors:

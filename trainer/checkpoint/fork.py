@@ -14,8 +14,8 @@ from longtail.common.terminal import say
 from longtail.trainer.checkpoint.identity import (
     IDENTITY,
     Changes,
+    ForkOrigin,
     Identity,
-    Origin,
     changed_settings,
     read_identity,
     write_identity,
@@ -42,7 +42,7 @@ OPEN_IN_STAGE = (
 )
 
 
-def check_fork(source: Path, folder: Path, wanted: Identity) -> Origin | None:
+def check_fork(source: Path, folder: Path, wanted: Identity) -> ForkOrigin | None:
     """Check a fork, and return the checkpoint it would start from. Return None if `folder` is already that fork.
 
     Raises:
@@ -113,7 +113,7 @@ def _checkpoints(source: Path) -> list[Path]:
     return files
 
 
-def _origin(source: Path, file: Path, progress: Progress, wanted: Identity) -> Origin:
+def _origin(source: Path, file: Path, progress: Progress, wanted: Identity) -> ForkOrigin:
     """Describe a fork from the checkpoint `file`, or raise a UserError that lists the changes that are not allowed."""
     stored = read_identity(run_folder(file), wanted.checksums)
     begun = [stage.name for stage in stored.stages()][: stage_number(file)]
@@ -128,7 +128,9 @@ def _origin(source: Path, file: Path, progress: Progress, wanted: Identity) -> O
             f"A fork from {file} cannot make these changes:\n{listing}Give that run's own command, with only the "
             f"changes added. To change more, fork from an earlier checkpoint, or begin anew with start={file}."
         )
-    return Origin(source=str(source.resolve()), file=file.name, stage=begun[-1], step=progress.step, changes=changes)
+    return ForkOrigin(
+        source=str(source.resolve()), file=file.name, stage=begun[-1], step=progress.step, changes=changes
+    )
 
 
 def _refusals(changes: Changes, begun: list[str], progress: Progress) -> list[str]:

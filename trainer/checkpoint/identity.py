@@ -33,7 +33,7 @@ class Holdout(BaseModel):
     cpu_seconds: float = 0.0
 
 
-class Origin(BaseModel):
+class ForkOrigin(BaseModel):
     """The checkpoint that a run was forked from, and the settings that the fork changed."""
 
     source: str  # This is what `--fork` named, as an absolute path.
@@ -59,7 +59,7 @@ class Identity(BaseModel):
     holdout: Holdout | None = None
     # The `minutes=N` time limit, from which the image size and the number of epochs were chosen.
     minutes: float | None = None
-    forked_from: Origin | None = None
+    forked_from: ForkOrigin | None = None
 
     def config(self) -> Config:
         return validated(Config, {"recipe": "", "preset": ""} | self.settings)

@@ -25,70 +25,75 @@ FEWEST_STEPS = 3000  # A stage with fewer steps counts as short, without being t
 SHORT = "the stage is short"
 
 
-def choose_speedups(
-    session: Session, stage: TrainingStage, network: Network, teacher: Network | None, recorded: Settings | None = None
-) -> Settings:
-    """Return `{"on": bool, "reason": str}` for each speed-up by name. Collective: call on all ranks.
+class SpeedupChooser:
+    """Chooses the speed-ups for one stage's network and teacher."""
 
-    If `compile` is on, the two networks run compiled in training steps from now on.
+    def __init__(self, session: Session, stage: TrainingStage, network: Network, teacher: Network | None) -> None:
+        self._session, self._stage, self._network, self._teacher = session, stage, network, teacher
+        self._steps = stage.epochs * stage.steps_per_epoch(session.data.counts, session.config.batch_size)
 
-    Args:
-        recorded: An earlier result, if the stage is being resumed. It is empty in a checkpoint of format 3 or earlier.
-    """
-    choices = {}
-    for name in LEAST_GAIN:
-        if (setting := getattr(session.config, name)) != "auto":
-            choices[name] = _choice(setting, "the settings say so")
-        elif obstacle := _obstacle(name, session, stage, network):
-            choices[name] = _choice(False, obstacle)
-        elif recorded is not None:
-            choices[name] = recorded.get(name, _choice(False, "the stage began without it"))
-    if choices.get("compile", {"on": True})["on"]:
-        torch.compiler.reset()  # Otherwise an earlier stage's graph, which lacks this stage's hooks, is reused.
-    if undecided := [name for name in LEAST_GAIN if name not in choices]:
-        choices |= _tried(undecided, session, stage, network, teacher)
-    set_compiled(network, teacher, choices["compile"]["on"])
-    return choices
+    def choose(self, recorded: Settings | None = None) -> Settings:
+        """Return `{"on": bool, "reason": str}` for each speed-up by name. Collective: call on all ranks.
+
+        If `compile` is on, the two networks run compiled in training steps from now on.
+
+        Args:
+            recorded: An earlier result, if the stage is being resumed. Checkpoints before format 4 hold an empty one.
+        """
+        choices = {}
+        for name in LEAST_GAIN:
+            if (setting := getattr(self._session.config, name)) != "auto":
+                choices[name] = _choice(setting, "the settings say so")
+            elif obstacle := self._obstacle(name):
+                choices[name] = _choice(False, obstacle)
+            elif recorded is not None:
+                choices[name] = recorded.get(name, _choice(False, "the stage began without it"))
+        if choices.get("compile", {"on": True})["on"]:
+            torch.compiler.reset()  # Otherwise an earlier stage's graph, which lacks this stage's hooks, is reused.
+        if undecided := [name for name in LEAST_GAIN if name not in choices]:
+            choices |= self._tried(undecided)
+        set_compiled(self._network, self._teacher, choices["compile"]["on"])
+        return choices
+
+    def _obstacle(self, name: str) -> str | None:
+        """Return the reason not to try a speed-up, if there is one."""
+        session, stage, network = self._session, self._stage, self._network
+        config, group = session.config, session.group
+        obstacles = {
+            "there is no GPU": group.device.type != DEVICE_TYPE,
+            "the stage trains on cached features": stage.cache_features,
+            SHORT: self._steps < FEWEST_STEPS,
+            "a trial could overrun the time limit": session.recipe.time_limit is not None,
+            "it is not tried with DeepSpeed": group.zero_stage is not None,
+            "it is not tried with CUDA graphs": config.cuda_graphs,
+        }
+        if name == "compile":
+            is_split = network.backbone.has_batch_norm and group.syncs_bn(config)
+            obstacles["synchronised batch norm would break the graph at every layer"] = is_split
+        if name == "fused_optimizer":
+            obstacles["this optimiser has no fused form"] = not optimizer_component(stage.optimizer).can_fuse
+            obstacles["fp16 fuses the optimiser in any case"] = network.autocast == torch.float16
+        return next((reason for reason, applies in obstacles.items() if applies), None)
+
+    def _tried(self, names: list[str]) -> Settings:
+        session, stage = self._session, self._stage
+        with closing(Trials(session, stage, self._network, self._teacher)) as trials:
+            if max(session.group.gather(trials.eager_seconds)) * self._steps < 60 * SHORTEST_STAGE_MINUTES:
+                return {name: _choice(False, SHORT) for name in names}
+            session.log.say(
+                f"{stage.name}: trying {', '.join(names)} against the plain path. This can take a few minutes."
+            )
+            choices = {}
+            for name in names:
+                session.stop_if_asked()
+                choices[name] = choice = _vote(session.group.gather(_own_choice(name, trials)))
+                session.log.say(f"{stage.name}: {name} is {'on' if choice['on'] else 'off'}: {choice['reason']}.")
+        return choices
 
 
 def with_speedups(config: Config, choices: Settings) -> Config:
-    """Return the settings with each `auto` replaced by what `choose_speedups` chose."""
+    """Return the settings with each `auto` replaced by what `SpeedupChooser` chose."""
     return config.model_copy(update={name: choice["on"] for name, choice in choices.items()})
-
-
-def _obstacle(name: str, session: Session, stage: TrainingStage, network: Network) -> str | None:
-    """Return the reason not to try a speed-up, if there is one."""
-    config, group = session.config, session.group
-    obstacles = {
-        "there is no GPU": group.device.type != DEVICE_TYPE,
-        "the stage trains on cached features": stage.cache_features,
-        SHORT: _steps(session, stage) < FEWEST_STEPS,
-        "a trial could overrun the time limit": session.recipe.time_limit is not None,
-        "it is not tried with DeepSpeed": group.zero_stage is not None,
-        "it is not tried with CUDA graphs": config.cuda_graphs,
-    }
-    if name == "compile":
-        is_split = network.backbone.has_batch_norm and group.syncs_bn(config)
-        obstacles["synchronised batch norm would break the graph at every layer"] = is_split
-    if name == "fused_optimizer":
-        obstacles["this optimiser has no fused form"] = not optimizer_component(stage.optimizer).can_fuse
-        obstacles["fp16 fuses the optimiser in any case"] = network.autocast == torch.float16
-    return next((reason for reason, applies in obstacles.items() if applies), None)
-
-
-def _tried(
-    names: list[str], session: Session, stage: TrainingStage, network: Network, teacher: Network | None
-) -> Settings:
-    with closing(Trials(session, stage, network, teacher)) as trials:
-        if max(session.group.gather(trials.eager_seconds)) * _steps(session, stage) < 60 * SHORTEST_STAGE_MINUTES:
-            return {name: _choice(False, SHORT) for name in names}
-        session.log.say(f"{stage.name}: trying {', '.join(names)} against the plain path. This can take a few minutes.")
-        choices = {}
-        for name in names:
-            session.stop_if_asked()
-            choices[name] = choice = _vote(session.group.gather(_own_choice(name, trials)))
-            session.log.say(f"{stage.name}: {name} is {'on' if choice['on'] else 'off'}: {choice['reason']}.")
-    return choices
 
 
 def _own_choice(name: str, trials: Trials) -> Settings | None:
@@ -116,7 +121,3 @@ def _vote(by_rank: list[Settings | None]) -> Settings:
 
 def _choice(is_on: bool, reason: str) -> Settings:
     return {"on": is_on, "reason": reason}
-
-
-def _steps(session: Session, stage: TrainingStage) -> int:
-    return stage.epochs * stage.steps_per_epoch(session.data.counts, session.config.batch_size)

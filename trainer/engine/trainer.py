@@ -20,7 +20,7 @@ from longtail.trainer.distributed.stopping import Stopped
 from longtail.trainer.engine.hooks import CallbackHook
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.setup import build_objective
-from longtail.trainer.engine.speedups import choose_speedups, with_speedups
+from longtail.trainer.engine.speedups import SpeedupChooser, with_speedups
 from longtail.trainer.engine.step import LOSS, Updater
 from longtail.trainer.engine.throughput import ThroughputMeter
 from longtail.trainer.model.checkpoint_layout import with_prefix, without_prefix
@@ -72,7 +72,7 @@ class Trainer:
             self.network = session.networks.starting_network(stage)
         self.progress = resumed.progress if resumed else Progress()
         teacher, recorded = session.networks.teacher(stage), resumed.progress.speedups if resumed else None
-        self.progress.speedups = choose_speedups(session, stage, self.network, teacher, recorded)
+        self.progress.speedups = SpeedupChooser(session, stage, self.network, teacher).choose(recorded)
         objective = build_objective(stage, self.network, teacher, counts, config, group, session.data.label_sets())
         self.updater = Updater(stage, self.network, objective, with_speedups(config, self.progress.speedups), group)
         self._callback = None

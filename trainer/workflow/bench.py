@@ -36,7 +36,7 @@ def bench_recipe(recipe: Recipe, shard_set: ShardSet, only: str | None, seconds:
             limit = "loader" if loader < model else "model"
             end_to_end = bench.end_to_end() if longest.cache_features else None
             del bench  # Free its network before `measure_rates` builds new networks.
-            rates = measure_rates(session, seconds)
+            rates = measure_rates(recipe, shard_set, group, seconds, **one_rank)
             end_to_end = end_to_end or rates.training[longest.name]
             cost = estimate_cost(recipe, shard_set, _on_all_ranks(rates, processes))
             estimate = cost.seconds(config.epochs, int(recipe.counts.sum()))

@@ -17,7 +17,7 @@ from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.engine.run_time import Cost, estimate_cost
 from longtail.trainer.model.backbones import patch_side
 from longtail.trainer.workflow.failures import explaining_failures
-from longtail.trainer.workflow.timing import measure_rates, trial_session
+from longtail.trainer.workflow.timing import measure_rates
 
 # Plan to use this fraction of the time limit. The rest is a margin, as a machine's speed varies.
 PLANNED_FRACTION = 0.94
@@ -41,8 +41,8 @@ def fit_time_limit(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup) -> 
     @cache
     def cost_at(size: int) -> Cost:
         resized = recipe.revised({"image_size": size})
-        with explaining_failures(resized, group.size), trial_session(resized, shard_set, group) as session:
-            return estimate_cost(resized, shard_set, measure_rates(session, timed_seconds))
+        with explaining_failures(resized, group.size):
+            return estimate_cost(resized, shard_set, measure_rates(resized, shard_set, group, timed_seconds))
 
     images, epochs, batch_size = int(recipe.counts.sum()), recipe.config.epochs, recipe.config.batch_size
     sizes = _candidate_sizes(recipe.config, shard_set) if limit.is_size_open else [recipe.config.image_size]

@@ -23,7 +23,7 @@ from longtail.trainer.distributed.stopping import StopRequests
 from longtail.trainer.engine.run_time import Rates
 from longtail.trainer.engine.session import Session
 from longtail.trainer.engine.setup import build_objective
-from longtail.trainer.engine.speedups import choose_speedups, with_speedups
+from longtail.trainer.engine.speedups import SpeedupChooser, with_speedups
 from longtail.trainer.engine.step import Updater
 from longtail.trainer.model.network import Network, exact_float32
 from longtail.trainer.model.patch_drop import DROPS_UNTIL
@@ -43,16 +43,17 @@ def trial_session(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup, **ch
         yield session
 
 
-def measure_rates(session: Session, seconds: float) -> Rates:
+def measure_rates(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup, seconds: float, **changes: object) -> Rates:
     """Time each training stage and inference, for about `seconds` each. Collective: call on all ranks."""
     training, start_up_seconds = {}, 0.0
-    for stage in session.recipe.stages:
-        if isinstance(stage, TrainingStage):
-            bench = StageBench(session, stage, seconds)
-            if not stage.cache_features:
-                training[stage.name] = bench.end_to_end()
-                start_up_seconds += bench.warm_up_seconds
-    return Rates(training, bench.inference(float32=False), bench.inference(float32=True), start_up_seconds)
+    with trial_session(recipe, shard_set, group, **changes) as session:
+        for stage in session.recipe.stages:
+            if isinstance(stage, TrainingStage):
+                bench = StageBench(session, stage, seconds)
+                if not stage.cache_features:
+                    training[stage.name] = bench.end_to_end()
+                    start_up_seconds += bench.warm_up_seconds
+        return Rates(training, bench.inference(float32=False), bench.inference(float32=True), start_up_seconds)
 
 
 class StageBench:
@@ -94,9 +95,9 @@ class StageBench:
 
     @cached_property
     def speedups(self) -> Settings:
-        """The speed-ups that the stage would use in a run, as `choose_speedups` returns them."""
+        """The speed-ups that the stage would use in a run, as `SpeedupChooser.choose` returns them."""
         started = time.perf_counter()
-        choices = choose_speedups(self.session, self.stage, self._network, self._teacher)
+        choices = SpeedupChooser(self.session, self.stage, self._network, self._teacher).choose()
         self.warm_up_seconds += self.session.group.on_main(lambda: time.perf_counter() - started)
         return choices
 
