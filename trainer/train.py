@@ -119,7 +119,7 @@ def _train_and_score(runner: StageRunner, state: RunState) -> None:
         predictions = refitted or predictions
 
     # 5. Write the results. `results.json` is written last, and marks the run as finished.
-    at_start = correct_at_start(recipe, data, evaluator, predictions.selection, session.networks.read_model, say)
+    at_start = correct_at_start(recipe, data, evaluator, predictions.selection, session.stored_model, say)
 
     def finish() -> None:
         results = run_results(recipe, data, group, folder, network, predictions, refit_summary, at_start, will_train)
