@@ -154,7 +154,7 @@ def _planned_stage(recipe: Recipe, stage: Stage) -> PlannedStage:
     if isinstance(stage, ActionStage):
         return PlannedStage(stage.name, 0, 0, f"action {stage.action.name}")
     assert isinstance(stage, TrainingStage)
-    steps = stage.epochs * stage.steps_per_epoch(recipe.counts, recipe.config.batch_size)
+    steps = stage.total_steps(recipe.counts, recipe.config.batch_size)
     parts = [f"lr {stage.lr:g}", f"sampler {stage.sampler.name}", f"loss {stage.loss.name}"]
     if stage.mixing.name != "none":
         parts.append(f"mixing {stage.mixing.name}")

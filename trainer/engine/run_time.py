@@ -149,4 +149,4 @@ def work_per_image(recipe: Recipe, stage: TrainingStage) -> float:
 
 
 def _images_trained(recipe: Recipe, stage: TrainingStage) -> int:
-    return stage.epochs * stage.steps_per_epoch(recipe.counts, batch_size=1)
+    return stage.total_steps(recipe.counts, batch_size=1)

@@ -30,7 +30,7 @@ class SpeedupChooser:
 
     def __init__(self, session: Session, stage: TrainingStage, network: Network, teacher: Network | None) -> None:
         self._session, self._stage, self._network, self._teacher = session, stage, network, teacher
-        self._steps = stage.epochs * stage.steps_per_epoch(session.data.counts, session.config.batch_size)
+        self._steps = stage.total_steps(session.data.counts, session.config.batch_size)
 
     def choose(self, recorded: Settings | None = None) -> Settings:
         """Return `{"on": bool, "reason": str}` for each speed-up by name. Collective: call on all ranks.

@@ -122,6 +122,9 @@ class TrainingStage(Stage):
         thaws = any(group.trained for group in self.optimizer.groups)
         return self.freeze == "backbone" and not self.update_bn and not thaws
 
+    def total_steps(self, counts: np.ndarray, batch_size: int) -> int:
+        return self.epochs * self.steps_per_epoch(counts, batch_size)
+
     def steps_per_epoch(self, counts: np.ndarray, batch_size: int) -> int:
         length = self.sampler.length(counts)
         return min(length, self.epoch_images or length) // batch_size
@@ -146,7 +149,7 @@ class TrainingStage(Stage):
     def forward_passes(self, counts: np.ndarray, batch_size: int) -> int:
         if self.cache_features:
             return int(counts.sum())
-        images = self.epochs * self.steps_per_epoch(counts, batch_size) * batch_size
+        images = self.total_steps(counts, batch_size) * batch_size
         is_mixed_late = self.mixing.partner_sampler is not None and self.mixing.place != "input"
         return (
             images
