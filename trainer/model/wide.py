@@ -79,4 +79,5 @@ class WideNet(nn.Module):
         return self.expansion(self.groups(F.silu(F.conv2d(x, self.stem, stride=self.stride))))
 
     def forward_head(self, feature_map: Tensor, pre_logits: bool = True) -> Tensor:
-        return F.adaptive_avg_pool2d(feature_map, 1).flatten(1)
+        # Averaging with the channels last gives a channels-last gradient. Any other layout slows the layers before it.
+        return feature_map.movedim(1, -1).mean((1, 2))
