@@ -3,7 +3,7 @@
 python -m tests.benchmarks.multiplications SET RECIPE [KEY=VALUE]...
 
 The count covers the convolutions and matrix products of the forward pass, the backward pass and the optimiser. It is
-for recipes with one view of each image, a head of one layer, and no teacher.
+for recipes with a head of one layer, and no teacher.
 """
 
 import sys
@@ -35,7 +35,7 @@ def multiply_adds(recipe):
             network["head"](backbone.pool(backbone(torch.randn(1, 3, size, size)))).sum().backward()
         with FlopCounterMode(display=False) as update:
             optimizer.step()
-        step = config.batch_size * image.get_total_flops() + update.get_total_flops()
+        step = config.batch_size * len(stage.views) * image.get_total_flops() + update.get_total_flops()
         total += stage.epochs * stage.steps_per_epoch(recipe.counts, config.batch_size) * step // 2
     return total
 

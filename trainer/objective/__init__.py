@@ -2,6 +2,7 @@
 
 # These imports register the components that each module defines, so that recipes can name them.
 from longtail.trainer.objective import (  # noqa: F401
+    consistency,
     contrastive,
     expert_losses,
     glmc,

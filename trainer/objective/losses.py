@@ -82,7 +82,7 @@ class Loss(Component):
         needs_features: Whether it reads `batch.output.features`. `longtail.criterion` then insists on being given them.
         needs_views: How many augmented views of each image it needs. Several views rule out mixing by default.
         needs_whole_batch: Whether it calls `batch.gather`. With `accumulate`, most images then run forward twice.
-        takes_mixed_views: Whether a multi-view loss accepts a mixing that mixes each view separately, as in GLMC.
+        takes_mixed_views: Whether a multi-view loss accepts mixing. All views of an image get the same partner and λ.
         takes_coarse_labels: Whether it reads `batch.candidates`. A subclass that overrides `per_sample` or `numerators`
             does not inherit this.
         balances: Whether it corrects class imbalance by other means than `class_weights` or `prior_shift`.

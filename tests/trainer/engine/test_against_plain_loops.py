@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Categorical, kl_divergence
 
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.checkpoint.manager import Checkpoint
@@ -288,6 +289,30 @@ def test_glmc(run):
 
     run.follow("train", model, sgd([*model.parameters(), *heads.parameters()]), consistent)
     run.assert_ends_as("train", model)
+
+
+def test_view_consistency_under_mixup(run):
+    loss = "{name: view-consistency, epsilon: 0.2, consistency: 3, temperature: 4}"
+    run.train("ce", f"stages.train={{loss: {loss}, mixing: mixup, views: [{{mirror: true, padding: 2}}]}}")
+    model, views, disagreements = run.start("train"), iter(run.views), []
+
+    def consistent(_, labels, random):
+        lam, partner = random.beta(1, 1), torch.arange(len(labels)) ^ 1
+        first, second = model(torch.cat([lam * view + (1 - lam) * view[partner] for view in next(views)])).chunk(2)
+        onehot = F.one_hot(labels, len(COUNTS)).double()
+        target = 0.8 * (lam * onehot + (1 - lam) * onehot[partner]) + 0.2 * LOG_PRIOR.exp()
+        supervised = disagreement = 0
+        for own, other in ((first, second), (second, first)):
+            supervised += F.cross_entropy(own + LOG_PRIOR, target) / 2
+            taught, learnt = Categorical(logits=other.detach() / 4), Categorical(logits=own / 4)
+            disagreement += 16 * kl_divergence(taught, learnt).mean() / 2
+        disagreements.append(disagreement.item())
+        return supervised + 3 * disagreement
+
+    run.follow("train", model, sgd(model.parameters()), consistent)
+    run.assert_ends_as("train", model)
+    by_epoch = np.reshape(disagreements, (EPOCHS, STEPS)).mean(1)
+    assert [epoch["loss_disagreement"] for epoch in metrics(run.out)] == pytest.approx(by_epoch)
 
 
 def test_sam(run):

@@ -172,8 +172,7 @@ def _check_components(config: Config, stage: TrainingStage) -> None:
         )
     if len(mixing.view_mixes) not in (1, len(stage.views)):
         raise UserError(f"the {mixing.name} mixing takes {len(mixing.view_mixes)} views, not {len(stage.views)}.")
-    mixes_each_view = len(mixing.view_mixes) > 1 and loss.takes_mixed_views
-    if mixing.pairs_images and (loss.needs_views or 1) > 1 and not mixes_each_view:
+    if mixing.pairs_images and (loss.needs_views or 1) > 1 and not loss.takes_mixed_views:
         raise UserError(f"the {loss.name} loss needs whole views of one image, so it takes no mixing.")
     if mixing.place == BRANCHES and stage.distill:
         raise UserError(f"the {mixing.name} mixing gives a teacher no image to judge. Leave distill out.")
