@@ -22,16 +22,33 @@ presets:
   cifar:
     augment: {crop: affine, rotation: 12, saturation: 0.9, tint: 0.03}
   thumbnails:
-    epochs: 60
-    model_options: {expansion: 8}
+    model: wide64
+    epochs: 35
+    model_options: {expansion: 6}
     optimizer: {min_decay_epochs: 2}
-    augment: {crop: resized, min_area: 0.3, rotation: 0, saturation: 0.3, contrast: 0.2, brightness: 0.05, tint: 0, cutout: 0}
+    augment: {crop: resized, min_area: 0.2, rotation: 0, saturation: 0.7, contrast: 0.35, tint: 0, greyscale: 0.1, cutout: 0}
     stages:
-      - {name: tiny, epochs: 33%, image_size: 50%, head: *head, loss: *loss}
-      - {name: small, epochs: 25%, image_size: 75%, continues: true, loss: *loss}
+      - name: tiny
+        epochs: 50%
+        image_size: 50%
+        head: {name: cosine, scale: 12}
+        # The network memorises the few images of a rare class, so tau=1 would leave it biased towards the common classes.
+        loss: &two_views {name: view-consistency, tau: 1.2, epsilon: 0.03, consistency: 2, temperature: 3}
+        views: [{}]
+      - {name: small, epochs: 20%, image_size: 75%, continues: true, loss: *two_views, views: [{}]}
       # Resampling blurs images this small. So this stage sees parts of them at full resolution, 48 of the 64 pixels a side.
-      - {name: full, epochs: 37%, image_size: 75%, continues: true, loss: *loss, augment: {crop: window, min_area: 0.5625}}
-      - {name: clean, epochs: 5%, continues: true, loss: *loss, augment: *clean}
+      - name: full
+        epochs: 25%
+        image_size: 75%
+        continues: true
+        loss: *two_views
+        views: [{}]
+        augment: {crop: window, min_area: 0.5625}
+      - name: clean
+        epochs: 5%
+        continues: true
+        loss: {name: prior-smoothing, tau: 1.2, epsilon: 0.03}
+        augment: {<<: *clean, greyscale: 0}
   digits:
     batch_size: 32
     augment: {crop: affine, rotation: 12, cutout: 0}

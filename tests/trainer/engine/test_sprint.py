@@ -25,7 +25,7 @@ from tests.trainer.config.test_config import load
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 NARROW = ("model=wide8", "precision=fp32")
-THUMBNAILS = ("preset=thumbnails", "image_size=32", "epochs=8")
+THUMBNAILS = ("preset=thumbnails", "image_size=32", "epochs=10")
 COUNTS = torch.tensor([500.0, 60, 5])
 
 
@@ -105,6 +105,15 @@ def test_the_wide_network_suits_the_size_of_the_images(size, last_side):
     assert build_backbone("wide8", "batch", size).eval()(torch.zeros(1, 3, size, size)).shape[-1] == last_side
 
 
+def test_the_wide_networks_pooling_keeps_the_gradient_channels_last():
+    feature_map, gradients = torch.rand(4, 8, 3, 3).contiguous(memory_format=torch.channels_last), []
+    feature_map.requires_grad_().register_hook(gradients.append)  # `grad` itself would be restrided to match
+    features = build_backbone("wide8", "batch", 32).pool(feature_map)
+    features.square().sum().backward()
+    torch.testing.assert_close(features, feature_map.mean((2, 3)))
+    assert gradients[0].is_contiguous(memory_format=torch.channels_last)
+
+
 def test_the_stem_whitens_real_photos(real_data):
     from PIL import Image
 
@@ -170,12 +179,13 @@ def test_every_export_gives_the_runs_logits(tiny_set, tmp_path, kind):
     torch.testing.assert_close(found * metadata.temperature, network(pixels).logits, atol=1e-4, rtol=0)
 
 
-def test_on_thumbnails_it_resumes_exactly_among_its_windows(cli, tiny_set, tmp_path, sides):
-    words = ["train", "sprint", "--data", tiny_set, *NARROW, *THUMBNAILS, "batch_size=32", "--out"]
+@pytest.mark.parametrize("recipe", ["sprint", "sprint-long"])
+def test_on_thumbnails_it_resumes_exactly_among_its_windows(cli, tiny_set, tmp_path, sides, recipe):
+    words = ["train", recipe, "--data", tiny_set, *NARROW, *THUMBNAILS, "batch_size=32", "--out"]
     cli(*words, tmp_path / "unbroken")
     assert learning(sides) == [16, 24, 32]
-    with stopping_after(13):
-        assert "Saved full at step 3" in cli(*words, tmp_path / "run").err
+    with stopping_after(15):
+        assert "Saved full at step 1" in cli(*words, tmp_path / "run").err
     cli(*words, tmp_path / "run")
     assert_same_weights(tmp_path / "unbroken", tmp_path / "run")
 
@@ -191,18 +201,19 @@ def test_killed_in_each_stage_it_ends_bit_equal(tiny_set, tmp_path):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("settings", [(), THUMBNAILS])
-def test_two_processes_give_the_weights_of_one(tiny_set, tmp_path, settings):
-    work = job("sprint", tiny_set, *NARROW, "norm=group", *settings)
+@pytest.mark.parametrize(("recipe", "settings"), [("sprint", ()), ("sprint-long", THUMBNAILS)])
+def test_two_processes_give_the_weights_of_one(tiny_set, tmp_path, recipe, settings):
+    work = job(recipe, tiny_set, *NARROW, "norm=group", *settings)
     for size in (1, 2):
         finish([(work, tmp_path / str(size))], size, FLOAT64)
     assert_same_weights(tmp_path / "1", tmp_path / "2", 1e-8)
 
 
 @pytest.mark.processes
-def test_it_runs_under_accelerate_launch(tiny_set, tmp_path):
+@pytest.mark.parametrize("recipe", ["sprint", "sprint-long"])
+def test_it_runs_under_accelerate_launch(tiny_set, tmp_path, recipe):
     flags = ["--multi_gpu", "--num_processes", "2", "--main_process_port", "0"]
-    words = ["sprint", "--data", tiny_set, "--out", tmp_path, "model=wide8", "image_size=16", "epochs=2"]
+    words = [recipe, "--data", tiny_set, "--out", tmp_path, "model=wide8", "image_size=16", "epochs=2"]
     answer = run_process(*ACCELERATE, *flags, "-m", "longtail.trainer", *words)
     assert answer.returncode == 0, answer.stderr
     assert results(tmp_path)["world_size"] == 2
@@ -213,3 +224,8 @@ def test_its_arithmetic_on_tiny_imagenet_stays_within_a_share_of_the_published_b
     recipe = load(name, side=64)
     counts = (500 * 0.01 ** (np.arange(200) / 199)).astype(int)
     assert share / 4 < multiply_adds(replace(recipe, counts=counts)) / PUBLISHED < share
+
+
+def test_the_count_of_multiplications_covers_every_view():
+    one, two = (load("ce", "model=wide8", f"stages.0.views={views}") for views in ("[]", "[{}]"))
+    assert multiply_adds(two) == 2 * multiply_adds(one) > 0
