@@ -13,22 +13,33 @@ presets:
     optimizer: {weight_decay: 0.2, min_decay_epochs: 2}
     augment: {cutout: 0}
     stages:
-      small: &two_views
-        loss: {name: view-consistency, consistency: 2, temperature: 3}
-        mixing: &cutmix {name: cutmix, probability: 0.5}
-        views: [{}]
-      full: *two_views
-      "0": {head.scale: 12}
-      "*": {loss: {tau: 1.1, epsilon: 0.05}}
-  # The rarest of 100 classes have so few images that the network memorises them. A larger tau makes up for that.
+      - &first
+        name: small
+        epochs: 60%
+        image_size: 75%
+        head: {name: cosine, scale: 12}
+        <<: &two_views
+          loss: {name: view-consistency, tau: 1.1, epsilon: 0.05, consistency: 2, temperature: 3}
+          mixing: {name: cutmix, probability: 0.5}
+          views: [{}]
+      - {name: full, epochs: 36%, continues: true, <<: *two_views}
+      - &clean
+        name: clean
+        epochs: 4%
+        continues: true
+        loss: {name: prior-smoothing, epsilon: 0.05}
+        augment: {crop: pad, padding: 0, rotation: 0, saturation: 0, contrast: 0, brightness: 0, tint: 0, greyscale: 0, cutout: 0, autoaugment: null}
+      - &offset {name: offset, action: offset-memorisation}
   cifar100:
-    stages.*.loss.tau: 1.3
+    stages: {small: {loss.tau: 1.3}, full: {loss.tau: 1.3}}
   thumbnails:
     epochs: 80
     stages:
-      tiny: {mixing: *cutmix}
-      full: {epochs: 26%}
-      "*": {loss: {tau: 1.2, epsilon: 0.03}}
+      - {<<: *first, name: tiny, epochs: 50%, image_size: 50%}
+      - {name: small, epochs: 20%, image_size: 75%, continues: true, <<: *two_views}
+      - {name: full, epochs: 26%, image_size: 75%, continues: true, <<: *two_views, augment: {crop: window, min_area: 0.5625}}
+      - *clean
+      - *offset
   photos:
     epochs: 90
     augment: {autoaugment: imagenet}

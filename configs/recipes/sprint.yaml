@@ -32,7 +32,6 @@ presets:
         epochs: 50%
         image_size: 50%
         head: {name: cosine, scale: 12}
-        # The network memorises the few images of a rare class, so tau=1 would leave it biased towards the common classes.
         loss: &two_views {name: view-consistency, tau: 1.2, epsilon: 0.03, consistency: 2, temperature: 3}
         views: [{}]
       - {name: small, epochs: 20%, image_size: 75%, continues: true, loss: *two_views, views: [{}]}
@@ -44,11 +43,8 @@ presets:
         loss: *two_views
         views: [{}]
         augment: {crop: window, min_area: 0.5625}
-      - name: clean
-        epochs: 5%
-        continues: true
-        loss: {name: prior-smoothing, tau: 1.2, epsilon: 0.03}
-        augment: {<<: *clean, greyscale: 0}
+      - {name: clean, epochs: 5%, continues: true, loss: {name: prior-smoothing, epsilon: 0.03}, augment: {<<: *clean, greyscale: 0}}
+      - {name: offset, action: offset-memorisation}
   digits:
     batch_size: 32
     augment: {crop: affine, rotation: 12, cutout: 0}

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from longtail.data_prep.dataset.shard_set import ShardSet
 from longtail.trainer.config.recipe.resolve import load_recipe
 from longtail.trainer.engine.optimizers import build_optimizer
+from longtail.trainer.engine.run_time import backbone_stages
 from longtail.trainer.model.backbones import inspect_backbone
 
 # The published baselines on Tiny-ImageNet-LT train ResNet-18 for at least 120 epochs. Its forward pass takes 2.22 G
@@ -28,7 +29,7 @@ def multiply_adds(recipe):
     backbone = inspect_backbone(config)
     network = nn.ModuleDict({"backbone": backbone, "head": nn.Linear(backbone.width, classes)})
     total = 0
-    for stage in recipe.stages:
+    for stage in backbone_stages(recipe):
         size = stage.image_size or config.image_size
         optimizer = build_optimizer(stage, dict(network.named_parameters()), set(), classes, False, None)
         with FlopCounterMode(display=False) as image:

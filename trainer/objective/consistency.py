@@ -26,7 +26,7 @@ class ViewConsistency(PriorSmoothing):
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
         supervised = torch.stack([self.per_sample(view.logits, labels, batch) for view in batch.views]).mean(0)
         softened = torch.stack([view.logits for view in batch.views]) / self.temperature
-        # Softening shrinks the gradient by the square of the temperature, which this factor undoes (Hinton et al. 2015).
+        # Softening divides the gradient by the squared temperature. This factor undoes that (Hinton et al. 2015).
         disagreement = self.temperature**2 * kl_divergence(softened.detach().flip(0), softened).mean(0)
         batch.log("supervised", supervised)
         batch.log("disagreement", disagreement)

@@ -94,11 +94,13 @@ class Action(Component):
         makes_images: Whether it writes new images to `context.generated`, for a later stage to train on.
         allows_coarse_labels: Whether it trusts the labels of `context.exact_rows` only.
         uses_features: Whether it only reads the backbone's features. Scoring then reuses the feature cache.
+        must_be_last: Whether no stage may follow it.
     """
 
     makes_images: ClassVar[bool] = False
     allows_coarse_labels: ClassVar[bool] = False
     uses_features: ClassVar[bool] = False
+    must_be_last: ClassVar[bool] = False
 
     def run(self, context: ActionContext, network: Network) -> None:
         """Change `network.head` or `network.backbone` in place, or write files. Collective: runs on all ranks."""

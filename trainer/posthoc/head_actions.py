@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from longtail.common.errors import UserError
 from longtail.trainer.config.settings.components import register
@@ -11,6 +11,7 @@ from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.evaluation.ood import sampled_rows
 from longtail.trainer.model.heads import Head
 from longtail.trainer.model.network import Network
+from longtail.trainer.model.surgery import folded
 from longtail.trainer.posthoc.action import Action, ActionContext
 
 
@@ -49,6 +50,31 @@ class AdjustLogits(LinearHeadAction):
 
     def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return before * counts.astype(float) ** -self.tau
+
+
+@register("offset-memorisation")
+class OffsetMemorisation(Action):
+    """Adds `strength` / √(class size) to each class's logit. The head becomes a linear layer.
+
+    A network memorises the few images of a rare class. It then gives new images of that class lower logits than its
+    loss intends. This action makes up for that, so the model has the prior that its loss intends.
+    """
+
+    allows_coarse_labels = True
+    must_be_last = True  # Later stages would expect the head that it replaces.
+    strength: NonNegativeFloat = 4.0
+
+    @torch.no_grad()
+    def run(self, context: ActionContext, network: Network) -> None:
+        if not (linear := folded(network)):
+            context.say(f"{context.stage}: the head equals no linear layer, so its logits are left as they are.")
+            return
+        network.architecture, network.head = linear.architecture, linear.head
+        _, bias = network.head.folded()
+        bias += torch.from_numpy(self.strength / np.sqrt(context.pool.counts)).to(bias)
+
+    def prior(self, before: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return before
 
 
 @register("class-means")

@@ -69,6 +69,7 @@ def test_only_a_teacher_resizes(tiny_set, tmp_path, sides):
         (["stages.clean.image_size=16"], "must train at the run's image_size"),
         (["model=timm/mixer_s32_224", "image_size=128"], r"image_size=96.*stages\.\*\.image_size=100%"),
         (["model_options.height=2"], "Cannot build wide.*height"),
+        (["stages=[{}, {action: offset-memorisation}, {}]"], "must be the last stage"),
         (["model=wide50"], "any width 8n"),
         (["schedule.milestones=[3]"], "linear schedule has no milestones"),
     ],
@@ -152,6 +153,23 @@ def test_smoothing_towards_the_prior_leaves_the_rare_classes_no_advantage():
     search.step(closure)
     own, common, rare = logits[0].tolist()
     assert own > common == pytest.approx(rare, abs=0.05)
+
+
+@pytest.mark.parametrize("head", ["cosine", "linear"])
+def test_the_offset_raises_rare_classes_and_leaves_the_prior_uniform(tiny_set, tmp_path, head):
+    train("sprint", tiny_set, tmp_path, *NARROW, *THUMBNAILS, "batch_size=32", f"stages.tiny.head={head}")
+    trained, _ = load_model(next(tmp_path.glob("checkpoints/*-clean.end.*")))
+    (offset, metadata), pixels = load_model(tmp_path), torch.randint(256, (3, 3, 32, 32))
+    expected = trained(pixels).logits + 4 / torch.tensor(metadata.train_counts).sqrt()
+    torch.testing.assert_close(offset(pixels).logits, expected, atol=1e-4, rtol=0)
+    assert np.ptp(metadata.prior) < 1e-12
+
+
+def test_a_run_starts_from_a_model_whose_head_the_offset_replaced(tiny_set, tmp_path):
+    first = train("sprint-long", tiny_set, tmp_path / "first", *NARROW, "batch_size=24", "refit=true")
+    train("sprint-long", tiny_set, tmp_path / "next", f"start={first}", *NARROW, "batch_size=24", "lr=1e-9")
+    before, after = (F.normalize(load_model(run)[0].head.weight) for run in (first, tmp_path / "next"))
+    torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("key", ["loss", "mixing"])

@@ -45,6 +45,8 @@ def check_recipe(
                 raise UserError(f"the {stage.head.name} head needs network={stage.head.needs_network}.")
             if isinstance(stage, ActionStage):
                 stage.action.check(config, stage.head, stage.new_head)
+                if stage.action.must_be_last and stage is not stages[-1]:
+                    raise UserError(f"{stage.action.name} must be the last stage.")
             elif isinstance(stage, TrainingStage):
                 _check_training(config, stage, counts)
                 _check_teacher(stage, classes, manifest)
