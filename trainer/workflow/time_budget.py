@@ -24,6 +24,8 @@ PLANNED_FRACTION = 0.94
 TIMED_FRACTION = 0.003  # Each throughput measurement takes this fraction of the time limit.
 MAX_TIMED_SECONDS = 5
 MIN_PRETRAINED_SIZE, MIN_SCRATCH_SIZE = 84, 32  # These are the smallest image sizes that are tried, in pixels.
+# A pretrained backbone gains more from pixels than from epochs, so only this share of the recipe's epochs has to fit.
+PRETRAINED_EPOCHS_SHARE = 0.5
 MAX_EPOCHS_FACTOR = 4  # Training for more than this many times the recipe's epochs gains little.
 MIN_EPOCHS = 5  # With fewer epochs, rounding would distort the stages and the warm-up.
 MIN_STEPS_PER_EPOCH = 10
@@ -46,7 +48,8 @@ def fit_time_limit(recipe: Recipe, shard_set: ShardSet, group: ProcessGroup) -> 
 
     images, epochs, batch_size = int(recipe.counts.sum()), recipe.config.epochs, recipe.config.batch_size
     sizes = _candidate_sizes(recipe.config, shard_set) if limit.is_size_open else [recipe.config.image_size]
-    size = _largest_affordable_size(sizes, lambda size: cost_at(size).seconds(epochs, images), seconds_left)
+    fewest = max(MIN_EPOCHS, math.ceil(PRETRAINED_EPOCHS_SHARE * epochs)) if recipe.config.pretrained else epochs
+    size = _largest_affordable_size(sizes, lambda size: cost_at(size).seconds(fewest, images), seconds_left)
     cost = cost_at(size)
     length = _longest_affordable_length(cost, seconds_left(), images, epochs, batch_size)
     if length is None:
@@ -79,7 +82,7 @@ def _candidate_sizes(config: Config, shard_set: ShardSet) -> list[int]:
 def _largest_affordable_size(
     sizes: list[int], seconds_at: Callable[[int], float], seconds_left: Callable[[], float]
 ) -> int:
-    """Return the largest image size at which all the recipe's epochs fit in the time, or else the smallest size.
+    """Return the largest image size at which the run fits in the time, or else the smallest size.
 
     Only the smallest and the largest size are timed, and the others are interpolated by area. Extrapolating from the
     smallest size alone would be wrong on a fast GPU, where decoding and kernel launches take about the same time at

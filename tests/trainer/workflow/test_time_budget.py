@@ -15,6 +15,7 @@ from longtail.trainer.distributed.group import ProcessGroup
 from longtail.trainer.engine import run_time
 from longtail.trainer.engine.run_time import Cost, Rates
 from longtail.trainer.engine.step import Updater
+from longtail.trainer.job import Job
 from longtail.trainer.workflow import time_budget, timing
 from longtail.trainer.workflow.timing import StageBench
 from tests.helpers import assert_same_weights, job, results
@@ -46,6 +47,20 @@ def test_a_flat_cost_gets_the_largest_size(images):
     """On a fast GPU every size trains at the same rate, here 2,000 images a second."""
     seconds = Cost(0, 1 / 2000, 0).seconds(10, images)
     assert time_budget._largest_affordable_size(list(range(84, 225, 14)), lambda side: seconds, lambda: 545) == 224
+
+
+@pytest.mark.parametrize(("pretrained", "size", "epochs"), [(False, 112, 10), (True, 144, 6)])
+def test_a_pretrained_backbone_gives_up_epochs_for_pixels(photo_set, monkeypatch, pretrained, size, epochs):
+    """The limit has room for ten and a half epochs at 112 px."""
+    shard_set = ShardSet(photo_set)
+    words = (*VIT[1:], f"pretrained={pretrained}", "minutes=1000")
+    recipe = Job("finetune", str(photo_set), None, None, words).load_recipe(shard_set.manifest)
+    per_pixel = time_budget.PLANNED_FRACTION * 60_000 / (10.5 * 112**2 * recipe.counts.sum())
+    monkeypatch.setattr(time_budget, "_candidate_sizes", lambda *arguments: [96, 112, 144, 176])
+    monkeypatch.setattr(time_budget, "measure_rates", lambda *arguments: None)
+    monkeypatch.setattr(time_budget, "estimate_cost", lambda at, *_: Cost(0, per_pixel * at.config.image_size**2, 0))
+    chosen = time_budget.fit_time_limit(recipe, shard_set, ProcessGroup()).config
+    assert (chosen.image_size, chosen.epochs) == (size, epochs)
 
 
 def test_inference_is_timed_with_its_decoding(photo_set, monkeypatch):
