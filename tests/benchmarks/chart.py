@@ -19,15 +19,14 @@ def rows():
     table = re.search(r"(?:^\|.*\n)+", section, re.MULTILINE)[0]
     for line in table.splitlines()[2:]:
         recipe, network, _, top1, cost, *_ = (cell.strip(" `") for cell in line.strip("|").split("|"))
-        yield recipe, network, *(float(re.search(r"[\d.]+", cell)[0]) for cell in (top1, cost))
+        if "=" not in recipe:  # The labels of variants would crowd the others.
+            yield recipe, network, *(float(re.search(r"[\d.]+", cell)[0]) for cell in (top1, cost))
 
 
 def main():
     figure = Figure((7.5, 3.8), layout="constrained")
     axes = figure.subplots()
     for recipe, network, top1, cost in rows():
-        if "=" in recipe:  # a variant, whose label would crowd the others
-            continue
         colour, is_below = OURS if recipe.startswith("sprint") else PAPERS, (recipe, network) in LABELLED_BELOW
         axes.plot(cost, top1, "o", color=colour)
         place = {"xytext": (0, -7 if is_below else 7), "ha": "center", "va": "top" if is_below else "bottom"}
