@@ -33,7 +33,7 @@ presets:
   cifar100:
     stages: {small: {loss.tau: 1.3}, full: {loss.tau: 1.3}}
   thumbnails:
-    epochs: 80
+    epochs: 132
     stages:
       - {<<: *first, name: tiny, epochs: 50%, image_size: 50%}
       - {name: small, epochs: 20%, image_size: 75%, continues: true, <<: *two_views}
