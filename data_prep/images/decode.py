@@ -357,7 +357,10 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def _saved(image: Image.Image, file_format: str, **options: int) -> bytes:
-    image.info.clear()  # The source's profile and orientation no longer describe these pixels.
+    # The source's profile and orientation no longer describe these pixels. They are cleared from a copy, because an
+    # image that Pillow opened may keep its decoder's state in `info`.
+    image = image.copy()
+    image.info.clear()
     file = io.BytesIO()
     image.save(file, file_format, **options)
     return file.getvalue()

@@ -142,12 +142,13 @@ def _to_tiff(image: Image.Image) -> bytes:
     if not image.width * image.height:
         raise BadImage(f"it has no pixels, being {image.width} wide and {image.height} high")
     if image.has_transparency_data or not image.mode.startswith(("I", "F", "CMYK")):
-        try:
-            # A grey image stays grey, because its colour profile is not valid for RGB.
-            colours = "L" if image.mode in ("1", "L", "LA") else "RGB"
-            image = image.convert(f"{colours}A" if image.has_transparency_data else colours)
-        except ValueError:
-            raise BadImage(f"its mode {image.mode} cannot be converted to RGB") from None
+        # A grey image stays grey, because its colour profile is not valid for RGB.
+        colours = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
+        image = image.convert(f"{colours}A" if image.has_transparency_data else colours)
+    elif image.mode == "I;16N":  # Pillow cannot write this mode. By way of numpy, it becomes I;16.
+        image = Image.fromarray(np.asarray(image))
+    else:
+        image = image.copy()  # The caller's image must keep its `info`.
     image.info = {"icc_profile": image.info.get("icc_profile")}
     file = io.BytesIO()
     image.save(file, "TIFF", compression="raw")

@@ -100,7 +100,6 @@ def test_an_image_gives_the_same_in_every_form(photo_run, tmp_path):
         (Image.new("RGB", (9, 9)).crop((5, 5, 5, 9)), "<image 0>: it has no pixels"),
         (np.zeros((4, 0, 3), np.uint8), "is no image"),
         (np.uint8(3), "not uint8"),
-        (Image.new("La", (4, 4)), "mode La"),
         (pandas.DataFrame({"path": ["a.jpg"]}), "not DataFrame"),
         (pandas.Series(["gone.jpg"]), "gone.jpg does not exist"),
         (np.array(["gone.jpg"]), "gone.jpg does not exist"),
@@ -114,6 +113,14 @@ def test_an_image_gives_the_same_in_every_form(photo_run, tmp_path):
 def test_what_is_no_image_is_named(photo_run, images, cause):
     with pytest.raises(longtail.UserError, match=cause):
         Predictor(photo_run).predict(images)
+
+
+def test_an_image_of_any_mode_is_read_and_keeps_its_metadata(photo_run):
+    images = [Image.new(mode, (4, 4)) for mode in Image.MODES]
+    for image in images:
+        image.info["comment"] = "kept"
+    assert len(Predictor(photo_run).predict(images)) == len(images)
+    assert [image.mode for image in images if image.info != {"comment": "kept"}] == []
 
 
 def test_an_argument_of_the_wrong_kind_is_named(photo_run, photos):
