@@ -117,7 +117,7 @@ class GradientAccumulator:
 
 def _as_leaves(output: Output) -> Output:
     logits, features, heads = (value.clone().requires_grad_() for value in output[:3])
-    return Output(logits, features, heads, output.scale)
+    return output._replace(logits=logits, features=features, heads=heads)
 
 
 NamedTensors = Callable[[], dict[str, Tensor]]

@@ -15,7 +15,7 @@ from longtail.trainer.config.settings.schema import Config
 from longtail.trainer.model.cifar_resnet import CifarResNet
 from longtail.trainer.model.cpu_convolutions import with_cpu_guards
 from longtail.trainer.model.user_backbone import UserBackbone
-from longtail.trainer.model.wide import WideNet
+from longtail.trainer.model.wide import WideEnsemble, wide_network
 
 RESNETS: dict[str, tuple[str, Settings]] = {
     "resnet10": ("resnet18", {"layers": (1, 1, 1, 1)}),
@@ -40,6 +40,7 @@ class Backbone(nn.Module):
     Attributes:
         net: The wrapped network.
         width: The number of pooled features.
+        members: The number of networks in an ensemble, and otherwise 1. Each gives an equal share of the features.
         pooled_norm: A layer that `pool` applies last.
         stage_names: The names of the network's stages within `net`, from first to last.
         is_convolutional: Whether the feature map is images × channels × rows × columns.
@@ -49,6 +50,7 @@ class Backbone(nn.Module):
     def __init__(self, net: Any, image_size: int) -> None:
         super().__init__()
         self.net = net
+        self.members = len(net.members) if isinstance(net, WideEnsemble) else 1
         self.pooled_norm: nn.Module = nn.Identity()
         self.is_vision_transformer = type(net).__name__ == "VisionTransformer"
         info = getattr(net, "feature_info", [])
@@ -184,7 +186,7 @@ def _built_in_or_timm(model: str, norm: str, image_size: int, options: Settings)
     if depth := _cifar_depth(model):
         return CifarResNet(depth, norm_layer, **options)
     if width := _wide_width(model):
-        return WideNet(width, norm_layer, **({"side": image_size} | options))
+        return wide_network(width, norm_layer, **({"side": image_size} | options))
     import timm
 
     arguments = timm_arguments(model, image_size)

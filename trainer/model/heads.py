@@ -21,14 +21,20 @@ class Output(NamedTuple):
     features: Tensor  # images × width
     heads: Tensor  # heads × images × classes: the logits of each head or expert, before they are combined
     scale: float = 1.0  # the factor by which a cosine head multiplies its cosines
+    is_ensemble: bool = False  # whether `heads` are the members of an ensemble, which each learn on their own
+
+    @property
+    def members(self) -> Tensor:
+        """The logits that a loss should train, as members × images × classes. A single network is one member."""
+        return self.heads if self.is_ensemble else self.logits[None]
 
     def rows(self, rows: slice) -> "Output":
-        return Output(self.logits[rows], self.features[rows], self.heads[:, rows], self.scale)
+        return self._replace(logits=self.logits[rows], features=self.features[rows], heads=self.heads[:, rows])
 
     @classmethod
     def joined(cls, parts: Sequence["Output"]) -> "Output":
-        logits, features, heads, scales = zip(*parts, strict=True)
-        return cls(torch.cat(logits), torch.cat(features), torch.cat(heads, dim=1), scales[0])
+        logits, features, heads, *_ = zip(*parts, strict=True)
+        return parts[0]._replace(logits=torch.cat(logits), features=torch.cat(features), heads=torch.cat(heads, dim=1))
 
 
 class Classifier(nn.Module):
@@ -40,10 +46,13 @@ class Classifier(nn.Module):
     Class attributes:
         unit_features: Whether the features are scaled to length 1 before the linear layer.
         reads_map: Whether `forward` needs the feature map before pooling.
+        members: If more than 1, each of that many equal shares of the features is classified on its own in training.
+            The logits are the mean of the shares' logits, which equals the linear layer's output.
     """
 
     unit_features = False
     reads_map = False
+    members = 1
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """Return the weight (classes × width) and bias of the linear layer that equals this head in evaluation."""
@@ -55,15 +64,20 @@ class Classifier(nn.Module):
         `feature_map` is the real map before pooling only if `reads_map` is set and the backbone uses average pooling.
         Otherwise it is `features` reshaped to images × width × 1 × 1.
         """
-        logits = F.linear(F.normalize(features) if self.unit_features else features, *self.folded())
-        return Output(logits, features, logits[None])
+        inputs, (weight, bias) = F.normalize(features) if self.unit_features else features, self.folded()
+        if self.members == 1 or not self.training:
+            logits = F.linear(inputs, weight, bias)
+            return Output(logits, features, logits[None])
+        shares = zip(inputs.chunk(self.members, dim=1), weight.chunk(self.members, dim=1), strict=True)
+        heads = self.members * torch.stack([F.linear(*share) for share in shares]) + bias
+        return Output(heads.mean(0), features, heads, is_ensemble=True)
 
 
 class LinearClassifier(Classifier):
-    def __init__(self, width: int, outputs: int, unit_features: bool = False) -> None:
+    def __init__(self, width: int, outputs: int, unit_features: bool = False, members: int = 1) -> None:
         super().__init__()
         layer = nn.Linear(width, outputs)
-        self.weight, self.bias, self.unit_features = layer.weight, layer.bias, unit_features
+        self.weight, self.bias, self.unit_features, self.members = layer.weight, layer.bias, unit_features, members
 
     def folded(self) -> tuple[Tensor, Tensor]:
         return self.weight, self.bias
@@ -72,10 +86,10 @@ class LinearClassifier(Classifier):
 class CosineClassifier(Classifier):
     unit_features = True
 
-    def __init__(self, width: int, outputs: int, scale: float) -> None:
+    def __init__(self, width: int, outputs: int, scale: float, members: int = 1) -> None:
         super().__init__()
         self.weight = nn.Parameter(F.normalize(torch.empty(outputs, width).uniform_(-1, 1), dim=0))
-        self.scale = scale
+        self.scale, self.members = scale, members
 
     def folded(self) -> tuple[Tensor, Tensor]:
         return self.scale * F.normalize(self.weight), self.weight.new_zeros(len(self.weight))
@@ -202,7 +216,7 @@ class Linear(Head):
     unit_features: bool = False
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
-        return LinearClassifier(backbone.width, outputs, self.unit_features)
+        return LinearClassifier(backbone.width, outputs, self.unit_features, backbone.members)
 
 
 @register("cosine")
@@ -212,7 +226,7 @@ class Cosine(Head):
     scale: PositiveFloat = 30.0
 
     def build(self, backbone: Backbone, outputs: int, previous: Classifier | None) -> Classifier:
-        return CosineClassifier(backbone.width, outputs, self.scale)
+        return CosineClassifier(backbone.width, outputs, self.scale, backbone.members)
 
 
 @register("lws")

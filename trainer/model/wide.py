@@ -1,6 +1,7 @@
 """A wide, shallow network that pools early, modelled on the CIFAR-10 speedrun networks (Jordan 2024)."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ NOISE_ENERGY = 5e-4  # added to each energy, so that whitening does not blow up 
 # The smallest image sizes at which the stem gets stride 2, and at which a fourth group of layers is added.
 STRIDED_STEM_FROM, FOUR_GROUPS_FROM = 48, 112
 SMALLEST_MAP = 3  # a group of layers skips its max-pool if the feature map would become smaller than this
+MOST_MEMBERS = 64
 
 
 def whitening_filters() -> Tensor:
@@ -75,9 +77,38 @@ class WideNet(nn.Module):
         self.expansion = nn.Sequential(*last)
         self.feature_info = [{"module": f"groups.{at}"} for at in range(len(widths))]
 
+    def whitened(self, images: Tensor) -> Tensor:
+        return F.silu(F.conv2d(images, self.stem, stride=self.stride))
+
+    def after_stem(self, whitened: Tensor) -> Tensor:
+        return self.expansion(self.groups(whitened))
+
     def forward_features(self, x: Tensor) -> Tensor:
-        return self.expansion(self.groups(F.silu(F.conv2d(x, self.stem, stride=self.stride))))
+        return self.after_stem(self.whitened(x))
 
     def forward_head(self, feature_map: Tensor, pre_logits: bool = True) -> Tensor:
         # Averaging with the channels last gives a channels-last gradient. Any other layout slows the layers before it.
         return feature_map.movedim(1, -1).mean((1, 2))
+
+
+class WideEnsemble(nn.Module):
+    """Several wide networks that see the same images. Their feature maps are concatenated along the channels."""
+
+    def __init__(self, members: list[WideNet]) -> None:
+        super().__init__()
+        self.members: Any = nn.ModuleList(members)
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        whitened = self.members[0].whitened(x)  # The stem is fixed, so it is the same in every member.
+        return torch.cat([member.after_stem(whitened) for member in self.members], dim=1)
+
+    def forward_head(self, feature_map: Tensor, pre_logits: bool = True) -> Tensor:
+        return self.members[0].forward_head(feature_map)
+
+
+def wide_network(width: int, norm: NormLayer, members: int = 1, **options: int) -> nn.Module:
+    """Build a `WideNet` with these `options`, or an ensemble of them if `members` is more than 1."""
+    if not 1 <= members <= MOST_MEMBERS:
+        raise ValueError(f"model_options.members must be from 1 to {MOST_MEMBERS}, not {members}.")
+    networks = [WideNet(width, norm, **options) for _ in range(members)]
+    return WideEnsemble(networks) if members > 1 else networks[0]

@@ -24,10 +24,10 @@ class ViewConsistency(PriorSmoothing):
     temperature: PositiveFloat = 2.0
 
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
-        supervised = torch.stack([self.per_sample(view.logits, labels, batch) for view in batch.views]).mean(0)
-        softened = torch.stack([view.logits for view in batch.views]) / self.temperature
+        supervised = torch.stack([self.over_members(view, labels, batch) for view in batch.views]).mean(0)
+        softened = torch.stack([view.members for view in batch.views]) / self.temperature
         # Softening divides the gradient by the squared temperature. This factor undoes that (Hinton et al. 2015).
-        disagreement = self.temperature**2 * kl_divergence(softened.detach().flip(0), softened).mean(0)
+        disagreement = self.temperature**2 * kl_divergence(softened.detach().flip(0), softened).mean((0, 1))
         batch.log("supervised", supervised)
         batch.log("disagreement", disagreement)
         return (supervised + self.consistency * disagreement)[None]

@@ -101,7 +101,7 @@ class Loss(Component):
         """Return the loss of each image.
 
         With mixup or other mixing, this is called twice: with the images' own labels, and with the labels of the images
-        that were mixed in.
+        that were mixed in. With an ensemble, it is called for each member.
 
         Args:
             logits: Images × classes, in float32.
@@ -155,7 +155,11 @@ class Loss(Component):
 
         A term's value is the sum of its numerators over the global batch, divided by the sum of its denominators.
         """
-        return (self.class_weights(batch.counts)[labels] * self.per_sample(batch.output.logits, labels, batch))[None]
+        return (self.class_weights(batch.counts)[labels] * self.over_members(batch.output, labels, batch))[None]
+
+    def over_members(self, output: Output, labels: Tensor, batch: Batch) -> Tensor:
+        """Return `per_sample` of the output's logits. For an ensemble, return its mean over the members."""
+        return torch.stack([self.per_sample(logits, labels, batch) for logits in output.members]).mean(0)
 
     def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:
         """Return each image's weight in each loss term, as terms × images. `labels` covers the global batch."""
