@@ -1,4 +1,4 @@
-description: From scratch as well as possible within the cost of plain ce, as sprint for longer and with mixed images
+description: From scratch as well as possible within the cost of plain ce, as sprint with several networks or more epochs
 extends: sprint
 model: wide64
 epochs: 160
@@ -9,12 +9,12 @@ stages:
   clean: {epochs: 4%, augment.autoaugment: null}
 presets:
   cifar:
-    epochs: 90
+    epochs: 42
+    model_options: {members: 3}
     optimizer: {weight_decay: 0.2, min_decay_epochs: 2}
     augment: {cutout: 0}
     stages:
-      - &first
-        name: small
+      - name: small
         epochs: 60%
         image_size: 75%
         head: {name: cosine, scale: 12}
@@ -30,15 +30,26 @@ presets:
         loss: {name: prior-smoothing, epsilon: 0.05}
         augment: {crop: pad, padding: 0, rotation: 0, saturation: 0, contrast: 0, brightness: 0, tint: 0, greyscale: 0, cutout: 0, autoaugment: null}
       - &offset {name: offset, action: offset-memorisation}
+  cifar10:
+    epochs: 90
+    model_options: {members: 1}
   cifar100:
     stages: {small: {loss.tau: 1.3}, full: {loss.tau: 1.3}}
+  # Each member trains as the one network of `sprint` does.
   thumbnails:
-    epochs: 132
+    epochs: 35
+    model_options: {members: 3}
     stages:
-      - {<<: *first, name: tiny, epochs: 50%, image_size: 50%}
-      - {name: small, epochs: 20%, image_size: 75%, continues: true, <<: *two_views}
-      - {name: full, epochs: 26%, image_size: 75%, continues: true, <<: *two_views, augment: {crop: window, min_area: 0.5625}}
-      - *clean
+      - name: tiny
+        epochs: 50%
+        image_size: 50%
+        head: {name: cosine, scale: 12}
+        <<: &unmixed
+          loss: {name: view-consistency, tau: 1.2, epsilon: 0.03, consistency: 2, temperature: 3}
+          views: [{}]
+      - {name: small, epochs: 20%, image_size: 75%, continues: true, <<: *unmixed}
+      - {name: full, epochs: 25%, image_size: 75%, continues: true, <<: *unmixed, augment: {crop: window, min_area: 0.5625}}
+      - {<<: *clean, epochs: 5%, loss: {name: prior-smoothing, epsilon: 0.03}}
       - *offset
   photos:
     epochs: 90

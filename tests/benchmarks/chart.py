@@ -19,8 +19,8 @@ def rows():
     table = re.search(r"(?:^\|.*\n)+", section, re.MULTILINE)[0]
     for line in table.splitlines()[2:]:
         recipe, network, _, top1, cost, *_ = (cell.strip(" `") for cell in line.strip("|").split("|"))
-        if "=" not in recipe:  # The labels of variants would crowd the others.
-            yield recipe, network, *(float(re.search(r"[\d.]+", cell)[0]) for cell in (top1, cost))
+        if top1 and "=" not in recipe:  # The labels of variants would crowd the others.
+            yield recipe.partition("`")[0], network, *(float(re.search(r"[\d.]+", cell)[0]) for cell in (top1, cost))
 
 
 def main():

@@ -26,6 +26,7 @@ from tests.trainer.config.test_config import load
 pytestmark = pytest.mark.usefixtures("no_reports")
 NARROW = ("model=wide8", "precision=fp32")
 THUMBNAILS = ("preset=thumbnails", "image_size=32", "epochs=10")
+ENSEMBLE = ("model_options.members=2",)
 COUNTS = torch.tensor([500.0, 60, 5])
 
 
@@ -77,6 +78,11 @@ def test_only_a_teacher_resizes(tiny_set, tmp_path, sides):
 def test_what_cannot_work_is_refused_before_any_work(overrides, message):
     with pytest.raises(UserError, match=message):
         load("sprint", *overrides)
+
+
+def test_a_run_starts_from_one_network_although_its_recipe_has_several(tiny_set, tmp_path):
+    first = train("sprint", tiny_set, tmp_path / "first", "model=wide64", "precision=fp32", "batch_size=24", "epochs=3")
+    assert load("sprint-long", f"start={first}", imbalance=100).config.model_options.get("members", 1) == 1
 
 
 def test_model_options_reach_the_model_and_stay_with_it(tiny_set, tmp_path):
@@ -166,7 +172,7 @@ def test_the_offset_raises_rare_classes_and_leaves_the_prior_uniform(tiny_set, t
 
 
 def test_a_run_starts_from_a_model_whose_head_the_offset_replaced(tiny_set, tmp_path):
-    first = train("sprint-long", tiny_set, tmp_path / "first", *NARROW, "batch_size=24", "refit=true")
+    first = train("sprint-long", tiny_set, tmp_path / "first", *NARROW, *ENSEMBLE, "batch_size=24", "refit=true")
     train("sprint-long", tiny_set, tmp_path / "next", f"start={first}", *NARROW, "batch_size=24", "lr=1e-9")
     before, after = (F.normalize(load_model(run)[0].head.weight) for run in (first, tmp_path / "next"))
     torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
@@ -185,7 +191,7 @@ def test_graphs_refuse_a_users_part_that_they_could_freeze(tmp_path, key):
 @pytest.mark.processes
 @pytest.mark.parametrize("kind", ["onnx", "pt2", "safetensors"])
 def test_every_export_gives_the_runs_logits(tiny_set, tmp_path, kind):
-    network, metadata = load_model(train("sprint", tiny_set, tmp_path / "run", *NARROW, "batch_size=24"))
+    network, metadata = load_model(train("sprint", tiny_set, tmp_path / "run", *NARROW, *ENSEMBLE, "batch_size=24"))
     longtail.export(tmp_path / "run", out=(file := tmp_path / f"model.{kind}"), format=kind)
     pixels = torch.randint(256, (3, 3, 16, 16))
     images = network.normalised(pixels).contiguous()
@@ -197,9 +203,9 @@ def test_every_export_gives_the_runs_logits(tiny_set, tmp_path, kind):
     torch.testing.assert_close(found * metadata.temperature, network(pixels).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("recipe", ["sprint", "sprint-long"])
-def test_on_thumbnails_it_resumes_exactly_among_its_windows(cli, tiny_set, tmp_path, sides, recipe):
-    words = ["train", recipe, "--data", tiny_set, *NARROW, *THUMBNAILS, "batch_size=32", "--out"]
+@pytest.mark.parametrize(("recipe", "settings"), [("sprint", ()), ("sprint-long", ENSEMBLE)])
+def test_on_thumbnails_it_resumes_exactly_among_its_windows(cli, tiny_set, tmp_path, sides, recipe, settings):
+    words = ["train", recipe, "--data", tiny_set, *NARROW, *THUMBNAILS, *settings, "batch_size=32", "--out"]
     cli(*words, tmp_path / "unbroken")
     assert learning(sides) == [16, 24, 32]
     with stopping_after(15):
@@ -219,7 +225,10 @@ def test_killed_in_each_stage_it_ends_bit_equal(tiny_set, tmp_path):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize(("recipe", "settings"), [("sprint", ()), ("sprint-long", THUMBNAILS)])
+# Muon amplifies rounding errors with every step, so these runs must be short.
+@pytest.mark.parametrize(
+    ("recipe", "settings"), [("sprint", ()), ("sprint-long", THUMBNAILS), ("sprint-long", (*ENSEMBLE, "epochs=4"))]
+)
 def test_two_processes_give_the_weights_of_one(tiny_set, tmp_path, recipe, settings):
     work = job(recipe, tiny_set, *NARROW, "norm=group", *settings)
     for size in (1, 2):
@@ -228,10 +237,10 @@ def test_two_processes_give_the_weights_of_one(tiny_set, tmp_path, recipe, setti
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("recipe", ["sprint", "sprint-long"])
-def test_it_runs_under_accelerate_launch(tiny_set, tmp_path, recipe):
+@pytest.mark.parametrize(("recipe", "settings"), [("sprint", ()), ("sprint-long", ENSEMBLE)])
+def test_it_runs_under_accelerate_launch(tiny_set, tmp_path, recipe, settings):
     flags = ["--multi_gpu", "--num_processes", "2", "--main_process_port", "0"]
-    words = [recipe, "--data", tiny_set, "--out", tmp_path, "model=wide8", "image_size=16", "epochs=2"]
+    words = [recipe, "--data", tiny_set, "--out", tmp_path, "model=wide8", *settings, "image_size=16", "epochs=2"]
     answer = run_process(*ACCELERATE, *flags, "-m", "longtail.trainer", *words)
     assert answer.returncode == 0, answer.stderr
     assert results(tmp_path)["world_size"] == 2

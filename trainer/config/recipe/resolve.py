@@ -217,7 +217,9 @@ def _layered(
     if source := source_model(written.get("start"), written.get("pretrained")):
         is_start = bool(written.get("start"))
         taken = source_settings(source, is_start) | ({"pretrained": False} if is_start else {})
-        settings = _merged([*preset_layers, *shipped, (taken, Path()), *own], run_dir)
+        # The model's options replace a recipe's. Merged with them, they would describe another network.
+        cleared: Layer = {"model_options": None}, Path()
+        settings = _merged([*preset_layers, *shipped, cleared, (taken, Path()), *own], run_dir)
     elif repository or written.get("pretrained"):
         taken = (
             repository.settings | {"pretrained": True} if repository else pretrained_settings(str(written.get("model")))
@@ -326,11 +328,12 @@ def _block_names(presets: list[str], counts: np.ndarray) -> list[str]:
     """Return the keys of a recipe's `presets` section that apply to this run.
 
     For CIFAR, they include keys such as `cifar100` and `cifar100-50`, since the published settings depend on the number
-    of classes and the imbalance ratio.
+    of classes and the imbalance ratio. The block of a preset that extends `cifar` comes after them, and so wins.
     """
     if "cifar" not in presets:
         return presets
-    return [*presets, f"cifar{len(counts)}", f"cifar{len(counts)}-{round(counts.max() / counts.min())}"]
+    by_classes, after = f"cifar{len(counts)}", presets.index("cifar") + 1
+    return [*presets[:after], by_classes, f"{by_classes}-{round(counts.max() / counts.min())}", *presets[after:]]
 
 
 def _layers(document: Settings, file: Path, wanted: list[str]) -> list[Layer]:
