@@ -35,7 +35,7 @@ presets:
     model_options: {members: 1}
   cifar100:
     stages: {small: {loss.tau: 1.3}, full: {loss.tau: 1.3}}
-  # Each member trains as the one network of `sprint` does.
+  # Each member trains as the one network of `sprint` does. Its stages are repeated, because the block `cifar` has replaced them.
   thumbnails:
     epochs: 35
     model_options: {members: 3}

@@ -109,7 +109,7 @@ class Network(nn.Module):
         if inputs.ndim == 5:
             crops, by_image = self(inputs.flatten(0, 1)), (-1, inputs.shape[1])
             logits, features = (values.unflatten(0, by_image).mean(1) for values in (crops.logits, crops.features))
-            return Output(logits, features, crops.heads.unflatten(1, by_image).mean(2), crops.scale)
+            return crops._replace(logits=logits, features=features, heads=crops.heads.unflatten(1, by_image).mean(2))
         if inputs.ndim == 2:
             return self.head(inputs, inputs[:, :, None, None])
 

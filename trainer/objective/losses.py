@@ -159,6 +159,8 @@ class Loss(Component):
 
     def over_members(self, output: Output, labels: Tensor, batch: Batch) -> Tensor:
         """Return `per_sample` of the output's logits. For an ensemble, return its mean over the members."""
+        if not output.is_ensemble:
+            return self.per_sample(output.logits, labels, batch)
         return torch.stack([self.per_sample(logits, labels, batch) for logits in output.members]).mean(0)
 
     def denominators(self, labels: Tensor, counts: Tensor) -> Tensor:

@@ -190,8 +190,9 @@ def test_graphs_refuse_a_users_part_that_they_could_freeze(tmp_path, key):
 
 @pytest.mark.processes
 @pytest.mark.parametrize("kind", ["onnx", "pt2", "safetensors"])
-def test_every_export_gives_the_runs_logits(tiny_set, tmp_path, kind):
-    network, metadata = load_model(train("sprint", tiny_set, tmp_path / "run", *NARROW, *ENSEMBLE, "batch_size=24"))
+@pytest.mark.parametrize("settings", [(), ENSEMBLE])
+def test_every_export_gives_the_runs_logits(tiny_set, tmp_path, kind, settings):
+    network, metadata = load_model(train("sprint", tiny_set, tmp_path / "run", *NARROW, *settings, "batch_size=24"))
     longtail.export(tmp_path / "run", out=(file := tmp_path / f"model.{kind}"), format=kind)
     pixels = torch.randint(256, (3, 3, 16, 16))
     images = network.normalised(pixels).contiguous()
