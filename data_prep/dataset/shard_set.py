@@ -7,7 +7,7 @@ in any order.
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -85,9 +85,10 @@ class ImageStore:
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_descriptors": {}}
 
-    def __del__(self) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        """`close` is bound here, because Python may have cleared this module's names by the time it exits."""
         for descriptor in self._descriptors.values():
-            os.close(descriptor)
+            close(descriptor)
 
     @property
     def labels(self) -> np.ndarray:
