@@ -124,16 +124,17 @@ class CifarInMemory(Dataset):
 class PlainLoop:
     """A model and the few lines that most people would write to train it."""
 
-    def __init__(self, model, size, classes, device):
+    def __init__(self, model, size, classes, device, autocast=None):
         backbone = build_backbone(model, "batch", size)
         layers = (backbone, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(backbone.width, classes))
         self.model = nn.Sequential(*layers).to(device, memory_format=torch.channels_last).train()
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01, 0.9, weight_decay=2e-4, nesterov=True)
-        self.device = device
+        self.device, self.autocast = device, autocast
 
     def step(self, images, labels):
         images = images.to(self.device, non_blocking=True, memory_format=torch.channels_last)
-        loss = F.cross_entropy(self.model(images), labels.to(self.device, non_blocking=True))
+        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
+            loss = F.cross_entropy(self.model(images), labels.to(self.device, non_blocking=True).long())
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
