@@ -32,7 +32,7 @@ def main():
         place = {"xytext": (0, -7 if is_below else 7), "ha": "center", "va": "top" if is_below else "bottom"}
         label = f"{recipe}, {top1:.1f}%\n{network.partition(',')[0]}"
         axes.annotate(label, (cost, top1), textcoords="offset points", color=colour, fontsize=9, **place)
-    axes.set(xscale="log", xlim=(0.045, 5.5), ylim=(68, 89), ylabel="Top-1 on CIFAR-10-LT, %")
+    axes.set(xscale="log", xlim=(0.045, 5.5), ylim=(68, 90), ylabel="Top-1 on CIFAR-10-LT, %")
     axes.set_xticks([0.1, 0.3, 1, 3], ["0.1×", "0.3×", "1×", "3×"])
     axes.set_xlabel("CPU time, as a multiple of 200 epochs of ce with ResNet-32")
     axes.spines[["top", "right"]].set_visible(False)

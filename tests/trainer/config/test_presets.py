@@ -30,9 +30,15 @@ def test_a_new_run_does_not_shrink_small_images(recipe, side, size):
     assert (config.preprocessing.mean == (0.485, 0.456, 0.406)) == (side > 32)
 
 
-@pytest.mark.parametrize(("side", "classes", "members"), [(32, 10, 1), (32, 50, 3), (64, 10, 3)])
+@pytest.mark.parametrize(("side", "classes", "members"), [(32, 10, 2), (32, 50, 3), (64, 10, 4)])
 def test_the_block_for_thumbnails_overrides_the_block_for_a_number_of_classes(side, classes, members):
     assert config_for(None, [200] * classes, "sprint-long", side=side).model_options["members"] == members
+
+
+@pytest.mark.parametrize("classes", [10, 50, 100])
+def test_on_thumbnails_each_member_has_the_images_and_the_optimiser_of_sprint(classes):
+    long, short = (config_for(None, [200] * classes, recipe, side=64) for recipe in ("sprint-long", "sprint"))
+    assert (long.augment, long.optimizer) == (short.augment, short.optimizer)
 
 
 @pytest.mark.parametrize("content", ["preset: [cifar]", "- not a run", "preset: {", "model: cifar_resnet8"])
