@@ -69,7 +69,7 @@ def main(photos, cifar, *settings):
     with tempfile.TemporaryDirectory() as name:
         folders = repeated_photos(Path(photos), Path(name), PHOTOS)
         photo_set = sharded(folders, Path(name) / "set", short_side=0)
-        # The epochs make the stage as long as a real one, which chooses its speed-ups. Every photo is decoded each time.
+        # A stage this long chooses its speed-ups, as a real one does. Without the cache, both sides decode every photo.
         long_run = ("epochs=8000", "decoded_cache_gb=0", *settings)
         compare(photo_set, lambda size: ImageFolder(folders, peers.photo_transform(size, True)), "inat2018", long_run)
 
