@@ -46,7 +46,7 @@ presets:
   # Each member trains as the one network of `sprint` does. Its settings are repeated, because the blocks above have replaced them.
   thumbnails:
     epochs: 35
-    model_options: {members: 4}
+    model_options: {members: 3}
     optimizer: {weight_decay: 0.2, min_decay_epochs: 2}
     augment: {autoaugment: null, saturation: 0.7, contrast: 0.35, brightness: 0.1, cutout: 0}
     stages:
@@ -55,7 +55,7 @@ presets:
         image_size: 50%
         head: {name: cosine, scale: 12}
         <<: &unmixed
-          loss: {name: view-consistency, tau: 1.2, epsilon: 0.03, consistency: 2, temperature: 3, mutual: true}
+          loss: {name: view-consistency, tau: 1.2, epsilon: 0.03, consistency: 2, temperature: 3}
           views: [{}]
       - {name: small, epochs: 20%, image_size: 75%, continues: true, <<: *unmixed}
       - {name: full, epochs: 25%, image_size: 75%, continues: true, <<: *unmixed, augment: {crop: window, min_area: 0.5625}}

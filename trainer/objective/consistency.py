@@ -15,7 +15,6 @@ class ViewConsistency(PriorSmoothing):
     """`prior-smoothing` on two views of each image, where each view also learns the other's softened prediction.
 
     The predictions are compared without the log prior, so that a rare class counts as much in them as a common one.
-    In an ensemble, each member learns its own prediction for the other view, or with `mutual` the whole ensemble's.
     """
 
     needs_views = 2
@@ -23,16 +22,12 @@ class ViewConsistency(PriorSmoothing):
     takes_coarse_labels = True
     consistency: NonNegativeFloat = 1.0
     temperature: PositiveFloat = 2.0
-    mutual: bool = False
 
     def numerators(self, labels: Tensor, batch: Batch) -> Tensor:
         supervised = torch.stack([self.over_members(view, labels, batch) for view in batch.views]).mean(0)
         softened = torch.stack([view.members for view in batch.views]) / self.temperature
-        targets = softened.detach().flip(0)
-        if self.mutual:
-            targets = targets.mean(1, keepdim=True).expand_as(softened)
         # Softening divides the gradient by the squared temperature. This factor undoes that (Hinton et al. 2015).
-        disagreement = self.temperature**2 * kl_divergence(targets, softened).mean((0, 1))
+        disagreement = self.temperature**2 * kl_divergence(softened.detach().flip(0), softened).mean((0, 1))
         batch.log("supervised", supervised)
         batch.log("disagreement", disagreement)
         return (supervised + self.consistency * disagreement)[None]

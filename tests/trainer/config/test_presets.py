@@ -30,7 +30,7 @@ def test_a_new_run_does_not_shrink_small_images(recipe, side, size):
     assert (config.preprocessing.mean == (0.485, 0.456, 0.406)) == (side > 32)
 
 
-@pytest.mark.parametrize(("side", "classes", "members"), [(32, 10, 2), (32, 50, 3), (64, 10, 4)])
+@pytest.mark.parametrize(("side", "classes", "members"), [(32, 10, 2), (32, 50, 3), (64, 10, 3)])
 def test_the_block_for_thumbnails_overrides_the_block_for_a_number_of_classes(side, classes, members):
     assert config_for(None, [200] * classes, "sprint-long", side=side).model_options["members"] == members
 

@@ -53,25 +53,6 @@ def test_the_loss_is_the_mean_of_the_losses_that_the_members_would_have_alone(lo
     torch.testing.assert_close(together, torch.stack(alone).mean(0))
 
 
-def test_with_mutual_each_member_learns_the_ensembles_prediction_for_the_other_view():
-    heads = torch.randn(2, 3, 4, 3, requires_grad=True)  # views × members × images × classes
-    batch = batch_of(*(Output(view.mean(0), view[0], view, is_ensemble=True) for view in heads))
-
-    def gradient(loss):
-        return torch.autograd.grad(loss.sum(), heads)[0]
-
-    def ours(consistency):
-        loss = ViewConsistency(name="view-consistency", consistency=consistency, temperature=3, mutual=True)
-        return gradient(loss.numerators(LABELS, batch))
-
-    taught = [
-        F.cross_entropy(member / 3, (heads[1 - view].detach().mean(0) / 3).softmax(1), reduction="sum")
-        for view in range(2)
-        for member in heads[view]
-    ]
-    torch.testing.assert_close(ours(1) - ours(0), gradient(9 * torch.stack(taught).mean()))
-
-
 @pytest.mark.usefixtures("no_reports")
 def test_a_run_trains_each_member_to_classify_alone(tiny_set, tmp_path, monkeypatch):
     seen, per_sample = [], CrossEntropy.per_sample
