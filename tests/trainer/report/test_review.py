@@ -241,11 +241,13 @@ def test_a_double_click_does_one_thing(browser, show, pointer, size):
 
 def test_a_click_does_not_scroll_the_next_image_under_the_pointer(browser, show):
     show(size=PHONE)
-    browser.click("main button[value=a]", 3)
+    # Scroll only once. Firefox may round a second scroll to the same row of buttons to another pixel.
+    browser.evaluate("all('main .actions')[3].scrollIntoView({block: 'end'})")
     before = browser.evaluate("scrollY")
-    browser.click("main button[value=x]", 3)
-    assert browser.evaluate("scrollY") == before
-    assert browser.boxes("main button[value=x]")[3]["bottom"] > PHONE[1] - 20
+    for key, verdict in (("a", "✓ Bravo-Apple-Juice"), ("x", "✕ Left out")):
+        box = browser.boxes(f"main button[value={key}]")[3]
+        browser.click_at(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        assert (verdicts(browser)[3], browser.evaluate("scrollY")) == (verdict, before)
 
 
 def test_held_keys_decide_once_and_other_alphabets_work(browser, show):
