@@ -25,9 +25,9 @@ def photo_transform(size, normalise):
     return transforms.Compose([transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), *ending])
 
 
-def data_loader(images, batch_size, workers):
-    options = {"pin_memory": torch.cuda.is_available(), "persistent_workers": workers > 0}
-    return DataLoader(images, batch_size, shuffle=True, drop_last=True, num_workers=workers, **options)
+def data_loader(images, batch_size, workers, sampler=None):
+    options = {"num_workers": workers, "pin_memory": torch.cuda.is_available(), "persistent_workers": workers > 0}
+    return DataLoader(images, batch_size, shuffle=sampler is None, sampler=sampler, drop_last=True, **options)
 
 
 def image_folder(folder, batch_size, workers=0, size=224, normalise=True):

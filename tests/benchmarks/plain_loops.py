@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import RandomSampler
 from torchvision.datasets import ImageFolder
 
 from longtail.data_prep.dataset.shard_set import ShardSet
@@ -30,8 +30,7 @@ def plain_rate(images, config, classes, group):
     workers = group.workers(config)
     # An endless epoch spares the plain loop the pause in which its workers refill their queues.
     sampler = RandomSampler(images, replacement=True, num_samples=10**9)
-    on_gpu = group.device.type == "cuda"
-    batches = iter(DataLoader(images, config.batch_size, sampler=sampler, num_workers=workers, pin_memory=on_gpu))
+    batches = iter(peers.data_loader(images, config.batch_size, workers, sampler))
     loop = peers.PlainLoop(config.model, config.image_size, classes, group.device, torch.bfloat16)
 
     def seconds_for_a_round():
@@ -39,7 +38,7 @@ def plain_rate(images, config, classes, group):
         started = time.perf_counter()
         for _ in range(max(1, workers)):
             loop.step(*next(batches))
-        if on_gpu:
+        if group.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - started
 
